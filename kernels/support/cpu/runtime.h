@@ -1,0 +1,162 @@
+// CUDA's qualifiers, indices and barriers for a host compiler. The scheduler on the other side of
+// `Block` and `Wait` is src/backend/cpu/block.rs.
+#pragma once
+
+typedef decltype(sizeof 0) size_t;
+typedef decltype((char*)0 - (char*)0) ptrdiff_t;
+typedef long clock_t;
+#define NULL __null
+#define offsetof(type, field) __builtin_offsetof(type, field)
+#define __CUDACC__ 1
+#define __CUDA_ARCH__ 750
+
+// The survey pass marks what each qualifier was on, so that the object file shows kernels and
+// `__constant__` variables (retained) and host code (default visibility).
+#ifdef DEVSESSION_SURVEY
+#define __device__ __attribute__((visibility("protected")))
+#define __global__ __attribute__((visibility("protected"), used, retain))
+#define __constant__ __global__
+#else
+#define __device__
+#define __global__
+#define __constant__
+#endif
+#define __host__
+#define __shared__ thread_local
+#define __managed__ _Pragma("GCC error \"the CPU backend can't run managed memory\"")
+#define __forceinline__ inline
+#define __noinline__ __attribute__((noinline))
+#define __launch_bounds__(...)
+#define __grid_constant__
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __builtin_assume(condition) ((void)0)
+
+#include "vectors.h"
+
+static thread_local uint3 threadIdx, blockIdx;
+static thread_local dim3 blockDim, gridDim;
+constexpr int warpSize = 32;
+
+namespace devsession_cpu {
+
+enum Reason : unsigned { block_barrier, warp_barrier, convergence, pause };
+
+struct Wait {
+    Reason reason;
+    unsigned thread;
+    unsigned mask; // In: the lanes to wait for. Out: the lanes, or the number of threads, that came.
+    unsigned long long value;
+    unsigned long long values[32];
+};
+
+struct Block {
+    uint3 blocks, threads, index;
+    unsigned next, count;
+    void (*wait)(Block*, Wait*);
+    void (*fail)(Block*, const char* what, const char* file, int line);
+    void* (*allocate)(size_t);
+    void (*release)(void*);
+};
+
+static thread_local Block* block;
+
+inline unsigned thread_rank() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
+
+inline Wait wait(Reason reason, unsigned mask, unsigned long long value) {
+    const uint3 self = threadIdx;
+    Wait state;
+    state.reason = reason, state.thread = thread_rank(), state.mask = mask, state.value = value;
+    block->wait(block, &state);
+    threadIdx = self;
+    return state;
+}
+
+[[noreturn]] inline void fail(const char* what, const char* file, int line) {
+    block->fail(block, what, file, line);
+    __builtin_unreachable();
+}
+
+template <size_t... I> struct Indices {};
+template <size_t N, size_t... I> struct Count : Count<N - 1, N - 1, I...> {};
+template <size_t... I> struct Count<0, I...> { typedef Indices<I...> indices; };
+
+// Runs the block's threads that have not started. When one of them waits, the scheduler calls this
+// again on another stack.
+template <auto Kernel, class... T, size_t... I>
+inline void run_threads(Block* self, void** arguments, Indices<I...>) {
+    block = self, blockIdx = self->index, blockDim = self->threads, gridDim = self->blocks;
+    const unsigned width = self->threads.x, height = self->threads.y;
+    while (self->next < self->count) {
+        const unsigned rank = self->next++;
+        threadIdx = rank < width ? uint3{rank, 0, 0}
+                                 : uint3{rank % width, rank / width % height, rank / width / height};
+        Kernel(*static_cast<T*>(arguments[I])...);
+    }
+}
+
+template <auto Kernel, class... T> inline void run(Block* self, void** arguments, void (*)(T...)) {
+    run_threads<Kernel, T...>(self, arguments, typename Count<sizeof...(T)>::indices());
+}
+
+template <class To, class From> inline To bits(const From& from) {
+    To to{};
+    __builtin_memcpy(&to, &from, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
+    return to;
+}
+
+} // namespace devsession_cpu
+
+template <auto Kernel> void devsession_entry(devsession_cpu::Block* self, void** arguments) {
+    devsession_cpu::run<Kernel>(self, arguments, Kernel);
+}
+
+// Every `extern __shared__` array is made an alias of this. Its size is `MOST_SHARED` in program.rs.
+alignas(1024) __attribute__((used)) thread_local char devsession_shared[227 << 10];
+
+inline int __syncthreads_count(int vote) {
+    return devsession_cpu::wait(devsession_cpu::block_barrier, 0, vote != 0).value;
+}
+inline void __syncthreads() { __syncthreads_count(0); }
+inline int __syncthreads_or(int vote) { return __syncthreads_count(vote) != 0; }
+inline int __syncthreads_and(int vote) { return __syncthreads_count(!vote) == 0; }
+inline void __nanosleep(unsigned) { devsession_cpu::wait(devsession_cpu::pause, 0, 0); }
+inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+inline void __threadfence_block() { __threadfence(); }
+inline void __threadfence_system() { __threadfence(); }
+
+[[noreturn]] inline void __trap() { devsession_cpu::fail("trap", nullptr, 0); }
+#ifdef NDEBUG
+#define assert(...) ((void)0)
+#else
+#define assert(...) ((__VA_ARGS__) ? (void)0 : devsession_cpu::fail("assert(" #__VA_ARGS__ ") failed", __FILE__, __LINE__))
+#endif
+
+extern "C" {
+int printf(const char*, ...);
+void* memcpy(void*, const void*, size_t);
+void* memset(void*, int, size_t);
+int clock_gettime(int, long (*)[2]);
+}
+
+// Counts nanoseconds, as a GPU at 1 GHz would.
+inline long long clock64() {
+    long now[2];
+    clock_gettime(1, &now);
+    return now[0] * 1000000000LL + now[1];
+}
+inline clock_t clock() { return clock64(); }
+
+inline void* devsession_malloc(size_t bytes) { return devsession_cpu::block->allocate(bytes); }
+inline void devsession_free(void* memory) { devsession_cpu::block->release(memory); }
+#define malloc devsession_malloc
+#define free devsession_free
+inline void* operator new(size_t, void* place) noexcept { return place; }
+#ifndef DEVSESSION_SURVEY
+void* operator new(size_t bytes) { return malloc(bytes); }
+void* operator new[](size_t bytes) { return malloc(bytes); }
+void operator delete(void* memory) noexcept { free(memory); }
+void operator delete[](void* memory) noexcept { free(memory); }
+void operator delete(void* memory, size_t) noexcept { free(memory); }
+void operator delete[](void* memory, size_t) noexcept { free(memory); }
+extern "C" void __cxa_pure_virtual() { __trap(); }
+#endif

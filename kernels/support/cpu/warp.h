@@ -1,0 +1,76 @@
+// Warp functions. Each is one exchange, after which every lane sees what every other brought.
+#pragma once
+
+namespace devsession_cpu {
+inline unsigned lane() { return thread_rank() % 32; }
+
+template <class T> inline Wait exchange(unsigned mask, T value) {
+    static_assert(sizeof(T) <= 8, "a warp function takes at most 8 bytes");
+    return wait(warp_barrier, mask, bits<unsigned long long>(value));
+}
+
+// Reads lane `source` of the caller's group of `width`, or its own value if there is no such lane.
+template <class T> inline T shuffle(unsigned mask, T value, long long source, int width) {
+    const Wait all = exchange(mask, value);
+    const long long from = (lane() & -width) + source;
+    return source < width && from >= 0 && all.mask >> from & 1 ? bits<T>(all.values[from]) : value;
+}
+
+template <class T> inline unsigned lanes_with(const Wait& all, T value) {
+    unsigned lanes = 0;
+    for (int i = 0; i < 32; ++i)
+        if (all.mask >> i & 1 && all.values[i] == bits<unsigned long long>(value)) lanes |= 1u << i;
+    return lanes;
+}
+
+template <class T, class Join> inline T reduce(unsigned mask, T value, Join join) {
+    const Wait all = exchange(mask, value);
+    for (unsigned i = 0; i < 32; ++i)
+        if (all.mask >> i & 1 && i != lane()) value = join(value, bits<T>(all.values[i]));
+    return value;
+}
+} // namespace devsession_cpu
+
+inline void __syncwarp(unsigned mask = ~0u) { devsession_cpu::exchange(mask, 0); }
+
+// The lanes that have reached the same call when no other thread can move.
+#define __activemask() (devsession_cpu::wait(devsession_cpu::convergence, 0, __COUNTER__).mask)
+
+template <class T> inline T __shfl_sync(unsigned mask, T value, int source, int width = 32) {
+    return devsession_cpu::shuffle(mask, value, source & (width - 1), width);
+}
+template <class T> inline T __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = 32) {
+    const unsigned place = devsession_cpu::lane() % width;
+    return devsession_cpu::shuffle(mask, value, delta <= place ? place - delta : place, width);
+}
+template <class T> inline T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = 32) {
+    return devsession_cpu::shuffle(mask, value, (long long)(devsession_cpu::lane() % width) + delta, width);
+}
+template <class T> inline T __shfl_xor_sync(unsigned mask, T value, int flip, int width = 32) {
+    const int lane = devsession_cpu::lane();
+    return devsession_cpu::shuffle(mask, value, (lane ^ (flip & 31)) - (lane & -width), width);
+}
+
+inline unsigned __ballot_sync(unsigned mask, int vote) {
+    return devsession_cpu::lanes_with(devsession_cpu::exchange(mask, vote != 0), true);
+}
+inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
+inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
+template <class T> inline unsigned __match_any_sync(unsigned mask, T value) {
+    return devsession_cpu::lanes_with(devsession_cpu::exchange(mask, value), value);
+}
+template <class T> inline unsigned __match_all_sync(unsigned mask, T value, int* same) {
+    const devsession_cpu::Wait all = devsession_cpu::exchange(mask, value);
+    *same = devsession_cpu::lanes_with(all, value) == all.mask;
+    return *same ? mask : 0;
+}
+
+#define DEVSESSION_REDUCE(name, T, joined)                                          \
+    inline T __reduce_##name##_sync(unsigned mask, T value) {                       \
+        return devsession_cpu::reduce(mask, value, [](T x, T y) { return joined; }); \
+    }
+DEVSESSION_REDUCE(add, int, x + y) DEVSESSION_REDUCE(add, unsigned, x + y)
+DEVSESSION_REDUCE(min, int, min(x, y)) DEVSESSION_REDUCE(min, unsigned, min(x, y))
+DEVSESSION_REDUCE(max, int, max(x, y)) DEVSESSION_REDUCE(max, unsigned, max(x, y))
+DEVSESSION_REDUCE(and, unsigned, x & y) DEVSESSION_REDUCE(or, unsigned, x | y) DEVSESSION_REDUCE(xor, unsigned, x ^ y)
+#undef DEVSESSION_REDUCE

@@ -1,0 +1,252 @@
+//! Runs the threads of one block on one core.
+//!
+//! They run one after another on a single fiber, and another fiber starts only when a thread has
+//! to wait. When no thread can move, the waits that are complete are released, and the round
+//! repeats. The kernel's side of this is `kernels/support/cpu/runtime.h`.
+
+use super::heap;
+use crate::grid::Geometry;
+use crate::{Error, Result};
+use corosensei::stack::DefaultStack;
+use corosensei::{Coroutine, CoroutineResult, Yielder};
+use parking_lot::Mutex;
+use std::ffi::{CStr, c_char, c_int, c_void};
+
+const WARP: usize = 32;
+/// A GPU thread can have 512 KiB of local memory. Pages that are never touched cost nothing.
+const STACK_BYTES: usize = 640 << 10;
+const MOST_SPARE_STACKS: usize = 4096;
+
+static SPARE_STACKS: Mutex<Vec<DefaultStack>> = Mutex::new(vec![]);
+
+pub(super) type EntryPoint = unsafe extern "C" fn(*mut Block, *const *const c_void);
+
+#[repr(u32)]
+#[derive(Clone, Copy, PartialEq)]
+#[expect(dead_code, reason = "kernels make these values")]
+enum Reason {
+    BlockBarrier,
+    WarpBarrier,
+    Convergence,
+    Pause,
+}
+
+#[repr(C)]
+struct Wait {
+    reason: Reason,
+    thread: u32,
+    mask: u32,
+    value: u64,
+    values: [u64; WARP],
+}
+
+#[repr(C)]
+pub(super) struct Block {
+    blocks: [u32; 3],
+    threads: [u32; 3],
+    index: [u32; 3],
+    next: u32,
+    count: u32,
+    wait: unsafe extern "C" fn(*mut Block, *mut Wait),
+    fail: unsafe extern "C" fn(*mut Block, *const c_char, *const c_char, c_int),
+    allocate: extern "C" fn(usize) -> *mut c_void,
+    release: extern "C" fn(*mut c_void),
+    /// The running fiber's. Kernels don't see this field.
+    yielder: *const Yielder<(), Stop>,
+}
+
+enum Stop {
+    Wait(*mut Wait),
+    Fail(String),
+}
+
+/// # Safety
+/// Called by a kernel, on a fiber of `block`.
+unsafe extern "C" fn wait(block: *mut Block, wait: *mut Wait) {
+    // SAFETY: the block and the fiber's yielder outlive the fiber.
+    unsafe {
+        let yielder = (*block).yielder;
+        (*yielder).suspend(Stop::Wait(wait));
+        (*block).yielder = yielder;
+    }
+}
+
+/// # Safety
+/// As for `wait`; `what` is a C string, and so is `file` unless it is null.
+unsafe extern "C" fn fail(
+    block: *mut Block,
+    what: *const c_char,
+    file: *const c_char,
+    line: c_int,
+) {
+    // SAFETY: the caller's promise. The fiber is never resumed.
+    unsafe {
+        let mut message = CStr::from_ptr(what).to_string_lossy().into_owned();
+        if !file.is_null() {
+            message += &format!(" at {}:{line}", CStr::from_ptr(file).to_string_lossy());
+        }
+        (*(*block).yielder).suspend(Stop::Fail(message));
+    }
+}
+
+type Fiber = Coroutine<(), Stop, ()>;
+
+/// A thread that waits, with a copy of what it asked for.
+struct Parked {
+    fiber: Fiber,
+    wait: *mut Wait,
+    reason: Reason,
+    mask: u32,
+    value: u64,
+}
+
+/// Runs blocks of one launch, one after another.
+pub(super) struct Scheduler {
+    entry: EntryPoint,
+    arguments: *const *const c_void,
+    geometry: Geometry,
+    stacks: Vec<DefaultStack>,
+    /// By rank. Between rounds, a thread that is not here has exited.
+    parked: Vec<Option<Parked>>,
+    waiting: usize,
+}
+
+impl Scheduler {
+    pub fn new(entry: EntryPoint, arguments: &[*const c_void], geometry: Geometry) -> Self {
+        let parked = (0..geometry.threads.iter().product()).map(|_: u32| None).collect();
+        Self { entry, arguments: arguments.as_ptr(), geometry, stacks: vec![], parked, waiting: 0 }
+    }
+
+    /// # Safety
+    /// The entry point and the arguments are alive, and the kernel is sound on them.
+    pub unsafe fn run(&mut self, index: [u32; 3]) -> Result<()> {
+        let Geometry { blocks, threads, .. } = self.geometry;
+        let (count, yielder) = (self.parked.len() as u32, std::ptr::null());
+        let (allocate, release) = (heap::allocate, heap::release);
+        let mut block = Block {
+            blocks,
+            threads,
+            index,
+            next: 0,
+            count,
+            wait,
+            fail,
+            allocate,
+            release,
+            yielder,
+        };
+        let (block, entry, arguments) = (&raw mut block, self.entry, self.arguments);
+        let fault = |reason| Error::Fault {
+            reason: format!("{reason}, in block {index:?}"),
+            kernels: vec![],
+        };
+
+        // SAFETY: it is called while no fiber is running, so nothing else touches the block.
+        let started = || unsafe { (*block).next };
+        while started() < count {
+            let stack = self.stacks.pop().or_else(|| SPARE_STACKS.lock().pop());
+            let stack = stack.map_or_else(|| DefaultStack::new(STACK_BYTES), Ok);
+            let stack = stack
+                .map_err(|error| fault(format!("no memory for a thread's stack ({error})")))?;
+            // SAFETY: the caller's promise; no fiber is resumed after this function returns.
+            let body = move |yielder: &Yielder<(), Stop>, ()| unsafe {
+                (*block).yielder = yielder;
+                entry(block, arguments);
+            };
+            self.resume(Coroutine::with_stack(stack, body)).map_err(fault)?;
+        }
+        while self.waiting > 0 {
+            let released = self.release();
+            if released.is_empty() {
+                return Err(fault(
+                    "threads wait at barriers or warp functions that the others never reach".into(),
+                ));
+            }
+            for rank in released {
+                if let Some(parked) = self.parked[rank].take() {
+                    self.waiting -= 1;
+                    self.resume(parked.fiber).map_err(fault)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn resume(&mut self, mut fiber: Fiber) -> std::result::Result<(), String> {
+        match fiber.resume(()) {
+            CoroutineResult::Return(()) => self.stacks.push(fiber.into_stack()),
+            CoroutineResult::Yield(Stop::Wait(wait)) => {
+                // SAFETY: it is on the suspended fiber's stack, with these fields set.
+                let (reason, thread, mask, value) =
+                    unsafe { ((*wait).reason, (*wait).thread, (*wait).mask, (*wait).value) };
+                self.parked[thread as usize] = Some(Parked { fiber, wait, reason, mask, value });
+                self.waiting += 1;
+            }
+            CoroutineResult::Yield(Stop::Fail(message)) => {
+                abandon(fiber);
+                return Err(message);
+            }
+        }
+        Ok(())
+    }
+
+    /// Answers the waits that are complete, and returns their threads' ranks.
+    fn release(&self) -> Vec<usize> {
+        let threads = || self.parked.iter().flatten();
+        let (mut released, mut at_barrier, mut votes) = (vec![], 0, 0);
+        for thread in threads().filter(|thread| thread.reason == Reason::BlockBarrier) {
+            (at_barrier, votes) = (at_barrier + 1, votes + thread.value);
+        }
+        for (warp, lanes) in self.parked.chunks(WARP).enumerate() {
+            let select = |test: &dyn Fn(&Parked) -> bool| {
+                (0..).zip(lanes).fold(0, |mask, (lane, thread)| {
+                    mask | u32::from(thread.as_ref().is_some_and(test)) << lane
+                })
+            };
+            let alive = select(&|_| true);
+            let values = std::array::from_fn(|lane| {
+                lanes.get(lane).and_then(Option::as_ref).map_or(0, |t| t.value)
+            });
+            for (lane, thread) in lanes.iter().enumerate() {
+                let Some(thread) = thread else { continue };
+                let alike =
+                    |other: &Parked| other.reason == thread.reason && other.mask == thread.mask;
+                let came = match thread.reason {
+                    Reason::BlockBarrier => {
+                        (at_barrier == self.waiting).then_some(at_barrier as u32)
+                    }
+                    Reason::WarpBarrier => Some(thread.mask & alive)
+                        .filter(|&wanted| select(&alike) & wanted == wanted),
+                    Reason::Convergence => {
+                        Some(select(&|other| alike(other) && other.value == thread.value))
+                    }
+                    Reason::Pause => Some(0),
+                };
+                if let Some(came) = came {
+                    // SAFETY: it is on the stack of a fiber that is still suspended.
+                    unsafe {
+                        ((*thread.wait).mask, (*thread.wait).value, (*thread.wait).values) =
+                            (came, votes, values)
+                    };
+                    released.push(warp * WARP + lane);
+                }
+            }
+        }
+        released
+    }
+}
+
+/// Drops a fiber in the middle of a kernel, whose frames can't be unwound.
+fn abandon(mut fiber: Fiber) {
+    // SAFETY: its stack holds nothing that needs dropping and nothing that is borrowed.
+    unsafe { fiber.force_reset() };
+}
+
+impl Drop for Scheduler {
+    fn drop(&mut self) {
+        self.parked.drain(..).flatten().for_each(|parked| abandon(parked.fiber));
+        let mut spare = SPARE_STACKS.lock();
+        spare.append(&mut self.stacks);
+        spare.truncate(MOST_SPARE_STACKS);
+    }
+}

@@ -1,0 +1,229 @@
+//! Stands in for a GPU: host memory, streams that really run behind the caller, and the same
+//! kernel source through the system's C++ compiler.
+
+mod block;
+mod compile;
+mod heap;
+mod object_file;
+mod program;
+mod queue;
+
+use super::{Backend, Foreign, Goal, Loaded, Op, Raw, Resource};
+use crate::host::pages::{self, Pages};
+use crate::host::{cores, memcpy};
+use crate::source::Source;
+use crate::source::image::Image;
+use crate::{Device, Error, Result};
+use parking_lot::Mutex;
+use program::{Entry, Program};
+use queue::{Fault, Position, Worker};
+use std::collections::HashMap;
+use std::mem::MaybeUninit;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+pub(crate) struct Cpu {
+    device: Device,
+    memory: Mutex<HashMap<u64, Pages>>,
+    fault: Fault,
+    /// Whether work runs only when something waits for it: the latest that a GPU could run it.
+    lazy: bool,
+}
+
+#[derive(Default)]
+struct Event {
+    timed: bool,
+    recorded: Mutex<Option<(Position, Arc<OnceLock<Instant>>)>>,
+}
+
+impl Event {
+    fn position(&self) -> Option<Position> {
+        self.recorded.lock().as_ref().map(|(position, _)| position.clone())
+    }
+
+    fn time(&self) -> Option<Instant> {
+        self.recorded.lock().as_ref()?.1.get().copied()
+    }
+}
+
+/// Streams, events, modules and functions are named by the address of a box.
+fn into_raw<T>(value: T) -> Raw {
+    Box::into_raw(Box::new(value)) as Raw
+}
+
+/// # Safety
+/// `raw` is the address of a live `T`.
+unsafe fn borrow<'a, T>(raw: Raw) -> &'a T {
+    // SAFETY: the caller's promise.
+    unsafe { &*(raw as *const T) }
+}
+
+impl Cpu {
+    pub fn new() -> Self {
+        let (memory, processors) = (pages::physical_memory(), cores());
+        let device =
+            Device { ordinal: None, name: format!("{processors} cores"), memory, processors };
+        Self { device, memory: Mutex::default(), fault: Fault::default(), lazy: false }
+    }
+
+    #[cfg(test)]
+    pub fn lazy() -> Self {
+        Self { lazy: true, ..Self::new() }
+    }
+
+    fn health(&self) -> Result<()> {
+        self.fault.get().map_or(Ok(()), |fault| Err(fault.clone()))
+    }
+}
+
+/// # Safety
+/// Both ranges are valid, and free of races, when the task runs.
+unsafe fn copy(to: u64, from: u64, bytes: usize) -> impl FnOnce() -> Result<()> {
+    move || {
+        // SAFETY: the caller's promise.
+        unsafe { memcpy::cached(to as *mut u8, from as *const u8, bytes) };
+        Ok(())
+    }
+}
+
+impl Backend for Cpu {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<Option<u64>> {
+        let mut memory = self.memory.lock();
+        // The system would promise more than it has, and kill the process when it is touched.
+        let fits = memory.values().map(Pages::bytes).sum::<usize>() + bytes <= self.device.memory;
+        let Some(pages) = fits.then(|| Pages::new(bytes).ok()).flatten() else { return Ok(None) };
+        let address = pages.start() as u64;
+        memory.insert(address, pages);
+        Ok(Some(address))
+    }
+
+    unsafe fn pin(&self, _: *mut u8, _: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn is_pinned(&self, _: *const u8, _: usize) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn create_stream(&self, _: bool) -> Result<Raw> {
+        Ok(into_raw(Worker::new(self.fault.clone(), self.lazy)?))
+    }
+
+    fn create_event(&self, timed: bool) -> Result<Raw> {
+        Ok(into_raw(Event { timed, ..Event::default() }))
+    }
+
+    unsafe fn release(&self, resource: Resource) -> Result<()> {
+        // SAFETY: each was made by `into_raw` from this type, and is not used again.
+        unsafe {
+            match resource {
+                Resource::Memory(address) => drop(self.memory.lock().remove(&address)),
+                Resource::Pin(_) => {}
+                Resource::Stream(raw) => drop(Box::from_raw(raw as *mut Worker)),
+                Resource::Event(raw) => drop(Box::from_raw(raw as *mut Event)),
+                Resource::Module(raw) => drop(Box::from_raw(raw as *mut Program)),
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn enqueue(&self, stream: Raw, op: Op<'_>) -> Result<()> {
+        self.health()?;
+        // SAFETY: the handles are live, and the caller keeps the memory valid until the task has run.
+        unsafe {
+            let worker = borrow::<Worker>(stream);
+            match op {
+                Op::Upload { to, from, bytes, pinned: false } => {
+                    let mut held = pages::reserve::<MaybeUninit<u8>>(bytes)?;
+                    held.extend_from_slice(std::slice::from_raw_parts(from.cast(), bytes));
+                    worker.push(move || copy(to, held.as_ptr() as u64, bytes)());
+                }
+                Op::Upload { to, from, bytes, .. } => worker.push(copy(to, from as u64, bytes)),
+                Op::Download { to, from, bytes } => worker.push(copy(to as u64, from, bytes)),
+                Op::Copy { to, from, bytes } => worker.push(copy(to, from, bytes)),
+                Op::Fill { to, bytes, pattern, width } => worker.push(move || {
+                    match width {
+                        1 => (to as *mut u8).write_bytes(pattern as u8, bytes),
+                        2 => std::slice::from_raw_parts_mut(to as *mut u16, bytes / 2)
+                            .fill(pattern as u16),
+                        _ => {
+                            std::slice::from_raw_parts_mut(to as *mut u32, bytes / 4).fill(pattern)
+                        }
+                    }
+                    Ok(())
+                }),
+                Op::Launch { function, geometry, arguments } => {
+                    worker.push(borrow::<Entry>(function).launch(geometry, arguments));
+                }
+                Op::Record(event) => {
+                    let (event, time) = (borrow::<Event>(event), Arc::new(OnceLock::new()));
+                    if event.timed {
+                        let time = time.clone();
+                        worker.push(move || {
+                            time.get_or_init(Instant::now);
+                            Ok(())
+                        });
+                    }
+                    *event.recorded.lock() = Some((worker.position(), time));
+                }
+                Op::Wait(event) => {
+                    if let Some(position) = borrow::<Event>(event).position() {
+                        worker.push(move || {
+                            position.reach();
+                            Ok(())
+                        });
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn wait(&self, goal: Goal) -> Result<()> {
+        // SAFETY: the handle is live.
+        let position = unsafe {
+            match goal {
+                Goal::Stream(raw) => Some(borrow::<Worker>(raw).position()),
+                Goal::Event(raw) => borrow::<Event>(raw).position(),
+            }
+        };
+        position.inspect(|position| position.reach());
+        self.health()
+    }
+
+    unsafe fn elapsed(&self, start: Raw, end: Raw) -> Result<Duration> {
+        // SAFETY: the handles are live.
+        let times = unsafe { borrow::<Event>(start).time().zip(borrow::<Event>(end).time()) };
+        Ok(times.map_or(Duration::ZERO, |(start, end)| end.saturating_duration_since(start)))
+    }
+
+    fn compile(&self, source: &Source) -> Result<Image> {
+        compile::compile(source)
+    }
+
+    fn load(&self, image: &Image) -> Result<Loaded> {
+        program::load(image)
+    }
+
+    fn heap_size(&self, at_least: usize) -> Result<usize> {
+        heap::resize(at_least, self.device.memory)
+    }
+
+    fn caller_device(&self) -> Result<Option<usize>> {
+        Ok(None)
+    }
+
+    unsafe fn check_foreign(&self, foreign: Foreign) -> Result<()> {
+        match foreign {
+            Foreign::Memory { .. } => Ok(()),
+            Foreign::Stream(_) => Err(Error::Unsupported {
+                what: "a foreign stream",
+                reason: "the CPU backend has no CUDA streams".into(),
+            }),
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! A stream: tasks that run one at a time, in order.
+//!
+//! Each stream has a thread, and whoever waits for a task helps to run those before it. Without
+//! the thread, then, work runs as late as the ordering allows, which is how tests expose a
+//! missing wait.
+
+use crate::{Error, Result};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+
+/// The device's first fault. Once it is set, tasks are dropped instead of run.
+pub(super) type Fault = Arc<OnceLock<Error>>;
+
+type Task = Box<dyn FnOnce() -> Result<()> + Send>;
+
+/// A caller that gets this far ahead of the stream waits, as it does on a GPU.
+const MOST_TASKS: u64 = 4096;
+
+#[derive(Default)]
+struct Tasks {
+    waiting: VecDeque<Task>,
+    pushed: u64,
+    finished: u64,
+    running: bool,
+    closing: bool,
+}
+
+#[derive(Default)]
+struct Queue {
+    tasks: Mutex<Tasks>,
+    changed: Condvar,
+    fault: Fault,
+}
+
+impl Queue {
+    fn run_until(&self, reached: impl Fn(&Tasks) -> bool) {
+        let mut tasks = self.tasks.lock();
+        while !reached(&tasks) {
+            let next = if tasks.running { None } else { tasks.waiting.pop_front() };
+            let Some(task) = next else {
+                self.changed.wait(&mut tasks);
+                continue;
+            };
+            tasks.running = true;
+            MutexGuard::unlocked(&mut tasks, || {
+                if self.fault.get().is_none() {
+                    _ = task().map_err(|fault| self.fault.set(fault));
+                }
+            });
+            tasks.running = false;
+            tasks.finished += 1;
+            self.changed.notify_all();
+        }
+    }
+}
+
+/// A point in a stream.
+#[derive(Clone)]
+pub(super) struct Position(Arc<Queue>, u64);
+
+impl Position {
+    pub fn reach(&self) {
+        self.0.run_until(|tasks| tasks.finished >= self.1);
+    }
+}
+
+pub(super) struct Worker {
+    queue: Arc<Queue>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Worker {
+    pub fn new(fault: Fault, lazy: bool) -> Result<Self> {
+        let queue = Arc::new(Queue { fault, ..Queue::default() });
+        let served = queue.clone();
+        let builder = std::thread::Builder::new().name("devsession-cpu".into());
+        let thread =
+            (!lazy).then(|| builder.spawn(move || served.run_until(|tasks| tasks.closing)));
+        Ok(Self {
+            queue,
+            thread: thread.transpose().map_err(|error| Error::system("pthread_create", &error))?,
+        })
+    }
+
+    pub fn push(&self, task: impl FnOnce() -> Result<()> + Send + 'static) {
+        self.queue.run_until(|tasks| tasks.pushed - tasks.finished < MOST_TASKS);
+        let mut tasks = self.queue.tasks.lock();
+        tasks.waiting.push_back(Box::new(task));
+        tasks.pushed += 1;
+        self.queue.changed.notify_all();
+    }
+
+    /// The point after everything pushed so far.
+    pub fn position(&self) -> Position {
+        Position(self.queue.clone(), self.queue.tasks.lock().pushed)
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.position().reach();
+        self.queue.tasks.lock().closing = true;
+        self.queue.changed.notify_all();
+        _ = self.thread.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,130 @@
+//! The driver's calls, declared to return a plain integer.
+//!
+//! `cust::sys` returns a closed enum from CUDA 11.4, and receiving a newer driver's code in it
+//! would be undefined behaviour. Its handle types are sound, and are used here.
+
+use crate::{Error, Result};
+use cust::sys::{CUcontext, CUevent, CUfunction, CUmodule, CUstream};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+
+pub(super) const INVALID_VALUE: c_int = 1;
+pub(super) const OUT_OF_MEMORY: c_int = 2;
+pub(super) const INVALID_CONTEXT: c_int = 201;
+pub(super) const NOT_FOUND: c_int = 500;
+pub(super) const ALREADY_PINNED: c_int = 712;
+/// After one of these, every call in the process fails with it.
+const STICKY: [c_int; 14] = [214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
+
+// cust's build script links the library.
+unsafe extern "C" {
+    pub fn cuInit(flags: c_uint) -> c_int;
+    pub fn cuGetErrorString(code: c_int, text: *mut *const c_char) -> c_int;
+    pub fn cuGetProcAddress(
+        name: *const c_char,
+        function: *mut *mut c_void,
+        version: c_int,
+        flags: u64,
+    ) -> c_int;
+    pub fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: c_int) -> c_int;
+    pub fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: c_int) -> c_int;
+    pub fn cuCtxGetCurrent(context: *mut CUcontext) -> c_int;
+    pub fn cuCtxGetDevice(device: *mut c_int) -> c_int;
+    pub fn cuCtxPushCurrent_v2(context: CUcontext) -> c_int;
+    pub fn cuCtxPopCurrent_v2(context: *mut CUcontext) -> c_int;
+    pub fn cuCtxGetLimit(value: *mut usize, limit: c_int) -> c_int;
+    pub fn cuCtxSetLimit(limit: c_int, value: usize) -> c_int;
+
+    pub fn cuMemAlloc_v2(address: *mut u64, bytes: usize) -> c_int;
+    pub fn cuMemFree_v2(address: u64) -> c_int;
+    pub fn cuMemHostRegister_v2(start: *mut u8, bytes: usize, flags: c_uint) -> c_int;
+    pub fn cuMemHostUnregister(start: *mut u8) -> c_int;
+    pub fn cuPointerGetAttributes(
+        count: c_uint,
+        which: *const c_int,
+        values: *const *mut c_void,
+        address: u64,
+    ) -> c_int;
+    pub fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, bytes: usize, stream: CUstream) -> c_int;
+    pub fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, bytes: usize, stream: CUstream) -> c_int;
+    pub fn cuMemcpyAsync(to: u64, from: u64, bytes: usize, stream: CUstream) -> c_int;
+    pub fn cuMemsetD8Async(to: u64, value: u8, count: usize, stream: CUstream) -> c_int;
+    pub fn cuMemsetD16Async(to: u64, value: u16, count: usize, stream: CUstream) -> c_int;
+    pub fn cuMemsetD32Async(to: u64, value: u32, count: usize, stream: CUstream) -> c_int;
+
+    pub fn cuStreamCreate(stream: *mut CUstream, flags: c_uint) -> c_int;
+    pub fn cuStreamDestroy_v2(stream: CUstream) -> c_int;
+    pub fn cuStreamGetCtx(stream: CUstream, context: *mut CUcontext) -> c_int;
+    pub fn cuStreamSynchronize(stream: CUstream) -> c_int;
+    pub fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint) -> c_int;
+    pub fn cuEventCreate(event: *mut CUevent, flags: c_uint) -> c_int;
+    pub fn cuEventDestroy_v2(event: CUevent) -> c_int;
+    pub fn cuEventRecord(event: CUevent, stream: CUstream) -> c_int;
+    pub fn cuEventSynchronize(event: CUevent) -> c_int;
+    pub fn cuEventElapsedTime(milliseconds: *mut f32, start: CUevent, end: CUevent) -> c_int;
+
+    pub fn cuModuleLoadDataEx(
+        module: *mut CUmodule,
+        image: *const u8,
+        count: c_uint,
+        options: *const c_int,
+        values: *mut *mut c_void,
+    ) -> c_int;
+    pub fn cuModuleUnload(module: CUmodule) -> c_int;
+    pub fn cuModuleGetFunction(
+        function: *mut CUfunction,
+        module: CUmodule,
+        name: *const c_char,
+    ) -> c_int;
+    pub fn cuModuleGetGlobal_v2(
+        address: *mut u64,
+        bytes: *mut usize,
+        module: CUmodule,
+        name: *const c_char,
+    ) -> c_int;
+    pub fn cuFuncGetAttribute(value: *mut c_int, attribute: c_int, function: CUfunction) -> c_int;
+    pub fn cuFuncSetAttribute(function: CUfunction, attribute: c_int, value: c_int) -> c_int;
+    pub fn cuLaunchKernel(
+        function: CUfunction,
+        blocks_x: c_uint,
+        blocks_y: c_uint,
+        blocks_z: c_uint,
+        threads_x: c_uint,
+        threads_y: c_uint,
+        threads_z: c_uint,
+        shared_bytes: c_uint,
+        stream: CUstream,
+        arguments: *const *const c_void,
+        extra: *const c_void,
+    ) -> c_int;
+}
+
+/// Makes a driver call and turns its code into a `Result`.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::backend::cuda::api::check(stringify!($function), $crate::backend::cuda::api::$function($($argument),*))
+    };
+}
+pub(super) use call;
+
+#[inline]
+pub(super) fn check(call: &'static str, code: c_int) -> Result<()> {
+    if code == 0 { Ok(()) } else { Err(failure(call, code)) }
+}
+
+#[cold]
+fn failure(call: &'static str, code: c_int) -> Error {
+    let mut text = std::ptr::null();
+    // SAFETY: the driver gives a static C string, or leaves the null.
+    let reason = unsafe {
+        cuGetErrorString(code, &mut text);
+        if text.is_null() {
+            "unknown error".into()
+        } else {
+            CStr::from_ptr(text).to_string_lossy().into_owned()
+        }
+    };
+    if STICKY.contains(&code) {
+        return Error::Fault { reason: format!("{reason} (CUDA error {code})"), kernels: vec![] };
+    }
+    Error::Driver { call: call.trim_end_matches("_v2"), code, reason }
+}

@@ -1,0 +1,280 @@
+//! The GPU, through the driver API.
+
+mod api;
+mod compile;
+mod context;
+mod interop;
+mod nvrtc;
+mod program;
+
+pub(crate) use context::devices;
+
+use super::{Backend, Foreign, Goal, Loaded, Op, Raw, Resource};
+use crate::grid::Geometry;
+use crate::source::Source;
+use crate::source::image::Image;
+use crate::{Device, Error, Result};
+use api::call;
+use context::Context;
+use cust::sys::{CUevent, CUstream};
+use std::ffi::{c_int, c_uint};
+use std::ptr::{from_mut, null, null_mut};
+use std::time::Duration;
+
+const PORTABLE_AND_MAPPED: c_uint = 1 | 2;
+const NON_BLOCKING: c_uint = 1;
+const UNTIMED: c_uint = 2;
+const HEAP_LIMIT: c_int = 2;
+const CAPABILITY: [c_int; 2] = [75, 76];
+const MOST_SHARED: c_int = 97;
+const HOST_MEMORY: c_uint = 1;
+const DEVICE_MEMORY: c_uint = 2;
+const PER_THREAD_STREAM: Raw = 2;
+
+pub(crate) struct Cuda {
+    device: Device,
+    ordinal: usize,
+    context: Context,
+}
+
+/// What the driver knows of an address. Everything is 0 for ordinary host memory.
+#[derive(Default)]
+struct Located {
+    memory_type: c_uint,
+    ordinal: c_int,
+    /// The allocation that the address is in.
+    start: u64,
+    bytes: usize,
+}
+
+impl Cuda {
+    pub fn open(ordinal: usize) -> Result<Self> {
+        let devices = devices()?;
+        let missing = || Error::NoGpu {
+            reason: format!("GPU {ordinal} was asked for, and there are {}", devices.len()),
+        };
+        let device = devices.get(ordinal).ok_or_else(missing)?.clone();
+        Ok(Self { device, ordinal, context: Context::primary(ordinal)? })
+    }
+
+    fn locate(address: u64) -> Result<Located> {
+        const ATTRIBUTES: [c_int; 4] = [2, 9, 11, 12];
+        let mut found = Located::default();
+        let Located { memory_type, ordinal, start, bytes } = &mut found;
+        let values = [
+            from_mut(memory_type).cast(),
+            from_mut(ordinal).cast(),
+            from_mut(start).cast(),
+            from_mut(bytes).cast(),
+        ];
+        // SAFETY: each output has its attribute's type; the address is not followed.
+        unsafe { call!(cuPointerGetAttributes(4, ATTRIBUTES.as_ptr(), values.as_ptr(), address)) }?;
+        Ok(found)
+    }
+}
+
+impl Backend for Cuda {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<Option<u64>> {
+        let (_context, mut address) = (self.context.enter()?, 0);
+        // SAFETY: the output is a local.
+        match unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) } {
+            Err(Error::Driver { code: api::OUT_OF_MEMORY, .. }) => Ok(None),
+            result => result.map(|()| Some(address)),
+        }
+    }
+
+    unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Result<()> {
+        let _context = self.context.enter()?;
+        // SAFETY: the caller keeps the range mapped.
+        unsafe { call!(cuMemHostRegister_v2(start, bytes, PORTABLE_AND_MAPPED)) }.map_err(|error| {
+            match error {
+                Error::Driver { code: api::OUT_OF_MEMORY, .. } => {
+                    Error::OutOfHostMemory { requested: bytes }
+                }
+                Error::Driver { code: api::ALREADY_PINNED, .. } => {
+                    Error::invalid("memory to pin", "it is pinned already")
+                }
+                other => other,
+            }
+        })
+    }
+
+    fn is_pinned(&self, start: *const u8, bytes: usize) -> Result<bool> {
+        let (_context, start) = (self.context.enter()?, start as u64);
+        let found = Self::locate(start)?;
+        Ok(found.memory_type == HOST_MEMORY
+            && start + bytes as u64 <= found.start + found.bytes as u64)
+    }
+
+    fn create_stream(&self, default: bool) -> Result<Raw> {
+        let (_context, mut stream) = (self.context.enter()?, null_mut());
+        // SAFETY: the output is a local.
+        unsafe { call!(cuStreamCreate(&mut stream, if default { 0 } else { NON_BLOCKING })) }?;
+        Ok(stream as Raw)
+    }
+
+    fn create_event(&self, timed: bool) -> Result<Raw> {
+        let (_context, mut event) = (self.context.enter()?, null_mut());
+        // SAFETY: the output is a local.
+        unsafe { call!(cuEventCreate(&mut event, if timed { 0 } else { UNTIMED })) }?;
+        Ok(event as Raw)
+    }
+
+    unsafe fn release(&self, resource: Resource) -> Result<()> {
+        let _context = self.context.enter()?;
+        // SAFETY: the caller's promise. Unloading a module waits for its kernels.
+        unsafe {
+            match resource {
+                Resource::Memory(address) => call!(cuMemFree_v2(address)),
+                Resource::Pin(start) => call!(cuMemHostUnregister(start as _)),
+                Resource::Stream(stream) => call!(cuStreamDestroy_v2(stream as _)),
+                Resource::Event(event) => call!(cuEventDestroy_v2(event as _)),
+                Resource::Module(module) => call!(cuModuleUnload(module as _)),
+            }
+        }
+    }
+
+    unsafe fn enqueue(&self, stream: Raw, op: Op<'_>) -> Result<()> {
+        let (_context, stream) = (self.context.enter()?, stream as CUstream);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match op {
+                Op::Upload { to, from, bytes, pinned } => {
+                    // The driver reads a plain slice at once, unless someone has pinned it.
+                    let read_later = !pinned && Self::locate(from as u64)?.memory_type != 0;
+                    call!(cuMemcpyHtoDAsync_v2(to, from, bytes, stream))?;
+                    if read_later { call!(cuStreamSynchronize(stream)) } else { Ok(()) }
+                }
+                Op::Download { to, from, bytes } => {
+                    call!(cuMemcpyDtoHAsync_v2(to, from, bytes, stream))
+                }
+                Op::Copy { to, from, bytes } => call!(cuMemcpyAsync(to, from, bytes, stream)),
+                Op::Fill { to, bytes, pattern, width } => match width {
+                    1 => call!(cuMemsetD8Async(to, pattern as u8, bytes, stream)),
+                    2 => call!(cuMemsetD16Async(to, pattern as u16, bytes / 2, stream)),
+                    _ => call!(cuMemsetD32Async(to, pattern, bytes / 4, stream)),
+                },
+                Op::Launch { function, geometry, arguments } => {
+                    let Geometry { blocks: [bx, by, bz], threads: [tx, ty, tz], shared_bytes } =
+                        geometry;
+                    let (function, arguments) = (function as _, arguments.as_ptr());
+                    call!(cuLaunchKernel(
+                        function,
+                        bx,
+                        by,
+                        bz,
+                        tx,
+                        ty,
+                        tz,
+                        shared_bytes,
+                        stream,
+                        arguments,
+                        null()
+                    ))
+                }
+                Op::Record(event) => call!(cuEventRecord(event as CUevent, stream)),
+                Op::Wait(event) => call!(cuStreamWaitEvent(stream, event as CUevent, 0)),
+            }
+        }
+    }
+
+    unsafe fn wait(&self, goal: Goal) -> Result<()> {
+        let _context = self.context.enter()?;
+        // SAFETY: the handle is live.
+        unsafe {
+            match goal {
+                Goal::Stream(stream) => call!(cuStreamSynchronize(stream as _)),
+                Goal::Event(event) => call!(cuEventSynchronize(event as _)),
+            }
+        }
+    }
+
+    unsafe fn elapsed(&self, start: Raw, end: Raw) -> Result<Duration> {
+        let (_context, mut milliseconds) = (self.context.enter()?, 0.0);
+        // SAFETY: the handles are live, and the output is a local.
+        unsafe { call!(cuEventElapsedTime(&mut milliseconds, start as _, end as _)) }?;
+        Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
+    }
+
+    fn compile(&self, source: &Source) -> Result<Image> {
+        let [major, minor] = CAPABILITY.map(|part| context::attribute(self.ordinal, part));
+        compile::compile(source, (major? * 10 + minor?) as c_int)
+    }
+
+    fn load(&self, image: &Image) -> Result<Loaded> {
+        let _context = self.context.enter()?;
+        program::load(image, context::attribute(self.ordinal, MOST_SHARED)?)
+    }
+
+    fn heap_size(&self, at_least: usize) -> Result<usize> {
+        let (_context, mut heap) = (self.context.enter()?, 0);
+        // SAFETY: the output is a local.
+        unsafe {
+            call!(cuCtxGetLimit(&mut heap, HEAP_LIMIT))?;
+            if at_least > heap {
+                call!(cuCtxSetLimit(HEAP_LIMIT, at_least)).map_err(|error| match error {
+                    Error::Driver { code: api::INVALID_VALUE, .. } => {
+                        Error::HeapInUse { heap, requested: at_least }
+                    }
+                    other => other,
+                })?;
+                call!(cuCtxGetLimit(&mut heap, HEAP_LIMIT))?;
+            }
+        }
+        Ok(heap)
+    }
+
+    fn caller_device(&self) -> Result<Option<usize>> {
+        let mut ordinal = 0;
+        // SAFETY: the output is a local.
+        match unsafe { call!(cuCtxGetDevice(&mut ordinal)) } {
+            // On a thread without a context, the runtime API launches on GPU 0.
+            Err(Error::Driver { code: api::INVALID_CONTEXT, .. }) => Ok(Some(0)),
+            result => result.map(|()| Some(ordinal as usize)),
+        }
+    }
+
+    unsafe fn check_foreign(&self, foreign: Foreign) -> Result<()> {
+        let _context = self.context.enter()?;
+        match foreign {
+            Foreign::Memory { address, bytes } => {
+                for address in [address, address + bytes as u64 - 1] {
+                    let Located { memory_type, ordinal, .. } = Self::locate(address)?;
+                    let reason = match memory_type {
+                        0 => format!("{address:#x} is not memory that a GPU can reach"),
+                        DEVICE_MEMORY if ordinal as usize != self.ordinal => {
+                            format!(
+                                "{address:#x} is on GPU {ordinal}, but the session is on GPU {}",
+                                self.ordinal
+                            )
+                        }
+                        _ => continue,
+                    };
+                    return Err(Error::invalid("memory to adopt", reason));
+                }
+                Ok(())
+            }
+            Foreign::Stream(PER_THREAD_STREAM) => Err(Error::invalid(
+                "stream to adopt",
+                "`cudaStreamPerThread` is another stream on each thread",
+            )),
+            Foreign::Stream(stream) => {
+                let mut owner = null_mut();
+                // SAFETY: the caller promises a live stream, and the output is a local.
+                unsafe { call!(cuStreamGetCtx(stream as _, &mut owner)) }?;
+                if owner != self.context.raw() {
+                    let reason = format!(
+                        "it does not belong to the primary context of GPU {}",
+                        self.ordinal
+                    );
+                    return Err(Error::invalid("stream to adopt", reason));
+                }
+                Ok(())
+            }
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Loads PTX or a cubin, and asks the driver about its kernels and variables.
+
+use super::api::{self, call, check};
+use crate::backend::{Function, Loaded, Raw};
+use crate::shape::{Kind, Type};
+use crate::source::image::{Image, KernelDecl};
+use crate::{Error, Result};
+use cust::sys::{CUfunction, CUmodule};
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::ptr::null_mut;
+
+const ERROR_LOG_AND_SIZE: [c_int; 2] = [5, 6];
+const MOST_THREADS: c_int = 0;
+const STATIC_SHARED: c_int = 1;
+const MOST_DYNAMIC_SHARED: c_int = 8;
+
+/// The context must be current. `most_shared` is what the device gives one block.
+pub(super) fn load(image: &Image, most_shared: usize) -> Result<Loaded> {
+    let (mut module, mut log) = (null_mut(), [0u8; 8192]);
+    let mut values = [log.as_mut_ptr().cast(), (log.len() - 1) as *mut c_void];
+    let (code, options) = (image.code.as_ptr(), ERROR_LOG_AND_SIZE.as_ptr());
+    // SAFETY: PTX ends in a NUL, a cubin was checked to be whole, and the log has the size given.
+    unsafe { call!(cuModuleLoadDataEx(&mut module, code, 2, options, values.as_mut_ptr())) }
+        .map_err(|error| {
+            let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+            match error {
+                Error::Driver { reason, .. } => {
+                    Error::bad_image(format!("{reason}\n{log}").trim_end())
+                }
+                fault => fault,
+            }
+        })?;
+    let describe = || {
+        let functions = image.kernels.iter().map(|kernel| function(module, kernel, most_shared));
+        let variables = image.variables.iter().map(|declared| variable(module, &declared.symbol));
+        let (functions, variables) =
+            (functions.collect::<Result<_>>()?, variables.collect::<Result<_>>()?);
+        Ok(Loaded { raw: module as Raw, functions, variables })
+    };
+    // SAFETY: nothing else has seen the module.
+    describe().inspect_err(|_| _ = unsafe { api::cuModuleUnload(module) })
+}
+
+fn function(module: CUmodule, kernel: &KernelDecl, most_shared: usize) -> Result<Function> {
+    let symbol = CString::new(&*kernel.symbol).map_err(Error::bad_image)?;
+    let (mut function, mut threads, mut shared) = (null_mut(), 0, 0);
+    // SAFETY: the module is live, and the outputs are locals.
+    let most_shared = unsafe {
+        call!(cuModuleGetFunction(&mut function, module, symbol.as_ptr()))?;
+        call!(cuFuncGetAttribute(&mut threads, MOST_THREADS, function))?;
+        call!(cuFuncGetAttribute(&mut shared, STATIC_SHARED, function))?;
+        // This only lifts the 48 KiB limit. A launch gets what it asks for.
+        call!(cuFuncSetAttribute(function, MOST_DYNAMIC_SHARED, most_shared as c_int - shared))?;
+        most_shared - shared as usize
+    };
+    let params = kernel.params.clone().map_or_else(|| params(function), Ok)?;
+    Ok(Function { raw: function as Raw, params, most_threads: threads as usize, most_shared })
+}
+
+fn params(function: CUfunction) -> Result<Vec<Type>> {
+    type GetParamInfo = unsafe extern "C" fn(CUfunction, usize, *mut usize, *mut usize) -> c_int;
+    let mut address = null_mut();
+    // SAFETY: this is the function's signature in the version asked for, and null becomes `None`.
+    let get = unsafe {
+        api::cuGetProcAddress(c"cuFuncGetParamInfo".as_ptr(), &mut address, 12040, 0);
+        std::mem::transmute::<*mut c_void, Option<GetParamInfo>>(address)
+    };
+    let get = get.ok_or_else(|| Error::Unsupported {
+        what: "a cubin",
+        reason: "checking its launches needs a driver for CUDA 12.4 or later; load PTX instead"
+            .into(),
+    })?;
+    let mut params = vec![];
+    loop {
+        let (mut offset, mut size) = (0, 0);
+        // SAFETY: the function is live, and the outputs are locals.
+        match unsafe { get(function, params.len(), &mut offset, &mut size) } {
+            api::INVALID_VALUE => return Ok(params),
+            code => check("cuFuncGetParamInfo", code)?,
+        }
+        params.push(Type::new(Kind::Unknown, size));
+    }
+}
+
+fn variable(module: CUmodule, symbol: &str) -> Result<Option<(u64, usize)>> {
+    let symbol = CString::new(symbol).map_err(Error::bad_image)?;
+    let (mut address, mut bytes) = (0, 0);
+    // SAFETY: the module is live, and the outputs are locals.
+    match unsafe { call!(cuModuleGetGlobal_v2(&mut address, &mut bytes, module, symbol.as_ptr())) }
+    {
+        Err(Error::Driver { code: api::NOT_FOUND | api::INVALID_VALUE, .. }) => Ok(None),
+        result => result.map(|()| Some((address, bytes))),
+    }
+}

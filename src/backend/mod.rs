@@ -1,0 +1,169 @@
+//! Bytes, streams, events, modules and launches. A backend never sees a handle, and reports only
+//! what no caller could foresee: the session has validated the rest.
+
+pub(crate) mod cpu;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
+
+use crate::grid::Geometry;
+use crate::shape::Type;
+use crate::source::Source;
+use crate::source::image::Image;
+use crate::{Device, Result};
+use std::ffi::c_void;
+use std::time::Duration;
+
+/// A backend's own name for a stream, an event, a module or a function.
+pub(crate) type Raw = usize;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Resource {
+    Memory(u64),
+    /// Host memory that is pinned, by its address.
+    Pin(usize),
+    Stream(Raw),
+    Event(Raw),
+    Module(Raw),
+}
+
+/// Work for a stream.
+#[derive(Clone, Copy)]
+pub(crate) enum Op<'a> {
+    /// Done with `from` on return, unless it is `pinned`.
+    Upload {
+        to: u64,
+        from: *const u8,
+        bytes: usize,
+        pinned: bool,
+    },
+    /// `to` must stay untouched until the stream has been waited for.
+    Download {
+        to: *mut u8,
+        from: u64,
+        bytes: usize,
+    },
+    Copy {
+        to: u64,
+        from: u64,
+        bytes: usize,
+    },
+    /// Repeats the low `width` (1, 2 or 4) bytes of `pattern`, from an address aligned to `width`.
+    Fill {
+        to: u64,
+        bytes: usize,
+        pattern: u32,
+        width: usize,
+    },
+    /// Done with the arguments on return.
+    Launch {
+        function: Raw,
+        geometry: Geometry,
+        arguments: &'a [*const c_void],
+    },
+    Record(Raw),
+    /// Waits for what the event follows now, even if it is recorded again later.
+    Wait(Raw),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Goal {
+    Stream(Raw),
+    Event(Raw),
+}
+
+/// Something that another library made.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only a GPU can check them"))]
+pub(crate) enum Foreign {
+    Memory { address: u64, bytes: usize },
+    Stream(Raw),
+}
+
+pub(crate) struct Function {
+    pub raw: Raw,
+    pub params: Vec<Type>,
+    pub most_threads: usize,
+    pub most_shared: usize,
+}
+
+/// A loaded image. Both lists are in the image's order.
+pub(crate) struct Loaded {
+    pub raw: Raw,
+    pub functions: Vec<Function>,
+    /// Address and size, or `None` for one that the compiler dropped.
+    pub variables: Vec<Option<(u64, usize)>>,
+}
+
+/// For every `unsafe` method, the `Raw`s must be live ones of this backend.
+pub(crate) trait Backend: Send + Sync {
+    fn device(&self) -> &Device;
+
+    /// Initialised memory aligned to 256, or `None` if the device is full. `bytes` is positive.
+    fn alloc(&self, bytes: usize) -> Result<Option<u64>>;
+
+    /// # Safety
+    /// The range must stay mapped until its pin is released.
+    unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Result<()>;
+
+    /// Whether the device can copy from and to all of this host range by itself.
+    fn is_pinned(&self, start: *const u8, bytes: usize) -> Result<bool>;
+
+    /// A `default` stream is ordered with CUDA's legacy stream; others are not.
+    fn create_stream(&self, default: bool) -> Result<Raw>;
+
+    fn create_event(&self, timed: bool) -> Result<Raw>;
+
+    /// # Safety
+    /// The resource is not used again. No queued work uses memory or a pin that is released.
+    unsafe fn release(&self, resource: Resource) -> Result<()>;
+
+    /// # Safety
+    /// The memory that `op` names must stay valid, and free of races, until it has run.
+    unsafe fn enqueue(&self, stream: Raw, op: Op<'_>) -> Result<()>;
+
+    /// Blocks until the goal is reached. After an error, too, that work touches no more memory.
+    ///
+    /// # Safety
+    /// See the trait.
+    unsafe fn wait(&self, goal: Goal) -> Result<()>;
+
+    /// Zero if `end` came first.
+    ///
+    /// # Safety
+    /// Both are timed events that have been waited for.
+    unsafe fn elapsed(&self, start: Raw, end: Raw) -> Result<Duration>;
+
+    fn compile(&self, source: &Source) -> Result<Image>;
+
+    fn load(&self, image: &Image) -> Result<Loaded>;
+
+    /// Gives the heap behind kernels' `malloc` at least this size, and returns the size it has.
+    fn heap_size(&self, at_least: usize) -> Result<usize>;
+
+    /// The GPU on which the calling thread's own launches would run.
+    fn caller_device(&self) -> Result<Option<usize>>;
+
+    /// Refuses what this device can't use.
+    ///
+    /// # Safety
+    /// A stream must be a live one of the driver's.
+    unsafe fn check_foreign(&self, foreign: Foreign) -> Result<()>;
+}
+
+#[cfg(feature = "cuda")]
+pub(crate) use cuda::devices;
+
+#[cfg(feature = "cuda")]
+pub(crate) fn gpu(ordinal: usize) -> Result<Box<dyn Backend>> {
+    Ok(Box::new(cuda::Cuda::open(ordinal)?))
+}
+
+#[cfg(not(feature = "cuda"))]
+pub(crate) fn devices() -> Result<Vec<Device>> {
+    Err(crate::Error::NoCudaFeature)
+}
+
+#[cfg(not(feature = "cuda"))]
+pub(crate) fn gpu(_: usize) -> Result<Box<dyn Backend>> {
+    Err(crate::Error::NoCudaFeature)
+}

@@ -1,0 +1,242 @@
+//! Handles to device memory.
+
+use crate::pointer::copy_for_any;
+use crate::shape::{Kind, Type};
+use crate::{Device, Element, Error, Result};
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// Every allocation starts at a multiple of this, as the driver's do.
+pub(crate) const ALIGNMENT: usize = 256;
+
+/// Names a session for the life of the process. The low 16 bits tell its device, so that an error
+/// can name a session that is long gone.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SessionId(u64);
+
+impl SessionId {
+    pub(crate) fn next(device: &Device) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        let place = device.ordinal().map_or(0, |ordinal| ordinal as u64 + 1);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed) << 16 | place)
+    }
+
+    /// Fails unless something that `owner` made may be used in this session.
+    #[inline]
+    pub(crate) fn admit(self, owner: Self) -> Result<()> {
+        if owner == self { Ok(()) } else { Err(self.refuse(owner)) }
+    }
+
+    #[cold]
+    fn refuse(self, owner: Self) -> Error {
+        Error::WrongSession { owner: owner.to_string(), user: self.to_string() }
+    }
+}
+
+impl fmt::Display for SessionId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 & 0xffff {
+            0 => write!(f, "session {} (CPU)", self.0 >> 16),
+            place => write!(f, "session {} (GPU {})", self.0 >> 16, place - 1),
+        }
+    }
+}
+
+/// A buffer's handle without its element type.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Span {
+    pub(crate) session: SessionId,
+    pub(crate) key: u64,
+    /// Never reused in a session, unlike the slot's own 32-bit version.
+    pub(crate) serial: u64,
+    pub(crate) offset: usize,
+    pub(crate) bytes: usize,
+    /// The allocation's address modulo `ALIGNMENT`: not zero for some variables and foreign memory.
+    pub(crate) skew: u8,
+    /// Whether this is the handle that the allocation returned, or a cast of it.
+    pub(crate) owner: bool,
+}
+
+impl Span {
+    #[inline]
+    pub(crate) fn range(&self) -> Range<usize> {
+        self.offset..self.offset + self.bytes
+    }
+
+    /// The part at `bytes`, which must lie inside.
+    pub(crate) fn part(self, bytes: Range<usize>) -> Self {
+        Self { offset: self.offset + bytes.start, bytes: bytes.len(), owner: false, ..self }
+    }
+
+    pub(crate) fn typed<T>(self) -> Buffer<T> {
+        Buffer { span: self, element: PhantomData }
+    }
+}
+
+/// A small `Copy` handle to elements in device memory, which a [`Session`](crate::Session) owns.
+///
+/// Using it after its buffer was freed, or in another session, is an error.
+pub struct Buffer<T> {
+    pub(crate) span: Span,
+    element: PhantomData<fn() -> T>,
+}
+
+copy_for_any!(Buffer<T>);
+
+impl<T: Element> Buffer<T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.span.bytes / element_size::<T>()
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.span.bytes == 0
+    }
+
+    /// A handle to part of the same memory. It dies with its buffer, and can't be freed or resized.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let range = resolve(range, self.len(), "the buffer")?;
+        Ok(self.span.part(range.start * size_of::<T>()..range.end * size_of::<T>()).typed())
+    }
+
+    /// The same bytes as elements of another type, if their size and alignment allow it.
+    pub fn cast<U: Element>(&self) -> Result<Buffer<U>> {
+        let (size, align) = (element_size::<U>(), align_of::<U>());
+        let (bytes, offset) = (self.span.bytes, self.span.offset + usize::from(self.span.skew));
+        if bytes % size != 0 || offset % align != 0 {
+            return Err(Error::BadCast {
+                to: std::any::type_name::<U>(),
+                bytes,
+                offset,
+                size,
+                align,
+            });
+        }
+        Ok(self.span.typed())
+    }
+}
+
+impl Buffer<u8> {
+    #[inline]
+    pub(crate) fn to_bits(self) -> [u64; 6] {
+        let span = &self.span;
+        let fields = [span.session.0, span.key, span.serial, span.offset as u64, span.bytes as u64];
+        let flags = u64::from(span.skew) << 1 | u64::from(span.owner);
+        let [a, b, c, d, e] = fields;
+        [a, b, c, d, e, checksum(&fields, flags) << 9 | flags]
+    }
+
+    #[inline]
+    pub(crate) fn from_bits(bits: [u64; 6]) -> Result<Self> {
+        let [session, key, serial, offset, bytes, seal] = bits;
+        let span = Span {
+            session: SessionId(session),
+            key,
+            serial,
+            offset: offset as usize,
+            bytes: bytes as usize,
+            skew: (seal >> 1) as u8,
+            owner: seal & 1 == 1,
+        };
+        let buffer = span.typed();
+        // The checksum catches accidents. Safety rests on the registry, which checks every range.
+        if buffer.to_bits()[5] != seal || (offset | bytes) >> 62 != 0 {
+            return Err(Error::ForgedHandle);
+        }
+        Ok(buffer)
+    }
+}
+
+#[inline]
+fn checksum(fields: &[u64; 5], flags: u64) -> u64 {
+    let mix =
+        |sum: u64, field: &u64| (sum.rotate_left(23) ^ field).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    fields.iter().fold(!flags, mix) >> 9
+}
+
+impl<T> PartialEq for Buffer<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.span == other.span
+    }
+}
+
+impl<T> Eq for Buffer<T> {}
+
+impl<T> std::hash::Hash for Buffer<T> {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.span.hash(state);
+    }
+}
+
+impl<T> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Span { serial, session, .. } = self.span;
+        write!(f, "Buffer(#{serial} of {session}, bytes {:?})", self.span.range())
+    }
+}
+
+/// The size of `T`. Refuses, when the program is built, types that no buffer can hold.
+#[inline]
+pub(crate) const fn element_size<T>() -> usize {
+    const { assert!(size_of::<T>() > 0, "an element can't be empty") };
+    const { assert!(align_of::<T>() <= ALIGNMENT, "an element's alignment is at most 256") };
+    size_of::<T>()
+}
+
+/// Turns any range into one that lies within `0..len`.
+#[inline]
+pub(crate) fn resolve(
+    range: impl RangeBounds<usize>,
+    len: usize,
+    what: &str,
+) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&start) => start.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&end) => end.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len,
+    };
+    if start > end || end > len {
+        return Err(Error::OutOfBounds { what: what.into(), start, end, len });
+    }
+    Ok(start..end)
+}
+
+/// A handle to one allocation, which can be passed to a kernel, lent and freed:
+/// a [`Buffer`], [`Rows`](crate::Rows), a [`Deep`](crate::Deep) or an [`Arena`](crate::Arena).
+pub trait Handle: Spanned {
+    /// What a kernel gets a pointer to.
+    type Target: Element;
+}
+
+pub trait Spanned: Copy {
+    /// The type of the parameter that it is passed to.
+    const PARAMETER: &'static Type;
+
+    fn span(&self) -> Span;
+
+    /// Where in the span the kernel's pointer points.
+    fn start(&self) -> usize {
+        0
+    }
+}
+
+impl<T: Element> Handle for Buffer<T> {
+    type Target = T;
+}
+
+impl<T: Element> Spanned for Buffer<T> {
+    const PARAMETER: &'static Type = &T::TYPE.behind(Kind::Pointer);
+
+    #[inline]
+    fn span(&self) -> Span {
+        self.span
+    }
+}

@@ -1,0 +1,132 @@
+//! The types that may be stored in device memory.
+
+use crate::shape::{Kind, Type};
+use crate::{DevicePtr, HeapPtr};
+
+/// A type that can live in device memory: the integers up to 64 bits, `f32`, `f64`,
+/// [`DevicePtr`], [`HeapPtr`], arrays of elements, structs declared with
+/// [`element!`](crate::element!), and `half::f16` with the `half` feature.
+///
+/// `bool`, `char` and enums are left out, because a kernel can leave any bits in a buffer.
+///
+/// # Safety
+/// Implement it only through [`element!`](crate::element!). The type must have a C layout, accept
+/// every bit pattern, and hold no host address.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` can't be stored in device memory",
+    note = "elements are numbers, `DevicePtr`, `HeapPtr`, arrays of them, and `element!` structs"
+)]
+pub unsafe trait Element: Copy + Send + Sync + 'static {
+    #[doc(hidden)]
+    const TYPE: Type;
+
+    #[doc(hidden)]
+    const HAS_POINTERS: bool = false;
+
+    /// Reports the byte offset of each `DevicePtr` in a value that starts at `base`.
+    #[doc(hidden)]
+    fn pointers(_base: usize, _visit: &mut dyn FnMut(usize)) {}
+}
+
+/// An element that can give a length or a count.
+pub trait Integer: Element + Sealed {}
+
+pub trait Sealed {}
+
+macro_rules! scalars {
+    ($kind:ident: $($scalar:ty),*) => {$(
+        // SAFETY: a number has no invalid bit pattern and is no address.
+        unsafe impl Element for $scalar {
+            const TYPE: Type = Type::new(Kind::$kind, size_of::<Self>());
+        }
+    )*};
+}
+
+macro_rules! integers {
+    ($kind:ident: $($integer:ty),*) => {
+        scalars!($kind: $($integer),*);
+        $(impl Sealed for $integer {}
+        impl Integer for $integer {})*
+    };
+}
+
+integers!(Signed: i8, i16, i32, i64, isize);
+integers!(Unsigned: u8, u16, u32, u64, usize);
+scalars!(Float: f32, f64);
+#[cfg(feature = "half")]
+scalars!(Half: half::f16);
+
+// SAFETY: an array has its element's layout and validity.
+unsafe impl<T: Element, const N: usize> Element for [T; N] {
+    const TYPE: Type = T::TYPE.repeated(N);
+    const HAS_POINTERS: bool = T::HAS_POINTERS;
+
+    fn pointers(base: usize, visit: &mut dyn FnMut(usize)) {
+        if T::HAS_POINTERS {
+            (0..N).for_each(|index| T::pointers(base + index * size_of::<T>(), visit));
+        }
+    }
+}
+
+// SAFETY: a transparent `u64` that the host never follows.
+unsafe impl<T: Element> Element for DevicePtr<T> {
+    const TYPE: Type = T::TYPE.behind(Kind::Pointer);
+    const HAS_POINTERS: bool = true;
+
+    fn pointers(base: usize, visit: &mut dyn FnMut(usize)) {
+        visit(base);
+    }
+}
+
+// SAFETY: as for `DevicePtr`. It is not reported as a pointer, since it leads to no buffer.
+unsafe impl<T: Element> Element for HeapPtr<T> {
+    const TYPE: Type = T::TYPE.behind(Kind::Pointer);
+}
+
+/// Declares structs that can be stored in buffers and passed to kernels by value.
+///
+/// Each becomes `#[repr(C)]`, `Clone`, `Copy` and an [`Element`]. Its fields must be elements;
+/// padding between them is fine.
+///
+/// ```
+/// use devsession::{DevicePtr, element};
+///
+/// element! {
+///     /// `struct Span { int* values; int len; };`
+///     #[derive(Debug)]
+///     pub struct Span { pub values: DevicePtr<i32>, pub len: i32 }
+/// }
+/// assert_eq!(size_of::<Span>(), 16);
+/// ```
+#[macro_export]
+macro_rules! element {
+    ($(
+        $(#[$attribute:meta])*
+        $visibility:vis struct $name:ident {
+            $($(#[$field_attribute:meta])* $field_visibility:vis $field:ident: $type:ty),+ $(,)?
+        }
+    )+) => {$(
+        #[repr(C)]
+        #[derive(Clone, Copy)]
+        $(#[$attribute])*
+        $visibility struct $name {
+            $($(#[$field_attribute])* $field_visibility $field: $type),+
+        }
+
+        // SAFETY: the struct is `repr(C)`, and this compiles only if every field is an `Element`.
+        unsafe impl $crate::Element for $name {
+            const TYPE: $crate::__private::Type = $crate::__private::Type::new(
+                $crate::__private::Kind::Struct,
+                ::core::mem::size_of::<Self>(),
+            );
+            const HAS_POINTERS: bool = false $(|| <$type as $crate::Element>::HAS_POINTERS)+;
+
+            fn pointers(base: usize, visit: &mut dyn FnMut(usize)) {
+                $(<$type as $crate::Element>::pointers(
+                    base + ::core::mem::offset_of!(Self, $field),
+                    visit,
+                );)+
+            }
+        }
+    )+};
+}

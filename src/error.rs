@@ -1,0 +1,306 @@
+//! Every way in which a call can fail.
+
+use crate::Grid;
+use std::path::PathBuf;
+
+/// The result of a call into this crate.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a call failed. The message gives the figures and the remedy.
+///
+/// After any error but [`Fault`](Error::Fault), [`Forked`](Error::Forked) and
+/// [`Closed`](Error::Closed), the session and its data remain usable.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message shows what its fields hold")]
+pub enum Error {
+    /// The handle's buffer is gone.
+    #[error(
+        "the buffer was freed, resized, or dropped with its scope or module; \
+         its handle and slices can't be used or freed again"
+    )]
+    Freed,
+
+    /// The handle belongs to another session.
+    #[error(
+        "the handle belongs to {owner}, but was given to {user}; \
+         use it in its own session, or move the data with `copy_from_session`"
+    )]
+    #[non_exhaustive]
+    WrongSession { owner: String, user: String },
+
+    /// The bits of a handle were not issued by this library.
+    #[error("the handle was not issued by this library; it is uninitialised or was overwritten")]
+    ForgedHandle,
+
+    /// A slice or a module's variable was freed or resized.
+    #[error("{what} can't be freed or resized; only the handle that an allocation returned can")]
+    #[non_exhaustive]
+    NotOwner { what: String },
+
+    /// A range or an index lies outside what it was applied to.
+    #[error("the range {start}..{end} is out of bounds for {what}, of length {len}")]
+    #[non_exhaustive]
+    OutOfBounds { what: String, start: usize, end: usize, len: usize },
+
+    /// The two sides of an operation differ in length.
+    #[error("{what} holds {len} elements, but {other} has {other_len}; slice the longer one")]
+    #[non_exhaustive]
+    LengthMismatch { what: String, len: usize, other: &'static str, other_len: usize },
+
+    /// A cast does not fit the new element type.
+    #[error(
+        "{bytes} bytes at byte offset {offset} can't be viewed as `{to}`: \
+         the size must be a multiple of {size} and the start a multiple of {align}"
+    )]
+    #[non_exhaustive]
+    BadCast { to: &'static str, bytes: usize, offset: usize, size: usize, align: usize },
+
+    /// A size does not fit in the address space.
+    #[error(
+        "{len} elements of {size} bytes overflow the address space; \
+         look for a negative or uninitialised length"
+    )]
+    #[non_exhaustive]
+    SizeOverflow { len: usize, size: usize },
+
+    /// The device or the session's budget has no room, even after unused blocks were returned.
+    #[error(
+        "out of device memory: {requested} bytes requested, with {live} live and {reserved} \
+         reserved of {}; free some buffers or work in smaller pieces",
+        budget.map_or(format!("the device's {total}"), |budget| format!("a budget of {budget}"))
+    )]
+    #[non_exhaustive]
+    OutOfMemory {
+        requested: usize,
+        live: usize,
+        reserved: usize,
+        budget: Option<usize>,
+        total: usize,
+    },
+
+    /// The host has no room, or would not pin the memory.
+    #[error("out of host memory: {requested} bytes requested; work in smaller pieces")]
+    #[non_exhaustive]
+    OutOfHostMemory { requested: usize },
+
+    /// A device address is in no live buffer.
+    #[error(
+        "device address {address:#x} is in no live buffer of this session: it was freed, or is \
+         another library's (`adopt` it), or came from a kernel's `malloc`, which no copy can \
+         reach (`collect` it)"
+    )]
+    #[non_exhaustive]
+    UnknownAddress { address: u64 },
+
+    /// A variable declared `const` was to be written.
+    #[error("{what} is declared `const`; remove the `const` to write it from the host")]
+    #[non_exhaustive]
+    ReadOnly { what: String },
+
+    /// An argument or a setting is unusable.
+    #[error("invalid {what}: {reason}")]
+    #[non_exhaustive]
+    Invalid { what: &'static str, reason: String },
+
+    /// One of the library's limits was passed.
+    #[error("{what} is {found}, past the limit of {limit}")]
+    #[non_exhaustive]
+    Limit { what: &'static str, found: usize, limit: usize },
+
+    /// A source file could not be read, or a scratch file written.
+    #[error("can't access {}: {reason}", path.display())]
+    #[non_exhaustive]
+    File { path: PathBuf, reason: String },
+
+    /// The compiler refused the source.
+    #[error("{name} does not compile:\n{log}")]
+    #[non_exhaustive]
+    Compile { name: String, log: String },
+
+    /// The source holds host code beside its kernels.
+    #[error(
+        "{name} holds host code, which can't be compiled at run time. Move the `__global__` and \
+         `__device__` code into a file of its own, compile that, and `#include` it from the file \
+         that keeps `main` and the wrappers.\n{log}"
+    )]
+    #[non_exhaustive]
+    HostCode { name: String, log: String },
+
+    /// PTX or a cubin could not be loaded.
+    #[error("the module can't be loaded: {reason}")]
+    #[non_exhaustive]
+    BadImage { reason: String },
+
+    /// The backend can't do this.
+    #[error("{what} is not supported: {reason}")]
+    #[non_exhaustive]
+    Unsupported { what: &'static str, reason: String },
+
+    /// The module has no kernel of that name.
+    #[error(
+        "no kernel `{name}` in the module, which has {}; \
+         a template's instances must be named in `CompileOptions::instance`",
+        list(available)
+    )]
+    #[non_exhaustive]
+    UnknownKernel { name: String, available: Vec<String> },
+
+    /// Several kernels share the name.
+    #[error("kernel `{name}` is overloaded, so the name is ambiguous; give each overload its own")]
+    #[non_exhaustive]
+    AmbiguousKernel { name: String },
+
+    /// The module has no variable of that name.
+    #[error("no variable `{name}` in the module, which has {}", list(available))]
+    #[non_exhaustive]
+    UnknownSymbol { name: String, available: Vec<String> },
+
+    /// A variable was asked for under another type than its own.
+    #[error("variable `{name}` is made of {declared}, but was asked for as {requested}")]
+    #[non_exhaustive]
+    SymbolType { name: String, declared: String, requested: String },
+
+    /// A launch has too few or too many arguments.
+    #[error("kernel `{kernel}` takes {expected} arguments, but was given {given}")]
+    #[non_exhaustive]
+    ArgumentCount { kernel: String, expected: usize, given: usize },
+
+    /// An argument does not fit its parameter. `position` counts from 1.
+    #[error("argument {position} of kernel `{kernel}` must be {expected}, but is {given}")]
+    #[non_exhaustive]
+    ArgumentType { kernel: String, position: usize, expected: String, given: String },
+
+    /// The grid, its blocks or its shared memory exceed what the kernel can be launched with.
+    #[error("kernel `{kernel}` can't run on {grid}: {reason}")]
+    #[non_exhaustive]
+    BadGrid { kernel: String, grid: Box<Grid>, reason: String },
+
+    /// A row's pointer or length is wrong.
+    #[error("row {row} {reason}")]
+    #[non_exhaustive]
+    BadRow { row: usize, reason: String },
+
+    /// A row that has a length is null.
+    #[error(
+        "row {row} has a length but is null: `malloc` ran out of the device heap's {heap} bytes; \
+         enlarge it with `Builder::heap_size` before the first kernel that uses it"
+    )]
+    #[non_exhaustive]
+    HeapExhausted { row: usize, heap: usize },
+
+    /// The device heap is in use, so its size is fixed.
+    #[error(
+        "the device heap can't grow from {heap} to {requested} bytes, because a kernel has used \
+         it; set `Builder::heap_size` on the first session of the process"
+    )]
+    #[non_exhaustive]
+    HeapInUse { heap: usize, requested: usize },
+
+    /// The table was collected before.
+    #[error("row {row} was already collected, so nothing was freed; run the kernel again first")]
+    #[non_exhaustive]
+    AlreadyCollected { row: usize },
+
+    /// Kernels asked an arena for more than it holds.
+    #[error(
+        "the arena holds {capacity} elements, but the kernels asked for {needed}; \
+         run them again on one that large, as `with_arena` does"
+    )]
+    #[non_exhaustive]
+    ArenaFull { capacity: usize, needed: usize },
+
+    /// Checking mode found a write outside a buffer.
+    #[error("{report}")]
+    #[non_exhaustive]
+    Overrun { report: String },
+
+    /// The calling thread would launch on another GPU than the one that holds the data.
+    #[error(
+        "this thread's current device is GPU {current}, but the session is on GPU {session}; \
+         call `cudaSetDevice({session})` on this thread before launching"
+    )]
+    #[non_exhaustive]
+    WrongDevice { current: usize, session: usize },
+
+    /// A kernel faulted. Every later call returns this same error.
+    #[error(
+        "a kernel faulted: {reason}. Launched since the last good wait: {}. The device's data is \
+         lost, and a GPU stays unusable until the process restarts; run with DEVSESSION_CHECK=1, \
+         or with DEVSESSION_CHECK=separate under compute-sanitizer, to find the kernel",
+        list(kernels)
+    )]
+    #[non_exhaustive]
+    Fault { reason: String, kernels: Vec<String> },
+
+    /// The call was made in a forked child.
+    #[error(
+        "this process was forked after the device was opened, and can't use it; \
+         fork first, or start the child with `exec`"
+    )]
+    Forked,
+
+    /// The session was closed or dropped.
+    #[error("the session is closed; keep it open for as long as its streams and kernels are used")]
+    Closed,
+
+    /// A GPU was asked for in a build without the `cuda` feature.
+    #[error("this build has no GPU backend; build with `--features cuda`")]
+    NoCudaFeature,
+
+    /// There is no such GPU.
+    #[error("no usable GPU: {reason}; check `nvidia-smi`, or set DEVSESSION_BACKEND=cpu")]
+    #[non_exhaustive]
+    NoGpu { reason: String },
+
+    /// NVRTC could not be loaded.
+    #[error(
+        "NVRTC can't be loaded ({reason}); install the CUDA toolkit, point DEVSESSION_NVRTC at \
+         libnvrtc.so, or load PTX instead of source"
+    )]
+    #[non_exhaustive]
+    NoNvrtc { reason: String },
+
+    /// The CPU backend's C++ compiler could not be started.
+    #[error("the C++ compiler `{compiler}` can't be run ({reason}); install g++, or set CXX")]
+    #[non_exhaustive]
+    NoCompiler { compiler: String, reason: String },
+
+    /// The driver or the operating system failed for a reason that no caller could foresee.
+    #[error("{call} failed with error {code}: {reason}")]
+    #[non_exhaustive]
+    Driver { call: &'static str, code: i32, reason: String },
+}
+
+/// The message, since this is what `unwrap` and a failing `main` print.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, f)
+    }
+}
+
+impl Error {
+    pub(crate) fn invalid(what: &'static str, reason: impl Into<String>) -> Self {
+        Self::Invalid { what, reason: reason.into() }
+    }
+
+    pub(crate) fn bad_row(row: usize, reason: impl Into<String>) -> Self {
+        Self::BadRow { row, reason: reason.into() }
+    }
+
+    pub(crate) fn bad_image(reason: impl ToString) -> Self {
+        Self::BadImage { reason: reason.to_string() }
+    }
+
+    pub(crate) fn file(path: impl Into<PathBuf>, reason: impl ToString) -> Self {
+        Self::File { path: path.into(), reason: reason.to_string() }
+    }
+
+    pub(crate) fn system(call: &'static str, error: &std::io::Error) -> Self {
+        Self::Driver { call, code: error.raw_os_error().unwrap_or(0), reason: error.to_string() }
+    }
+}
+
+fn list(names: &[String]) -> String {
+    if names.is_empty() { "none".into() } else { format!("`{}`", names.join("`, `")) }
+}

@@ -1,0 +1,136 @@
+//! The shape of a launch.
+
+use std::fmt;
+
+const MOST_BLOCKS: [i64; 3] = [i32::MAX as i64, 65_535, 65_535];
+const MOST_THREADS: [i64; 3] = [1024, 1024, 64];
+const COVERING_THREADS: usize = 256;
+
+/// The blocks, threads and dynamic shared memory of a launch: CUDA's `<<<blocks, threads, bytes>>>`.
+///
+/// Its limits are checked at the launch. A grid without threads launches nothing.
+///
+/// ```
+/// use devsession::Grid;
+///
+/// assert_eq!(Grid::covering(1000), Grid::new(4, 256));
+/// let tiles = Grid::new((8, 8), (16, 16)).shared_bytes(1024);
+/// ```
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Grid {
+    blocks: [i64; 3],
+    threads: [i64; 3],
+    shared_bytes: usize,
+}
+
+/// A grid that the device can run.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Geometry {
+    pub blocks: [u32; 3],
+    pub threads: [u32; 3],
+    pub shared_bytes: u32,
+}
+
+impl Grid {
+    /// `blocks` blocks of `threads` threads. Each is a number, or a tuple of two or three.
+    pub fn new(blocks: impl Extent, threads: impl Extent) -> Self {
+        Self { blocks: blocks.axes(), threads: threads.axes(), shared_bytes: 0 }
+    }
+
+    /// A 1-D grid with at least `threads` threads.
+    pub fn covering(threads: usize) -> Self {
+        Self::new(threads.div_ceil(COVERING_THREADS), COVERING_THREADS)
+    }
+
+    /// Gives each block this much `extern __shared__` memory. More than 48 KiB needs no other step.
+    #[must_use]
+    pub fn shared_bytes(self, shared_bytes: usize) -> Self {
+        Self { shared_bytes, ..self }
+    }
+
+    /// Checks the grid against a kernel's limits. `None` means that there is nothing to launch.
+    #[inline]
+    pub(crate) fn fit(
+        &self,
+        most_threads: usize,
+        most_shared: usize,
+    ) -> Result<Option<Geometry>, String> {
+        let sides = [("blocks", self.blocks, MOST_BLOCKS), ("threads", self.threads, MOST_THREADS)];
+        for (what, counts, limits) in sides {
+            if let Some(axis) = (0..3).find(|&axis| !(0..=limits[axis]).contains(&counts[axis])) {
+                let name = ["x", "y", "z"][axis];
+                return Err(format!("there can be 0 to {} {what} along {name}", limits[axis]));
+            }
+        }
+        let threads = self.threads.iter().product::<i64>() as usize;
+        if threads > most_threads {
+            return Err(format!(
+                "a block of {threads} threads is past its limit of {most_threads}"
+            ));
+        }
+        if self.shared_bytes > most_shared {
+            let bytes = self.shared_bytes;
+            return Err(format!(
+                "{bytes} bytes of shared memory are past its limit of {most_shared}"
+            ));
+        }
+        Ok((threads > 0 && !self.blocks.contains(&0)).then(|| Geometry {
+            blocks: self.blocks.map(|count| count as u32),
+            threads: self.threads.map(|count| count as u32),
+            shared_bytes: self.shared_bytes as u32,
+        }))
+    }
+}
+
+impl fmt::Display for Grid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let show = |axes: [i64; 3]| match axes {
+            [x, 1, 1] => format!("{x}"),
+            [x, y, 1] => format!("{x}×{y}"),
+            [x, y, z] => format!("{x}×{y}×{z}"),
+        };
+        write!(f, "{} blocks of {} threads", show(self.blocks), show(self.threads))
+    }
+}
+
+/// A count in one, two or three dimensions: an integer, or a tuple of them.
+pub trait Extent: Axes {}
+
+impl<T: Axes> Extent for T {}
+
+pub trait Axes {
+    fn axes(self) -> [i64; 3];
+}
+
+pub trait Count {
+    fn count(self) -> i64;
+}
+
+macro_rules! counts {
+    ($($integer:ty),*) => {$(
+        impl Count for $integer {
+            fn count(self) -> i64 {
+                i128::min(self as i128, i64::MAX.into()) as i64
+            }
+        }
+    )*};
+}
+counts!(i32, u32, i64, u64, usize);
+
+impl<X: Count> Axes for X {
+    fn axes(self) -> [i64; 3] {
+        [self.count(), 1, 1]
+    }
+}
+
+impl<X: Count, Y: Count> Axes for (X, Y) {
+    fn axes(self) -> [i64; 3] {
+        [self.0.count(), self.1.count(), 1]
+    }
+}
+
+impl<X: Count, Y: Count, Z: Count> Axes for (X, Y, Z) {
+    fn axes(self) -> [i64; 3] {
+        [self.0.count(), self.1.count(), self.2.count()]
+    }
+}

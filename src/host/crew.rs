@@ -1,0 +1,131 @@
+//! Helper threads that start on first use and sleep when there is no work.
+//!
+//! A job is a function that takes pieces of work until none is left. The caller always runs it
+//! too, and never waits for a helper that has not started. So a job finishes even if every helper
+//! is busy with another, and a slow wake-up costs nothing. A work-stealing pool gives neither, and
+//! would run a caller's unrelated tasks in the middle of a copy.
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread::JoinHandle;
+
+type Work<'a> = &'a (dyn Fn() + Sync);
+
+struct Job {
+    work: Work<'static>,
+    running: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Board {
+    /// One entry for each helper that a job still wants.
+    offers: Vec<Arc<Job>>,
+    closing: bool,
+}
+
+#[derive(Default)]
+struct Office {
+    board: Mutex<Board>,
+    offered: Condvar,
+}
+
+pub(crate) struct Crew {
+    /// The most threads on one job, counting the caller.
+    size: usize,
+    office: Arc<Office>,
+    helpers: Mutex<Vec<JoinHandle<()>>>,
+}
+
+impl Crew {
+    pub fn new(size: usize) -> Self {
+        Self { size, office: Arc::default(), helpers: Mutex::default() }
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Runs `work` on up to `threads` threads, and returns when all that started have finished.
+    pub fn run(&self, threads: usize, work: Work<'_>) {
+        let wanted = threads.min(self.size).saturating_sub(1);
+        if wanted == 0 {
+            return work();
+        }
+        self.hire(wanted);
+        // SAFETY: `Posting` withdraws the job and waits for its helpers before the borrow ends,
+        // even if `work` panics.
+        let lasting = unsafe { std::mem::transmute::<Work<'_>, Work<'static>>(work) };
+        let job = Arc::new(Job { work: lasting, running: AtomicUsize::new(0) });
+        self.office.board.lock().offers.extend(std::iter::repeat_n(job.clone(), wanted));
+        let _posting = Posting(&self.office, job);
+        self.office.offered.notify_one();
+        work();
+    }
+
+    /// A thread that can't be started is done without.
+    fn hire(&self, wanted: usize) {
+        let mut helpers = self.helpers.lock();
+        for _ in helpers.len()..wanted {
+            let office = self.office.clone();
+            let builder = std::thread::Builder::new().name("devsession-copy".into());
+            helpers.extend(builder.spawn(move || office.serve()));
+        }
+    }
+
+    /// Ends the helpers. Later jobs run on their callers alone.
+    pub fn dismiss(&self) {
+        self.office.board.lock().closing = true;
+        self.office.offered.notify_all();
+        for helper in std::mem::take(&mut *self.helpers.lock()) {
+            _ = helper.join();
+        }
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        self.dismiss();
+    }
+}
+
+impl Office {
+    fn serve(&self) {
+        let mut board = self.board.lock();
+        while !board.closing {
+            let Some(job) = board.offers.pop() else {
+                self.offered.wait(&mut board);
+                continue;
+            };
+            job.running.fetch_add(1, Ordering::Relaxed);
+            let more = board.offers.len().min(2);
+            MutexGuard::unlocked(&mut board, || {
+                let _shift = Shift(&job);
+                // Waking a thread is a system call. Passing it on keeps all but one off the caller.
+                (0..more).for_each(|_| _ = self.offered.notify_one());
+                (job.work)();
+            });
+        }
+    }
+}
+
+/// A helper's time on a job.
+struct Shift<'a>(&'a Job);
+
+impl Drop for Shift<'_> {
+    fn drop(&mut self) {
+        self.0.running.fetch_sub(1, Ordering::Release);
+    }
+}
+
+struct Posting<'a>(&'a Office, Arc<Job>);
+
+impl Drop for Posting<'_> {
+    fn drop(&mut self) {
+        self.0.board.lock().offers.retain(|offer| !Arc::ptr_eq(offer, &self.1));
+        // Each helper is on its last piece, which takes less time than sleeping and waking would.
+        while self.1.running.load(Ordering::Acquire) > 0 {
+            std::thread::yield_now();
+        }
+    }
+}

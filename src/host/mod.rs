@@ -1,0 +1,10 @@
+//! Host memory and host threads: what makes copies fast on this side of the link.
+
+pub(crate) mod bytes;
+pub(crate) mod crew;
+pub(crate) mod memcpy;
+pub(crate) mod pages;
+
+pub(crate) fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}

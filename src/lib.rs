@@ -1,0 +1,83 @@
+//! Keeps data on a GPU between kernels.
+//!
+//! A [`Session`] owns device memory and lends out [`Buffer`] handles, so one kernel wrapper can
+//! make a buffer and a later one use it, with no raw pointer between them. Without a GPU, the same
+//! CUDA source runs on the CPU.
+//!
+//! ```
+//! use devsession::{Grid, Session};
+//!
+//! let session = Session::new()?;
+//! let module = session.compile(
+//!     "__global__ void add5(int* values, size_t len) {
+//!          size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
+//!          if (i < len) values[i] += 5;
+//!      }",
+//! )?;
+//! let data = session.upload(&[1, 2, 3])?;
+//! unsafe { session.launch(&module.kernel("add5")?, Grid::covering(data.len()), (data, data.len())) }?;
+//! assert_eq!(session.download(data)?, [6, 7, 8]);
+//! # devsession::Result::Ok(())
+//! ```
+//!
+//! A session dereferences to its default [`Stream`], whose page lists the operations.
+//!
+//! | In CUDA | Here |
+//! |---|---|
+//! | `cudaMalloc`, `cudaFree` | [`alloc`](Stream::alloc), [`zeros`](Stream::zeros), [`free`](Stream::free), [`scope`](Stream::scope) |
+//! | `cudaMemcpy` | [`upload`](Stream::upload), [`write`](Stream::write), [`download`](Stream::download), [`download_into`](Stream::download_into), [`copy`](Stream::copy) |
+//! | `cudaMallocHost` | [`pinned`](Stream::pinned) |
+//! | `<<<blocks, threads>>>` | [`launch`](Stream::launch) with a [`Grid`], or your own under [`lend`](Stream::lend) |
+//! | `cudaMemcpyToSymbol` | [`Module::symbol`] |
+//! | `int**` and structs of pointers | [`Rows`], [`Deep`] |
+//! | `malloc` in a kernel | [`collect`](Stream::collect), [`Arena`], [`size_query`](Stream::size_query) |
+//! | Streams, and events between them | [`Session::stream`]; the session places the events |
+//!
+//! | Cargo feature | What it adds |
+//! |---|---|
+//! | `cuda` | The GPU backend, and conversions between [`DevicePtr`] and `cust`'s `DevicePointer` |
+//! | `half` | `half::f16` as an [`Element`] that matches `__half` |
+//! | `capi` | The C functions |
+
+mod backend;
+mod books;
+mod buffer;
+mod device;
+mod element;
+mod error;
+mod fork;
+mod grid;
+mod host;
+mod limits;
+mod nested;
+mod pointer;
+mod session;
+mod shape;
+mod source;
+mod tuples;
+pub mod untyped;
+
+pub use buffer::{Buffer, Handle};
+pub use device::Device;
+pub use element::{Element, Integer};
+pub use error::{Error, Result};
+pub use grid::{Extent, Grid};
+pub use nested::{Arena, Deep, HostDeep, HostRows, Packer, RowLayout, Rows};
+pub use pointer::{DevicePtr, HeapPtr, HostPtr};
+pub use session::{
+    Arg, Args, Argument, BufferInfo, Builder, Check, CopyFrom, Event, HostDestination, HostSource,
+    Keep, Keeper, Kernel, Lend, Module, Pinned, PinnedSlice, PinnedSliceMut, Session, Stats,
+    Stream,
+};
+pub use source::CompileOptions;
+
+/// The GPUs that the driver sees, in the order that [`Session::cuda`] numbers them.
+pub fn devices() -> Result<Vec<Device>> {
+    backend::devices()
+}
+
+/// What [`element!`] expands to.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::shape::{Kind, Type};
+}

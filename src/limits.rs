@@ -1,0 +1,40 @@
+//! The limits on what callers bring. `docs/errors.md` lists them.
+
+use crate::{Error, Result};
+
+pub(crate) struct Limit {
+    what: &'static str,
+    pub most: usize,
+}
+
+pub(crate) const SOURCE_BYTES: Limit = Limit { what: "the source's size in bytes", most: 16 << 20 };
+pub(crate) const IMAGE_BYTES: Limit = Limit { what: "the module's size in bytes", most: 1 << 30 };
+pub(crate) const INCLUDES: Limit = Limit { what: "the number of included files", most: 4096 };
+pub(crate) const NAME_BYTES: Limit = Limit { what: "the length of a name or define", most: 4096 };
+pub(crate) const NESTING: Limit = Limit { what: "the source's bracket nesting", most: 256 };
+pub(crate) const ARGUMENTS: Limit = Limit { what: "the number of arguments", most: 4096 };
+pub(crate) const ARGUMENT_BYTES: Limit =
+    Limit { what: "the size in bytes of a kernel's parameters", most: 32764 };
+pub(crate) const STREAMS: Limit = Limit { what: "the number of streams", most: 1024 };
+pub(crate) const STAGING_BYTES: Limit = Limit { what: "the staging ring's size", most: 60 << 20 };
+
+impl Limit {
+    pub fn check(&self, found: usize) -> Result<()> {
+        if found > self.most {
+            return Err(Error::Limit { what: self.what, found, limit: self.most });
+        }
+        Ok(())
+    }
+}
+
+/// No address space is this large, so sizes below it can be rounded up and summed freely.
+const MOST_BYTES: usize = 1 << 60;
+
+/// The size in bytes of `len` elements of `size` bytes.
+#[inline]
+pub(crate) fn byte_size(len: usize, size: usize) -> Result<usize> {
+    match len.checked_mul(size) {
+        Some(bytes) if bytes <= MOST_BYTES => Ok(bytes),
+        _ => Err(Error::SizeOverflow { len, size }),
+    }
+}

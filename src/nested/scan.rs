@@ -1,0 +1,71 @@
+//! Turns lengths into offsets on the device.
+
+use super::builtin::{Column, Status, THREADS};
+use super::layout::Width;
+use crate::{Arg, Buffer, Error, Integer, Result, Stream};
+
+/// The rows that a block scans at a time.
+const TILE: usize = THREADS * 8;
+const MOST_BLOCKS: usize = 1024;
+
+impl Stream {
+    /// The running sums of `counts`, from 0 to their total, and that total. Only the total crosses
+    /// to the host, and it blocks for that. A negative count is an error that names its row.
+    ///
+    /// ```
+    /// # let session = devsession::Session::new()?;
+    /// let (offsets, total) = session.exclusive_scan(session.upload(&[3, 0, 2])?)?;
+    /// assert_eq!((session.download(offsets)?, total), (vec![0, 3, 3, 5], 5));
+    /// # devsession::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn exclusive_scan<I: Integer>(&self, counts: Buffer<I>) -> Result<(Buffer<u64>, usize)> {
+        let lengths = Column::new(counts.span, size_of::<I>(), 0, Width::of::<I>());
+        self.offsets_of(&lengths, counts.len())
+    }
+
+    /// As `exclusive_scan`.
+    #[track_caller]
+    pub(super) fn offsets_of(&self, lengths: &Column, rows: usize) -> Result<(Buffer<u64>, usize)> {
+        let offsets = self.alloc::<u64>(rows + 1)?;
+        let total = self.scope(|stream| {
+            let status = stream.scan(lengths, offsets, stream.new_status()?)?;
+            match status.problem() {
+                Some((row, _)) => Err(lengths.negative(stream, row)),
+                None if status.total == u64::MAX => {
+                    Err(Error::invalid("counts", "their sum does not fit in 64 bits"))
+                }
+                None => Ok(status.total as usize),
+            }
+        });
+        total.map(|total| (offsets, total)).inspect_err(|_| _ = self.free(offsets))
+    }
+
+    /// Fills `offsets`, which has one element more than `lengths`, and waits for the status. A
+    /// negative length counts as 0.
+    pub(super) fn scan(
+        &self,
+        lengths: &Column,
+        offsets: Buffer<u64>,
+        status: Buffer<Status>,
+    ) -> Result<Status> {
+        let rows = offsets.len() - 1;
+        let share = rows.div_ceil(MOST_BLOCKS).next_multiple_of(TILE).max(TILE);
+        let blocks = rows.div_ceil(share).max(1);
+        self.scope(|stream| {
+            let (sums, from, stride, kind) =
+                (stream.alloc::<u64>(blocks)?, lengths.reads(), lengths.stride, lengths.kind());
+            // SAFETY: the column has `rows` aligned integers, and `sums` one element for each block.
+            unsafe {
+                stream.run_builtin(
+                    "sum_lengths",
+                    blocks * THREADS,
+                    (from, stride, kind, rows, share, sums, status),
+                )?;
+                let args = (from, stride, kind, rows, share, Arg::read_only(sums), status, offsets);
+                stream.run_builtin("scan_lengths", blocks * THREADS, args)?;
+            }
+            stream.get(status, 0)
+        })
+    }
+}

@@ -1,0 +1,69 @@
+//! Ask for the size, then run: a counting pass, one exact allocation, and a filling pass.
+
+use super::arena::Mode;
+use super::{Arena, Rows};
+use crate::buffer::element_size;
+use crate::{Arg, Element, Error, Result, Stream};
+
+impl Stream {
+    /// Calls `launch` twice with an [`Arena`], and returns `rows` rows of exactly the size needed.
+    ///
+    /// In the counting pass the kernel's `take` notes each length and returns null. In the filling
+    /// pass it returns the row's final place. One kernel can serve both, or `launch` can choose by
+    /// [`Arena::is_counting`]. Only the total crosses to the host. Blocks.
+    ///
+    /// For kernels that don't use the header, see [`rows_from_counts`](Self::rows_from_counts).
+    #[track_caller]
+    pub fn size_query<T: Element>(
+        &self,
+        rows: usize,
+        mut launch: impl FnMut(Arena<T>) -> Result<()>,
+    ) -> Result<Rows<T>> {
+        let arena = self.allocate_arena(element_size::<T>(), rows, Mode::Count)?;
+        self.or_free(arena, || launch(arena).and_then(|()| self.inspect(arena).map(drop)))?;
+        let (counted, freed) =
+            (self.rows_from_lengths(&arena.lengths(), rows, element_size::<T>()), self.free(arena));
+        let counted = counted?;
+        self.or_free(counted, || freed.and_then(|()| self.fill_rows(counted, launch)))
+    }
+
+    /// The filling pass by itself: calls `launch` with an [`Arena`] that hands out these rows, in
+    /// the order in which they were made. Blocks.
+    ///
+    /// A row that asks for another length than it has gets nothing. The error names it, and the
+    /// other rows are filled all the same.
+    pub fn fill_rows<T: Element, E: Element>(
+        &self,
+        rows: Rows<T, E>,
+        launch: impl FnOnce(Arena<T>) -> Result<()>,
+    ) -> Result<()> {
+        let mode = Mode::Fill {
+            values: self.address_of(&rows.span)?,
+            offsets: self.address_of(&rows.offsets().span)?,
+        };
+        self.scope(|stream| {
+            let arena = stream.allocate_arena(rows.format.unit, rows.len(), mode)?;
+            stream.link(&arena.span, rows.span)?;
+            launch(arena)?;
+            stream.inspect(arena)?;
+
+            let status = stream.new_status()?;
+            let args =
+                (Arg::read_only(arena.slots()), Arg::read_only(rows.offsets()), rows.len(), status);
+            // SAFETY: there is a slot for each row, and one offset more.
+            unsafe { stream.run_builtin("check_filled_rows", rows.len(), args) }?;
+            let Some((row, _)) = stream.get(status, 0)?.problem() else { return Ok(()) };
+            let (asked, ends) = (
+                arena.lengths().fetch(stream, row)?,
+                stream.download(rows.offsets().slice(row..row + 2)?)?,
+            );
+            let counted = ends[1].wrapping_sub(ends[0]);
+            Err(Error::bad_row(
+                row,
+                format!(
+                    "asked for {asked} elements in the filling pass, but was counted as {counted}"
+                ),
+            ))
+        })
+    }
+}

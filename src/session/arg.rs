@@ -1,0 +1,192 @@
+//! What can be passed to a kernel.
+
+use crate::buffer::{Span, Spanned};
+use crate::host::bytes::Bytes;
+use crate::shape::{Kind, Type};
+use crate::{Buffer, Element, Handle};
+use std::fmt;
+
+pub(super) type Pointers = fn(usize, &mut dyn FnMut(usize));
+
+#[derive(Clone, Copy)]
+pub(super) enum Given<'a> {
+    /// `of` is `None` for bytes of any type.
+    Value {
+        bytes: Bytes<'a>,
+        of: Option<&'static Type>,
+        pointers: Option<Pointers>,
+    },
+    /// The address `start` bytes into the span.
+    Memory {
+        span: Span,
+        start: usize,
+        of: &'static Type,
+        read_only: bool,
+    },
+    Null,
+    Indirect {
+        span: Span,
+        write: bool,
+    },
+}
+
+/// One argument of a launch: for what a plain value or handle can't say, and for lists that are
+/// built at run time.
+///
+/// ```
+/// # use devsession::{Arg, Grid};
+/// # let session = devsession::Session::new()?;
+/// let source = "__global__ void bump(int** table, int* unused) { ++*table[0]; }";
+/// let bump = session.compile(source)?.kernel("bump")?;
+/// let counter = session.upload(&[1])?;
+/// let table = session.upload(&[session.device_ptr(counter)?])?;
+/// let args = (table, Arg::NULL, Arg::also_writes(counter));
+/// unsafe { session.stream()?.launch(&bump, Grid::new(1, 1), args) }?;
+/// assert_eq!(session.get(counter, 0)?, 2);
+/// # devsession::Result::Ok(())
+/// ```
+#[derive(Clone, Copy)]
+pub struct Arg<'a>(pub(super) Given<'a>);
+
+impl<'a> Arg<'a> {
+    /// A null pointer of any type.
+    pub const NULL: Self = Self(Given::Null);
+
+    /// Any argument, for a list that is built at run time.
+    #[inline]
+    pub fn new(argument: &'a impl Argument) -> Self {
+        argument.arg()
+    }
+
+    /// Memory that the kernel only reads, although its signature does not say so: it is PTX, or
+    /// lacks a `const`. Readers on several streams can then overlap.
+    pub fn read_only(handle: impl Handle) -> Self {
+        Self::memory(&handle, true)
+    }
+
+    /// Declares memory that the kernel reads through a pointer that the session can't see, such as
+    /// one in an uploaded table. It matches no parameter. On a single stream it is not needed.
+    pub fn also_reads(handle: impl Handle) -> Self {
+        Self(Given::Indirect { span: handle.span(), write: false })
+    }
+
+    /// Like [`also_reads`](Self::also_reads), for memory that the kernel may write.
+    pub fn also_writes(handle: impl Handle) -> Self {
+        Self(Given::Indirect { span: handle.span(), write: true })
+    }
+
+    #[inline]
+    pub(crate) fn memory<H: Spanned>(handle: &H, read_only: bool) -> Self {
+        Self(Given::Memory {
+            span: handle.span(),
+            start: handle.start(),
+            of: H::PARAMETER,
+            read_only,
+        })
+    }
+
+    /// Forgets what a handle points to, so that it matches any pointer.
+    pub(crate) fn erased(mut self) -> Self {
+        const ANY_POINTER: &Type = &Type::UNKNOWN.behind(Kind::Pointer);
+        const ANY_ARENA: &Type = &Type::UNKNOWN.behind(Kind::Arena);
+        if let Given::Memory { of, .. } = &mut self.0 {
+            *of = if of.shape().kind == Kind::Arena { ANY_ARENA } else { ANY_POINTER };
+        }
+        self
+    }
+
+    pub(crate) fn bytes(bytes: Bytes<'a>) -> Self {
+        Self(Given::Value { bytes, of: None, pointers: None })
+    }
+}
+
+/// What can be passed to a kernel: a [`Handle`], an [`Element`] or a `bool` by value, or an [`Arg`].
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` can't be passed to a kernel",
+    note = "a kernel takes handles to device memory, and elements by value; upload host data first"
+)]
+pub trait Argument: AsArg {}
+
+pub trait AsArg {
+    fn arg(&self) -> Arg<'_>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Element> Argument for T {}
+impl<T: Element> AsArg for T {
+    #[inline]
+    fn arg(&self) -> Arg<'_> {
+        let pointers = T::HAS_POINTERS.then_some(T::pointers as Pointers);
+        Arg(Given::Value {
+            bytes: Bytes::of(std::slice::from_ref(self)),
+            of: Some(const { &T::TYPE }),
+            pointers,
+        })
+    }
+}
+
+impl Argument for bool {}
+impl AsArg for bool {
+    fn arg(&self) -> Arg<'_> {
+        let bytes = Bytes::of::<u8>(if *self { &[1] } else { &[0] });
+        Arg(Given::Value { bytes, of: Some(const { &Type::new(Kind::Bool, 1) }), pointers: None })
+    }
+}
+
+impl<T: Element> Argument for Buffer<T> {}
+impl<T: Element> AsArg for Buffer<T> {
+    #[inline]
+    fn arg(&self) -> Arg<'_> {
+        Arg::memory(self, false)
+    }
+}
+
+impl Argument for Arg<'_> {}
+impl AsArg for Arg<'_> {
+    fn arg(&self) -> Arg<'_> {
+        *self
+    }
+}
+
+/// A launch's arguments: a tuple of up to 16 [`Argument`]s, or a slice of any number of [`Arg`]s.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a list of kernel arguments",
+    note = "pass a tuple; one argument is written `(data,)`"
+)]
+pub trait Args: AsArgs {}
+
+pub trait AsArgs {
+    fn with_args<R>(&self, work: impl FnOnce(&[Arg<'_>]) -> R) -> R;
+}
+
+impl Args for &[Arg<'_>] {}
+impl AsArgs for &[Arg<'_>] {
+    fn with_args<R>(&self, work: impl FnOnce(&[Arg<'_>]) -> R) -> R {
+        work(self)
+    }
+}
+
+macro_rules! args_tuple {
+    ($($item:ident $index:tt)*) => {
+        impl<$($item: Argument),*> Args for ($($item,)*) {}
+        impl<$($item: AsArg),*> AsArgs for ($($item,)*) {
+            #[inline]
+            fn with_args<R>(&self, work: impl FnOnce(&[Arg<'_>]) -> R) -> R {
+                work(&[$(self.$index.arg()),*])
+            }
+        }
+    };
+}
+args_tuple!();
+crate::tuples::for_each_tuple!(args_tuple);
+
+impl fmt::Debug for Arg<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            Given::Value { of: Some(of), .. } | Given::Memory { of, .. } => write!(f, "{of}"),
+            Given::Value { bytes, .. } => write!(f, "{} bytes", bytes.len()),
+            Given::Null => write!(f, "a null pointer"),
+            Given::Indirect { .. } => write!(f, "an indirect use"),
+        }
+    }
+}

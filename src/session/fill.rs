@@ -1,0 +1,61 @@
+//! Sets every element of a buffer, without a kernel.
+
+use super::Stream;
+use crate::backend::Op;
+use crate::buffer::Span;
+use crate::host::bytes::{Blob, Bytes};
+use crate::{Buffer, Element, Result};
+
+/// How much of a pattern that no `memset` can write is uploaded before it is doubled on the device.
+const SEED_BYTES: usize = 16 << 10;
+
+impl Stream {
+    /// Sets every element to `value`. Does not wait for the device.
+    pub fn fill<T: Element>(&self, buffer: Buffer<T>, value: T) -> Result<()> {
+        let mut blob = Blob::default();
+        blob.write(0, Bytes::of(&[value]));
+        self.repeat(&buffer.span, &blob.bytes_mut()[..size_of::<T>()])
+    }
+
+    /// Repeats `value`, whose size divides the span's.
+    fn repeat(&self, span: &Span, value: &[u8]) -> Result<()> {
+        let (driver, queue) = (&self.core().driver, self.queue().raw);
+        let claim = self.claim(span, true)?;
+        let (to, bytes) = (claim.address, span.bytes);
+        let repeats = |&width: &usize| {
+            to.is_multiple_of(width as u64)
+                && value.chunks(width).all(|part| Some(part) == value.get(..width))
+        };
+        match [1, 2, 4].into_iter().find(repeats) {
+            _ if bytes == 0 => {}
+            Some(width) => {
+                let pattern = u32::from_le_bytes(std::array::from_fn(|byte| value[byte % width]));
+                // SAFETY: the range is claimed and aligned, and `width` divides its size.
+                unsafe { driver.enqueue(queue, Op::Fill { to, bytes, pattern, width }) }?;
+            }
+            None => {
+                let seed = value.repeat(bytes.min(SEED_BYTES).div_ceil(value.len()));
+                let mut done = seed.len();
+                // SAFETY: the range is claimed, and each copy reads what is before what it writes.
+                unsafe {
+                    driver.enqueue(
+                        queue,
+                        Op::Upload { to, from: seed.as_ptr(), bytes: done, pinned: false },
+                    )?;
+                    while done < bytes {
+                        driver.enqueue(
+                            queue,
+                            Op::Copy {
+                                to: to + done as u64,
+                                from: to,
+                                bytes: done.min(bytes - done),
+                            },
+                        )?;
+                        done *= 2;
+                    }
+                }
+            }
+        }
+        claim.queued()
+    }
+}

@@ -1,0 +1,205 @@
+//! Typed views of page-locked host memory, which wait for the copies that use it.
+
+use super::Stream;
+use super::pinned_pool::{self, PinKey};
+use super::state::{Core, Shared};
+use crate::books::usage::Access;
+use crate::buffer::{element_size, resolve};
+use crate::host::memcpy;
+use crate::limits::byte_size;
+use crate::{Element, Result};
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Range, RangeBounds};
+
+/// Part of one pinned allocation.
+#[derive(Clone, Copy)]
+pub struct Region<'a> {
+    pub(super) core: &'a Core,
+    pub(super) key: PinKey,
+    pub(super) start: *mut u8,
+    pub(super) bytes: usize,
+}
+
+// SAFETY: the types that hold a region give it the rules of `&[T]` or `&mut [T]`, for elements.
+unsafe impl Send for Region<'_> {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Region<'_> {}
+
+impl<'a> Region<'a> {
+    pub(super) fn range(&self) -> Range<usize> {
+        self.start as usize..self.start as usize + self.bytes
+    }
+
+    fn part<T>(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let range = resolve(range, self.bytes / element_size::<T>(), "the pinned memory")?;
+        let start = self.start.wrapping_add(range.start * size_of::<T>());
+        Ok(Self { start, bytes: range.len() * size_of::<T>(), ..self })
+    }
+
+    /// Waits until the host may read the elements, or write them too.
+    pub(super) fn settled<T>(self, write: bool) -> Result<*mut [T]> {
+        self.core.settle(self.key, &Access { range: self.range(), write })?;
+        Ok(std::ptr::slice_from_raw_parts_mut(self.start.cast(), self.bytes / element_size::<T>()))
+    }
+}
+
+/// Page-locked host memory. Copies from and to it run at the link's full speed and return at once.
+///
+/// Looking at it waits for just the copies that are in the way, and so does dropping it. It may
+/// outlive its session. After a fault it stays readable: only the first look at a range whose
+/// download may not have finished fails.
+///
+/// ```
+/// # let session = devsession::Session::new()?;
+/// let mut host = session.pinned::<i32>(4)?;
+/// host.as_mut_slice()?.copy_from_slice(&[1, 2, 0, 0]);
+/// let data = session.upload(host.slice(..2)?)?;
+/// session.download_into(data, host.slice_mut(2..)?)?;
+/// assert_eq!(host.as_slice()?, [1, 2, 1, 2]);
+/// # devsession::Result::Ok(())
+/// ```
+pub struct Pinned<T> {
+    core: Shared,
+    key: PinKey,
+    start: usize,
+    bytes: usize,
+    element: PhantomData<T>,
+}
+
+/// A range of [`Pinned`] memory that can be read and uploaded.
+#[derive(Clone, Copy)]
+pub struct PinnedSlice<'a, T>(pub(super) Region<'a>, PhantomData<&'a [T]>);
+
+/// A range of pinned memory that can also be written and downloaded into.
+pub struct PinnedSliceMut<'a, T>(Region<'a>, PhantomData<&'a mut [T]>);
+
+impl<T> Pinned<T> {
+    pub(super) fn region(&self) -> Region<'_> {
+        Region { core: &self.core, key: self.key, start: self.start as *mut u8, bytes: self.bytes }
+    }
+}
+
+impl<'a, T> PinnedSlice<'a, T> {
+    fn region(&self) -> Region<'a> {
+        self.0
+    }
+}
+
+impl<T> PinnedSliceMut<'_, T> {
+    pub(super) fn region(&self) -> Region<'_> {
+        self.0
+    }
+}
+
+macro_rules! readable {
+    ($name:literal, $type:ty, $borrow:lifetime $(, $declared:lifetime)?) => {
+        impl<$($declared,)? T: Element> $type {
+            /// The number of elements.
+            pub fn len(&self) -> usize {
+                self.region().bytes / size_of::<T>()
+            }
+
+            /// Whether it has no elements.
+            pub fn is_empty(&self) -> bool {
+                self.len() == 0
+            }
+
+            /// The elements. Blocks until the downloads into them are done.
+            pub fn as_slice(&self) -> Result<&$borrow [T]> {
+                // SAFETY: no download is left, and none can start while this is borrowed.
+                self.region().settled(false).map(|values| unsafe { &*values })
+            }
+
+            /// A range, to upload or to read by itself. Does not block.
+            pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<PinnedSlice<$borrow, T>> {
+                Ok(PinnedSlice(self.region().part::<T>(range)?, PhantomData))
+            }
+        }
+
+        impl<$($declared,)? T> fmt::Debug for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{}({} bytes)", $name, self.region().bytes)
+            }
+        }
+    };
+}
+readable!("Pinned", Pinned<T>, '_);
+readable!("PinnedSlice", PinnedSlice<'a, T>, 'a, 'a);
+readable!("PinnedSliceMut", PinnedSliceMut<'_, T>, '_);
+
+macro_rules! writable {
+    ($($type:ty),*) => {$(
+        impl<T: Element> $type {
+            /// The elements, to change. Blocks until the copies from and to them are done.
+            pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
+                // SAFETY: no copy is left, and none can start while this is borrowed.
+                self.region().settled(true).map(|values| unsafe { &mut *values })
+            }
+
+            /// A range, to download into or to change by itself. Does not block.
+            pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<PinnedSliceMut<'_, T>> {
+                Ok(PinnedSliceMut(self.region().part::<T>(range)?, PhantomData))
+            }
+        }
+    )*};
+}
+writable!(Pinned<T>, PinnedSliceMut<'_, T>);
+
+impl<T> Drop for Pinned<T> {
+    fn drop(&mut self) {
+        if !self.core.driver.process.has_forked() {
+            self.core.driver.defer(self.core.release_pinned(self.key));
+        }
+    }
+}
+
+impl Stream {
+    /// Allocates `len` elements of pinned host memory with unspecified contents. Pinning is slow,
+    /// so the session keeps what is dropped for reuse.
+    pub fn pinned<T: Element>(&self, len: usize) -> Result<Pinned<T>> {
+        let bytes = byte_size(len, element_size::<T>())?;
+        let (key, start) = self.core().allocate_pinned(bytes)?;
+        // An earlier user may have left padding here.
+        memcpy::freeze(start);
+        Ok(Pinned {
+            core: self.core().clone(),
+            key,
+            start: start as usize,
+            bytes,
+            element: PhantomData,
+        })
+    }
+
+    /// Pins the caller's own memory while `work` runs, then blocks until its copies are done.
+    ///
+    /// ```
+    /// # let session = devsession::Session::new()?;
+    /// let (data, mut host) = (session.upload(&[7u8; 100])?, vec![0; 100]);
+    /// session.pin(&mut host, |pinned| session.download_into(data, pinned))??;
+    /// assert_eq!(host, [7; 100]);
+    /// # devsession::Result::Ok(())
+    /// ```
+    pub fn pin<T: Element, R>(
+        &self,
+        host: &mut [T],
+        work: impl FnOnce(PinnedSliceMut<'_, T>) -> R,
+    ) -> Result<R> {
+        let (core, start, bytes) = (self.core(), host.as_mut_ptr().cast::<u8>(), size_of_val(host));
+        // SAFETY: the slice is borrowed until after the pin is dropped, and `owner`, which is
+        // dropped before that, on a panic too, waits for the copies.
+        let _pin = (bytes > 0)
+            .then(|| unsafe { pinned_pool::pin(&core.driver, start, bytes) })
+            .transpose()?;
+        let key = core.lock()?.pinned.register(None);
+        let owner = Pinned::<T> {
+            core: core.clone(),
+            key,
+            start: start as usize,
+            bytes,
+            element: PhantomData,
+        };
+        let result = work(PinnedSliceMut(owner.region(), PhantomData));
+        core.release_pinned(key).map(|()| result)
+    }
+}

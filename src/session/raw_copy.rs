@@ -1,0 +1,106 @@
+//! C-style copies between addresses, whose direction follows from their types.
+
+use super::Stream;
+use crate::buffer::{Span, element_size};
+use crate::host::bytes::Bytes;
+use crate::limits::byte_size;
+use crate::{DevicePtr, Element, Error, HostPtr, Result};
+
+/// A pointer that [`copy_raw`](Stream::copy_raw) can copy to from a `Source`: a [`DevicePtr`] from
+/// either kind, and a [`HostPtr`] from a `DevicePtr`, of the same element type.
+#[diagnostic::on_unimplemented(
+    message = "there is no copy from `{Source}` to `{Self}`",
+    note = "one side must be a `DevicePtr` and the other a `DevicePtr` or `HostPtr` to the same type; \
+            a `HeapPtr` can only be collected"
+)]
+pub trait CopyFrom<Source>: Direction<Source> {}
+
+pub trait Direction<Source> {
+    /// # Safety
+    /// As for `Stream::copy_raw`.
+    unsafe fn copy(self, from: Source, len: usize, stream: &Stream) -> Result<()>;
+}
+
+impl<T: Element> CopyFrom<HostPtr<T>> for DevicePtr<T> {}
+impl<T: Element> Direction<HostPtr<T>> for DevicePtr<T> {
+    unsafe fn copy(self, from: HostPtr<T>, len: usize, stream: &Stream) -> Result<()> {
+        let span = stream.locate(self, len)?;
+        // SAFETY: the caller's promise.
+        stream.send(&span, &[(0, unsafe { Bytes::from_raw(non_null(from)?, span.bytes) })])
+    }
+}
+
+impl<T: Element> CopyFrom<DevicePtr<T>> for HostPtr<T> {}
+impl<T: Element> Direction<DevicePtr<T>> for HostPtr<T> {
+    unsafe fn copy(self, from: DevicePtr<T>, len: usize, stream: &Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { stream.fetch(&stream.locate(from, len)?, non_null(self)?) }
+    }
+}
+
+impl<T: Element> CopyFrom<DevicePtr<T>> for DevicePtr<T> {}
+impl<T: Element> Direction<DevicePtr<T>> for DevicePtr<T> {
+    unsafe fn copy(self, from: DevicePtr<T>, len: usize, stream: &Stream) -> Result<()> {
+        stream.copy_spans(&stream.locate(self, len)?, &stream.locate(from, len)?)
+    }
+}
+
+fn non_null<T>(pointer: HostPtr<T>) -> Result<*mut u8> {
+    let pointer = pointer.as_ptr();
+    if pointer.is_null() {
+        Err(Error::invalid("host pointer", "it is null"))
+    } else {
+        Ok(pointer.cast())
+    }
+}
+
+impl Stream {
+    /// Copies `len` elements, like `cudaMemcpy`. Each device range must lie inside one of the
+    /// session's live buffers. It returns when it is done with the host's memory.
+    ///
+    /// ```
+    /// # use devsession::HostPtr;
+    /// # let session = devsession::Session::new()?;
+    /// let device = session.device_ptr(session.upload(&[1, 2, 3])?)?;
+    /// let mut host = [0; 2];
+    /// unsafe { session.copy_raw(HostPtr::new(host.as_mut_ptr()), device.wrapping_add(1), 2) }?;
+    /// assert_eq!(host, [2, 3]);
+    /// # devsession::Result::Ok(())
+    /// ```
+    ///
+    /// # Safety
+    /// A host pointer must be valid for `len` elements, which no other thread writes (or, for a
+    /// destination, reads) meanwhile. It need not be aligned. A device pointer must not lead into
+    /// an [`Arena`](crate::Arena).
+    pub unsafe fn copy_raw<Source>(
+        &self,
+        to: impl CopyFrom<Source>,
+        from: Source,
+        len: usize,
+    ) -> Result<()> {
+        if len == 0 {
+            return self.core().lock().map(drop);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { to.copy(from, len, self) }
+    }
+
+    fn locate<T>(&self, pointer: DevicePtr<T>, len: usize) -> Result<Span> {
+        let (address, size) = (pointer.address(), element_size::<T>());
+        let bytes = byte_size(len, size)?;
+        let mut state = self.core().lock()?;
+        let key = state.buffers.find(address).ok_or(Error::UnknownAddress { address })?;
+        let entry = &state.buffers[key];
+        let offset = (address - entry.address) as usize;
+        if offset + bytes > entry.bytes {
+            let start = offset.div_ceil(size);
+            return Err(Error::OutOfBounds {
+                what: entry.name(),
+                start,
+                end: start + len,
+                len: entry.bytes / size,
+            });
+        }
+        Ok(state.buffers.whole(key).part(offset..offset + bytes))
+    }
+}

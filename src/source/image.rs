@@ -1,0 +1,79 @@
+//! Compiled code, with what is known of its kernels and variables.
+
+use super::{cubin, names, ptx};
+use crate::limits::IMAGE_BYTES;
+use crate::shape::Type;
+use crate::{Error, Result};
+
+#[derive(Debug, Default)]
+pub(crate) struct Image {
+    /// NUL-terminated PTX, a cubin, or the CPU backend's shared object.
+    pub code: Vec<u8>,
+    pub kernels: Vec<KernelDecl>,
+    pub variables: Vec<VariableDecl>,
+    /// Names that several kernels share.
+    pub overloaded: Vec<String>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct KernelDecl {
+    pub name: String,
+    pub symbol: String,
+    /// `None` in a cubin, whose parameters the driver tells.
+    pub params: Option<Vec<Type>>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct VariableDecl {
+    pub name: String,
+    pub symbol: String,
+    /// Its type, or its innermost element's if it is an array.
+    pub element: Type,
+    /// Whether it is `__constant__`, so that kernels only read it.
+    pub constant_space: bool,
+}
+
+impl VariableDecl {
+    /// `None` if the symbol is not a variable of the user's.
+    pub fn untyped(symbol: &str, constant_space: bool) -> Option<Self> {
+        Some(Self {
+            name: names::variable(symbol)?,
+            symbol: symbol.into(),
+            element: Type::UNKNOWN,
+            constant_space,
+        })
+    }
+}
+
+impl KernelDecl {
+    pub fn new(symbol: &str, params: Option<Vec<Type>>) -> Self {
+        Self { name: names::demangle(symbol), symbol: symbol.into(), params }
+    }
+}
+
+impl Image {
+    /// Reads PTX or a cubin.
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        IMAGE_BYTES.check(bytes.len())?;
+        if bytes.starts_with(b"\x7fELF") {
+            return cubin::parse(bytes);
+        }
+        let text = super::text::decode(bytes);
+        let text = text.trim_start_matches('\u{feff}').trim_end_matches('\0');
+        if text.contains('\0') || !text.contains(".version") {
+            return Err(Error::bad_image(
+                "it is neither PTX nor a cubin; source goes to `compile`",
+            ));
+        }
+        ptx::parse(text)
+    }
+
+    /// Notes the names that several kernels share.
+    pub fn new(code: Vec<u8>, kernels: Vec<KernelDecl>, variables: Vec<VariableDecl>) -> Self {
+        let mut names: Vec<_> = kernels.iter().map(|kernel| &kernel.name).collect();
+        names.sort();
+        let shared = names.chunk_by(|one, other| one == other).filter(|run| run.len() > 1);
+        let overloaded = shared.map(|run| run[0].clone()).collect();
+        Self { code, kernels, variables, overloaded }
+    }
+}

@@ -1,0 +1,67 @@
+//! For bindings to other languages, where types are known only at run time, as sizes and offsets.
+//! The C interface is built on this and on the rest of the public API.
+//!
+//! Everything here is in bytes: a `Rows<u8, u8>` may stand for rows of any element type under any
+//! table, and its [`HostRows`](crate::HostRows) has offsets in bytes.
+
+use crate::host::bytes::Bytes;
+use crate::{Arena, Arg, Buffer, Element, Handle, Integer, Result, RowLayout, Rows, Stream};
+
+/// A handle as plain integers, which mean something only to [`from_bits`] in this process.
+#[inline]
+pub fn to_bits(buffer: Buffer<u8>) -> [u64; 6] {
+    buffer.to_bits()
+}
+
+/// Undoes [`to_bits`]. Bits that are zeroed, uninitialised or damaged are an error.
+///
+/// # Safety
+/// The bits must not be made to pass for a handle on purpose, which could expose the inside of an
+/// [`Arena`].
+#[inline]
+pub unsafe fn from_bits(bits: [u64; 6]) -> Result<Buffer<u8>> {
+    Buffer::from_bits(bits)
+}
+
+/// An argument that matches a pointer to any type or, for an arena, an arena of any type.
+#[inline]
+pub fn handle_arg(handle: impl Handle, read_only: bool) -> Arg<'static> {
+    Arg::memory(&handle, read_only).erased()
+}
+
+/// An argument that matches any parameter of its size. The session sees no pointers in it.
+#[inline]
+pub fn bytes_arg(bytes: &[u8]) -> Arg<'_> {
+    Arg::bytes(Bytes::of(bytes))
+}
+
+/// A table whose entries have `entry_size` bytes and, at `pointer_offset`, a pointer to elements
+/// of `element_size` bytes. `P` is `DevicePtr<u8>` or `HeapPtr<u8>`. It is checked when used.
+pub fn row_layout<P>(
+    element_size: usize,
+    entry_size: usize,
+    pointer_offset: usize,
+) -> RowLayout<P, u8> {
+    RowLayout::from_sizes(element_size, entry_size, pointer_offset)
+}
+
+/// Like [`RowLayout::length_field`], for an `I` at this offset.
+pub fn length_field<I: Integer, P>(layout: RowLayout<P, u8>, offset: usize) -> RowLayout<P, u8> {
+    layout.length_at::<I>(offset)
+}
+
+/// The same rows, without the type of their table.
+pub fn erase_table<E: Element>(rows: Rows<u8, E>) -> Rows<u8, u8> {
+    rows.retyped()
+}
+
+/// Like [`Stream::arena`], for elements of `element_size` bytes.
+#[track_caller]
+pub fn arena(
+    stream: &Stream,
+    element_size: usize,
+    rows: usize,
+    capacity: usize,
+) -> Result<Arena<u8>> {
+    stream.arena_of(element_size, rows, capacity)
+}
