@@ -1,0 +1,186 @@
+//! Arenas, size queries, and the scan under them.
+
+use crate::support::*;
+use devsession::{Arena, Element, Error, Grid, Module, Result, Rows, Session};
+use proptest::prelude::*;
+use std::fmt::Debug;
+
+const SOURCE: &str = "
+    #include <devsession.cuh>
+    template <class T> __device__ void echo(devsession::Arena<T> out, const T* values, const size_t* offsets, size_t rows) {
+        const size_t row = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
+        if (row >= rows) return;
+        const size_t start = offsets[row], len = offsets[row + 1] - start;
+        // Lanes of one warp take their rows at different places, and some take none.
+        T* to = nullptr;
+        if (row % 3 == 0) to = out.take(row, len);
+        else for (size_t i = 1; i <= len % 5 + 1; ++i) if (len && i == len % 5 + 1) to = out.take(row, len);
+        if (to) for (size_t i = 0; i < len; ++i) to[i] = values[start + i];
+    }
+    #define ECHO(name, T) __global__ void name(devsession::Arena<T> out, const T* values, const size_t* offsets, size_t rows) \
+        { echo(out, values, offsets, rows); }
+    ECHO(bytes, unsigned char) ECHO(triples, uchar3) ECHO(ints, int) ECHO(wide, ulonglong2)
+
+    __global__ void ask(devsession::Arena<int> out, const long long* lengths, size_t shift) {
+        const long long len = lengths[threadIdx.x];
+        if (int* to = out.take(threadIdx.x + shift, len)) for (int i = 0; i < len; ++i) to[i] = threadIdx.x;
+    }";
+
+fn echo<T: Element>(
+    session: &Session,
+    module: &Module,
+    name: &str,
+    arena: Arena<T>,
+    rows: Rows<T>,
+) -> Result<()> {
+    unsafe {
+        session.launch(
+            &module.kernel(name)?,
+            Grid::covering(rows.len()),
+            (arena, rows.values(), rows.offsets(), rows.len()),
+        )
+    }
+}
+
+fn ask(session: &Session, arena: Arena<i32>, lengths: &[i64], shift: usize) -> Result<()> {
+    session.scope(|session| unsafe {
+        session.launch(
+            &kernel(session, SOURCE, "ask")?,
+            Grid::new(1, lengths.len()),
+            (arena, session.upload(lengths)?, shift),
+        )
+    })
+}
+
+fn come_back<T: Element + PartialEq + Debug>(name: &str) -> Outcome {
+    let session = Session::new()?;
+    let module = session.compile(SOURCE)?;
+    for_all(12, (row_lengths(), 0..5000usize), |(lengths, guess)| {
+        let (expected, mut runs) = (random_rows::<T>(&lengths), 0);
+        let input = session.upload_rows(&expected)?;
+        let bumped = session.with_arena(lengths.len(), guess, |arena| {
+            runs += 1;
+            echo(&session, &module, name, arena, input)
+        })?;
+        assert_eq!(runs, if guess < lengths.iter().sum() { 2 } else { 1 });
+        let queried = session
+            .size_query(lengths.len(), |arena| echo(&session, &module, name, arena, input))?;
+        for rows in [input, bumped, queried] {
+            assert!(session.download_rows(rows)?.to_vecs() == expected);
+            assert_eq!(rows.values().len(), lengths.iter().sum::<usize>());
+            session.free(rows)?;
+        }
+        Ok(())
+    });
+    assert_eq!(session.stats()?.live_buffers, 0);
+    Ok(())
+}
+
+#[test]
+fn rows_of_any_element_size_come_back_in_row_order() -> Outcome {
+    come_back::<u8>("bytes")?;
+    come_back::<[u8; 3]>("triples")?;
+    come_back::<i32>("ints")?;
+    come_back::<[u64; 2]>("wide")
+}
+
+#[test]
+fn a_full_arena_tells_the_exact_size() -> Outcome {
+    let (session, lengths) = (Session::new()?, (0..100).collect::<Vec<_>>());
+    let small = session.arena(100, 4949)?;
+    ask(&session, small, &lengths, 0)?;
+    assert!(matches!(
+        session.arena_rows(small),
+        Err(Error::ArenaFull { capacity: 4949, needed: 4950, .. })
+    ));
+    let exact = session.arena(100, 4950)?;
+    ask(&session, exact, &lengths, 0)?;
+    assert_eq!(session.download_rows(session.arena_rows(exact)?)?[99], [99; 99]);
+    Ok(())
+}
+
+#[test]
+fn a_misused_arena_names_the_row() -> Outcome {
+    let session = Session::new()?;
+    assert_error!(
+        session.with_arena(3, 9, |arena| ask(&session, arena, &[1, 1, 1], 1)),
+        BadRow,
+        "row 3",
+        "only 3 rows"
+    );
+    assert_error!(
+        session.with_arena(3, 9, |arena| ask(&session, arena, &[1, -1, 1], 0)),
+        BadRow,
+        "row 1",
+        "negative"
+    );
+    let twice = |arena| ask(&session, arena, &[1, 1], 0).and(ask(&session, arena, &[1], 1));
+    assert_error!(session.size_query(2, twice), BadRow, "row 1 was taken twice");
+    let (module, floats) = (session.compile(SOURCE)?, session.upload_rows(&[[0f32]])?);
+    assert_error!(
+        session.with_arena(1, 1, |arena| echo(&session, &module, "ints", arena, floats)),
+        ArgumentType,
+        "an arena of i32"
+    );
+    let mut lengths = [1];
+    let ever_more = |arena| {
+        lengths[0] *= 3;
+        ask(&session, arena, &lengths, 0)
+    };
+    assert_error!(session.with_arena(1, 0, ever_more), ArenaFull);
+    assert_eq!(session.stats()?.live_buffers, 1);
+    Ok(())
+}
+
+#[test]
+fn a_filling_pass_that_wants_another_size_is_caught_with_its_neighbours_intact() -> Outcome {
+    let session = Session::new()?;
+    for wanted in [1, 3] {
+        let rows = session.rows_from_counts::<i32, _>(session.upload(&[2u8, 2, 2])?)?;
+        session.fill(rows.values(), -1)?;
+        let message =
+            format!("row 1 asked for {wanted} elements in the filling pass, but was counted as 2");
+        assert_error!(
+            session.fill_rows(rows, |arena| ask(&session, arena, &[2, wanted, 2], 0)),
+            BadRow,
+            message
+        );
+        assert_eq!(session.download_rows(rows)?.to_vecs(), [[0, 0], [-1, -1], [2, 2]]);
+    }
+    let skips_the_last = |arena: Arena<i32>| {
+        ask(&session, arena, if arena.is_counting() { &[1, 1] } else { &[1] }, 0)
+    };
+    assert_error!(session.size_query(2, skips_the_last), BadRow, "row 1 asked for 0");
+    Ok(())
+}
+
+#[test]
+fn the_scan_equals_a_running_sum() -> Outcome {
+    let session = Session::new()?;
+    let check = |len: usize| {
+        let counts = random::<u32>(len as u64, len);
+        let sums = counts
+            .iter()
+            .scan(0, |sum, &count| Some(std::mem::replace(sum, *sum + u64::from(count))));
+        let total = counts.iter().map(|&count| u64::from(count)).sum();
+        let (offsets, reported) = session.exclusive_scan(session.upload(&counts)?)?;
+        assert!(
+            session.download(offsets)? == sums.chain([total]).collect::<Vec<_>>()
+                && reported as u64 == total
+        );
+        Ok(())
+    };
+    for_all(20, prop_oneof![0..20usize, 2046..2051usize, 0..20_000usize], check);
+    check((1 << 21) + 77)?;
+    assert_error!(
+        session.exclusive_scan(session.upload(&[1i8, 2, -3, -4])?),
+        BadRow,
+        "row 2 has the negative length -3"
+    );
+    assert_error!(
+        session.exclusive_scan(session.upload(&[1u64 << 63, 1 << 63])?),
+        Invalid,
+        "64 bits"
+    );
+    Ok(())
+}

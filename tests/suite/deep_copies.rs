@@ -1,0 +1,114 @@
+//! Structs of pointers, several levels deep.
+
+use crate::support::*;
+use devsession::{DevicePtr, Grid, Session, element};
+use proptest::prelude::*;
+
+const SOURCE: &str = "
+    struct Sparse { double* values; unsigned char* columns; int len; };
+    struct Batch { char tag; Sparse* matrices; int count; int* calls; };
+    __device__ void scale(const Batch& batch) {
+        for (int m = 0; m < batch.count; ++m)
+            for (int i = 0; i < batch.matrices[m].len; ++i) batch.matrices[m].values[i] *= batch.matrices[m].columns[i]++;
+        ++*batch.calls;
+    }
+    __global__ void by_pointer(const Batch* batches) { scale(batches[blockIdx.x]); }
+    __global__ void by_value(Batch batch) { scale(batch); }";
+
+element! {
+    struct Sparse { values: DevicePtr<f64>, columns: DevicePtr<u8>, len: i32 }
+    struct Batch { tag: i8, matrices: DevicePtr<Sparse>, count: i32, calls: DevicePtr<i32> }
+}
+
+#[test]
+fn arrays_of_sparse_matrices_go_there_and_back() -> Outcome {
+    let session = Session::new()?;
+    let (module, stream) = (session.compile(SOURCE)?, session.stream()?);
+    for_all(
+        20,
+        (prop::collection::vec(row_lengths(), 1..3), any::<bool>()),
+        |(batches, by_value)| {
+            let counters = session.zeros::<i32>(batches.len())?;
+            let calls = session.device_ptr(counters)?;
+            let deep = session.upload_deep(|packer| {
+                let batch = |(index, lengths): (usize, &Vec<usize>)| {
+                    let matrices: Vec<_> = (random_rows::<u8>(lengths).iter())
+                        .map(|columns| Sparse {
+                            values: packer.add(&vec![0.5; columns.len()]),
+                            columns: packer.add(columns),
+                            len: columns.len() as i32,
+                        })
+                        .collect();
+                    Batch {
+                        tag: 7,
+                        matrices: packer.add(&matrices),
+                        count: matrices.len() as i32,
+                        calls: calls.wrapping_add(index),
+                    }
+                };
+                batches.iter().enumerate().map(batch).collect::<Vec<_>>()
+            })?;
+            if by_value {
+                for batch in session.download(deep.root())? {
+                    unsafe {
+                        stream.launch(&module.kernel("by_value")?, Grid::new(1, 1), (batch,))
+                    }?;
+                }
+            } else {
+                unsafe {
+                    stream.launch(
+                        &module.kernel("by_pointer")?,
+                        Grid::new(batches.len(), 1),
+                        (deep,),
+                    )
+                }?;
+            }
+
+            assert_eq!(session.download(counters)?, vec![1; batches.len()]);
+            let host = session.download_deep(deep)?;
+            assert_eq!(host.root().len(), batches.len());
+            for (batch, lengths) in host.root().iter().zip(&batches) {
+                assert_eq!((batch.tag, batch.count as usize), (7, lengths.len()));
+                for (matrix, columns) in host
+                    .follow(batch.matrices, lengths.len())?
+                    .iter()
+                    .zip(random_rows::<u8>(lengths))
+                {
+                    assert!(
+                        host.follow(matrix.values, columns.len())?
+                            .iter()
+                            .copied()
+                            .eq(columns.iter().map(|&c| f64::from(c) / 2.0))
+                    );
+                    assert!(
+                        host.follow(matrix.columns, columns.len())?
+                            .iter()
+                            .copied()
+                            .eq(columns.iter().map(|c| c.wrapping_add(1)))
+                    );
+                }
+            }
+            Ok(session.free(deep).and(session.free(counters))?)
+        },
+    );
+    Ok(())
+}
+
+#[test]
+fn a_pointer_is_followed_only_inside_its_own_array() -> Outcome {
+    let (session, mut escaped) = (Session::new()?, DevicePtr::NULL);
+    let deep = session.upload_deep(|packer| {
+        escaped = packer.add(&[1, 2, 3, 4]);
+        [escaped.wrapping_add(1), packer.add(&[5]), DevicePtr::NULL]
+    })?;
+    let host = session.download_deep(deep)?;
+    let &[inner, _, null] = host.root() else { panic!("the root has three pointers") };
+    assert_eq!((host.follow(inner, 3)?, host.follow(null, 0)?), (&[2, 3, 4][..], &[][..]));
+    assert_error!(host.follow(inner, 4), OutOfBounds, "1..5");
+    assert_error!(host.follow(inner, usize::MAX), OutOfBounds);
+    assert_error!(host.follow(null, 1), Invalid);
+    assert_error!(host.follow(DevicePtr::<i32>::from_address(inner.address() + 1), 1), Invalid);
+    assert_error!(session.upload_deep(|_| [escaped]), Invalid, "another deep copy");
+    assert_eq!(session.stats()?.live_buffers, 1);
+    Ok(())
+}

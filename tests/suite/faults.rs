@@ -1,0 +1,120 @@
+//! After a kernel faults, and after a fork.
+
+use crate::support::*;
+use devsession::{Check, Error, Grid, Session};
+
+const SOURCE: &str = "
+    __global__ void innocent(int* value) { *value = 3; }
+    __global__ void bystander(int*) {}
+    __global__ void asserts(int* value) { assert(*value == 0); }
+    __global__ void traps(int*) { __trap(); }
+    __global__ void strays(int*) { *(volatile int*)8 = 1; }";
+
+fn survives(culprit: &str, reason: &str) -> Outcome {
+    let session = Session::builder().check(Check::Off).open()?;
+    let (module, stream, data) =
+        (session.compile(SOURCE)?, session.stream()?, session.zeros::<i32>(1 << 20)?);
+    let (mut arrived, mut cut_short) = (session.pinned::<i32>(1)?, session.pinned::<i32>(1)?);
+    let launch = |name| unsafe { session.launch(&module.kernel(name)?, Grid::new(2, 64), (data,)) };
+    launch("innocent")?;
+    session.download_into(data.slice(..1)?, &mut arrived)?;
+    session.synchronize()?;
+    launch("bystander")?;
+    launch(culprit)?;
+    let queued = session.download_into(data.slice(..1)?, &mut cut_short);
+
+    let fault = session.download(data).unwrap_err();
+    let Error::Fault { kernels, .. } = &fault else { panic!("another error: {fault}") };
+    assert_eq!(kernels, &["bystander", culprit]);
+    assert!(
+        fault.to_string().contains(reason) && fault.to_string().contains("DEVSESSION_CHECK"),
+        "{fault}"
+    );
+    let later = [
+        launch("innocent"),
+        session.alloc::<u8>(1).map(drop),
+        stream.upload(&vec![0u8; 8 << 20]).map(drop),
+        session.pinned::<u8>(1).map(drop),
+        session.compile(WRAPPERS).map(drop),
+        session.stream().map(drop),
+        session.record().map(drop),
+        session.free(data),
+        session.trim(),
+        session.synchronize(),
+    ];
+    assert!(later.iter().all(|outcome| outcome.as_ref() == Err(&fault)), "{later:?}");
+    assert_eq!(cut_short.as_slice().is_err(), queued.is_ok());
+    assert_eq!(session.close(), Err(fault));
+    assert_eq!((arrived.as_slice()?, cut_short.as_slice()?.len()), (&[3][..], 1));
+    Ok(())
+}
+
+#[test]
+fn a_failed_assert_is_the_answer_to_every_later_call() {
+    in_child(&[], || survives("asserts", "assert"));
+}
+
+#[test]
+fn so_is_a_trap() {
+    in_child(&[], || survives("traps", "faulted"));
+}
+
+gpu_tests! {
+    fn so_is_an_illegal_address() -> Outcome {
+        in_child(&[("DEVSESSION_BACKEND", "cuda")], || {
+            survives("strays", "700")?;
+            assert_error!(Session::new(), Fault);
+            Ok(())
+        });
+        Ok(())
+    }
+}
+
+#[test]
+fn on_the_cpu_backend_a_barrier_that_cannot_complete_is_a_fault() -> Outcome {
+    let session = Session::cpu()?;
+    let source = "__global__ void split() { if (threadIdx.x) __syncthreads(); else __syncwarp(); }";
+    let launched =
+        unsafe { session.launch(&kernel(&session, source, "split")?, Grid::new(1, 2), ()) };
+    assert_error!(launched.and(session.close()), Fault, "barriers");
+    Ok(())
+}
+
+#[test]
+fn a_forked_child_gets_a_named_error_and_can_drop_everything() {
+    in_child(&[], || {
+        let session = Session::new()?;
+        let (data, stream, pinned) =
+            (session.upload(&vec![1; 2 << 20])?, session.stream()?, session.pinned::<u8>(1)?);
+        let (module, event) = (session.compile("__device__ int x;")?, session.record()?);
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let outcomes = [
+                session.get(data, 0).map(drop),
+                stream.alloc::<u8>(1).map(drop),
+                pinned.as_slice().map(drop),
+                session.compile("").map(drop),
+                event.synchronize(),
+                if session.device().is_gpu() {
+                    Session::new().map(drop)
+                } else {
+                    Err(Error::Forked)
+                },
+                session.close(),
+            ];
+            drop((stream, pinned, module, event));
+            unsafe {
+                libc::_exit(
+                    outcomes
+                        .iter()
+                        .position(|outcome| *outcome != Err(Error::Forked))
+                        .map_or(0, |at| at as i32 + 1),
+                )
+            };
+        }
+        let mut status = -1;
+        unsafe { libc::waitpid(child, &mut status, 0) };
+        assert_eq!((status, session.get(data, 5)?), (0, 1));
+        Ok(())
+    });
+}

@@ -1,0 +1,107 @@
+//! What must not wait, shown with a kernel that holds its stream until the test lets it go.
+//!
+//! Each test has a process of its own, since another test's `cuMemFree` would wait for that kernel.
+
+use crate::support::*;
+use devsession::{Buffer, Check, Grid, Kernel, Pinned, Result, Session, Stream};
+
+/// It gives up after some seconds, and says so, where a call that wrongly waited would hang.
+const HOLD: &str = "__global__ void hold(size_t gate, const int* reads, int* writes) {
+    volatile int* const flags = (int*)gate;
+    const long long start = clock64();
+    while (!flags[0] && clock64() - start < 20000000000) {}
+    flags[1] = flags[0];
+    *writes = *reads + 1;
+}";
+
+struct Gate {
+    kernel: Kernel,
+    flags: Pinned<i32>,
+    address: usize,
+}
+
+impl Gate {
+    fn new(session: &Session) -> Result<Self> {
+        let mut flags = session.pinned::<i32>(2)?;
+        flags.as_mut_slice()?.fill(0);
+        let address = flags.as_mut_slice()?.as_mut_ptr() as usize;
+        Ok(Self { kernel: kernel(session, HOLD, "hold")?, flags, address })
+    }
+
+    fn hold(&self, stream: &Stream, reads: Buffer<i32>, writes: Buffer<i32>) -> Result<()> {
+        unsafe { stream.launch(&self.kernel, Grid::new(1, 1), (self.address, reads, writes)) }
+    }
+
+    fn open(&self, session: &Session) -> Outcome {
+        unsafe { (self.address as *mut i32).write_volatile(1) };
+        session.synchronize()?;
+        assert_eq!(self.flags.as_slice()?[1], 1, "something waited for the held stream");
+        Ok(())
+    }
+}
+
+fn with_gate(test: impl FnOnce(&Session, &Gate) -> Outcome) {
+    in_child(&[], || {
+        let session = Session::builder().check(Check::Off).open()?;
+        test(&session, &Gate::new(&session)?)
+    });
+}
+
+#[test]
+fn disjoint_slices_and_shared_reads_overlap() {
+    with_gate(|session, gate| {
+        let (held, free, wrappers) =
+            (session.stream()?, session.stream()?, Wrappers::new(session)?);
+        let data = session.upload(&[10, 0, 1, 1])?;
+        gate.hold(&held, data.slice(..1)?, data.slice(1..2)?)?;
+        wrappers.run(&free, "add5", data.slice(2..)?)?;
+        assert_eq!((free.download(data.slice(2..)?)?, free.get(data, 0)?), (vec![6, 6], 10));
+        gate.open(session)?;
+        assert_eq!(free.download(data)?, [10, 11, 6, 6]);
+        Ok(())
+    });
+}
+
+#[test]
+fn pinned_copies_return_at_once_and_a_look_waits_for_its_own_only() {
+    with_gate(|session, gate| {
+        let (data, mut host) = (session.upload(&[10, 0])?, session.pinned::<i32>(3)?);
+        session.download_into(data.slice(..1)?, host.slice_mut(..1)?)?;
+        gate.hold(session, data.slice(..1)?, data.slice(1..)?)?;
+        session.download_into(data.slice(1..)?, host.slice_mut(1..2)?)?;
+        session.write(data.slice(1..)?, host.slice(..1)?)?;
+        assert_eq!(host.slice(..1)?.as_slice()?, [10]);
+        host.slice_mut(2..)?.as_mut_slice()?[0] = 7;
+        gate.open(session)?;
+        assert_eq!(host.as_slice()?, [10, 11, 7]);
+        Ok(())
+    });
+}
+
+#[test]
+fn threads_that_wait_or_copy_hold_up_no_other() {
+    with_gate(|session, gate| {
+        let (held, free, wrappers) =
+            (session.stream()?, session.stream()?, Wrappers::new(session)?);
+        let (large, started) = (session.zeros::<i32>(4 << 20)?, std::sync::Barrier::new(4));
+        gate.hold(&held, large.slice(1..2)?, large.slice(..1)?)?;
+        let waits: [&(dyn Fn() -> Result<i32> + Sync); 3] =
+            [&|| Ok(session.download(large)?[0]), &|| held.get(large, 0), &|| {
+                held.synchronize().map(|()| 1)
+            }];
+        std::thread::scope(|scope| {
+            let started = &started;
+            let waiters = waits.map(|wait| scope.spawn(move || (started.wait(), wait()).1));
+            started.wait();
+            for round in 0..200 {
+                let data = free.upload(&vec![round; 1 + 1000 * round as usize])?;
+                wrappers.run(&free, "add5", data)?;
+                assert_eq!(free.get(data, 0)?, round + 5);
+                free.free(data)?;
+            }
+            gate.open(session)?;
+            assert_eq!(waiters.map(|waiter| waiter.join().unwrap()), [Ok(1), Ok(1), Ok(1)]);
+            Ok(())
+        })
+    });
+}

@@ -1,0 +1,30 @@
+//! One suite for both backends. It runs on what `Session::new` opens.
+
+#![allow(
+    clippy::undocumented_unsafe_blocks,
+    reason = "each kernel stands beside the test that launches it"
+)]
+
+#[macro_use]
+mod support;
+
+mod arenas;
+mod bad_input;
+mod checking;
+mod collecting;
+mod compiling;
+mod deep_copies;
+mod device_code;
+mod endurance;
+mod faults;
+mod held_streams;
+mod launches;
+mod memory;
+mod model;
+mod other_libraries;
+mod round_trips;
+mod rows;
+mod streams;
+mod symbols;
+mod threads;
+mod type_errors;

@@ -1,0 +1,174 @@
+//! Addresses, memory and streams that pass between the session and other code.
+
+use crate::streams::SOURCE;
+use crate::support::*;
+use devsession::{DevicePtr, Grid, Session};
+
+#[test]
+fn on_the_cpu_backend_a_borrower_can_follow_the_addresses_at_once() -> Outcome {
+    let session = Session::cpu()?;
+    let (from, to) = (session.zeros::<i32>(1)?, session.zeros::<i32>(1)?);
+    unsafe {
+        session.stream()?.launch(&kernel(&session, SOURCE, "slow_set")?, Grid::new(1, 1), (from, 4))
+    }?;
+    session.lend((from, &[to][..]), |(from, to), _| unsafe {
+        *(to[0].address() as *mut i32) = *(from.address() as *const i32)
+    })?;
+    assert_eq!(session.get(to, 0)?, 4);
+    assert_error!(unsafe { session.adopt_stream(std::ptr::null_mut()) }, Unsupported);
+    Ok(())
+}
+
+#[test]
+fn adopted_memory_is_used_in_place_and_left_alone() -> Outcome {
+    let session = Session::new()?;
+    let mut mapped = session.pinned::<i32>(4)?;
+    mapped.as_mut_slice()?.fill(1);
+    let pointer = DevicePtr::<i32>::from_address(mapped.as_mut_slice()?.as_mut_ptr() as u64);
+    let adopted = unsafe { session.adopt(pointer, 4) }?;
+    Wrappers::new(&session)?.run(&session, "add5", adopted.slice(1..)?)?;
+    unsafe {
+        assert_error!(session.adopt(pointer.wrapping_add(3), 1), Invalid, "already");
+        assert_error!(
+            session.adopt(session.device_ptr(session.zeros::<u8>(9)?)?, 1),
+            Invalid,
+            "already"
+        );
+        assert_error!(session.adopt(DevicePtr::<u8>::NULL, 1), Invalid);
+        assert_error!(
+            session.adopt(DevicePtr::<u32>::from_address(pointer.address() + 1), 1),
+            Invalid,
+            "multiple of 4"
+        );
+    }
+    assert_eq!(session.stats()?.live_bytes, 9);
+    session.free(adopted)?;
+    assert_eq!(mapped.as_slice()?, [1, 6, 6, 6]);
+    Ok(())
+}
+
+#[cfg(feature = "cuda")]
+mod peers {
+    pub use cust::prelude::*;
+
+    pub fn ptx() -> String {
+        let source = super::SOURCE.replace("__global__", "extern \"C\" __global__");
+        cudarc::nvrtc::compile_ptx(source).unwrap().to_src()
+    }
+
+    pub fn current_context() -> usize {
+        cudarc::driver::result::ctx::get_current().unwrap().map_or(0, |context| context as usize)
+    }
+
+    /// Queues `slow_set` as foreign code would.
+    pub unsafe fn slow_set(
+        module: &Module,
+        stream: *mut std::ffi::c_void,
+        mut value: devsession::DevicePtr<i32>,
+        mut to: i32,
+    ) {
+        let (function, mut args) = (
+            module.get_function("slow_set").unwrap(),
+            [(&raw mut value).cast(), (&raw mut to).cast()],
+        );
+        unsafe {
+            cudarc::driver::result::launch_kernel(
+                function.to_raw().cast(),
+                (1, 1, 1),
+                (1, 1, 1),
+                0,
+                stream.cast(),
+                &mut args,
+            )
+        }
+        .unwrap();
+    }
+}
+
+gpu_tests! {
+    fn cust_launches_on_our_buffers_and_we_use_its_own() -> Outcome {
+        use peers::*;
+        let (session, _context) = (Session::cuda(0)?, Context::new(Device::get_device(0)?)?);
+        let (module, theirs) = (Module::from_ptx(ptx(), &[])?, Stream::new(StreamFlags::NON_BLOCKING, None)?);
+        let (ours, foreign) = (session.zeros::<i32>(1)?, DeviceBuffer::from_slice(&[7, 0])?);
+        let stream = unsafe { session.adopt_stream(theirs.as_inner().cast()) }?;
+        stream.lend(ours, |ours, _| unsafe { launch!(module.slow_copy<<<1, 1, 0, theirs>>>(ours, foreign.as_device_ptr())) })??;
+
+        let adopted = unsafe { session.adopt(DevicePtr::from(foreign.as_device_ptr()), 2) }?;
+        session.copy(adopted.slice(1..)?, ours)?;
+        Wrappers::new(&session)?.run(&stream, "add5", adopted)?;
+        session.free(adopted)?;
+        assert_eq!(foreign.as_host_vec()?, [12, 12]);
+        assert_error!(unsafe { session.adopt(DevicePtr::<u8>::from_address(Box::into_raw(Box::new(0u8)) as u64), 1) }, Invalid);
+        Ok(())
+    }
+
+    fn cudarc_launches_on_our_buffers_and_we_use_its_own() -> Outcome {
+        use cudarc::driver::{CudaContext, DevicePtr as _, LaunchConfig, PushKernelArg};
+        let (session, context) = (Session::cuda(0)?, CudaContext::new(0)?);
+        let (theirs, copy) = (context.new_stream()?, context.load_module(peers::ptx().into())?.load_function("slow_copy")?);
+        let (ours, foreign) = (session.zeros::<i32>(1)?, theirs.clone_htod(&[7])?);
+        let stream = unsafe { session.adopt_stream(theirs.cu_stream().cast()) }?;
+        let one = LaunchConfig { grid_dim: (1, 1, 1), block_dim: (1, 1, 1), shared_mem_bytes: 0 };
+        stream.lend(ours, |ours, _| unsafe { theirs.launch_builder(&copy).arg(&ours.address()).arg(&foreign).launch(one) })??;
+        assert_eq!(session.get(ours, 0)?, 7);
+
+        let adopted = unsafe { stream.adopt(DevicePtr::<i32>::from_address(foreign.device_ptr(&theirs).0), 1) }?;
+        unsafe { session.launch(&kernel(&session, SOURCE, "slow_set")?, Grid::new(1, 1), (adopted, 9)) }?;
+        assert_eq!(theirs.clone_dtoh(&foreign)?, [9]);
+        Ok(())
+    }
+
+    fn launches_that_name_no_stream_are_in_order_with_every_kind_of_use() -> Outcome {
+        // Other tests' work on the legacy stream would hide a missing wait.
+        in_child(&[], || {
+            let (session, _context) = (Session::cuda(0)?, peers::Context::new(peers::Device::get_device(0)?)?);
+            let (module, stream, mut pinned) = (peers::Module::from_ptx(peers::ptx(), &[])?, session.stream()?, session.pinned::<i32>(1)?);
+            let (data, ours) = (session.upload(&vec![0; 4 << 20])?, kernel(&session, SOURCE, "slow_set")?);
+            let (address, first) = (session.expose(data)?, data.slice(..1)?);
+            let legacy = |to| unsafe { peers::slow_set(&module, std::ptr::null_mut(), address, to) };
+            legacy(1);
+            assert_eq!(session.get(data, 0)?, 1);
+            legacy(2);
+            assert_eq!(session.download(data)?[0], 2);
+            legacy(3);
+            assert_eq!(stream.get(data, 0)?, 3);
+            legacy(4);
+            session.download_into(first, &mut pinned)?;
+            assert_eq!(pinned.as_slice()?, [4]);
+            legacy(5);
+            session.write(data, &vec![6; 4 << 20])?;
+            assert_eq!(session.get(data, 0)?, 6);
+            (0..3).try_for_each(|_| unsafe { stream.launch(&ours, Grid::new(1, 1), (data, 7)) })?;
+            legacy(8);
+            session.synchronize()?;
+            assert_eq!(stream.get(data, 0)?, 8);
+            legacy(9);
+            session.free(data)?;
+            let reused = stream.zeros::<i32>(4 << 20)?;
+            assert_eq!(session.get(reused, 0)?, 0);
+            Ok(())
+        });
+        Ok(())
+    }
+
+    fn the_callers_context_is_left_as_it_was() -> Outcome {
+        let use_everything = || -> devsession::Result<()> {
+            let before = peers::current_context();
+            let session = Session::cuda(0)?;
+            let (stream, data, mut pinned) = (session.stream()?, session.upload(&vec![1; 1 << 20])?, session.pinned(1 << 20)?);
+            Wrappers::new(&session)?.run(&stream, "add5", data)?;
+            session.download_into(data, &mut pinned)?;
+            assert_eq!((stream.lend(data, |_, _| peers::current_context())?, pinned.as_slice()?[0]), (before, 6));
+            drop((stream.record()?, pinned, stream));
+            session.close()?;
+            assert_eq!(peers::current_context(), before);
+            Ok(())
+        };
+        devsession::devices()?;
+        use_everything()?;
+        let _own = cust::context::legacy::Context::create_and_push(cust::context::legacy::ContextFlags::SCHED_AUTO, peers::Device::get_device(0)?)?;
+        assert_ne!(peers::current_context(), 0);
+        Ok(use_everything()?)
+    }
+}

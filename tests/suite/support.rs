@@ -1,0 +1,149 @@
+//! What the tests share.
+
+use devsession::{Buffer, Element, Grid, Kernel, Module, Session, Stream};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+use std::process::{Command, Output};
+
+pub type Outcome = Result<(), Box<dyn std::error::Error>>;
+
+pub const WRAPPERS: &str = include_str!("../../kernels/wrappers.cu");
+
+/// Asserts that a call fails with a variant whose message holds each of the phrases.
+macro_rules! assert_error {
+    ($call:expr, $variant:ident $(, $phrase:expr)* $(,)?) => {{
+        let error = $call.map(drop).expect_err("the call succeeded");
+        assert!(matches!(error, devsession::Error::$variant { .. }), "another error: {error}");
+        $(assert!(error.to_string().contains(&*$phrase), "{:?} is not in: {error}", $phrase);)*
+    }};
+}
+
+/// Tests that only a GPU can run. Other builds report them as ignored.
+macro_rules! gpu_tests {
+    ($($(#[$attribute:meta])* fn $name:ident() -> Outcome $body:block)*) => {$(
+        #[cfg(feature = "cuda")]
+        #[test]
+        $(#[$attribute])*
+        fn $name() -> crate::support::Outcome $body
+
+        #[cfg(not(feature = "cuda"))]
+        #[test]
+        #[ignore = "needs a GPU and `--features cuda`"]
+        fn $name() {
+            panic!("this build has no GPU backend");
+        }
+    )*};
+}
+
+/// Runs a property on seeded cases.
+pub fn for_all<S: Strategy>(cases: u32, strategy: S, property: impl Fn(S::Value) -> Outcome) {
+    let config = Config {
+        cases,
+        rng_seed: RngSeed::Fixed(5),
+        failure_persistence: None,
+        max_shrink_iters: 200,
+        ..Config::default()
+    };
+    let outcome = TestRunner::new(config).run(&strategy, |value| {
+        property(value).map_err(|error| TestCaseError::fail(error.to_string()))
+    });
+    outcome.unwrap_or_else(|failure| panic!("{failure}"));
+}
+
+/// Runs `body` in a process of its own, for tests that spoil or depend on the process's state.
+/// In the parent, returns what the child printed.
+pub fn in_child(environment: &[(&str, &str)], body: impl FnOnce() -> Outcome) -> Option<String> {
+    if std::env::var_os("DEVSESSION_TEST_CHILD").is_some() {
+        body().unwrap();
+        return None;
+    }
+    let output = this_test(Command::new(std::env::current_exe().unwrap()))
+        .envs(environment.iter().copied())
+        .output()
+        .unwrap();
+    let printed = printed(&output);
+    assert!(
+        output.status.success() && printed.contains("1 passed"),
+        "the child failed:\n{printed}"
+    );
+    Some(printed)
+}
+
+/// Adds the arguments that make the test binary run only the calling test, as a child.
+pub fn this_test(mut command: Command) -> Command {
+    command.args([
+        std::thread::current().name().unwrap(),
+        "--exact",
+        "--nocapture",
+        "--include-ignored",
+    ]);
+    command.env("DEVSESSION_TEST_CHILD", "1");
+    command
+}
+
+pub fn printed(output: &Output) -> String {
+    String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned()
+}
+
+/// Runs a program that must succeed, and returns what it printed.
+pub fn run(command: &mut Command) -> String {
+    let output =
+        command.output().unwrap_or_else(|error| panic!("{command:?} can't start: {error}"));
+    assert!(output.status.success(), "{command:?} failed:\n{}", printed(&output));
+    printed(&output)
+}
+
+pub fn kernel(session: &Session, source: &str, name: &str) -> devsession::Result<Kernel> {
+    session.compile(source)?.kernel(name)
+}
+
+pub struct Wrappers(Module);
+
+impl Wrappers {
+    pub fn new(session: &Session) -> devsession::Result<Self> {
+        session.compile(WRAPPERS).map(Self)
+    }
+
+    /// Launches `add5` or `mul5`.
+    pub fn run(&self, stream: &Stream, name: &str, data: Buffer<i32>) -> devsession::Result<()> {
+        unsafe {
+            stream.launch(
+                &self.0.kernel(name)?,
+                Grid::covering(data.len().div_ceil(4)),
+                (data, data.len()),
+            )
+        }
+    }
+}
+
+/// Elements with random bits.
+pub fn random<T: Element>(seed: u64, len: usize) -> Vec<T> {
+    let mut bytes = vec![0; len * size_of::<T>()];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+        .chunks(size_of::<T>())
+        .map(|element| unsafe { element.as_ptr().cast::<T>().read_unaligned() })
+        .collect()
+}
+
+/// The bits of elements that have no padding.
+pub fn bits<T: Element>(values: &[T]) -> &[u8] {
+    unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }
+}
+
+/// Row lengths: none, empty ones, even ones, and one huge row among tiny ones.
+pub fn row_lengths() -> impl Strategy<Value = Vec<usize>> {
+    use prop::collection::vec;
+    prop_oneof![
+        1 => vec(Just(0), 0..4),
+        3 => vec(prop_oneof![Just(0), 0..40usize], 0..300),
+        2 => (vec(0..3usize, 1..100), any::<prop::sample::Index>(), 20_000..40_000usize).prop_map(|(mut lengths, at, huge)| {
+            *at.get_mut(&mut lengths) = huge;
+            lengths
+        }),
+    ]
+}
+
+pub fn random_rows<T: Element>(lengths: &[usize]) -> Vec<Vec<T>> {
+    (0..).zip(lengths).map(|(seed, &len)| random(seed, len)).collect()
+}

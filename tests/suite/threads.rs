@@ -1,0 +1,97 @@
+//! Many threads on one session, and data between sessions.
+
+use crate::support::*;
+use devsession::{Error, Result, Session};
+use std::sync::Barrier;
+
+#[test]
+fn threads_share_a_session_and_its_buffers() -> Outcome {
+    let session = Session::builder().staging_chunk(16 << 10).staging_threads(2).open()?;
+    let (wrappers, shared) = (Wrappers::new(&session)?, session.zeros::<i32>(1000)?);
+    let work = |thread: u64| -> Result<()> {
+        let own = session.stream()?;
+        let stream = if thread < 4 { &own } else { &*session };
+        for round in 0..20 {
+            let values = random::<i32>(thread * 100 + round, 3000 * round as usize);
+            let data = stream.upload(&values)?;
+            wrappers.run(stream, "mul5", data)?;
+            wrappers.run(stream, "add5", shared)?;
+            assert!(
+                stream
+                    .download(data)?
+                    .into_iter()
+                    .eq(values.iter().map(|value| value.wrapping_mul(5)))
+            );
+            stream.free(data)?;
+        }
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        (0..8).for_each(|thread| _ = scope.spawn(move || work(thread).unwrap()))
+    });
+    assert_eq!(session.download(shared)?, [8 * 20 * 5; 1000]);
+    assert_eq!(session.stats()?.live_buffers, 1);
+    Ok(())
+}
+
+#[test]
+fn a_free_that_races_with_a_use_gives_an_error_or_the_right_data() -> Outcome {
+    let session = Session::builder().staging_chunk(16 << 10).open()?;
+    let (stream, start) = (session.stream()?, Barrier::new(2));
+    for round in 0..200 {
+        let values = vec![round; if round % 2 == 0 { 10 } else { 100_000 }];
+        let data = session.upload(&values)?;
+        let read = std::thread::scope(|scope| {
+            let reader = scope.spawn(|| (start.wait(), stream.download(data)).1);
+            start.wait();
+            session.free(data)?;
+            session.free(session.upload(&vec![-1; values.len()])?)?;
+            reader.join().unwrap()
+        });
+        assert!(read == Ok(values) || read == Err(Error::Freed));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_close_that_races_with_a_copy_gives_an_error_or_the_right_data() -> Outcome {
+    for _ in 0..10 {
+        let (session, values) = (Session::new()?, vec![3u8; 3 << 20]);
+        let (stream, data, start) = (session.stream()?, session.upload(&values)?, Barrier::new(2));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                start.wait();
+                let failure = std::iter::repeat_with(|| stream.download(data))
+                    .find(|read| read.as_ref() != Ok(&values));
+                assert!(failure == Some(Err(Error::Closed)));
+            });
+            start.wait();
+            session.close()
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn sessions_copy_to_each_other_in_both_directions_at_once() -> Outcome {
+    for other in [Session::new()?, Session::cpu()?] {
+        let sessions = [Session::new()?, other];
+        let buffers = [sessions[0].upload(&[1; 5000])?, sessions[1].upload(&[2; 5000])?];
+        let push = |to: usize, from: usize| {
+            (0..50).try_for_each(|_| {
+                sessions[to].copy_from_session(buffers[to], &sessions[from], buffers[from])
+            })
+        };
+        push(0, 1)?;
+        std::thread::scope(|scope| {
+            scope.spawn(|| push(1, 0).unwrap());
+            push(0, 1)
+        })?;
+        assert_eq!(sessions[0].download(buffers[0])?, [2; 5000]);
+        assert_error!(
+            sessions[0].copy_from_session(buffers[0], &sessions[1], buffers[1].slice(1..)?),
+            LengthMismatch
+        );
+    }
+    Ok(())
+}
