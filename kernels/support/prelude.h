@@ -9,6 +9,20 @@
 #include "devsession/cpu/warp.h"
 #else
 #pragma nv_diag_suppress 1215, 1444 // The probes name vector types that CUDA 13 deprecates.
+
+// NVRTC lacks the promotions that <math.h> gives nvcc, for calls such as `sqrt(2)` and `pow(x, 2.0)`.
+#define DEVSESSION_UNARY(name) \
+    template <class T, class = decltype(T() % 1)> __device__ double name(T x) { return name(double(x)); }
+#define DEVSESSION_BINARY(name)                                   \
+    template <class T, class U, class = decltype(T() * 1.0 * U())> \
+    __device__ double name(T x, U y) { return name(double(x), double(y)); }
+DEVSESSION_UNARY(ceil) DEVSESSION_UNARY(cos) DEVSESSION_UNARY(exp) DEVSESSION_UNARY(fabs)
+DEVSESSION_UNARY(floor) DEVSESSION_UNARY(log) DEVSESSION_UNARY(log10) DEVSESSION_UNARY(log2)
+DEVSESSION_UNARY(sin) DEVSESSION_UNARY(sqrt) DEVSESSION_UNARY(tan) DEVSESSION_UNARY(atan)
+DEVSESSION_BINARY(atan2) DEVSESSION_BINARY(fmax) DEVSESSION_BINARY(fmin) DEVSESSION_BINARY(fmod)
+DEVSESSION_BINARY(pow)
+#undef DEVSESSION_UNARY
+#undef DEVSESSION_BINARY
 #endif
 #include "devsession/probe.h"
 
@@ -39,10 +53,18 @@ typedef unsigned long ulong;
 #define DBL_MAX 0x1.fffffffffffffp1023
 #define DBL_MIN 0x1p-1022
 #define DBL_EPSILON 0x1p-52
-#define INFINITY __builtin_huge_valf()
-#define HUGE_VALF __builtin_huge_valf()
-#define HUGE_VAL __builtin_huge_val()
+#ifdef DEVSESSION_CPU
+#define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
+#elif __CUDACC_VER_MAJOR__ >= 13
+#define INFINITY __builtin_bit_cast(float, 0x7f800000u)
+#define NAN __builtin_bit_cast(float, 0x7fc00000u)
+#else
+#define INFINITY ((float)(1e300 * 1e300))
+#define NAN (INFINITY * 0.0f)
+#endif
+#define HUGE_VALF INFINITY
+#define HUGE_VAL ((double)INFINITY)
 
 #define M_E 2.718281828459045
 #define M_LOG2E 1.4426950408889634

@@ -185,9 +185,10 @@ impl Stream {
         let (rows, freed) =
             (self.rows_at(offsets, total, Format::pointers(unit)), self.free(offsets));
         let rows = rows?;
-        // SAFETY: the caller's promise, for the lengths that were just scanned.
         self.or_free(rows, || {
-            freed.and_then(|()| unsafe { self.gather(&pointers, rows, table.span) })
+            freed?;
+            // SAFETY: the caller's promise, for the lengths that were just scanned.
+            unsafe { self.gather(&pointers, rows, table.span) }
         })
     }
 }

@@ -257,9 +257,8 @@ impl Core {
         }
         let address = self.driver.call(|backend| backend.alloc(bytes))?;
         // SAFETY: it was just made, and every path that drops it waits for the streams first.
-        Ok(address.map(|address| {
-            (address, unsafe { Owned::new(&self.driver, Resource::Memory(address)) })
-        }))
+        let own = |address| unsafe { Owned::new(&self.driver, Resource::Memory(address)) };
+        Ok(address.map(|address| (address, own(address))))
     }
 
     fn out_of_memory(&self, requested: usize) -> Error {

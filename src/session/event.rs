@@ -29,11 +29,8 @@ impl Stream {
         let core = self.core();
         let raw = core.driver.call(|backend| backend.create_event(true))?;
         // SAFETY: it was just made, and an event can be released at any time.
-        let event = Event {
-            raw,
-            _owned: unsafe { Owned::new(&core.driver, Resource::Event(raw)) },
-            core: core.clone(),
-        };
+        let owned = unsafe { Owned::new(&core.driver, Resource::Event(raw)) };
+        let event = Event { raw, _owned: owned, core: core.clone() };
         // SAFETY: the event is alive, and no memory is named.
         unsafe { core.lock()?.schedule.submit(self.index(), Op::Record(raw)) }?;
         Ok(event)
