@@ -101,6 +101,9 @@ __device__ inline void* take(ArenaHeader* arena_, Word row_, Word length_, Word 
 
 // A kernel parameter, passed by value.
 template <class Value> struct Arena {
+    // For a launch of your own: the arena at the address that `ds_arena_expose` or `lend` gave.
+    __host__ __device__ static Arena at(unsigned long long address_) { return {(detail::ArenaHeader*)address_}; }
+
     // Room for row `row_`'s `length_` values, or null: then write nothing. It is null when the
     // arena is full, in a counting pass, and after a misuse, all of which the host learns of.
     // Take each row at most once; a row that is never taken is empty. Threads may have diverged.

@@ -60,6 +60,26 @@ pub struct Span {
 }
 
 impl Span {
+    /// The handle that an allocation returns.
+    #[inline(always)]
+    pub(crate) fn owning(
+        session: SessionId,
+        key: u64,
+        serial: u64,
+        address: u64,
+        bytes: usize,
+    ) -> Self {
+        Self {
+            session,
+            key,
+            serial,
+            offset: 0,
+            bytes,
+            skew: (address % ALIGNMENT as u64) as u8,
+            owner: true,
+        }
+    }
+
     #[inline]
     pub(crate) fn range(&self) -> Range<usize> {
         self.offset..self.offset + self.bytes
@@ -152,9 +172,10 @@ impl Buffer<u8> {
 
 #[inline]
 fn checksum(fields: &[u64; 5], flags: u64) -> u64 {
-    let mix =
-        |sum: u64, field: &u64| (sum.rotate_left(23) ^ field).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    fields.iter().fold(!flags, mix) >> 9
+    let folded = (0..)
+        .zip(fields)
+        .fold(!flags, |sum, (index, field)| sum ^ field.rotate_left(9 + 11 * index));
+    folded.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 9
 }
 
 impl<T> PartialEq for Buffer<T> {

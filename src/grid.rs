@@ -48,37 +48,61 @@ impl Grid {
         Self { shared_bytes, ..self }
     }
 
-    /// Checks the grid against a kernel's limits. `None` means that there is nothing to launch.
-    #[inline]
-    pub(crate) fn fit(
-        &self,
-        most_threads: usize,
-        most_shared: usize,
-    ) -> Result<Option<Geometry>, String> {
-        let sides = [("blocks", self.blocks, MOST_BLOCKS), ("threads", self.threads, MOST_THREADS)];
-        for (what, counts, limits) in sides {
-            if let Some(axis) = (0..3).find(|&axis| !(0..=limits[axis]).contains(&counts[axis])) {
-                let name = ["x", "y", "z"][axis];
-                return Err(format!("there can be 0 to {} {what} along {name}", limits[axis]));
-            }
-        }
-        let threads = self.threads.iter().product::<i64>() as usize;
-        if threads > most_threads {
-            return Err(format!(
-                "a block of {threads} threads is past its limit of {most_threads}"
-            ));
-        }
-        if self.shared_bytes > most_shared {
-            let bytes = self.shared_bytes;
-            return Err(format!(
-                "{bytes} bytes of shared memory are past its limit of {most_shared}"
-            ));
-        }
-        Ok((threads > 0 && !self.blocks.contains(&0)).then(|| Geometry {
+    /// The grid as the device takes it, if it is within a kernel's limits.
+    #[inline(always)]
+    pub(crate) fn fit(&self, most_threads: usize, most_shared: usize) -> Option<Geometry> {
+        let fits = outside(self.blocks, MOST_BLOCKS).is_none()
+            && outside(self.threads, MOST_THREADS).is_none()
+            && self.threads_per_block() <= most_threads
+            && self.shared_bytes <= most_shared;
+        fits.then(|| Geometry {
             blocks: self.blocks.map(|count| count as u32),
             threads: self.threads.map(|count| count as u32),
             shared_bytes: self.shared_bytes as u32,
-        }))
+        })
+    }
+
+    /// Why `fit` refused.
+    #[cold]
+    pub(crate) fn misfit(&self, most_threads: usize, most_shared: usize) -> String {
+        for (what, counts, limits) in
+            [("blocks", self.blocks, MOST_BLOCKS), ("threads", self.threads, MOST_THREADS)]
+        {
+            if let Some(axis) = outside(counts, limits) {
+                return format!(
+                    "there can be 0 to {} {what} along {}",
+                    limits[axis],
+                    ["x", "y", "z"][axis]
+                );
+            }
+        }
+        match self.threads_per_block() {
+            threads if threads > most_threads => {
+                format!("a block of {threads} threads is past its limit of {most_threads}")
+            }
+            _ => format!(
+                "{} bytes of shared memory are past its limit of {most_shared}",
+                self.shared_bytes
+            ),
+        }
+    }
+
+    #[inline(always)]
+    fn threads_per_block(&self) -> usize {
+        self.threads.iter().product::<i64>() as usize
+    }
+}
+
+/// The first axis whose count is negative or past its limit.
+#[inline(always)]
+fn outside(counts: [i64; 3], limits: [i64; 3]) -> Option<usize> {
+    (0..3).find(|&axis| counts[axis] as u64 > limits[axis] as u64)
+}
+
+impl Geometry {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.blocks.iter().chain(&self.threads).any(|&count| count == 0)
     }
 }
 

@@ -42,6 +42,9 @@
 mod backend;
 mod books;
 mod buffer;
+#[cfg(feature = "capi")]
+#[doc(hidden)]
+pub mod capi;
 mod device;
 mod element;
 mod error;

@@ -16,7 +16,7 @@ pub(crate) const ARGUMENTS: Limit = Limit { what: "the number of arguments", mos
 pub(crate) const ARGUMENT_BYTES: Limit =
     Limit { what: "the size in bytes of a kernel's parameters", most: 32764 };
 pub(crate) const STREAMS: Limit = Limit { what: "the number of streams", most: 1024 };
-pub(crate) const STAGING_BYTES: Limit = Limit { what: "the staging ring's size", most: 60 << 20 };
+pub(crate) const STAGING_CHUNK: Limit = Limit { what: "the staging chunk's size", most: 32 << 20 };
 
 impl Limit {
     pub fn check(&self, found: usize) -> Result<()> {

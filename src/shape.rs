@@ -113,6 +113,15 @@ impl Type {
         if want.size != have.size {
             return false;
         }
+        // A buffer of exactly the parameter's numbers, which most arguments are.
+        let (to, from) = (self.pointee(), given.pointee());
+        if want.kind == have.kind
+            && to.kind == from.kind
+            && to.kind != Kind::Pointer
+            && (to.size, to.lane, want.lane) == (from.size, from.lane, have.lane)
+        {
+            return true;
+        }
         let scalars = !want.is_compound() && !have.is_compound();
         (scalars && want.is_integer() && have.is_integer()) || self.stores(given)
     }

@@ -1,6 +1,6 @@
 //! What one call costs.
 
-use crate::race::{Clock, Outcome, Race, cpu_time, limit};
+use crate::race::{Clock, Outcome, Race, limit};
 use crate::rig::*;
 use cudarc::driver::{LaunchConfig, PushKernelArg, result as driver};
 use cust::memory::DeviceBox;
@@ -35,15 +35,29 @@ pub fn run() -> Outcome {
     churn(&rig)?;
 
     rig.session.download(rig.session.upload(&random_ints(64 * MIB))?)?;
-    let before = cpu_time();
+    std::thread::sleep(Duration::from_millis(10));
+    let before = our_threads_cpu()?;
     std::thread::sleep(Duration::from_secs(1));
     limit(
-        "The process's CPU time in an idle second after a large copy",
-        (cpu_time() - before).as_secs_f64() * 1e3,
-        1.0,
-        " ms",
+        "The CPU time of a session's threads in an idle second",
+        (our_threads_cpu()? - before) as f64 / 1e3,
+        0.0,
+        " µs",
     );
     Ok(())
+}
+
+/// In nanoseconds. The driver's own threads use about a millisecond a second, session or not.
+fn our_threads_cpu() -> Outcome<u64> {
+    let mut times = vec![];
+    for thread in std::fs::read_dir("/proc/self/task")? {
+        let thread = thread?.path();
+        if std::fs::read_to_string(thread.join("comm"))?.starts_with("devsession") {
+            let times_line = std::fs::read_to_string(thread.join("schedstat"))?;
+            times.push(times_line.split(' ').next().unwrap_or_default().parse::<u64>()?);
+        }
+    }
+    check(times.iter().any(|&time| time > 0)).map(|()| times.iter().sum())
 }
 
 /// Runs `work` as in a program that uses no other CUDA library, where each of our calls has to make
@@ -181,7 +195,7 @@ fn allocation(rig @ Rig { session, cudarc, .. }: &Rig) -> Outcome {
 
 fn churn(rig: &Rig) -> Outcome {
     const LIVE: usize = 10_000;
-    const REPEATS: usize = 20_000;
+    const REPEATS: usize = 100_000;
     /// Both contenders get the same sizes and the same victims.
     fn contender<H>(
         alloc: impl Fn(usize) -> Outcome<H>,

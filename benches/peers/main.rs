@@ -10,6 +10,7 @@
     reason = "the peers' calls are unsafe, and results are checked"
 )]
 
+mod c_calls;
 mod calls;
 mod copies;
 mod nested;
@@ -31,6 +32,7 @@ const GROUPS: &[Group] = &[
     ("copies", copies::on_all_cores),
     ("copies-on-2-cores", copies::on_two_cores),
     ("calls", calls::run),
+    ("c", c_calls::run),
     ("rows", nested::rows),
     ("arena", nested::arena),
     ("gather", nested::gather),

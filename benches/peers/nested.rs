@@ -14,9 +14,8 @@ const HEAP: &str = "
         const Item item = items[row()] = {(int*)malloc(4 * short_len()), short_len()};
         if (item.values) for (size_t i = 0; i < item.len; ++i) item.values[i] = row() + i;
     }
-    __global__ void given_rows(Item* items, size_t first, size_t rest) {
-        const size_t len = row() ? rest : first;
-        items[row()] = {(int*)malloc(4 * len), len};
+    __global__ void given_rows(Item* items, size_t rows, size_t len) {
+        if (row() < rows) items[row()] = {(int*)malloc(4 * len), len};
     }
     __global__ void write_rows(const Item* items) {
         const Item item = items[blockIdx.x];
@@ -122,25 +121,28 @@ pub fn arena() -> Outcome {
 }
 
 pub fn gather() -> Outcome {
+    // `malloc` gives one row only a small share of the heap.
     let rig @ Rig { session, cust, .. } =
-        &Rig::new(Session::builder().cuda(0).heap_size(6 * GIB).open()?)?;
+        &Rig::new(Session::builder().cuda(0).heap_size(32 * GIB).open()?)?;
     let module = session.compile(HEAP)?;
     let (from, to) = (DeviceBuffer::from_slice(&random_ints(GIB))?, unsafe {
         DeviceBuffer::<u8>::uninitialized(GIB)
     }?);
     let shapes = [
-        ("even rows of 4 KiB", 1 << 18, 1024usize),
         ("one row holds half", 1 << 17, (GIB / 8) + 1024),
+        ("even rows of 4 KiB", 1 << 18, 1024usize),
     ];
     for (shape, count, first) in shapes {
         let items = session.zeros::<Item>(count)?;
-        unsafe {
-            session.launch(
-                &module.kernel("given_rows")?,
-                Grid::covering(count),
-                (items, first, 1024usize),
-            )
-        }?;
+        for (part, len) in [(items.slice(..1)?, first), (items.slice(1..)?, 1024)] {
+            unsafe {
+                session.launch(
+                    &module.kernel("given_rows")?,
+                    Grid::covering(part.len()),
+                    (part, part.len(), len),
+                )
+            }?;
+        }
         unsafe { session.launch(&module.kernel("write_rows")?, Grid::new(count, 1024), (items,)) }?;
         let copy = || unsafe {
             driver::memcpy_dtod_async(

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 /// The CPU time of all of the process's threads.
-pub fn cpu_time() -> Duration {
+fn cpu_time() -> Duration {
     let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut now) };
     Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
@@ -23,9 +23,13 @@ impl Clock {
     pub fn time<T>(&mut self, work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
         let (cpu, wall) = (cpu_time(), Instant::now());
         let result = work()?;
-        self.wall.push(wall.elapsed().as_secs_f64());
-        self.cpu.push((cpu_time() - cpu).as_secs_f64());
+        self.add(wall.elapsed().as_secs_f64(), (cpu_time() - cpu).as_secs_f64());
         Ok(result)
+    }
+
+    pub fn add(&mut self, wall: f64, cpu: f64) {
+        self.wall.push(wall);
+        self.cpu.push(cpu);
     }
 }
 

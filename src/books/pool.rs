@@ -3,7 +3,8 @@
 //! Free pieces of all blocks sit in bins by size, 32 bins to each power of two, under two levels
 //! of bitmaps (a two-level segregated fit). A request takes the head of the first bin that is sure
 //! to fit, and the rest of that piece goes back. A returned piece merges with its free neighbours,
-//! so no two free pieces ever touch, and a block with nothing taken is one piece.
+//! so no two free pieces ever touch, and a block with nothing taken is one piece. That is put off
+//! for the piece returned last, since a wrapper that is called again wants the same size again.
 //!
 //! Small and large requests use separate blocks, so that a small buffer never keeps a large block
 //! from being returned.
@@ -61,6 +62,8 @@ pub(crate) struct Pool<B> {
     blocks: Vec<Option<Block<B>>>,
     /// For small requests, then for large ones.
     bins: [Bins; 2],
+    /// The piece returned last, which is in no bin yet.
+    recent: Option<Piece>,
 }
 
 fn is_large(bytes: usize) -> bool {
@@ -99,6 +102,7 @@ impl<B> Default for Pool<B> {
             spare_nodes: vec![],
             blocks: vec![],
             bins: [Bins::new(), Bins::new()],
+            recent: None,
         }
     }
 }
@@ -107,6 +111,12 @@ impl<B> Pool<B> {
     /// Takes `bytes`, a positive multiple of `ALIGNMENT`, from a piece that suits it.
     #[inline]
     pub fn take(&mut self, bytes: usize) -> Option<Piece> {
+        if let Some(piece) =
+            self.recent.take_if(|piece| self.nodes[piece.0 as usize].bytes == bytes)
+        {
+            return Some(piece);
+        }
+        self.merge_recent();
         let (bins, bin) = (&self.bins[usize::from(is_large(bytes))], bin_of(bytes));
         let head = bins.heads[bin];
         let fits = head != NONE && self.nodes[head as usize].bytes >= bytes;
@@ -121,6 +131,7 @@ impl<B> Pool<B> {
     /// Takes `bytes` from any piece that holds them, in time linear in the number of pieces: the
     /// last resort before running out of memory.
     pub fn scavenge(&mut self, bytes: usize) -> Option<Piece> {
+        self.merge_recent();
         let fitting = (0..).zip(&self.nodes).filter(|(_, node)| node.free && node.bytes >= bytes);
         let (index, _) = fitting.min_by_key(|(_, node)| node.bytes)?;
         Some(self.cut(index, bytes))
@@ -160,7 +171,13 @@ impl<B> Pool<B> {
 
     #[inline]
     pub fn give(&mut self, piece: Piece) {
-        let mut index = piece.0;
+        self.merge_recent();
+        self.recent = Some(piece);
+    }
+
+    #[inline]
+    fn merge_recent(&mut self) {
+        let Some(Piece(mut index)) = self.recent.take() else { return };
         let Node { before, after, .. } = self.nodes[index as usize];
         if after != NONE && self.nodes[after as usize].free {
             self.unlink(after);
@@ -197,6 +214,7 @@ impl<B> Pool<B> {
 
     /// Removes the blocks from which nothing is taken.
     pub fn remove_idle(&mut self) -> Vec<Block<B>> {
+        self.merge_recent();
         let mut idle = vec![];
         for slot in 0..self.blocks.len() {
             let nodes = &self.nodes;
@@ -235,7 +253,7 @@ impl<B> Pool<B> {
     }
 
     /// Joins `second` to the piece just before it. Neither is in a bin.
-    #[inline]
+    #[inline(always)]
     fn absorb(&mut self, first: u32, second: u32) {
         let Node { bytes, after, .. } = self.nodes[second as usize];
         self.nodes[first as usize].bytes += bytes;
@@ -247,7 +265,7 @@ impl<B> Pool<B> {
     }
 
     /// Stores a new free piece.
-    #[inline]
+    #[inline(always)]
     fn insert(&mut self, node: Node) -> u32 {
         let index = self.spare_nodes.pop().unwrap_or(self.nodes.len() as u32);
         match self.nodes.get_mut(index as usize) {
@@ -258,7 +276,7 @@ impl<B> Pool<B> {
         index
     }
 
-    #[inline]
+    #[inline(always)]
     fn link(&mut self, index: u32) {
         let node = &mut self.nodes[index as usize];
         let (bins, bin) = (&mut self.bins[usize::from(node.large)], bin_of(node.bytes));
@@ -271,7 +289,7 @@ impl<B> Pool<B> {
         bins.levels |= 1 << (bin / STEPS);
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlink(&mut self, index: u32) {
         let node = &mut self.nodes[index as usize];
         node.free = false;

@@ -2,7 +2,7 @@
 
 use super::pool::Piece;
 use super::usage::Usage;
-use crate::buffer::{ALIGNMENT, SessionId, Span};
+use crate::buffer::{SessionId, Span, element_size};
 use crate::{Error, Result};
 use slotmap::{DefaultKey, Key as _, KeyData, SlotMap};
 use std::collections::BTreeMap;
@@ -34,19 +34,21 @@ impl Origin {
 /// What reports say about a buffer.
 #[derive(Clone, Copy)]
 pub(crate) struct Tag {
-    pub element: &'static str,
-    pub element_size: usize,
+    /// Gives the element's name and size.
+    pub element: fn() -> (&'static str, usize),
     pub site: Option<&'static Location<'static>>,
 }
 
 impl Tag {
-    pub const BYTES: Self = Self { element: "u8", element_size: 1, site: None };
+    pub const BYTES: Self = Self { element: || ("u8", 1), site: None };
 
     #[inline]
     #[track_caller]
     pub fn of<T>() -> Self {
-        let element_size = crate::buffer::element_size::<T>();
-        Self { element: std::any::type_name::<T>(), element_size, site: Some(Location::caller()) }
+        Self {
+            element: || (std::any::type_name::<T>(), element_size::<T>()),
+            site: Some(Location::caller()),
+        }
     }
 }
 
@@ -121,42 +123,45 @@ impl Registry {
         Self { session, entries: SlotMap::new(), last_serial: 0, found: BTreeMap::new() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, address: u64, bytes: usize, origin: Origin, tag: Tag) -> (Span, Key) {
         self.last_serial += 1;
         let (serial, usage) = (self.last_serial, Usage::default());
         let key =
             self.entries.insert(Entry { serial, address, bytes, origin, tag, usage, extras: None });
-        (self.whole(key), key)
+        (Span::owning(self.session, key.data().as_ffi(), serial, address, bytes), key)
     }
 
     /// The owning handle of a live entry.
     #[inline]
     pub fn whole(&self, key: Key) -> Span {
         let Entry { serial, bytes, address, .. } = self.entries[key];
-        let skew = (address % ALIGNMENT as u64) as u8;
-        Span {
-            session: self.session,
-            key: key.data().as_ffi(),
-            serial,
-            offset: 0,
-            bytes,
-            skew,
-            owner: true,
-        }
+        Span::owning(self.session, key.data().as_ffi(), serial, address, bytes)
     }
 
     /// The entry that a handle names, if the handle is this session's, alive and in bounds.
+    #[inline(always)]
+    pub fn get(&self, span: &Span) -> Option<(Key, &Entry)> {
+        let key = Key::from(KeyData::from_ffi(span.key));
+        let entry = self.entries.get(key)?;
+        let good = span.session == self.session
+            && span.serial == entry.serial
+            && span.range().end <= entry.bytes;
+        good.then_some((key, entry))
+    }
+
+    /// Like `get`, with the reason for a refusal.
     #[inline]
     pub fn resolve(&self, span: &Span) -> Result<Key> {
-        self.session.admit(span.session)?;
-        let key = Key::from(KeyData::from_ffi(span.key));
-        match self.entries.get(key) {
-            Some(entry) if entry.serial == span.serial && span.range().end <= entry.bytes => {
-                Ok(key)
-            }
-            Some(entry) if entry.serial == span.serial => Err(Error::ForgedHandle),
-            _ => Err(Error::Freed),
+        self.get(span).map(|(key, _)| key).ok_or_else(|| self.refusal(span))
+    }
+
+    #[cold]
+    fn refusal(&self, span: &Span) -> Error {
+        match (self.session.admit(span.session), self.get(&Span { offset: 0, bytes: 0, ..*span })) {
+            (Err(foreign), _) => foreign,
+            (_, Some(_)) => Error::ForgedHandle,
+            (_, None) => Error::Freed,
         }
     }
 

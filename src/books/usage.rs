@@ -37,7 +37,7 @@ impl Access {
 }
 
 #[derive(Default)]
-pub(crate) struct Usage(SmallVec<[(Access, Tick); 2]>);
+pub(crate) struct Usage(SmallVec<[(Access, Tick); 1]>);
 
 impl Usage {
     /// The ticks that `access` must run after.

@@ -59,7 +59,8 @@ impl Crew {
         let job = Arc::new(Job { work: lasting, running: AtomicUsize::new(0) });
         self.office.board.lock().offers.extend(std::iter::repeat_n(job.clone(), wanted));
         let _posting = Posting(&self.office, job);
-        self.office.offered.notify_one();
+        // One at a time, since `notify_all` would have each helper wake the next.
+        (0..wanted).for_each(|_| _ = self.office.offered.notify_one());
         work();
     }
 
@@ -98,11 +99,8 @@ impl Office {
                 continue;
             };
             job.running.fetch_add(1, Ordering::Relaxed);
-            let more = board.offers.len().min(2);
             MutexGuard::unlocked(&mut board, || {
                 let _shift = Shift(&job);
-                // Waking a thread is a system call. Passing it on keeps all but one off the caller.
-                (0..more).for_each(|_| _ = self.offered.notify_one());
                 (job.work)();
             });
         }

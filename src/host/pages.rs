@@ -68,6 +68,15 @@ fn ask_for_huge_pages(start: *mut u8, bytes: usize) {
     }
 }
 
+/// Whether the page at `address` has been touched, as far as the system tells.
+pub(crate) fn is_resident(address: usize) -> bool {
+    let mut flags = 0u8;
+    // SAFETY: it writes one byte for the one page, and only looks at the address.
+    unsafe {
+        libc::mincore((address / PAGE * PAGE) as *mut _, 1, &mut flags) != 0 || flags & 1 == 1
+    }
+}
+
 /// The machine's memory in bytes.
 pub(crate) fn physical_memory() -> usize {
     // SAFETY: `sysconf` only reads settings.

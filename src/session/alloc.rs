@@ -21,6 +21,7 @@ use crate::limits::{NAME_BYTES, byte_size};
 use crate::{Buffer, Element, Error, Handle, Result};
 use smallvec::SmallVec;
 use std::collections::HashMap;
+use std::num::NonZeroU64;
 
 type Ticks = SmallVec<[Tick; 2]>;
 
@@ -68,7 +69,14 @@ impl Stream {
     /// Blocks only for adopted memory, and while another thread copies the same buffer.
     #[inline]
     pub fn free(&self, handle: impl Handle) -> Result<()> {
-        self.release(&handle.span())
+        let span = handle.span();
+        if !self.core().give_warm(&span) {
+            return self.free_slowly(&span);
+        }
+        if let Some(scope) = &self.scope {
+            scope.remove(&span);
+        }
+        Ok(())
     }
 
     /// Moves the contents, as far as they fit, and the label to a new buffer of `len` elements, and
@@ -121,18 +129,9 @@ impl Stream {
 
     #[inline]
     pub(crate) fn allocate(&self, bytes: usize, tag: Tag) -> Result<Span> {
-        let core = self.core();
-        let mut state = core.lock()?;
-        let warm = match (bytes, core.check) {
-            (1.., Check::Off) => state.device.pool.take(bytes.next_multiple_of(ALIGNMENT)),
-            _ => None,
-        };
-        let span = match warm {
-            Some(piece) => state.register_piece(piece, 0, bytes, tag),
-            None => {
-                drop(state);
-                self.allocate_slowly(bytes, tag)?
-            }
+        let span = match self.core().take_warm(bytes, tag) {
+            Some((key, serial)) => Span::owning(self.core().id, key.get(), serial, 0, bytes),
+            None => self.allocate_slowly(bytes, tag)?,
         };
         if let Some(scope) = &self.scope {
             scope.add(span);
@@ -176,52 +175,74 @@ impl Stream {
         Ok(span)
     }
 
-    #[inline]
-    fn release(&self, span: &Span) -> Result<()> {
+    #[cold]
+    fn free_slowly(&self, span: &Span) -> Result<()> {
         let core = self.core();
         let audit =
             if core.check == Check::Guards { self.check_guards(span, None) } else { Ok(()) };
         let mut state = core.lock()?;
         let mut key = state.owned(span)?;
         while state.claims.hold(key) {
-            core.unclaimed.wait(&mut state);
-            state.check_open()?;
+            core.await_claims(&mut state)?;
             key = state.owned(span)?;
         }
-        if let Some(scope) = &self.scope {
-            scope.remove(span);
-        }
-        if core.check == Check::Off
-            && matches!(state.buffers[key].origin, Origin::Pool(_) | Origin::Empty)
-        {
-            state.unregister(key);
-            return Ok(());
-        }
-        audit.and(self.release_slowly(state, key))
-    }
-
-    #[cold]
-    fn release_slowly(&self, mut state: Locked<'_>, key: Key) -> Result<()> {
+        self.scope.iter().for_each(|scope| scope.remove(span));
         let Entry { origin, address, bytes, .. } = state.buffers[key];
-        let poisoned =
-            if let Origin::Pool(_) = origin { self.poison_freed(&mut state, key) } else { Ok(()) };
+        let poisoned = if let (Origin::Pool(_), Check::Guards) = (origin, core.check) {
+            self.poison_freed(&mut state, key)
+        } else {
+            Ok(())
+        };
         let ticks = state.unregister(key);
         let mut memory = None;
         let waited = match origin {
             Origin::Separate => {
                 state.device.separate_bytes -= bytes.next_multiple_of(ALIGNMENT);
                 memory = state.device.separate.remove(&address);
-                self.core().wait_for_streams(&mut state)
+                core.wait_for_streams(&mut state)
             }
-            _ => self.core().wait_for_all(&mut state, ticks),
+            _ => core.wait_for_all(&mut state, ticks),
         };
         drop(state);
         drop(memory);
-        poisoned.and(waited)
+        audit.and(poisoned).and(waited)
     }
 }
 
 impl Core {
+    /// The usual allocation. It returns the key and the serial, which fit in registers, and leaves
+    /// every error and every other case to `allocate_slowly`.
+    fn take_warm(&self, bytes: usize, tag: Tag) -> Option<(NonZeroU64, u64)> {
+        if bytes == 0 || self.check != Check::Off || !self.driver.is_healthy() {
+            return None;
+        }
+        let mut state = self.state.lock();
+        let piece = if state.closed {
+            None
+        } else {
+            state.device.pool.take(bytes.next_multiple_of(ALIGNMENT))
+        }?;
+        let span = state.register_piece(piece, 0, bytes, tag);
+        Some((NonZeroU64::new(span.key)?, span.serial))
+    }
+
+    /// The usual `free`, or `false` to leave it to `free_slowly`.
+    fn give_warm(&self, span: &Span) -> bool {
+        if !span.owner || self.check != Check::Off || !self.driver.is_healthy() {
+            return false;
+        }
+        let mut state = self.state.lock();
+        match state.buffers.get(span) {
+            Some((key, Entry { origin: Origin::Pool(_), .. }))
+                if !state.closed && !state.claims.hold(key) =>
+            {
+                state.unregister(key);
+                true
+            }
+            _ => false,
+        }
+    }
+
     fn take_or_grow(&self, bytes: usize) -> Result<Option<(Locked<'_>, Piece)>> {
         let mut state = self.lock()?;
         if let Some(piece) = state.device.pool.take(bytes) {
@@ -286,7 +307,6 @@ impl Core {
 
 impl State {
     /// Checks a handle for freeing or resizing.
-    #[inline]
     fn owned(&self, span: &Span) -> Result<Key> {
         let key = self.buffers.resolve(span)?;
         match (&self.buffers[key], span.owner) {
@@ -298,7 +318,7 @@ impl State {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn register(&mut self, address: u64, bytes: usize, origin: Origin, tag: Tag) -> (Span, Key) {
         self.device.live_buffers += 1;
         self.device.live_bytes += bytes;
@@ -306,7 +326,7 @@ impl State {
         self.buffers.insert(address, bytes, origin, tag)
     }
 
-    #[inline]
+    #[inline(always)]
     fn register_piece(&mut self, piece: Piece, guard: usize, bytes: usize, tag: Tag) -> Span {
         let address = self.device.pool.address(piece) + guard as u64;
         let (span, key) = self.register(address, bytes, Origin::Pool(piece), tag);
@@ -322,7 +342,7 @@ impl State {
 
     /// Removes an entry. Returns the work that may still use its memory, unless the pool's block
     /// remembers that.
-    #[inline]
+    #[inline(always)]
     pub(super) fn unregister(&mut self, key: Key) -> Ticks {
         let (entry, mut pending) = (&self.buffers[key], Ticks::new());
         let ticks = match entry.origin {

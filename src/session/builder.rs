@@ -6,7 +6,7 @@ use super::check::Check;
 use super::driver::{Driver, Queue};
 use super::pinned_pool::PinnedMemory;
 use super::schedule::Schedule;
-use super::staging::{Ring, Staging};
+use super::staging::{Settings, Staging};
 use super::state::{Core, Shared, State};
 use super::stream::Stream;
 use crate::backend::{self, Backend};
@@ -34,7 +34,7 @@ pub struct Builder {
     place: Option<Place>,
     budget: Option<usize>,
     heap_size: Option<usize>,
-    ring: Ring,
+    staging: Settings,
     check: Option<Check>,
 }
 
@@ -64,14 +64,14 @@ impl Builder {
     /// The most threads that work on one large pageable copy, counting the caller. The default is
     /// one per core, up to 12.
     pub fn staging_threads(mut self, threads: usize) -> Self {
-        self.ring.threads = Some(threads);
+        self.staging.threads = Some(threads);
         self
     }
 
-    /// The most that a large pageable copy moves at a time: a multiple of 4 KiB, 2 MiB by default.
-    /// Each thread has two such chunks of pinned memory, and together they must fit in 60 MiB.
+    /// The most that a large pageable copy sends over the link at a time: a power of two from 4 KiB
+    /// to 32 MiB, and 4 MiB by default. The session pins up to 16 such chunks, and 64 MiB at most.
     pub fn staging_chunk(mut self, bytes: usize) -> Self {
-        self.ring.chunk = Some(bytes);
+        self.staging.chunk = Some(bytes);
         self
     }
 
@@ -92,7 +92,7 @@ impl Builder {
     pub(crate) fn open_on(self, backend: Box<dyn Backend>) -> Result<Session> {
         let check = self.check.map_or_else(Check::from_environment, Ok)?;
         let (id, driver) = (SessionId::next(backend.device()), Driver::new(backend));
-        let staging = Staging::new(&driver, self.ring)?;
+        let staging = Staging::new(&driver, self.staging)?;
         if let Some(bytes) = self.heap_size {
             driver.call(|backend| backend.heap_size(bytes))?;
         }

@@ -43,7 +43,7 @@ pub(super) struct Claim<'a> {
 impl Stream {
     pub(super) fn claim(&self, span: &Span, write: bool) -> Result<Claim<'_>> {
         let mut state = self.core().lock()?;
-        let uses = self.core().admit(&mut state, |state| Ok([state.using(span, write)?]))?;
+        let uses = self.core().admit(&mut state, span, write)?;
         state.before(self.index(), &uses)?;
         state.schedule.prepare(self.index())?;
         let ([used], start) = (uses, state.schedule.end(self.index()));

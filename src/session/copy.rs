@@ -2,6 +2,7 @@
 
 use super::Stream;
 use super::host_data::{Host, HostDestination, HostSource};
+use super::order::Uses;
 use crate::backend::Op;
 use crate::books::registry::Tag;
 use crate::buffer::Span;
@@ -123,9 +124,11 @@ impl Stream {
     /// Both have the same size.
     pub(super) fn copy_spans(&self, to: &Span, from: &Span) -> Result<()> {
         let mut state = self.core().lock()?;
-        let uses = self
-            .core()
-            .admit(&mut state, |state| Ok([state.using(to, true)?, state.using(from, false)?]))?;
+        let mut uses = Uses::new();
+        self.core().admit_all(&mut state, &mut uses, |state, uses| {
+            uses.extend([state.using(to, true)?, state.using(from, false)?]);
+            Ok(())
+        })?;
         let (target, source, bytes) = (state.address(&uses[0]), state.address(&uses[1]), to.bytes);
         if bytes == 0 || target == source {
             return Ok(());

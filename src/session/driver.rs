@@ -2,21 +2,17 @@
 //! of the backend's resources an owner.
 
 use crate::backend::{Backend, Goal, Op, Raw, Resource};
-use crate::books::timeline::Tick;
 use crate::fork::Process;
 use crate::{Device, Error, Result};
 use parking_lot::Mutex;
 use std::sync::{Arc, OnceLock};
 
-/// A fault names at most this many kernels, the latest.
-const MOST_SUSPECTS: usize = 32;
-
 pub(crate) struct Driver {
     backend: Box<dyn Backend>,
     pub process: Process,
     fault: OnceLock<Error>,
-    /// The kernels that no wait has cleared, each with its last launch on a stream.
-    suspects: Mutex<Vec<(Arc<str>, Tick)>>,
+    /// The kernels that no wait has cleared, oldest first. The schedule keeps it up to date.
+    pub suspects: Mutex<Vec<Arc<str>>>,
     /// The first error that a `Drop` could not return.
     deferred: Mutex<Option<Error>>,
     spare_events: Mutex<Vec<Raw>>,
@@ -38,10 +34,19 @@ impl Driver {
         self.backend.device()
     }
 
-    #[inline]
+    #[inline(always)]
+    pub fn is_healthy(&self) -> bool {
+        !self.process.has_forked() && self.fault.get().is_none()
+    }
+
+    #[inline(always)]
     pub fn health(&self) -> Result<()> {
-        self.process.check()?;
-        self.fault.get().map_or(Ok(()), |fault| Err(fault.clone()))
+        if self.is_healthy() { Ok(()) } else { Err(self.ailment()) }
+    }
+
+    #[cold]
+    fn ailment(&self) -> Error {
+        self.fault.get().filter(|_| !self.process.has_forked()).map_or(Error::Forked, Error::clone)
     }
 
     #[inline]
@@ -74,7 +79,7 @@ impl Driver {
         let Error::Fault { reason, .. } = error else { return error };
         let first = self.fault.get_or_init(|| {
             let mut kernels: Vec<String> = vec![];
-            for (name, _) in self.suspects.lock().iter() {
+            for name in self.suspects.lock().iter() {
                 if kernels.iter().all(|known| known != &**name) {
                     kernels.push(name.to_string());
                 }
@@ -82,29 +87,6 @@ impl Driver {
             Error::Fault { reason, kernels }
         });
         first.clone()
-    }
-
-    #[inline]
-    pub fn suspect(&self, kernel: &Arc<str>, tick: Tick) {
-        let mut suspects = self.suspects.lock();
-        let same = |(name, when): &&mut (Arc<str>, Tick)| {
-            Arc::ptr_eq(name, kernel) && when.stream == tick.stream
-        };
-        if let Some((_, when)) = suspects.iter_mut().rfind(same) {
-            *when = tick;
-            return;
-        }
-        if suspects.len() == MOST_SUSPECTS {
-            suspects.remove(0);
-        }
-        suspects.push((kernel.clone(), tick));
-    }
-
-    /// Notes that a wait for `tick` went well.
-    pub fn acquit(&self, tick: Tick) {
-        self.suspects
-            .lock()
-            .retain(|(_, when)| when.stream != tick.stream || when.count > tick.count);
     }
 
     /// Keeps the error of a `Drop` for the next `synchronize`, `trim` or `close`.

@@ -266,8 +266,8 @@ impl Stream {
             return Err(Error::WrongDevice { current, session });
         }
         let mut state = core.lock()?;
-        let uses = core.admit(&mut state, |state| {
-            let mut uses = Uses::new();
+        let mut uses = Uses::new();
+        core.admit_all(&mut state, &mut uses, |state, uses| {
             for span in spans {
                 let used =
                     state.using(span, false).map(|read| state.using(span, true).unwrap_or(read))?;
@@ -277,8 +277,8 @@ impl Stream {
                     used
                 });
             }
-            state.follow_links(&mut uses);
-            Ok(uses)
+            state.follow_links(uses);
+            Ok(())
         })?;
         state.before(self.index(), &uses)?;
         state.schedule.prepare(self.index())?;

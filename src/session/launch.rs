@@ -4,10 +4,9 @@ use super::Stream;
 use super::arg::{Arg, Args, Given};
 use super::check::Check;
 use super::module::{Kernel, Signature};
-use super::order::Uses;
+use super::order::{Use, Uses};
 use super::state::State;
 use crate::backend::Op;
-use crate::books::timeline::Tick;
 use crate::limits::ARGUMENTS;
 use crate::shape::{Kind, Type};
 use crate::{Error, Grid, Result};
@@ -47,46 +46,46 @@ impl Stream {
         if given != expected {
             return Err(Error::ArgumentCount { kernel: name.to_string(), expected, given });
         }
-        let geometry = grid.fit(function.most_threads, function.most_shared);
-        let geometry = geometry.map_err(|reason| Error::BadGrid {
-            kernel: name.to_string(),
-            grid: Box::new(*grid),
-            reason,
-        })?;
+        let Some(geometry) = grid.fit(function.most_threads, function.most_shared) else {
+            let reason = grid.misfit(function.most_threads, function.most_shared);
+            return Err(Error::BadGrid { kernel: name.to_string(), grid: Box::new(*grid), reason });
+        };
 
-        let mut addresses = PerArgument::from_elem(0u64, expected);
-        let uses = core.admit(&mut state, |state| {
-            let mut uses = Uses::new();
+        let (mut uses, mut addresses) = (Uses::new(), PerArgument::new());
+        core.admit_all(&mut state, &mut uses, |state, uses| {
+            addresses.clear();
             for (index, (arg, param)) in passed(args).zip(&function.params).enumerate() {
-                addresses[index] = bind(state, arg, param, &mut uses)
-                    .map_err(|refusal| refusal.into_error(name, index))?;
+                addresses.push(
+                    bind(state, arg, param, uses)
+                        .map_err(|refusal| refusal.into_error(name, index))?,
+                );
             }
             for arg in args {
                 if let Given::Indirect { span, write } = &arg.0 {
                     uses.push(state.using(span, *write)?);
                 }
             }
-            uses.extend(kernel.program.uses.iter().cloned());
-            state.follow_links(&mut uses);
-            Ok(uses)
+            kernel.program.uses.iter().for_each(|used| uses.push(used.clone()));
+            state.follow_links(uses);
+            Ok(())
         })?;
-        let Some(geometry) = geometry else { return Ok(()) };
+        if geometry.is_empty() {
+            return Ok(());
+        }
 
-        let arguments = passed(args).zip(&addresses).map(|(arg, address)| match arg.0 {
-            Given::Value { bytes, .. } => bytes.start().cast::<c_void>(),
-            _ => std::ptr::from_ref(address).cast(),
-        });
-        let op = Op::Launch {
-            function: function.raw,
-            geometry,
-            arguments: &arguments.collect::<PerArgument<_>>(),
-        };
+        let mut arguments = PerArgument::<*const c_void>::new();
+        for (arg, address) in passed(args).zip(&addresses) {
+            arguments.push(match &arg.0 {
+                Given::Value { bytes, .. } => bytes.start().cast(),
+                _ => std::ptr::from_ref(address).cast(),
+            });
+        }
+        let op = Op::Launch { function: function.raw, geometry, arguments: &arguments };
         state.before(self.index(), &uses)?;
-        let Tick { stream, count } = state.schedule.timeline.latest(self.index());
-        core.driver.suspect(name, Tick { stream, count: count + 1 });
+        state.schedule.suspect(self.index(), name);
         // SAFETY: the arguments match the parameters, the launch follows all work that conflicts
         // with `uses`, and the caller promises that it touches no more than those.
-        let tick = unsafe { state.schedule.submit(stream, op) }?;
+        let tick = unsafe { state.schedule.submit(self.index(), op) }?;
         state.after(tick, &uses)?;
         if core.check != Check::Off {
             return self.check_work(state, &uses, &format!("kernel `{name}`"));
@@ -125,7 +124,7 @@ impl Refusal {
 }
 
 /// Checks one argument and adds what it reaches to `uses`. Returns the address to pass for a handle.
-#[inline]
+#[inline(always)]
 fn bind(
     state: &mut State,
     arg: &Arg<'_>,
@@ -142,8 +141,9 @@ fn bind(
     }
     match &arg.0 {
         Given::Memory { span, start, of, read_only } => {
-            let mut used = state.using(span, !read_only && !param.pointee().constant)?;
-            let address = state.address(&used) + *start as u64;
+            let write = !read_only && !param.pointee().constant;
+            let key = state.key_for(span, write)?;
+            let address = state.buffers[key].address + (span.offset + start) as u64;
             let align = param.pointee().align as u64;
             if address & (align - 1) != 0 && span.bytes > 0 {
                 let given = format!("{} bytes past such an address", address % align);
@@ -154,10 +154,11 @@ fn bind(
             }
             let may_hold_pointers =
                 matches!(of.pointee().kind, Kind::Pointer | Kind::Struct | Kind::Unknown);
-            if may_hold_pointers && state.buffers[used.key].is_nested() {
-                used = state.using_whole(used.key, !read_only && !param.only_reads());
+            if may_hold_pointers && state.buffers[key].is_nested() {
+                uses.push(state.using_whole(key, !read_only && !param.only_reads()));
+            } else {
+                uses.push(Use::new(key, span, write));
             }
-            uses.push(used);
             Ok(address)
         }
         Given::Value { bytes, pointers: Some(pointers), .. } => {

@@ -17,12 +17,15 @@ mod order;
 mod pinned;
 mod pinned_pool;
 mod raw_copy;
+mod ring;
 mod schedule;
 mod scope;
 mod staging;
 mod state;
 mod stats;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod transfer;
 
 pub(crate) use arg::AsArg;
@@ -96,7 +99,7 @@ impl Session {
         core.release_idle_blocks()?;
         let idle = core.lock()?.pinned.remove_idle();
         drop(idle);
-        core.staging.release_idle_lanes();
+        core.staging.release_idle();
         core.driver.take_deferred()
     }
 
@@ -133,7 +136,7 @@ impl Core {
 
         let builtin = self.builtin.lock().take();
         drop((memory, builtin));
-        self.staging.release_idle_lanes();
+        self.staging.release_idle();
         self.staging.crew.dismiss();
         outcome.and(self.driver.health())
     }

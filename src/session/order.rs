@@ -16,37 +16,74 @@ pub(super) struct Use {
     pub access: Access,
 }
 
+impl Use {
+    #[inline(always)]
+    pub fn new(key: Key, span: &Span, write: bool) -> Self {
+        Self { key, access: Access { range: span.range(), write } }
+    }
+}
+
 pub(super) type Uses = SmallVec<[Use; 16]>;
 
 impl Core {
-    /// Calls `resolve` until no other thread is copying what it finds. Each try starts afresh,
-    /// since a buffer may be freed while the lock is released.
-    #[inline]
-    pub(super) fn admit<U: AsRef<[Use]>>(
+    /// Calls `resolve` to fill `uses` until no other thread is copying what it finds. Each try starts
+    /// afresh, since a buffer may be freed while the lock is released.
+    #[inline(always)]
+    pub(super) fn admit_all(
         &self,
         state: &mut Locked<'_>,
-        mut resolve: impl FnMut(&mut State) -> Result<U>,
-    ) -> Result<U> {
+        uses: &mut Uses,
+        mut resolve: impl FnMut(&mut State, &mut Uses) -> Result<()>,
+    ) -> Result<()> {
         loop {
-            let uses = resolve(state)?;
-            if !state.claims.conflict_with(uses.as_ref()) {
+            resolve(state, uses)?;
+            if !state.claims.conflict_with(uses) {
+                return Ok(());
+            }
+            uses.clear();
+            self.await_claims(state)?;
+        }
+    }
+
+    /// Like `admit_all`, for one handle.
+    #[inline(always)]
+    pub(super) fn admit(
+        &self,
+        state: &mut Locked<'_>,
+        span: &Span,
+        write: bool,
+    ) -> Result<[Use; 1]> {
+        loop {
+            let uses = [state.using(span, write)?];
+            if !state.claims.conflict_with(&uses) {
                 return Ok(uses);
             }
-            self.unclaimed.wait(state);
-            state.check_open()?;
+            self.await_claims(state)?;
         }
+    }
+
+    /// Blocks, with the lock released, until some claim has ended.
+    #[cold]
+    pub(super) fn await_claims(&self, state: &mut Locked<'_>) -> Result<()> {
+        self.unclaimed.wait(state);
+        state.check_open()
     }
 }
 
 impl State {
     /// Checks a handle for reading or writing.
-    #[inline]
-    pub fn using(&self, span: &Span, write: bool) -> Result<Use> {
+    #[inline(always)]
+    pub fn key_for(&self, span: &Span, write: bool) -> Result<Key> {
         let key = self.buffers.resolve(span)?;
-        if write && self.buffers[key].origin == (Origin::Variable { read_only: true }) {
+        if write && matches!(self.buffers[key].origin, Origin::Variable { read_only: true }) {
             return Err(Error::ReadOnly { what: self.buffers[key].name() });
         }
-        Ok(Use { key, access: Access { range: span.range(), write } })
+        Ok(key)
+    }
+
+    #[inline(always)]
+    pub fn using(&self, span: &Span, write: bool) -> Result<Use> {
+        self.key_for(span, write).map(|key| Use::new(key, span, write))
     }
 
     /// Uses all of a buffer, for writing if it can be written.
@@ -64,7 +101,10 @@ impl State {
     /// Adds the buffers whose addresses are stored in the ones used, and so on from there.
     #[inline]
     pub fn follow_links(&self, uses: &mut Uses) {
-        let mut seen = None::<std::collections::HashSet<Key>>;
+        if uses.iter().all(|used| self.buffers[used.key].extras.is_none()) {
+            return;
+        }
+        let mut seen = std::collections::HashSet::new();
         let mut next = 0;
         while let Some(used) = uses.get(next) {
             next += 1;
@@ -72,7 +112,7 @@ impl State {
             // A link to a freed buffer is harmless unless the kernel follows it.
             for key in extras.links.values().filter_map(|target| self.buffers.resolve(target).ok())
             {
-                if seen.get_or_insert_default().insert(key) {
+                if seen.insert(key) {
                     uses.push(self.using_whole(key, true));
                 }
             }

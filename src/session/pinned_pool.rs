@@ -26,9 +26,9 @@ pub(super) struct PinnedPages {
 
 impl PinnedPages {
     /// The caller drops it only when no queued work uses it.
-    pub fn new(driver: &Arc<Driver>, bytes: usize, crew: Option<&Crew>) -> Result<Self> {
+    pub fn new(driver: &Arc<Driver>, bytes: usize, crew: &Crew) -> Result<Self> {
         let mut pages = Pages::new(bytes)?;
-        pages.touch(crew.unwrap_or(&Crew::new(1)));
+        pages.touch(crew);
         // SAFETY: the pages are unmapped after the pin is released.
         Ok(Self { _pin: unsafe { pin(driver, pages.start(), bytes) }?, pages })
     }
@@ -95,7 +95,7 @@ impl Core {
         if size > pages::available_memory() {
             return Err(Error::OutOfHostMemory { requested: bytes });
         }
-        let pages = PinnedPages::new(&self.driver, size, Some(&self.staging.crew))?;
+        let pages = PinnedPages::new(&self.driver, size, &self.staging.crew)?;
         let mut state = self.lock()?;
         let piece = state.pinned.pool.add(pages.start() as u64, size, pages, rounded);
         Ok(state.pinned.register_piece(piece))
@@ -112,7 +112,7 @@ impl Core {
         let (downloads, all) = (hazards(&mut state, false), hazards(&mut state, access.write));
         let (arrived, left) =
             (self.wait_for_all(&mut state, downloads), self.wait_for_all(&mut state, all.clone()));
-        if self.driver.health().is_ok() {
+        if self.driver.is_healthy() {
             return arrived.and(left);
         }
         state.pinned.usage(key).forget(&all);

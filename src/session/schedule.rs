@@ -7,6 +7,9 @@ use crate::limits::STREAMS;
 use crate::{Error, Result};
 use std::sync::Arc;
 
+/// A fault names at most this many kernels, the latest.
+const MOST_SUSPECTS: usize = 32;
+
 struct Slot {
     queue: Arc<Queue>,
     /// Whether an event should follow the last operation. It is recorded only when more work
@@ -18,6 +21,9 @@ pub(super) struct Schedule {
     driver: Arc<Driver>,
     pub timeline: Timeline<Arc<Fence>>,
     slots: Vec<Option<Slot>>,
+    /// Each of the driver's suspects, by the address of its name, with its last launch on a stream.
+    /// With this copy, launching a kernel again takes no second lock.
+    suspects: Vec<(usize, Tick)>,
     /// Whether other code has had an address or a stream, and so may have queued work that was
     /// not counted. Only an event waits for work on CUDA's legacy stream.
     pub shared: bool,
@@ -32,7 +38,13 @@ pub(super) enum Awaited {
 
 impl Schedule {
     pub fn new(driver: &Arc<Driver>) -> Self {
-        Self { driver: driver.clone(), timeline: Timeline::new(), slots: vec![], shared: false }
+        Self {
+            driver: driver.clone(),
+            timeline: Timeline::new(),
+            slots: vec![],
+            suspects: vec![],
+            shared: false,
+        }
     }
 
     pub fn open(&mut self, queue: Arc<Queue>) -> Result<usize> {
@@ -46,7 +58,7 @@ impl Schedule {
 
     /// Forgets a stream that has been waited for.
     pub fn retire(&mut self, stream: usize) {
-        if self.driver.health().is_ok() {
+        if self.driver.is_healthy() {
             self.complete(self.timeline.latest(stream));
         }
         self.timeline.forget_marks(stream);
@@ -67,7 +79,7 @@ impl Schedule {
     }
 
     /// Must come before anything is queued on `stream`.
-    #[inline]
+    #[inline(always)]
     pub fn prepare(&mut self, stream: usize) -> Result<&Arc<Queue>> {
         if self.slot(stream)?.wants_mark {
             self.mark(stream)?;
@@ -77,7 +89,7 @@ impl Schedule {
 
     /// # Safety
     /// As for `Backend::enqueue`.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn submit(&mut self, stream: usize, op: Op<'_>) -> Result<Tick> {
         let raw = self.prepare(stream)?.raw;
         // SAFETY: the caller's promise.
@@ -117,10 +129,40 @@ impl Schedule {
         })
     }
 
+    /// Notes the kernel that is about to be launched, in case it faults.
+    #[inline(always)]
+    pub fn suspect(&mut self, stream: usize, kernel: &Arc<str>) {
+        let (name, count) = (kernel.as_ptr() as usize, self.timeline.latest(stream).count + 1);
+        match self
+            .suspects
+            .iter_mut()
+            .rfind(|(known, when)| *known == name && when.stream == stream)
+        {
+            Some((_, when)) => when.count = count,
+            None => self.add_suspect(kernel, Tick { stream, count }),
+        }
+    }
+
+    fn add_suspect(&mut self, kernel: &Arc<str>, tick: Tick) {
+        let mut names = self.driver.suspects.lock();
+        if names.len() == MOST_SUSPECTS {
+            names.remove(0);
+            self.suspects.remove(0);
+        }
+        names.push(kernel.clone());
+        self.suspects.push((kernel.as_ptr() as usize, tick));
+    }
+
     /// Notes that the host has waited for `tick`.
     pub fn complete(&mut self, tick: Tick) {
         self.timeline.complete(tick);
-        self.driver.acquit(tick);
+        let cleared =
+            |(_, when): &(usize, Tick)| when.stream == tick.stream && when.count <= tick.count;
+        if self.suspects.iter().any(cleared) {
+            let mut verdicts = self.suspects.iter().map(cleared);
+            self.driver.suspects.lock().retain(|_| verdicts.next() == Some(false));
+            self.suspects.retain(|suspect| !cleared(suspect));
+        }
         if let Some(slot) = &mut self.slots[tick.stream] {
             slot.wants_mark &= tick != self.timeline.latest(tick.stream);
         }
@@ -142,7 +184,7 @@ impl Schedule {
         Ok(fence)
     }
 
-    #[inline]
+    #[inline(always)]
     fn slot(&mut self, stream: usize) -> Result<&mut Slot> {
         match &mut self.slots[stream] {
             Some(slot) => Ok(slot),

@@ -46,7 +46,7 @@ pub(super) type Locked<'a> = MutexGuard<'a, State>;
 
 impl Core {
     /// Locks a session that can take work.
-    #[inline]
+    #[inline(always)]
     pub(super) fn lock(&self) -> Result<Locked<'_>> {
         self.driver.health()?;
         let state = self.state.lock();

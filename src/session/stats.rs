@@ -44,13 +44,13 @@ pub struct BufferInfo {
 
 impl BufferInfo {
     pub(super) fn of(entry: &Entry) -> Self {
-        let (tag, bytes) = (entry.tag, entry.bytes);
+        let (tag, bytes, (element, size)) = (entry.tag, entry.bytes, (entry.tag.element)());
         let label = entry.label().map(String::from);
         // A place in this library, such as a C function, would tell the user nothing.
         let site = tag
             .site
             .filter(|site| !site.file().starts_with(file!().trim_end_matches("session/stats.rs")));
-        Self { label, element: tag.element, len: bytes / tag.element_size, bytes, site }
+        Self { label, element, len: bytes / size, bytes, site }
     }
 }
 

@@ -2,13 +2,19 @@
 //! the staging ring, or from pinned memory without waiting.
 
 use super::Stream;
+use super::claim::Claim;
 use super::pinned::Region;
+use super::ring::Host;
 use crate::Result;
 use crate::backend::Op;
 use crate::books::usage::Access;
 use crate::buffer::Span;
 use crate::host::bytes::{self, Blob, Bytes};
 use crate::host::memcpy;
+
+/// Past these sizes, the ring's threads gain more than waking them costs.
+const MOST_DIRECT_UPLOAD: usize = 512 << 10;
+const MOST_DIRECT_DOWNLOAD: usize = 256 << 10;
 
 impl Stream {
     /// Copies what `parts` lay out to the span. It is done with them on return.
@@ -18,35 +24,37 @@ impl Stream {
         if bytes == 0 {
             return claim.queued();
         }
-        let contiguous = match parts {
+        let whole = match parts {
             [(0, whole)] if whole.len() == bytes => Some(whole.start()),
             _ => None,
         };
-        let small = bytes <= core.staging.k[0].min(core.staging.chunk());
-        let mut packed;
-        let from = match contiguous {
-            Some(from) if small || self.is_pinned(from, bytes)? => from,
-            None if small => {
-                packed = Blob::zeroed(bytes)?;
-                let start = packed.bytes_mut().as_mut_ptr();
-                // SAFETY: the blob holds that many bytes.
-                unsafe { bytes::gather(parts, 0..bytes, start, memcpy::cached) };
-                start
-            }
-            _ => {
-                claim.wait()?;
-                // SAFETY: the range is claimed, and the work before the claim is done.
-                unsafe { core.staging.upload(claim.address, parts, bytes) }?;
-                return claim.finished();
-            }
+        let large = bytes > MOST_DIRECT_UPLOAD.min(core.staging.chunk);
+        let staged = large && !whole.map_or(Ok(false), |from| self.is_pinned(from, bytes))?;
+        // SAFETY: the parts are borrowed, and lay out `bytes`.
+        if staged && unsafe { self.relay(&claim, Host::From(parts), bytes) }? {
+            return claim.finished();
+        }
+
+        let upload = |offset: usize, from, bytes| {
+            let op = Op::Upload { to: claim.address + offset as u64, from, bytes, pinned: false };
+            // SAFETY: the range is claimed, and the backend is done with the source on return.
+            unsafe { core.driver.enqueue(self.queue().raw, op) }
         };
-        // SAFETY: the range is claimed, and the backend is done with the source on return.
-        unsafe {
-            core.driver.enqueue(
-                self.queue().raw,
-                Op::Upload { to: claim.address, from, bytes, pinned: false },
-            )
-        }?;
+        match whole {
+            Some(from) => upload(0, from, bytes)?,
+            None => {
+                let mut packed = Blob::zeroed(bytes.min(core.staging.chunk))?;
+                let packed = packed.bytes_mut();
+                for offset in (0..bytes).step_by(packed.len()) {
+                    let range = offset..bytes.min(offset + packed.len());
+                    // SAFETY: the range is no longer than the blob.
+                    unsafe {
+                        bytes::gather(parts, range.clone(), packed.as_mut_ptr(), memcpy::cached)
+                    };
+                    upload(offset, packed.as_ptr(), range.len())?;
+                }
+            }
+        }
         claim.queued()
     }
 
@@ -60,28 +68,46 @@ impl Stream {
         if bytes == 0 {
             return claim.queued();
         }
-        let (from, small) = (claim.address, bytes <= core.staging.k[1].min(core.staging.chunk()));
-        // SAFETY: the range is claimed, and each way has been waited for when it returns.
+        let large = bytes > MOST_DIRECT_DOWNLOAD.min(core.staging.chunk);
+        let staged = large && !self.is_pinned(to, bytes)?;
+        // SAFETY: the caller's promise.
+        if staged && unsafe { self.relay(&claim, Host::To(to as usize), bytes) }? {
+            return claim.finished();
+        }
+        // The driver is quicker into pinned memory, by more than the copy out of it costs.
+        let bounce = if large { None } else { core.staging.borrow(1)? };
+        let landing = bounce.as_ref().map_or(to, |bounce| bounce.chunks[0].start());
+        // SAFETY: the range is claimed, and the bytes fit where they land and are read after the wait.
         unsafe {
-            if !small && !self.is_pinned(to, bytes)? {
-                claim.wait()?;
-                core.staging.download(from, to, bytes)?;
-            } else if !(small
-                && core.staging.k[6] == 1
-                && core.staging.bounce(queue, from, to, bytes)?)
-            {
-                core.driver.enqueue(queue.raw, Op::Download { to, from, bytes })?;
-                core.driver.drain(queue)?;
+            core.driver
+                .enqueue(queue.raw, Op::Download { to: landing, from: claim.address, bytes })?;
+            core.driver.drain(queue)?;
+            if landing != to {
+                memcpy::cached(to, landing, bytes);
             }
         }
+        drop(bounce);
         claim.finished()
+    }
+
+    /// Copies through the staging ring and blocks until that is done, or returns `false` if other
+    /// copies have all of the ring.
+    ///
+    /// # Safety
+    /// The host's side is valid for `bytes`, the size of the claim.
+    unsafe fn relay(&self, claim: &Claim<'_>, host: Host<'_>, bytes: usize) -> Result<bool> {
+        claim.wait()?;
+        let staging = &self.core().staging;
+        let Some(borrowed) = staging.borrow_ring(bytes)? else { return Ok(false) };
+        // SAFETY: the caller's promise; the range is claimed, and the work before the claim is done.
+        unsafe { staging.relay(&borrowed, host, claim.address, bytes) }.map(|()| true)
     }
 
     /// Queues a copy between the span and this session's pinned memory of the same size.
     pub(super) fn exchange(&self, span: &Span, host: &Region<'_>, upload: bool) -> Result<()> {
         let (core, stream, bytes) = (self.core(), self.index(), span.bytes);
         let mut state = core.lock()?;
-        let uses = core.admit(&mut state, |state| Ok([state.using(span, upload)?]))?;
+        let uses = core.admit(&mut state, span, upload)?;
         if bytes == 0 {
             return Ok(());
         }

@@ -149,7 +149,6 @@ fn unusable_settings_are_refused() {
     assert_error!(Session::builder().staging_threads(0).open(), Invalid, "threads");
     assert_error!(Session::builder().staging_chunk(1000).open(), Invalid, "4096");
     assert_error!(Session::builder().staging_chunk(1 << 62).open(), Limit);
-    assert_error!(Session::builder().staging_chunk(8 << 20).staging_threads(8).open(), Limit);
 }
 
 #[test]

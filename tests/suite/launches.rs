@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use devsession::{Arg, Args, DevicePtr, Grid, Module, Result, Session, element};
+use std::alloc::{GlobalAlloc, Layout, System};
 
 const SOURCE: &str = "
     #include <cuda_fp16.h>
@@ -169,4 +170,36 @@ fn dynamic_shared_memory_can_pass_48_kib() -> Outcome {
     values.reverse();
     assert!(session.download(data)? == values);
     Ok(())
+}
+
+/// Counts each thread's allocations.
+struct Counting;
+
+thread_local!(static ALLOCATIONS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        unsafe { System.dealloc(start, layout) }
+    }
+}
+
+gpu_tests! {
+    fn a_launch_makes_no_heap_allocation() -> Outcome {
+        let session = Session::builder().cuda(0).check(devsession::Check::Off).open()?;
+        let (add5, data) = (kernel(&session, WRAPPERS, "add5")?, session.zeros::<i32>(4)?);
+        let launch = |_| unsafe { session.launch(&add5, Grid::new(1, 1), (data, data.len())) };
+        launch(0)?;
+        let before = ALLOCATIONS.get();
+        (1..100).try_for_each(launch)?;
+        assert_eq!((before > 0, ALLOCATIONS.get() - before, session.get(data, 3)?), (true, 0, 500));
+        Ok(())
+    }
 }

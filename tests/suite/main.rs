@@ -10,12 +10,14 @@ mod support;
 
 mod arenas;
 mod bad_input;
+mod c_programs;
 mod checking;
 mod collecting;
 mod compiling;
 mod deep_copies;
 mod device_code;
 mod endurance;
+mod examples;
 mod faults;
 mod held_streams;
 mod launches;

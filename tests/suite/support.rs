@@ -3,6 +3,7 @@
 use devsession::{Buffer, Element, Grid, Kernel, Module, Session, Stream};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
+use std::path::PathBuf;
 use std::process::{Command, Output};
 
 pub type Outcome = Result<(), Box<dyn std::error::Error>>;
@@ -91,6 +92,17 @@ pub fn run(command: &mut Command) -> String {
         command.output().unwrap_or_else(|error| panic!("{command:?} can't start: {error}"));
     assert!(output.status.success(), "{command:?} failed:\n{}", printed(&output));
     printed(&output)
+}
+
+/// A file that was built beside the tests: an example, or the shared library.
+pub fn built(name: &str) -> PathBuf {
+    let tests = std::env::current_exe().unwrap();
+    let mut places = ["examples", "lib"]
+        .into_iter()
+        .map(|folder| tests.ancestors().nth(2).unwrap().join(folder).join(name));
+    places
+        .find(|path| path.is_file())
+        .unwrap_or_else(|| panic!("{name} is missing; a plain `cargo test` builds it"))
 }
 
 pub fn kernel(session: &Session, source: &str, name: &str) -> devsession::Result<Kernel> {

@@ -71,6 +71,14 @@ impl Cpu {
         Self { lazy: true, ..Self::new() }
     }
 
+    /// For what only a second GPU could otherwise show.
+    #[cfg(test)]
+    pub fn posing_as_gpu(ordinal: usize) -> Self {
+        let mut cpu = Self::new();
+        cpu.device.ordinal = Some(ordinal);
+        cpu
+    }
+
     fn health(&self) -> Result<()> {
         self.fault.get().map_or(Ok(()), |fault| Err(fault.clone()))
     }
@@ -214,7 +222,7 @@ impl Backend for Cpu {
     }
 
     fn caller_device(&self) -> Result<Option<usize>> {
-        Ok(None)
+        Ok(self.device.ordinal.map(|_| 0))
     }
 
     unsafe fn check_foreign(&self, foreign: Foreign) -> Result<()> {

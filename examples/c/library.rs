@@ -1,0 +1,3 @@
+//! The C functions as a shared library, for the tests and the benchmark.
+
+extern crate devsession;

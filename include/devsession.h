@@ -1,0 +1,628 @@
+// devsession: keeps data on a GPU between kernels. For C99 and C++.
+// Generated from src/capi; change it there.
+//
+// Errors. Every call but `ds_last_error` returns a status, DS_OK (0) for success. On a failure it
+//   writes no output, and `ds_last_error` has the message.
+// Handles. They pass by value and may be copied. A zeroed, damaged, released or other session's
+//   handle is an error. Don't make up or change their fields.
+// Pointers. A pointer is a host pointer, and must be null or valid for what its comment says. Null
+//   is an error unless the comment allows it or the size is 0.
+// Sizes. They are in bytes unless they count rows or elements.
+// Structs. One that starts with `struct_size` may grow: zero it, and set that field to its `sizeof`.
+//   The others never change.
+// Threads. Any thread may make any call.
+#ifndef DEVSESSION_H
+#define DEVSESSION_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+// `DEVSESSION_BACKEND`, or else a GPU if the library was built for one, and the CPU if not.
+#define DS_BACKEND_DEFAULT 0
+
+// The CPU, running the same kernel source.
+#define DS_BACKEND_CPU 1
+
+// The GPU that `device` names.
+#define DS_BACKEND_CUDA 2
+
+// What `DEVSESSION_CHECK` says.
+#define DS_CHECK_DEFAULT 0
+
+// No checks.
+#define DS_CHECK_OFF 1
+
+// Guard zones around buffers, poisoned memory, and a wait after each launch.
+#define DS_CHECK_GUARDS 2
+
+// A driver allocation for each buffer, for compute-sanitizer.
+#define DS_CHECK_SEPARATE 3
+
+// A buffer, for a pointer to any type.
+#define DS_ARG_BUFFER 1
+
+// A buffer that the kernel only reads, although its signature does not say so.
+#define DS_ARG_READ_ONLY 2
+
+// No parameter: a buffer that the kernel reads through a struct or a table.
+#define DS_ARG_ALSO_READS 3
+
+// No parameter: a buffer that the kernel may write through a struct or a table.
+#define DS_ARG_ALSO_WRITES 4
+
+// The table of rows.
+#define DS_ARG_ROWS 5
+
+// An arena, for a `devsession::Arena<T>`.
+#define DS_ARG_ARENA 6
+
+// A null pointer.
+#define DS_ARG_NULL 7
+
+// A 32-bit integer of either sign.
+#define DS_ARG_INT32 8
+
+// A 64-bit integer of either sign, such as a `size_t`.
+#define DS_ARG_INT64 9
+
+// A `float`.
+#define DS_ARG_FLOAT 10
+
+// A `double`.
+#define DS_ARG_DOUBLE 11
+
+// Any value of the parameter's size, such as a struct.
+#define DS_ARG_BYTES 12
+
+// The entries have no length.
+#define DS_LENGTH_NONE 0
+
+// Each entry has its length at `length_offset`.
+#define DS_LENGTH_FIELD 1
+
+// For `ds_collect`: every row has `constant_length` elements.
+#define DS_LENGTH_CONSTANT 2
+
+// For `ds_collect`: `lengths` holds one for each row.
+#define DS_LENGTH_BUFFER 3
+
+// `int`.
+#define DS_INT32 0
+
+// `unsigned`.
+#define DS_UINT32 1
+
+// `long long`.
+#define DS_INT64 2
+
+// `size_t`.
+#define DS_UINT64 3
+
+// `short`.
+#define DS_INT16 4
+
+// `unsigned short`.
+#define DS_UINT16 5
+
+// `signed char`.
+#define DS_INT8 6
+
+// `unsigned char`.
+#define DS_UINT8 7
+
+// What a call returns. Later versions add values, so treat any other than `DS_OK` as a failure.
+enum ds_status
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+    DS_OK = 0,
+    DS_ERROR_NULL_POINTER = 1,
+    DS_ERROR_ZEROED_HANDLE = 2,
+    DS_ERROR_BAD_ENUM = 3,
+    DS_ERROR_NEGATIVE_SIZE = 4,
+    DS_ERROR_STRUCT_SIZE = 5,
+    DS_ERROR_PANIC = 6,
+    DS_ERROR_FREED = 10,
+    DS_ERROR_WRONG_SESSION = 11,
+    DS_ERROR_FORGED_HANDLE = 12,
+    DS_ERROR_NOT_OWNER = 13,
+    DS_ERROR_OUT_OF_BOUNDS = 14,
+    DS_ERROR_LENGTH_MISMATCH = 15,
+    DS_ERROR_BAD_CAST = 16,
+    DS_ERROR_SIZE_OVERFLOW = 17,
+    DS_ERROR_OUT_OF_MEMORY = 18,
+    DS_ERROR_OUT_OF_HOST_MEMORY = 19,
+    DS_ERROR_UNKNOWN_ADDRESS = 20,
+    DS_ERROR_READ_ONLY = 21,
+    DS_ERROR_INVALID = 22,
+    DS_ERROR_LIMIT = 23,
+    DS_ERROR_FILE = 30,
+    DS_ERROR_COMPILE = 31,
+    DS_ERROR_HOST_CODE = 32,
+    DS_ERROR_BAD_IMAGE = 33,
+    DS_ERROR_UNSUPPORTED = 34,
+    DS_ERROR_UNKNOWN_KERNEL = 35,
+    DS_ERROR_AMBIGUOUS_KERNEL = 36,
+    DS_ERROR_UNKNOWN_SYMBOL = 37,
+    DS_ERROR_SYMBOL_TYPE = 38,
+    DS_ERROR_ARGUMENT_COUNT = 39,
+    DS_ERROR_ARGUMENT_TYPE = 40,
+    DS_ERROR_BAD_GRID = 41,
+    DS_ERROR_BAD_ROW = 50,
+    DS_ERROR_HEAP_EXHAUSTED = 51,
+    DS_ERROR_HEAP_IN_USE = 52,
+    DS_ERROR_ALREADY_COLLECTED = 53,
+    DS_ERROR_ARENA_FULL = 54,
+    DS_ERROR_OVERRUN = 60,
+    DS_ERROR_WRONG_DEVICE = 61,
+    DS_ERROR_FAULT = 62,
+    DS_ERROR_FORKED = 63,
+    DS_ERROR_CLOSED = 64,
+    DS_ERROR_NO_CUDA_FEATURE = 70,
+    DS_ERROR_NO_GPU = 71,
+    DS_ERROR_NO_NVRTC = 72,
+    DS_ERROR_NO_COMPILER = 73,
+    DS_ERROR_DRIVER = 74,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum ds_status ds_status;
+#else
+typedef int32_t ds_status;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
+// What a `cudaStream_t` and a `CUstream` point to.
+typedef struct CUstream_st CUstream_st;
+
+// A session's settings. Zero is each field's default.
+typedef struct ds_options {
+    // `sizeof(ds_options)`.
+    size_t struct_size;
+    // A `DS_BACKEND_` constant.
+    uint32_t backend;
+    // A `DS_CHECK_` constant.
+    uint32_t check;
+    // The GPU's number. Any other than 0 needs `DS_BACKEND_CUDA`.
+    size_t device;
+    // The most device memory to reserve.
+    size_t budget;
+    // The least size of the heap behind kernels' `malloc`. It is fixed once a kernel has used it.
+    size_t heap_size;
+    // The most threads on one large pageable copy.
+    size_t staging_threads;
+    // The most that such a copy sends at a time: a power of two from 4 KiB to 32 MiB.
+    size_t staging_chunk;
+} ds_options;
+
+// A queue of work. Results are those of running the calls in the order in which they were made,
+// whatever their streams.
+typedef struct ds_stream {
+    // Private.
+    uint64_t id;
+} ds_stream;
+
+// Owns buffers on one device. Threads can share it.
+typedef struct ds_session {
+    // Its default stream, which is in order with plain `<<<>>>` launches.
+    struct ds_stream stream;
+} ds_session;
+
+// A session's use of memory.
+typedef struct ds_stats {
+    // `sizeof(ds_stats)`, set by the caller.
+    size_t struct_size;
+    // The allocations that have not been freed.
+    size_t live_buffers;
+    // Their size.
+    size_t live_bytes;
+    // The most that `live_bytes` has been.
+    size_t peak_bytes;
+    // The device memory taken from the driver.
+    size_t reserved_bytes;
+    // The host memory pinned for `ds_pinned`.
+    size_t pinned_bytes;
+    // The host memory pinned for pageable copies.
+    size_t staging_bytes;
+} ds_stats;
+
+// A handle to bytes in device memory. Copy it freely: a copy that outlives the buffer, or goes to
+// another session, is refused.
+typedef struct ds_buffer {
+    // Private.
+    uint64_t bits[6];
+} ds_buffer;
+
+// A device address, which the host can't follow. `DS_KERNEL_PTR` makes a kernel's argument of it.
+typedef struct ds_device_ptr {
+    // The address, as a `CUdeviceptr`.
+    uint64_t address;
+} ds_device_ptr;
+
+// Page-locked host memory. It may outlive its session, and stays readable after a fault.
+typedef struct ds_pinned {
+    // Private.
+    uint64_t id;
+} ds_pinned;
+
+// What to tell the compiler. Each list ends with a null pointer, and may itself be null.
+typedef struct ds_compile_options {
+    // `sizeof(ds_compile_options)`.
+    size_t struct_size;
+    // Each is `NAME=VALUE`, or `NAME` for the value 1.
+    const char *const *defines;
+    // Folders to search for headers.
+    const char *const *include_dirs;
+    // The instances of template kernels, such as `scale<float>`.
+    const char *const *instances;
+} ds_compile_options;
+
+// Code that is loaded in a session.
+typedef struct ds_module {
+    // Private.
+    uint64_t id;
+} ds_module;
+
+// A `__global__` function. It lives as long as its module.
+typedef struct ds_kernel {
+    // Private.
+    uint64_t id;
+} ds_kernel;
+
+// `<<<blocks, threads, shared_bytes>>>`. Unused axes are 1; a 0 launches nothing.
+typedef struct ds_grid {
+    // Along x, y and z.
+    size_t blocks[3];
+    // In each block, along x, y and z.
+    size_t threads[3];
+    // Each block's `extern __shared__` memory.
+    size_t shared_bytes;
+} ds_grid;
+
+// Rows of different lengths and a table with an entry for each, in one allocation.
+typedef struct ds_rows {
+    // Private.
+    uint64_t id;
+} ds_rows;
+
+// Memory that hands rows to a kernel's threads. `devsession.cuh` is the kernel's side.
+typedef struct ds_arena {
+    // Private.
+    uint64_t id;
+} ds_arena;
+
+// A value in host memory, which is read during `ds_launch`.
+typedef struct ds_bytes {
+    // Its address.
+    const void *data;
+    // Its size.
+    size_t size;
+} ds_bytes;
+
+// The member that an argument's kind names.
+typedef union ds_arg_value {
+    struct ds_buffer buffer;
+    struct ds_rows rows;
+    struct ds_arena arena;
+    int32_t int32;
+    int64_t int64;
+    float real32;
+    double real64;
+    struct ds_bytes bytes;
+} ds_arg_value;
+
+// One argument of a launch. The `ds_arg_` helpers at the end of this header make them.
+typedef struct ds_arg {
+    // A `DS_ARG_` constant.
+    uint32_t kind;
+    // What is passed.
+    union ds_arg_value value;
+} ds_arg;
+
+// Describes a table of rows. With only the first two fields set, it is a `T**`.
+typedef struct ds_row_layout {
+    // `sizeof(ds_row_layout)`.
+    size_t struct_size;
+    // The size of one element of a row.
+    size_t element_size;
+    // The size of the caller's struct, or 0 for a bare pointer.
+    size_t entry_size;
+    // Where the row's pointer is in the struct.
+    size_t pointer_offset;
+    // A `DS_LENGTH_` constant.
+    uint32_t length_source;
+    // The type of the length field, or of `lengths`: `DS_INT32` or one of those after it.
+    uint32_t length_type;
+    // Where the row's length is in the struct.
+    size_t length_offset;
+    // For `DS_LENGTH_CONSTANT`.
+    size_t constant_length;
+    // For `DS_LENGTH_BUFFER`.
+    struct ds_buffer lengths;
+} ds_row_layout;
+
+// Rows on the host, in memory of the library's until `ds_host_rows_free`.
+typedef struct ds_host_rows {
+    // Private.
+    uint64_t id;
+    // The number of rows.
+    size_t count;
+    // All elements, in row order.
+    const void *values;
+    // Row `i` is the elements from `offsets[i]` up to `offsets[i + 1]`.
+    const size_t *offsets;
+} ds_host_rows;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The message of the calling thread's last failure, or "". It is valid until that thread's next
+// failure.
+const char *ds_last_error(void);
+
+// The number of GPUs.
+ds_status ds_device_count(size_t *out);
+
+// Opens a session. `options` may be null.
+ds_status ds_session_open(const struct ds_options *options, struct ds_session *out);
+
+// Waits for the session's work, and releases everything of its own but pinned memory and host
+// rows. The session is closed even if this reports an earlier failure.
+ds_status ds_session_close(struct ds_session session);
+
+// The session's GPU, as `cudaSetDevice` takes it, or -1 on the CPU backend.
+ds_status ds_session_device(struct ds_session session, int *out);
+
+// Blocks until the work on all of the session's streams has run.
+ds_status ds_session_synchronize(struct ds_session session);
+
+// Returns to the system the memory that nothing uses.
+ds_status ds_session_trim(struct ds_session session);
+
+// Fills in the fields that both `out->struct_size` and this version of the library have.
+ds_status ds_session_stats(struct ds_session session, struct ds_stats *out);
+
+// Makes another stream, whose work can overlap with that of the others.
+ds_status ds_stream_create(struct ds_session session, struct ds_stream *out);
+
+// Works on a stream of the caller's, which must live until `ds_stream_destroy` or the session's
+// close. Null is CUDA's legacy stream.
+ds_status ds_stream_adopt(struct ds_session session, struct CUstream_st *raw, struct ds_stream *out);
+
+// The stream as a `cudaStream_t`, for launches of the caller's own. Null on the CPU backend.
+ds_status ds_stream_raw(struct ds_stream stream, struct CUstream_st **out);
+
+// Blocks until the work on this stream has run.
+ds_status ds_stream_synchronize(struct ds_stream stream);
+
+// Blocks until the stream's work has run, and releases it. A default stream goes with its session.
+ds_status ds_stream_destroy(struct ds_stream stream);
+
+// Like `cudaMalloc`. The contents are unspecified, and the start is a multiple of 256.
+ds_status ds_alloc(struct ds_stream stream, size_t bytes, struct ds_buffer *out);
+
+// Allocates bytes that are all zero.
+ds_status ds_zeros(struct ds_stream stream, size_t bytes, struct ds_buffer *out);
+
+// Like `cudaFree`, but it does not wait: work that is queued on the buffer still finishes.
+ds_status ds_free(struct ds_stream stream, struct ds_buffer buffer);
+
+// Moves the contents, as far as they fit, to a new buffer, and frees the old one.
+ds_status ds_resize(struct ds_stream stream, struct ds_buffer buffer, size_t bytes, struct ds_buffer *out);
+
+// A handle to part of a buffer. It dies with the buffer, and can't be freed.
+ds_status ds_slice(struct ds_buffer buffer, size_t offset, size_t bytes, struct ds_buffer *out);
+
+// The buffer's size in bytes.
+ds_status ds_size(struct ds_buffer buffer, size_t *out);
+
+// Names a buffer in errors and reports.
+ds_status ds_label(struct ds_stream stream, struct ds_buffer buffer, const char *label);
+
+// Like `cudaMemsetAsync`.
+ds_status ds_fill(struct ds_stream stream, struct ds_buffer buffer, uint8_t byte);
+
+// Copies host memory to a new buffer. It is done with `from` on return.
+ds_status ds_upload(struct ds_stream stream, const void *from, size_t bytes, struct ds_buffer *out);
+
+// Copies host memory into a buffer of exactly that size. It is done with `from` on return.
+ds_status ds_write(struct ds_stream stream, struct ds_buffer to, const void *from, size_t bytes);
+
+// Copies a buffer into host memory of exactly its size. Blocks until the data has arrived.
+ds_status ds_download(struct ds_stream stream, struct ds_buffer from, void *to, size_t bytes);
+
+// Copies between buffers of the same size, which may overlap. Does not block.
+ds_status ds_copy(struct ds_stream stream, struct ds_buffer to, struct ds_buffer from);
+
+// Copies a buffer of the session that `source` belongs to, on any device. Blocks.
+ds_status ds_copy_from_session(struct ds_stream stream,
+                               struct ds_buffer to,
+                               struct ds_stream source,
+                               struct ds_buffer from);
+
+// The buffer's address for launches of the caller's own, at any time until it is freed: on this
+// stream (see `ds_stream_raw`) or, for a default stream, in plain `<<<>>>` launches too. They need
+// no synchronisation. Code built with `--default-stream per-thread` must name the stream.
+//
+// Fails if the calling thread's current device is not the session's.
+ds_status ds_expose(struct ds_stream stream, struct ds_buffer buffer, struct ds_device_ptr *out);
+
+// The buffer's address, to put in a struct or a table for `ds_launch`. It orders nothing.
+ds_status ds_address(struct ds_stream stream, struct ds_buffer buffer, struct ds_device_ptr *out);
+
+// Stores the address of `target` in the 8 bytes of `slot`: a pointer variable from
+// `ds_module_symbol`, or an entry of a table. Launches that use the slot then count as writing
+// `target`.
+ds_status ds_store_address(struct ds_stream stream, struct ds_buffer slot, struct ds_buffer target);
+
+// Makes a buffer of device memory that the caller owns and keeps allocated until `ds_free`, which
+// waits for the session's work on it and leaves it alone. It counts as exposed on this stream.
+ds_status ds_adopt(struct ds_stream stream, struct ds_device_ptr start, size_t bytes, struct ds_buffer *out);
+
+// Like `cudaMallocHost`. The contents are unspecified.
+ds_status ds_pinned_alloc(struct ds_stream stream, size_t bytes, struct ds_pinned *out);
+
+// Blocks until the copies that use the range are done, and gives its address. The caller may read
+// and write the range until its next copy; after that, call this again.
+ds_status ds_pinned_data(struct ds_pinned pinned, size_t offset, size_t bytes, void **out);
+
+// Blocks until its copies are done, and releases it.
+ds_status ds_pinned_free(struct ds_pinned pinned);
+
+// Fills all of `to` from pinned memory, starting at `offset` there. Does not block.
+ds_status ds_write_pinned(struct ds_stream stream, struct ds_buffer to, struct ds_pinned from, size_t offset);
+
+// Copies all of `from` into pinned memory, starting at `offset` there. Does not block.
+ds_status ds_download_pinned(struct ds_stream stream,
+                             struct ds_buffer from,
+                             struct ds_pinned to,
+                             size_t offset);
+
+// Compiles and loads CUDA C++ source. `options` may be null.
+ds_status ds_compile(struct ds_session session,
+                     const char *source,
+                     const struct ds_compile_options *options,
+                     struct ds_module *out);
+
+// Like `ds_compile`, for a file.
+ds_status ds_compile_file(struct ds_session session,
+                          const char *path,
+                          const struct ds_compile_options *options,
+                          struct ds_module *out);
+
+// Loads PTX or a cubin, which needs a GPU.
+ds_status ds_load(struct ds_session session, const void *image, size_t bytes, struct ds_module *out);
+
+// The kernel with this name, as the source writes it.
+ds_status ds_module_kernel(struct ds_module module, const char *name, struct ds_kernel *out);
+
+// A `__device__` or `__constant__` variable as a buffer, to read and write like any other.
+ds_status ds_module_symbol(struct ds_module module, const char *name, struct ds_buffer *out);
+
+// Releases a module with its kernels and variables. Blocks until the device is idle.
+ds_status ds_module_unload(struct ds_module module);
+
+// Queues a kernel, after checking the grid and the arguments against its signature. Does not block.
+ds_status ds_launch(struct ds_stream stream,
+                    struct ds_kernel kernel,
+                    struct ds_grid grid,
+                    const struct ds_arg *args,
+                    size_t count);
+
+// Copies `count` rows to the device: row `i` is `lengths[i]` elements at `rows[i]`.
+ds_status ds_rows_upload(struct ds_stream stream,
+                         const struct ds_row_layout *layout,
+                         const void *const *rows,
+                         const size_t *lengths,
+                         size_t count,
+                         struct ds_rows *out);
+
+// Allocates `count` rows of these lengths, with unspecified elements.
+ds_status ds_rows_alloc(struct ds_stream stream,
+                        const struct ds_row_layout *layout,
+                        const size_t *lengths,
+                        size_t count,
+                        struct ds_rows *out);
+
+// The table, to pass to `ds_expose` for a launch of the caller's own.
+ds_status ds_rows_table(struct ds_rows rows, struct ds_buffer *out);
+
+// All elements, end to end, in the order in which the rows were made.
+ds_status ds_rows_values(struct ds_rows rows, struct ds_buffer *out);
+
+// A `uint64_t` for each row, the index of its first element, and then their total.
+ds_status ds_rows_offsets(struct ds_rows rows, struct ds_buffer *out);
+
+// One row, as the table has it now. Blocks to read the table.
+ds_status ds_rows_row(struct ds_stream stream, struct ds_rows rows, size_t row, struct ds_buffer *out);
+
+// Copies rows to the host, as their table has them now: a kernel may have permuted its pointers or
+// shortened its lengths. Blocks.
+ds_status ds_rows_download(struct ds_stream stream, struct ds_rows rows, struct ds_host_rows *out);
+
+// Releases what `ds_rows_download` gave.
+ds_status ds_host_rows_free(struct ds_host_rows rows);
+
+// Frees the rows and their table.
+ds_status ds_rows_free(struct ds_stream stream, struct ds_rows rows);
+
+// Gathers the rows that kernels allocated with `malloc`, from a table of the caller's structs, and
+// frees them. Each pointer must be null or the result of a `malloc` of its own, and is replaced by
+// a marker, so that collecting again is an error. The new rows' table is a `T**`. Blocks.
+ds_status ds_collect(struct ds_stream stream,
+                     struct ds_buffer table,
+                     const struct ds_row_layout *layout,
+                     struct ds_rows *out);
+
+// Allocates an arena for `rows` rows and `capacity` elements in all.
+ds_status ds_arena_alloc(struct ds_stream stream,
+                         size_t element_size,
+                         size_t rows,
+                         size_t capacity,
+                         struct ds_arena *out);
+
+// Like `ds_expose`. `devsession::Arena<T>::at(out->address)` is the kernel's argument.
+ds_status ds_arena_expose(struct ds_stream stream, struct ds_arena arena, struct ds_device_ptr *out);
+
+// Copies what kernels took from the arena into new rows, in row order, whose table is a `T**`.
+// Fails with `DS_ERROR_ARENA_FULL` if they asked for more than it holds. Blocks.
+ds_status ds_arena_rows(struct ds_stream stream, struct ds_arena arena, struct ds_rows *out);
+
+// The number of elements that kernels asked for: the capacity with which to run them again. Blocks.
+ds_status ds_arena_needed(struct ds_stream stream, struct ds_arena arena, size_t *out);
+
+// Frees an arena. The rows that were made from it stay.
+ds_status ds_arena_free(struct ds_stream stream, struct ds_arena arena);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+// A `type*` for a `<<<>>>` launch, from a `ds_device_ptr`. Don't follow it on the host.
+#define DS_KERNEL_PTR(type, pointer) ((type*)(uintptr_t)(pointer).address)
+
+// `<<<blocks, threads>>>`.
+static inline ds_grid ds_grid_1d(size_t blocks, size_t threads) {
+    ds_grid grid = {{0, 1, 1}, {0, 1, 1}, 0};
+    grid.blocks[0] = blocks, grid.threads[0] = threads;
+    return grid;
+}
+
+// A grid with at least this many threads.
+static inline ds_grid ds_grid_covering(size_t threads) {
+    return ds_grid_1d(threads / 256 + (threads % 256 != 0), 256);
+}
+
+// One function for each `DS_ARG_` constant, such as `ds_arg_buffer(buffer)` and `ds_arg_int64(len)`.
+#define DS_DEFINE_ARG(name, constant, type, member) \
+    static inline ds_arg name(type value) {         \
+        ds_arg arg = {constant, {{{0}}}};           \
+        arg.value.member = value;                   \
+        return arg;                                 \
+    }
+DS_DEFINE_ARG(ds_arg_buffer, DS_ARG_BUFFER, ds_buffer, buffer)
+DS_DEFINE_ARG(ds_arg_read_only, DS_ARG_READ_ONLY, ds_buffer, buffer)
+DS_DEFINE_ARG(ds_arg_also_reads, DS_ARG_ALSO_READS, ds_buffer, buffer)
+DS_DEFINE_ARG(ds_arg_also_writes, DS_ARG_ALSO_WRITES, ds_buffer, buffer)
+DS_DEFINE_ARG(ds_arg_rows, DS_ARG_ROWS, ds_rows, rows)
+DS_DEFINE_ARG(ds_arg_arena, DS_ARG_ARENA, ds_arena, arena)
+DS_DEFINE_ARG(ds_arg_int32, DS_ARG_INT32, int32_t, int32)
+DS_DEFINE_ARG(ds_arg_int64, DS_ARG_INT64, int64_t, int64)
+DS_DEFINE_ARG(ds_arg_float, DS_ARG_FLOAT, float, real32)
+DS_DEFINE_ARG(ds_arg_double, DS_ARG_DOUBLE, double, real64)
+#undef DS_DEFINE_ARG
+
+static inline ds_arg ds_arg_null(void) {
+    ds_arg arg = {DS_ARG_NULL, {{{0}}}};
+    return arg;
+}
+
+static inline ds_arg ds_arg_bytes(const void* data, size_t size) {
+    ds_arg arg = {DS_ARG_BYTES, {{{0}}}};
+    arg.value.bytes.data = data, arg.value.bytes.size = size;
+    return arg;
+}
+
+#endif

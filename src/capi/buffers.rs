@@ -1,0 +1,277 @@
+//! Device memory, and copies from and to pageable memory.
+
+use super::arguments::{array, output, size, string};
+use super::objects::zeroed;
+use super::sessions::ds_stream;
+use super::status::{Outcome, boundary, ds_status};
+use crate::{Buffer, DevicePtr, untyped};
+use std::ffi::{c_char, c_void};
+
+/// A handle to bytes in device memory. Copy it freely: a copy that outlives the buffer, or goes to
+/// another session, is refused.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct ds_buffer {
+    /// Private.
+    pub bits: [u64; 6],
+}
+
+/// A device address, which the host can't follow. `DS_KERNEL_PTR` makes a kernel's argument of it.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct ds_device_ptr {
+    /// The address, as a `CUdeviceptr`.
+    pub address: u64,
+}
+
+impl ds_buffer {
+    #[inline(always)]
+    pub(super) fn get(&self) -> Outcome<Buffer<u8>> {
+        // SAFETY: the header forbids making up handles.
+        unsafe { untyped::from_bits(self.bits) }
+            .map_err(|error| if self.bits == [0; 6] { zeroed("buffer") } else { error.into() })
+    }
+}
+
+/// Writes the buffer that `make` gives to `out`.
+///
+/// # Safety
+/// `out` is null or writable.
+#[inline(always)]
+pub(super) unsafe fn give_buffer(
+    out: *mut ds_buffer,
+    make: impl FnOnce() -> Outcome<Buffer<u8>>,
+) -> ds_status {
+    boundary(|| {
+        // SAFETY: the caller's promise.
+        unsafe { output(out) }?.write(ds_buffer { bits: untyped::to_bits(make()?) });
+        Ok(())
+    })
+}
+
+/// Writes the address that `make` gives to `out`.
+///
+/// # Safety
+/// `out` is null or writable.
+pub(super) unsafe fn give_address(
+    out: *mut ds_device_ptr,
+    make: impl FnOnce() -> Outcome<DevicePtr<u8>>,
+) -> ds_status {
+    boundary(|| {
+        // SAFETY: the caller's promise.
+        unsafe { output(out) }?.write(ds_device_ptr { address: make()?.address() });
+        Ok(())
+    })
+}
+
+/// Like `cudaMalloc`. The contents are unspecified, and the start is a multiple of 256.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_alloc(
+    stream: ds_stream,
+    bytes: usize,
+    out: *mut ds_buffer,
+) -> ds_status {
+    // SAFETY: the header's rule for pointers.
+    unsafe { give_buffer(out, || Ok(stream.get()?.alloc(size("bytes", bytes)?)?)) }
+}
+
+/// Allocates bytes that are all zero.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_zeros(
+    stream: ds_stream,
+    bytes: usize,
+    out: *mut ds_buffer,
+) -> ds_status {
+    // SAFETY: the header's rule for pointers.
+    unsafe { give_buffer(out, || Ok(stream.get()?.zeros(size("bytes", bytes)?)?)) }
+}
+
+/// Like `cudaFree`, but it does not wait: work that is queued on the buffer still finishes.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_free(stream: ds_stream, buffer: ds_buffer) -> ds_status {
+    boundary(|| Ok(stream.get()?.free(buffer.get()?)?))
+}
+
+/// Moves the contents, as far as they fit, to a new buffer, and frees the old one.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_resize(
+    stream: ds_stream,
+    buffer: ds_buffer,
+    bytes: usize,
+    out: *mut ds_buffer,
+) -> ds_status {
+    // SAFETY: the header's rule for pointers.
+    unsafe { give_buffer(out, || Ok(stream.get()?.resize(buffer.get()?, size("bytes", bytes)?)?)) }
+}
+
+/// A handle to part of a buffer. It dies with the buffer, and can't be freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_slice(
+    buffer: ds_buffer,
+    offset: usize,
+    bytes: usize,
+    out: *mut ds_buffer,
+) -> ds_status {
+    // SAFETY: the header's rule for pointers.
+    unsafe {
+        give_buffer(out, || {
+            Ok(buffer.get()?.slice(offset..size("offset", offset)? + size("bytes", bytes)?)?)
+        })
+    }
+}
+
+/// The buffer's size in bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_size(buffer: ds_buffer, out: *mut usize) -> ds_status {
+    boundary(|| {
+        // SAFETY: the header's rule for pointers.
+        unsafe { output(out) }?.write(buffer.get()?.len());
+        Ok(())
+    })
+}
+
+/// Names a buffer in errors and reports.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_label(
+    stream: ds_stream,
+    buffer: ds_buffer,
+    label: *const c_char,
+) -> ds_status {
+    boundary(|| {
+        // SAFETY: the header's rule for pointers.
+        let label = unsafe { string("label", label) }?.to_string_lossy();
+        Ok(stream.get()?.label(buffer.get()?, &label)?)
+    })
+}
+
+/// Like `cudaMemsetAsync`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_fill(stream: ds_stream, buffer: ds_buffer, byte: u8) -> ds_status {
+    boundary(|| Ok(stream.get()?.fill(buffer.get()?, byte)?))
+}
+
+/// Copies host memory to a new buffer. It is done with `from` on return.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_upload(
+    stream: ds_stream,
+    from: *const c_void,
+    bytes: usize,
+    out: *mut ds_buffer,
+) -> ds_status {
+    // SAFETY: the header's rule for pointers.
+    unsafe {
+        give_buffer(out, || Ok(stream.get()?.upload(&*array("from", from.cast::<u8>(), bytes)?)?))
+    }
+}
+
+/// Copies host memory into a buffer of exactly that size. It is done with `from` on return.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_write(
+    stream: ds_stream,
+    to: ds_buffer,
+    from: *const c_void,
+    bytes: usize,
+) -> ds_status {
+    boundary(|| {
+        // SAFETY: the header's rule for pointers.
+        let from = unsafe { &*array("from", from.cast::<u8>(), bytes)? };
+        Ok(stream.get()?.write(to.get()?, from)?)
+    })
+}
+
+/// Copies a buffer into host memory of exactly its size. Blocks until the data has arrived.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_download(
+    stream: ds_stream,
+    from: ds_buffer,
+    to: *mut c_void,
+    bytes: usize,
+) -> ds_status {
+    boundary(|| {
+        // SAFETY: the header's rule for pointers.
+        let to = unsafe { &mut *array("to", to.cast::<u8>(), bytes)? };
+        Ok(stream.get()?.download_into(from.get()?, to)?)
+    })
+}
+
+/// Copies between buffers of the same size, which may overlap. Does not block.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_copy(stream: ds_stream, to: ds_buffer, from: ds_buffer) -> ds_status {
+    boundary(|| Ok(stream.get()?.copy(to.get()?, from.get()?)?))
+}
+
+/// Copies a buffer of the session that `source` belongs to, on any device. Blocks.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_copy_from_session(
+    stream: ds_stream,
+    to: ds_buffer,
+    source: ds_stream,
+    from: ds_buffer,
+) -> ds_status {
+    boundary(|| {
+        // Each lock once and in one order, since a thread that closes a session queues for it.
+        let first = ds_stream { id: stream.id.min(source.id) }.get()?;
+        let second = (stream.id != source.id)
+            .then(|| ds_stream { id: stream.id.max(source.id) }.get())
+            .transpose()?;
+        let pick = |id| second.as_ref().filter(|_| id > stream.id.min(source.id)).unwrap_or(&first);
+        Ok(pick(stream.id).copy_from_session(to.get()?, pick(source.id), from.get()?)?)
+    })
+}
+
+/// The buffer's address for launches of the caller's own, at any time until it is freed: on this
+/// stream (see `ds_stream_raw`) or, for a default stream, in plain `<<<>>>` launches too. They need
+/// no synchronisation. Code built with `--default-stream per-thread` must name the stream.
+///
+/// Fails if the calling thread's current device is not the session's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_expose(
+    stream: ds_stream,
+    buffer: ds_buffer,
+    out: *mut ds_device_ptr,
+) -> ds_status {
+    // SAFETY: the header's rule for pointers.
+    unsafe { give_address(out, || Ok(stream.get()?.expose(buffer.get()?)?)) }
+}
+
+/// The buffer's address, to put in a struct or a table for `ds_launch`. It orders nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_address(
+    stream: ds_stream,
+    buffer: ds_buffer,
+    out: *mut ds_device_ptr,
+) -> ds_status {
+    // SAFETY: the header's rule for pointers.
+    unsafe { give_address(out, || Ok(stream.get()?.device_ptr(buffer.get()?)?)) }
+}
+
+/// Stores the address of `target` in the 8 bytes of `slot`: a pointer variable from
+/// `ds_module_symbol`, or an entry of a table. Launches that use the slot then count as writing
+/// `target`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_store_address(
+    stream: ds_stream,
+    slot: ds_buffer,
+    target: ds_buffer,
+) -> ds_status {
+    boundary(|| Ok(stream.get()?.store_address(slot.get()?.cast()?, target.get()?)?))
+}
+
+/// Makes a buffer of device memory that the caller owns and keeps allocated until `ds_free`, which
+/// waits for the session's work on it and leaves it alone. It counts as exposed on this stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_adopt(
+    stream: ds_stream,
+    start: ds_device_ptr,
+    bytes: usize,
+    out: *mut ds_buffer,
+) -> ds_status {
+    // SAFETY: the header's rule for pointers, and the caller's promise.
+    unsafe {
+        give_buffer(out, || {
+            Ok(stream
+                .get()?
+                .adopt(DevicePtr::from_address(start.address), size("bytes", bytes)?)?)
+        })
+    }
+}

@@ -1,0 +1,27 @@
+//! The C functions, on the public Rust API alone. `include/devsession.h` is generated from these
+//! files, so their doc comments are written for C.
+//!
+//! Every function checks its outputs before it acts and writes them last, so a failure leaves them
+//! alone and leaks nothing.
+
+#![allow(non_camel_case_types, reason = "these are the C names")]
+#![allow(
+    clippy::missing_safety_doc,
+    reason = "one rule, at the top of the header, covers every pointer"
+)]
+
+mod arguments;
+mod buffers;
+mod kernels;
+mod objects;
+mod pinned;
+mod rows;
+mod sessions;
+mod status;
+
+pub use buffers::*;
+pub use kernels::*;
+pub use pinned::*;
+pub use rows::*;
+pub use sessions::*;
+pub use status::*;

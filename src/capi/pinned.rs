@@ -1,0 +1,99 @@
+//! Page-locked host memory, and copies that return at once.
+
+use super::arguments::{output, size};
+use super::buffers::ds_buffer;
+use super::objects::{self, Kind, Object};
+use super::sessions::ds_stream;
+use super::status::{Outcome, boundary, ds_status};
+use crate::PinnedSliceMut;
+use std::ffi::c_void;
+
+/// Page-locked host memory. It may outlive its session, and stays readable after a fault.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct ds_pinned {
+    /// Private.
+    pub id: u64,
+}
+
+impl ds_pinned {
+    fn with<R>(
+        self,
+        offset: usize,
+        bytes: usize,
+        work: impl FnOnce(PinnedSliceMut<'_, u8>) -> crate::Result<R>,
+    ) -> Outcome<R> {
+        let range = offset..size("offset", offset)? + size("bytes", bytes)?;
+        let (mut object, _) = objects::write(Kind::Pinned, self.id)?;
+        let Object::Pinned(pinned) = &mut *object else { unreachable!() };
+        Ok(work(pinned.slice_mut(range)?)?)
+    }
+}
+
+/// Like `cudaMallocHost`. The contents are unspecified.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_pinned_alloc(
+    stream: ds_stream,
+    bytes: usize,
+    out: *mut ds_pinned,
+) -> ds_status {
+    boundary(|| {
+        // SAFETY: the header's rule for pointers.
+        let (out, pinned) = (unsafe { output(out) }?, stream.get()?.pinned(size("bytes", bytes)?)?);
+        out.write(ds_pinned { id: objects::insert(Kind::Pinned, 0, Object::Pinned(pinned))? });
+        Ok(())
+    })
+}
+
+/// Blocks until the copies that use the range are done, and gives its address. The caller may read
+/// and write the range until its next copy; after that, call this again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_pinned_data(
+    pinned: ds_pinned,
+    offset: usize,
+    bytes: usize,
+    out: *mut *mut c_void,
+) -> ds_status {
+    boundary(|| {
+        // SAFETY: the header's rule for pointers.
+        unsafe { output(out) }?.write(
+            pinned
+                .with(offset, bytes, |mut range| Ok(range.as_mut_slice()?.as_mut_ptr().cast()))?,
+        );
+        Ok(())
+    })
+}
+
+/// Blocks until its copies are done, and releases it.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_pinned_free(pinned: ds_pinned) -> ds_status {
+    boundary(|| objects::remove(Kind::Pinned, pinned.id).map(drop))
+}
+
+/// Fills all of `to` from pinned memory, starting at `offset` there. Does not block.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_write_pinned(
+    stream: ds_stream,
+    to: ds_buffer,
+    from: ds_pinned,
+    offset: usize,
+) -> ds_status {
+    boundary(|| {
+        let (stream, to) = (stream.get()?, to.get()?);
+        from.with(offset, to.len(), |range| stream.write(to, range))
+    })
+}
+
+/// Copies all of `from` into pinned memory, starting at `offset` there. Does not block.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_download_pinned(
+    stream: ds_stream,
+    from: ds_buffer,
+    to: ds_pinned,
+    offset: usize,
+) -> ds_status {
+    boundary(|| {
+        let (stream, from) = (stream.get()?, from.get()?);
+        to.with(offset, from.len(), |range| stream.download_into(from, range))
+    })
+}

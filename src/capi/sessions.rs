@@ -1,0 +1,322 @@
+//! Sessions and streams.
+
+use super::arguments::{Growing, bad_enum, output, size};
+use super::objects::{self, Kind, Object};
+use super::status::{Failure, Outcome, boundary, ds_status};
+use crate::{Check, Session, Stream};
+use parking_lot::MappedRwLockReadGuard;
+use std::ffi::c_int;
+
+/// A queue of work. Results are those of running the calls in the order in which they were made,
+/// whatever their streams.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct ds_stream {
+    /// Private.
+    pub id: u64,
+}
+
+/// Owns buffers on one device. Threads can share it.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct ds_session {
+    /// Its default stream, which is in order with plain `<<<>>>` launches.
+    pub stream: ds_stream,
+}
+
+/// What a `cudaStream_t` and a `CUstream` point to.
+pub struct CUstream_st;
+
+/// `DEVSESSION_BACKEND`, or else a GPU if the library was built for one, and the CPU if not.
+pub const DS_BACKEND_DEFAULT: u32 = 0;
+/// The CPU, running the same kernel source.
+pub const DS_BACKEND_CPU: u32 = 1;
+/// The GPU that `device` names.
+pub const DS_BACKEND_CUDA: u32 = 2;
+
+/// What `DEVSESSION_CHECK` says.
+pub const DS_CHECK_DEFAULT: u32 = 0;
+/// No checks.
+pub const DS_CHECK_OFF: u32 = 1;
+/// Guard zones around buffers, poisoned memory, and a wait after each launch.
+pub const DS_CHECK_GUARDS: u32 = 2;
+/// A driver allocation for each buffer, for compute-sanitizer.
+pub const DS_CHECK_SEPARATE: u32 = 3;
+
+/// A session's settings. Zero is each field's default.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct ds_options {
+    /// `sizeof(ds_options)`.
+    pub struct_size: usize,
+    /// A `DS_BACKEND_` constant.
+    pub backend: u32,
+    /// A `DS_CHECK_` constant.
+    pub check: u32,
+    /// The GPU's number. Any other than 0 needs `DS_BACKEND_CUDA`.
+    pub device: usize,
+    /// The most device memory to reserve.
+    pub budget: usize,
+    /// The least size of the heap behind kernels' `malloc`. It is fixed once a kernel has used it.
+    pub heap_size: usize,
+    /// The most threads on one large pageable copy.
+    pub staging_threads: usize,
+    /// The most that such a copy sends at a time: a power of two from 4 KiB to 32 MiB.
+    pub staging_chunk: usize,
+}
+
+// SAFETY: it holds only integers.
+unsafe impl Growing for ds_options {
+    const FIRST_SIZE: usize = 56;
+}
+
+/// A session's use of memory.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct ds_stats {
+    /// `sizeof(ds_stats)`, set by the caller.
+    pub struct_size: usize,
+    /// The allocations that have not been freed.
+    pub live_buffers: usize,
+    /// Their size.
+    pub live_bytes: usize,
+    /// The most that `live_bytes` has been.
+    pub peak_bytes: usize,
+    /// The device memory taken from the driver.
+    pub reserved_bytes: usize,
+    /// The host memory pinned for `ds_pinned`.
+    pub pinned_bytes: usize,
+    /// The host memory pinned for pageable copies.
+    pub staging_bytes: usize,
+}
+
+// SAFETY: it holds only integers.
+unsafe impl Growing for ds_stats {
+    const FIRST_SIZE: usize = 56;
+}
+
+impl ds_session {
+    pub(super) fn get(self) -> Outcome<MappedRwLockReadGuard<'static, Session>> {
+        Ok(objects::read(Kind::Session, self.stream.id, |object| {
+            if let Object::Session(session) = object { Some(session) } else { None }
+        })?
+        .0)
+    }
+
+    fn add(self, stream: Stream) -> Outcome<ds_stream> {
+        Ok(ds_stream { id: objects::insert(Kind::Stream, self.stream.id, Object::Stream(stream))? })
+    }
+}
+
+impl ds_stream {
+    #[inline(always)]
+    pub(super) fn get(self) -> Outcome<MappedRwLockReadGuard<'static, Stream>> {
+        Ok(self.with_session()?.0)
+    }
+
+    /// The stream, and its session's id.
+    #[inline(always)]
+    pub(super) fn with_session(self) -> Outcome<(MappedRwLockReadGuard<'static, Stream>, u64)> {
+        let kind = if Kind::Session.is_of(self.id) { Kind::Session } else { Kind::Stream };
+        let (stream, owner) = objects::read(kind, self.id, |object| match object {
+            Object::Session(session) => Some(&**session),
+            Object::Stream(stream) => Some(stream),
+            _ => None,
+        })?;
+        Ok((stream, if kind == Kind::Session { self.id } else { owner }))
+    }
+}
+
+/// The number of GPUs.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_device_count(out: *mut usize) -> ds_status {
+    boundary(|| {
+        // SAFETY: the header's rule for pointers.
+        unsafe { output(out) }?.write(crate::devices()?.len());
+        Ok(())
+    })
+}
+
+/// Opens a session. `options` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_session_open(
+    options: *const ds_options,
+    out: *mut ds_session,
+) -> ds_status {
+    boundary(|| {
+        // SAFETY: the header's rule for pointers.
+        let (options, out) = unsafe {
+            (
+                (!options.is_null()).then(|| ds_options::read("options", options)).transpose()?,
+                output(out)?,
+            )
+        };
+        let session = options.map_or(Ok(Session::builder()), builder)?.open()?;
+        out.write(ds_session {
+            stream: ds_stream { id: objects::insert(Kind::Session, 0, Object::Session(session))? },
+        });
+        Ok(())
+    })
+}
+
+fn builder(options: ds_options) -> Outcome<crate::Builder> {
+    let builder = match (options.backend, size("device", options.device)?) {
+        (DS_BACKEND_CUDA, device) => Session::builder().cuda(device),
+        (DS_BACKEND_DEFAULT, 0) => Session::builder(),
+        (DS_BACKEND_CPU, 0) => Session::builder().cpu(),
+        (DS_BACKEND_DEFAULT | DS_BACKEND_CPU, device) => {
+            return Err(Failure::new(
+                ds_status::DS_ERROR_INVALID,
+                format!("`device` is {device}, so `backend` must be DS_BACKEND_CUDA"),
+            ));
+        }
+        (other, _) => return Err(bad_enum("backend", other)),
+    };
+    let builder = match options.check {
+        DS_CHECK_DEFAULT => builder,
+        DS_CHECK_OFF => builder.check(Check::Off),
+        DS_CHECK_GUARDS => builder.check(Check::Guards),
+        DS_CHECK_SEPARATE => builder.check(Check::Separate),
+        other => return Err(bad_enum("check", other)),
+    };
+    let set = |builder,
+               name,
+               value,
+               setting: fn(crate::Builder, usize) -> crate::Builder|
+     -> Outcome<_> {
+        Ok(if size(name, value)? == 0 { builder } else { setting(builder, value) })
+    };
+    let builder = set(builder, "budget", options.budget, crate::Builder::budget)?;
+    let builder = set(builder, "heap_size", options.heap_size, crate::Builder::heap_size)?;
+    let builder =
+        set(builder, "staging_threads", options.staging_threads, crate::Builder::staging_threads)?;
+    set(builder, "staging_chunk", options.staging_chunk, crate::Builder::staging_chunk)
+}
+
+/// Waits for the session's work, and releases everything of its own but pinned memory and host
+/// rows. The session is closed even if this reports an earlier failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_session_close(session: ds_session) -> ds_status {
+    boundary(|| {
+        let Object::Session(open) = objects::remove(Kind::Session, session.stream.id)? else {
+            unreachable!()
+        };
+        let closed = open.close();
+        objects::remove_owned(session.stream.id);
+        Ok(closed?)
+    })
+}
+
+/// The session's GPU, as `cudaSetDevice` takes it, or -1 on the CPU backend.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_session_device(session: ds_session, out: *mut c_int) -> ds_status {
+    boundary(|| {
+        // SAFETY: the header's rule for pointers.
+        unsafe { output(out) }?
+            .write(session.get()?.device().ordinal().map_or(-1, |ordinal| ordinal as c_int));
+        Ok(())
+    })
+}
+
+/// Blocks until the work on all of the session's streams has run.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_session_synchronize(session: ds_session) -> ds_status {
+    boundary(|| Ok(session.get()?.synchronize()?))
+}
+
+/// Returns to the system the memory that nothing uses.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_session_trim(session: ds_session) -> ds_status {
+    boundary(|| Ok(session.get()?.trim()?))
+}
+
+/// Fills in the fields that both `out->struct_size` and this version of the library have.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_session_stats(session: ds_session, out: *mut ds_stats) -> ds_status {
+    boundary(|| {
+        // SAFETY: the header's rule for pointers.
+        let struct_size = unsafe { ds_stats::stated_size("out", out) }?;
+        let crate::Stats {
+            live_buffers,
+            live_bytes,
+            peak_bytes,
+            reserved_bytes,
+            pinned_bytes,
+            staging_bytes,
+            ..
+        } = session.get()?.stats()?;
+        let stats = ds_stats {
+            struct_size,
+            live_buffers,
+            live_bytes,
+            peak_bytes,
+            reserved_bytes,
+            pinned_bytes,
+            staging_bytes,
+        };
+        // SAFETY: both structs have that many bytes.
+        unsafe {
+            out.cast::<u8>()
+                .copy_from((&raw const stats).cast(), struct_size.min(size_of::<ds_stats>()))
+        };
+        Ok(())
+    })
+}
+
+/// Makes another stream, whose work can overlap with that of the others.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_stream_create(session: ds_session, out: *mut ds_stream) -> ds_status {
+    boundary(|| {
+        // SAFETY: the header's rule for pointers.
+        let (out, open) = (unsafe { output(out) }?, session.get()?);
+        out.write(session.add(open.stream()?)?);
+        Ok(())
+    })
+}
+
+/// Works on a stream of the caller's, which must live until `ds_stream_destroy` or the session's
+/// close. Null is CUDA's legacy stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_stream_adopt(
+    session: ds_session,
+    raw: *mut CUstream_st,
+    out: *mut ds_stream,
+) -> ds_status {
+    boundary(|| {
+        let open = session.get()?;
+        // SAFETY: the header's rule for pointers, and the caller's promise.
+        unsafe { output(out)?.write(session.add(open.adopt_stream(raw.cast())?)?) };
+        Ok(())
+    })
+}
+
+/// The stream as a `cudaStream_t`, for launches of the caller's own. Null on the CPU backend.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_stream_raw(stream: ds_stream, out: *mut *mut CUstream_st) -> ds_status {
+    boundary(|| {
+        // SAFETY: the header's rule for pointers.
+        unsafe { output(out) }?.write(stream.get()?.raw()?.cast());
+        Ok(())
+    })
+}
+
+/// Blocks until the work on this stream has run.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_stream_synchronize(stream: ds_stream) -> ds_status {
+    boundary(|| Ok(stream.get()?.synchronize()?))
+}
+
+/// Blocks until the stream's work has run, and releases it. A default stream goes with its session.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_stream_destroy(stream: ds_stream) -> ds_status {
+    boundary(|| {
+        if Kind::Session.is_of(stream.id) {
+            drop(stream.get()?);
+            return Err(Failure::new(
+                ds_status::DS_ERROR_NOT_OWNER,
+                "a default stream is released by `ds_session_close`",
+            ));
+        }
+        objects::remove(Kind::Stream, stream.id).map(drop)
+    })
+}

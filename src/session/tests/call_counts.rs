@@ -1,0 +1,85 @@
+//! What reaches the backend and the allocator, counted rather than timed.
+
+use super::probe::{Log, Probe};
+use super::{MAKERS, WRAPPERS};
+use crate::backend::cpu::Cpu;
+use crate::*;
+use parking_lot::Mutex;
+use std::sync::Arc;
+
+/// The calls that `work` makes once the pool has grown to suit it.
+fn warm_calls(work: impl Fn(&Session) -> Result<()>) -> Vec<&'static str> {
+    let log = Arc::new(Mutex::new(Log::default()));
+    let builder = Session::builder().check(Check::Off).staging_threads(1).staging_chunk(32 << 20);
+    let session = Probe::open(builder, Cpu::new(), &log).unwrap();
+    (0..2).for_each(|_| session.scope(&work).unwrap());
+    log.lock().calls.clear();
+    session.scope(&work).unwrap();
+    std::mem::take(&mut log.lock().calls)
+}
+
+#[test]
+fn warm_allocation_never_reaches_the_backend() {
+    assert_eq!(
+        warm_calls(|session| (1..100)
+            .try_for_each(|size| session.alloc::<u8>(size * size * 999).map(drop))),
+        [""; 0]
+    );
+}
+
+#[test]
+fn work_on_one_stream_needs_no_event() {
+    let calls = warm_calls(|session| {
+        let (add5, data) = (session.compile(WRAPPERS)?.kernel("add5")?, session.zeros::<i32>(9)?);
+        (0..9).try_for_each(|start| unsafe {
+            session.launch(&add5, Grid::new(1, 1), (data.slice(start..)?, 9 - start))
+        })?;
+        session.free(data).and_then(|()| session.download(session.zeros::<i32>(9)?)).map(drop)
+    });
+    assert_eq!(
+        (calls.iter().filter(|&&call| call == "launch").count(), calls.contains(&"event")),
+        (9, false)
+    );
+}
+
+#[test]
+fn rows_that_kernels_make_take_as_many_calls_for_ten_as_for_a_million() {
+    let calls = |rows: usize| {
+        warm_calls(|session| {
+            let (module, grid) = (session.compile(MAKERS)?, Grid::covering(rows));
+            let make = |arena: Arena<i32>| unsafe {
+                session.launch(&module.kernel("in_arena")?, grid, (arena, rows))
+            };
+            session.with_arena(rows, 2 * rows, make)?;
+            session.size_query(rows, make)?;
+            // The default heap holds a tenth of the rows; the others stay null and empty.
+            let (table, lengths) =
+                (session.zeros::<HeapPtr<i32>>(rows)?, session.zeros::<u8>(rows)?);
+            session.fill(lengths.slice(..rows / 10)?, 1)?;
+            unsafe { session.launch(&module.kernel("on_heap")?, grid, (table, rows / 10)) }?;
+            unsafe {
+                session.collect_rows(table, RowLayout::new(|pointer| pointer).lengths(lengths))
+            }
+            .map(drop)
+        })
+    };
+    assert_eq!(calls(10), calls(1_000_000));
+}
+
+#[test]
+fn uploaded_rows_take_calls_for_their_bytes_only() {
+    let calls = |rows: usize, len: usize| {
+        warm_calls(|session| {
+            let values = vec![vec![1u8; len]; rows];
+            session.download_rows(session.upload_rows(&values)?)?;
+            session
+                .download_deep(session.upload_deep(|packer| {
+                    values.iter().map(|row| packer.add(row)).collect::<Vec<_>>()
+                })?)
+                .map(drop)
+        })
+        .len()
+    };
+    assert_eq!(calls(10, 100), calls(1000, 1));
+    assert!(calls(1_000_000, 1) < 100);
+}

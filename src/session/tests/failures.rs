@@ -1,0 +1,172 @@
+//! Fails each backend call in turn, in a run that uses every feature.
+
+use super::probe::{INJECTED, Log, Probe};
+use super::{MAKERS, WRAPPERS};
+use crate::backend::cpu::Cpu;
+use crate::*;
+use parking_lot::Mutex;
+use std::sync::Arc;
+
+const LARGE: usize = 3000;
+
+type Step<'a> = &'a dyn Fn(&Session, Buffer<i32>) -> Result<()>;
+
+fn launch(
+    session: &Session,
+    stream: &Stream,
+    source: &str,
+    name: &str,
+    args: impl Args,
+) -> Result<()> {
+    unsafe { stream.launch(&session.compile(source)?.kernel(name)?, Grid::new(1, 4), args) }
+}
+
+/// Each step only reads the buffer that it is given, and leaves its temporaries to a scope.
+const STEPS: &[Step<'static>] = &[
+    &|session, kept| session.copy(session.zeros(LARGE)?, kept),
+    &|session, kept| session.write(session.alloc(LARGE)?, &session.download(kept)?),
+    &|session, kept| {
+        session.set(session.resize(session.upload(&[1, 2])?, 9)?, 0, session.get(kept, 1)?)
+    },
+    &|session, _| session.fill(session.alloc(LARGE)?, [1u16, 2, 3]),
+    &|session, _| {
+        session.zeros::<u8>(9).and_then(|bytes| session.copy(bytes.slice(1..)?, bytes.slice(..8)?))
+    },
+    &|session, _| {
+        session
+            .free(session.alloc::<u8>(5 << 20)?)
+            .and_then(|()| session.free(session.alloc::<u8>(7 << 20)?))
+    },
+    &|session, kept| {
+        let (stream, mut pinned) = (session.stream()?, session.pinned(LARGE)?);
+        let start = stream.record()?;
+        stream.download_into(kept, &mut pinned)?;
+        let copy = session.upload(&pinned)?;
+        launch(session, &stream, WRAPPERS, "add5", (copy, 4usize))?;
+        assert_eq!((pinned.as_mut_slice()?[1], session.get(copy, 1)?), (1, 6));
+        stream.record()?.since(&start).map(drop)
+    },
+    &|session, kept| {
+        let mut host = [0; 2];
+        session.pin(&mut host, |pinned| session.download_into(kept.slice(..2)?, pinned))??;
+        let adopted =
+            unsafe { session.adopt(DevicePtr::<i32>::from_address(host.as_mut_ptr() as u64), 2) }?;
+        let read = session.stream().and_then(|stream| stream.get(adopted, 1));
+        session.free(adopted).and(read).map(|value| assert_eq!(value, 1))
+    },
+    &|session, kept| {
+        let (stream, copy) = (session.stream()?, session.alloc(2)?);
+        stream
+            .lend(kept, |from, _| unsafe { stream.copy_raw(session.expose(copy)?, from, 2) })??;
+        let other = Session::cpu()?;
+        session.copy_from_session(copy, &other, other.upload(&[1, 2])?)
+    },
+    &|session, kept| {
+        let module = session.compile(MAKERS)?;
+        session.copy(module.symbol("variable")?, kept.slice(..2)?)?;
+        session.store_address(session.alloc(1)?, kept)
+    },
+    &|session, _| {
+        let rows = session.upload_rows(&[vec![1; LARGE], vec![]])?;
+        session.row(
+            session.rows_as(rows, RowLayout::<_, [DevicePtr<i32>; 2]>::new(|pair| &pair[1]))?,
+            1,
+        )?;
+        session.download_rows(rows)?;
+        session.download_deep(session.upload_deep(|packer| [packer.add(&[1])])?).map(drop)
+    },
+    &|session, _| {
+        let table = session.zeros::<HeapPtr<i32>>(4)?;
+        launch(session, session, MAKERS, "on_heap", (table, 4usize))?;
+        unsafe { session.collect(table, RowLayout::new(|pointer| pointer).constant_length(1)) }
+            .map(|rows| assert_eq!(rows[3], [3]))
+    },
+    &|session, _| {
+        let make =
+            |arena: Arena<i32>| launch(session, session, MAKERS, "in_arena", (arena, 4usize));
+        for rows in [session.with_arena(4, 1, make)?, session.size_query(4, make)?] {
+            assert_eq!(session.download(rows.values())?, [1, 2, 2, 3, 3, 3]);
+        }
+        Ok(())
+    },
+    &|session, _| session.trim(),
+];
+
+/// Runs one step in a new session, and returns every error that it gave.
+fn run(step: Step<'_>, check: Check, log: &Arc<Mutex<Log>>) -> Vec<Error> {
+    let builder = Session::builder()
+        .budget(10 << 20)
+        .heap_size(1)
+        .staging_threads(1)
+        .staging_chunk(4096)
+        .check(check);
+    let session = match Probe::open(builder, Cpu::lazy(), log) {
+        Ok(session) => session,
+        Err(error) => return vec![error],
+    };
+    let (values, mut errors) = ((0..LARGE as i32).collect::<Vec<_>>(), vec![]);
+    match session.upload(&values) {
+        Ok(kept) => {
+            errors.extend(session.scope(|session| step(session, kept)).err());
+            let read = session
+                .download(kept)
+                .or_else(|error| (errors.push(error), session.download(kept)).1);
+            assert!(read == Ok(values), "an earlier buffer changed");
+            errors.extend(session.free(kept).err());
+        }
+        Err(error) => errors.push(error),
+    }
+    assert_eq!(session.live_buffers(), Ok(vec![]), "after {errors:?}");
+    errors.extend(session.close().err());
+    errors
+}
+
+#[test]
+fn each_failure_is_an_error_that_leaks_nothing_and_spares_earlier_buffers() {
+    let mut failed = std::collections::BTreeSet::new();
+    for check in [Check::Off, Check::Guards, Check::Separate] {
+        for (index, &step) in STEPS.iter().enumerate() {
+            for failing in 0.. {
+                let log = Arc::new(Mutex::new(Log { failing: Some(failing), ..Log::default() }));
+                let (errors, log) = (run(step, check, &log), log.lock());
+                let place = format!(
+                    "step {index} with {check:?}, failing call {failing} of {:?}",
+                    log.calls
+                );
+                assert!(log.live.is_empty(), "{:?} leaked in {place}", log.live);
+                let Some(&call) = log.calls.get(failing) else {
+                    assert_eq!(errors, [], "in {place}");
+                    break;
+                };
+                failed.insert(call);
+                assert!(
+                    matches!(&errors[..], [Error::Driver { reason, .. }] if reason == INJECTED),
+                    "{errors:?} in {place}"
+                );
+            }
+        }
+    }
+    // Compiles are cached, so the next test fails that call.
+    assert!(failed.len() >= 15, "only {failed:?} failed");
+}
+
+#[test]
+fn a_failed_compile_is_not_remembered() {
+    let log = Arc::new(Mutex::new(Log { failing: Some(1), ..Log::default() }));
+    let session = Probe::open(Session::builder(), Cpu::lazy(), &log).unwrap();
+    let source = "__global__ void only_here() {}";
+    assert!(matches!(session.compile(source), Err(Error::Driver { call: "compile", .. })));
+    assert!(session.compile(source).is_ok());
+}
+
+#[test]
+fn an_address_is_refused_to_a_thread_on_another_gpu() {
+    let session = Session::builder().open_on(Box::new(Cpu::posing_as_gpu(1))).unwrap();
+    let data = session.zeros::<u8>(1).unwrap();
+    for error in [session.expose(data).unwrap_err(), session.lend(data, |_, _| ()).unwrap_err()] {
+        assert_eq!(error, Error::WrongDevice { current: 0, session: 1 });
+        assert!(error.to_string().contains("cudaSetDevice(1)"));
+    }
+    let session = Session::builder().open_on(Box::new(Cpu::posing_as_gpu(0))).unwrap();
+    assert!(session.expose(session.zeros::<u8>(1).unwrap()).is_ok());
+}

@@ -1,0 +1,23 @@
+//! Tests that need to get between the session and its backend.
+
+#![allow(clippy::undocumented_unsafe_blocks, reason = "each kernel stands beside its launch")]
+
+mod call_counts;
+mod failures;
+mod ordering;
+mod probe;
+
+const WRAPPERS: &str = include_str!("../../../kernels/wrappers.cu");
+
+/// Kernels that make row `i` of `i % 4` values `i`.
+const MAKERS: &str = "
+    #include <devsession.cuh>
+    __device__ int variable[2];
+    __device__ size_t row() { return blockIdx.x * (size_t)blockDim.x + threadIdx.x; }
+    __global__ void in_arena(devsession::Arena<int> out, size_t rows) {
+        if (row() >= rows) return;
+        if (int* values = out.take(row(), row() % 4)) for (size_t i = 0; i < row() % 4; ++i) values[i] = row();
+    }
+    __global__ void on_heap(int** table, size_t rows) {
+        if (row() < rows) *(table[row()] = (int*)malloc(sizeof(int))) = row();
+    }";

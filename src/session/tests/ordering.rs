@@ -1,0 +1,165 @@
+//! Random programs over several streams and threads equal running their calls one by one.
+
+use super::WRAPPERS;
+use super::probe::{Log, Probe};
+use crate::backend::cpu::Cpu;
+use crate::*;
+use parking_lot::Mutex;
+use proptest::prelude::*;
+use proptest::strategy::ValueTree;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+use std::sync::Arc;
+
+const STREAMS: usize = 4;
+const BUFFERS: usize = 3;
+const LEN: usize = 2048;
+const SOURCE: &str = "
+    __global__ void mix(int* to, const int* from, size_t len) { for (size_t i = 0; i < len; ++i) to[i] ^= from[i] >> 1; }
+    __global__ void through(int* const* table, size_t len) { for (size_t i = 0; i < len; ++i) table[0][i] ^= 9; }";
+
+#[derive(Debug, Clone)]
+struct Call {
+    action: u8,
+    stream: usize,
+    buffer: usize,
+    starts: [usize; 2],
+    len: usize,
+    value: i32,
+}
+
+fn programs() -> impl Strategy<Value = Vec<Call>> {
+    let len = prop_oneof![1..40usize, 1..LEN];
+    let call = (0..12u8, 0..STREAMS, 0..BUFFERS, [0..LEN, 0..LEN], len, any::<i32>());
+    let call = call.prop_map(|(action, stream, buffer, starts, len, value)| Call {
+        action,
+        stream,
+        buffer,
+        starts: starts.map(|start| start % (LEN - len + 1)),
+        len,
+        value,
+    });
+    prop::collection::vec(call, 0..150)
+}
+
+fn runner(cases: u32) -> TestRunner {
+    TestRunner::new(Config {
+        cases,
+        rng_seed: RngSeed::Fixed(4),
+        failure_persistence: None,
+        ..Config::default()
+    })
+}
+
+fn builder() -> Builder {
+    Session::builder().check(Check::Off).staging_chunk(4096).staging_threads(2)
+}
+
+/// Whether every read gave what the model has.
+fn agrees(session: &Session, streams: &[Stream], program: &[Call]) -> Result<bool> {
+    let (module, one) = (session.compile(&format!("{WRAPPERS}{SOURCE}"))?, Grid::new(1, 1));
+    let (mut model, mut host_model, mut agreed) = (vec![vec![0; LEN]; BUFFERS], vec![0; LEN], true);
+    let (mut buffers, mut host) = (
+        (0..BUFFERS).map(|_| session.zeros::<i32>(LEN)).collect::<Result<Vec<_>>>()?,
+        session.pinned::<i32>(LEN)?,
+    );
+    host.as_mut_slice()?.fill(0);
+    for &Call { action, stream, buffer, starts, len, value } in program {
+        let (stream, other) = (streams.get(stream).unwrap_or(session), (buffer + 1) % BUFFERS);
+        let [here, there] = starts.map(|start| start..start + len);
+        let (part, source) =
+            (buffers[buffer].slice(here.clone())?, buffers[other].slice(there.clone())?);
+        let (read, expected) = (model[other][there.clone()].to_vec(), &mut model[buffer][here]);
+        match action {
+            0 => stream.fill(part, value).map(|()| expected.fill(value))?,
+            1 => stream.write(part, &vec![value; len]).map(|()| expected.fill(value))?,
+            2 => stream.copy(part, source).map(|()| expected.copy_from_slice(&read))?,
+            3 => stream
+                .write(part, host.slice(there.clone())?)
+                .map(|()| expected.copy_from_slice(&host_model[there]))?,
+            4 => stream
+                .download_into(part, host.slice_mut(there.clone())?)
+                .map(|()| host_model[there].copy_from_slice(expected))?,
+            5 => agreed &= stream.download(part)? == expected,
+            6 => {
+                let mut range = host.slice_mut(there.clone())?;
+                agreed &= range.as_slice()? == &host_model[there.clone()];
+                range.as_mut_slice()?.fill(value);
+                host_model[there].fill(value);
+            }
+            7 => {
+                unsafe { stream.launch(&module.kernel("add5")?, one, (part, len)) }?;
+                expected.iter_mut().for_each(|value| *value = value.wrapping_add(5));
+            }
+            8 | 9 => {
+                unsafe { stream.launch(&module.kernel("mix")?, one, (part, source, len)) }?;
+                expected.iter_mut().zip(read).for_each(|(value, read)| *value ^= read >> 1);
+            }
+            10 => {
+                let table = stream.alloc(1)?;
+                stream.store_address(table, part)?;
+                unsafe { stream.launch(&module.kernel("through")?, one, (table, len)) }?;
+                stream.free(table).map(|()| expected.iter_mut().for_each(|value| *value ^= 9))?;
+            }
+            _ => buffers[buffer] = stream.resize(buffers[buffer], LEN)?,
+        }
+    }
+    // Late streams first, so that whatever is not ordered runs against the order of the calls.
+    streams.iter().rev().try_for_each(Stream::synchronize)?;
+    for (buffer, expected) in buffers.into_iter().zip(model) {
+        agreed &= session.download(buffer)? == expected;
+        session.free(buffer)?;
+    }
+    Ok(agreed && host.as_slice()? == host_model)
+}
+
+/// Runs each program on a thread of its own, all on the same streams and pool.
+fn all_agree(session: Session, programs: &[Vec<Call>]) -> bool {
+    let streams: Vec<_> = (1..STREAMS).map(|_| session.stream().unwrap()).collect();
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = programs
+            .iter()
+            .map(|program| scope.spawn(|| agrees(&session, &streams, program).unwrap()))
+            .collect();
+        threads.into_iter().all(|thread| thread.join().unwrap())
+    })
+}
+
+fn always_agree(cases: u32, open: impl Fn() -> Result<Session>) {
+    let check = |programs: Vec<_>| {
+        if all_agree(open()?, &programs) {
+            Ok(())
+        } else {
+            Err(TestCaseError::fail("a read differs"))
+        }
+    };
+    runner(cases).run(&prop::collection::vec(programs(), 1..4), check).unwrap();
+}
+
+#[test]
+fn on_a_backend_that_runs_everything_as_late_as_it_may() {
+    always_agree(150, || builder().open_on(Box::new(Cpu::lazy())));
+}
+
+#[test]
+fn on_the_real_backend() {
+    always_agree(40, || builder().open());
+}
+
+#[test]
+fn but_not_once_a_single_wait_is_taken_out() {
+    let mut runner = runner(1);
+    let program = std::iter::repeat_with(|| programs().new_tree(&mut runner).unwrap().current())
+        .find(|program| program.len() > 120);
+    let programs = [program.unwrap()];
+    let run = |skipped_wait| {
+        let log = Arc::new(Mutex::new(Log { skipped_wait, ..Log::default() }));
+        let agreed = all_agree(
+            Probe::open(builder().staging_threads(1), Cpu::lazy(), &log).unwrap(),
+            &programs,
+        );
+        (agreed, log.lock().waits)
+    };
+    let (agreed, waits) = run(None);
+    let caught = (0..waits).filter(|&wait| !run(Some(wait)).0).count();
+    assert!(agreed && caught > 0, "{caught} of {waits} missing waits were caught");
+}

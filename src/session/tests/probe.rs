@@ -1,0 +1,133 @@
+//! A backend that watches another: it counts calls and resources, and can make one call fail or
+//! leave out one wait.
+
+use crate::backend::{Backend, Foreign, Goal, Loaded, Op, Raw, Resource};
+use crate::source::Source;
+use crate::source::image::Image;
+use crate::{Builder, Device, Error, Result, Session};
+use parking_lot::Mutex;
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+#[derive(Default)]
+pub struct Log {
+    pub calls: Vec<&'static str>,
+    pub live: HashSet<Resource>,
+    /// The index in `calls` of the one that fails.
+    pub failing: Option<usize>,
+    /// Which of the waits between streams is left out, counting from 0.
+    pub skipped_wait: Option<usize>,
+    pub waits: usize,
+}
+
+pub struct Probe {
+    inner: Box<dyn Backend>,
+    log: Arc<Mutex<Log>>,
+}
+
+pub const INJECTED: &str = "injected";
+
+impl Probe {
+    pub fn open(
+        builder: Builder,
+        inner: impl Backend + 'static,
+        log: &Arc<Mutex<Log>>,
+    ) -> Result<Session> {
+        builder.open_on(Box::new(Self { inner: Box::new(inner), log: log.clone() }))
+    }
+
+    fn note(&self, call: &'static str) -> Result<()> {
+        let mut log = self.log.lock();
+        log.calls.push(call);
+        match log.failing == Some(log.calls.len() - 1) {
+            true => Err(Error::Driver { call, code: -1, reason: INJECTED.into() }),
+            false => Ok(()),
+        }
+    }
+
+    fn made(&self, resource: Resource) {
+        assert!(self.log.lock().live.insert(resource));
+    }
+}
+
+impl Backend for Probe {
+    fn device(&self) -> &Device {
+        self.inner.device()
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<Option<u64>> {
+        self.note("alloc")?;
+        Ok(self.inner.alloc(bytes)?.inspect(|&address| self.made(Resource::Memory(address))))
+    }
+
+    unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Result<()> {
+        self.note("pin")?;
+        unsafe { self.inner.pin(start, bytes) }.map(|()| self.made(Resource::Pin(start as usize)))
+    }
+
+    fn is_pinned(&self, start: *const u8, bytes: usize) -> Result<bool> {
+        self.note("is_pinned").and_then(|()| self.inner.is_pinned(start, bytes))
+    }
+
+    fn create_stream(&self, default: bool) -> Result<Raw> {
+        self.note("create_stream")?;
+        self.inner.create_stream(default).inspect(|&raw| self.made(Resource::Stream(raw)))
+    }
+
+    fn create_event(&self, timed: bool) -> Result<Raw> {
+        self.note("create_event")?;
+        self.inner.create_event(timed).inspect(|&raw| self.made(Resource::Event(raw)))
+    }
+
+    /// A release and a wait take effect even if they report a failure.
+    unsafe fn release(&self, resource: Resource) -> Result<()> {
+        assert!(self.log.lock().live.remove(&resource), "{resource:?} was released twice");
+        self.note("release").and(unsafe { self.inner.release(resource) })
+    }
+
+    unsafe fn wait(&self, goal: Goal) -> Result<()> {
+        self.note("wait").and(unsafe { self.inner.wait(goal) })
+    }
+
+    unsafe fn enqueue(&self, stream: Raw, op: Op<'_>) -> Result<()> {
+        self.note(match op {
+            Op::Launch { .. } => "launch",
+            Op::Record(_) | Op::Wait(_) => "event",
+            _ => "copy",
+        })?;
+        if let Op::Wait(_) = op {
+            let mut log = self.log.lock();
+            log.waits += 1;
+            if log.skipped_wait == Some(log.waits - 1) {
+                return Ok(());
+            }
+        }
+        unsafe { self.inner.enqueue(stream, op) }
+    }
+
+    unsafe fn elapsed(&self, start: Raw, end: Raw) -> Result<Duration> {
+        self.note("elapsed").and_then(|()| unsafe { self.inner.elapsed(start, end) })
+    }
+
+    fn compile(&self, source: &Source) -> Result<Image> {
+        self.note("compile").and_then(|()| self.inner.compile(source))
+    }
+
+    fn load(&self, image: &Image) -> Result<Loaded> {
+        self.note("load")?;
+        self.inner.load(image).inspect(|loaded| self.made(Resource::Module(loaded.raw)))
+    }
+
+    fn heap_size(&self, at_least: usize) -> Result<usize> {
+        self.note("heap_size").and_then(|()| self.inner.heap_size(at_least))
+    }
+
+    fn caller_device(&self) -> Result<Option<usize>> {
+        self.note("caller_device").and_then(|()| self.inner.caller_device())
+    }
+
+    unsafe fn check_foreign(&self, foreign: Foreign) -> Result<()> {
+        self.note("check_foreign").and_then(|()| unsafe { self.inner.check_foreign(foreign) })
+    }
+}

@@ -1,0 +1,148 @@
+//! Builds and runs C programs against the shared library, from the crate's root. `CFLAGS` is
+//! passed to the C compiler, for sanitizers.
+
+use crate::support::*;
+use std::process::Command;
+
+const STRICT: [&str; 5] = ["-Wall", "-Wextra", "-Werror", "-pedantic", "-Iinclude"];
+
+/// Compiles, links and runs a program, and returns what it printed.
+fn build_and_run(mut compiler: Command, args: &[&str]) -> String {
+    let (folder, library) = (tempfile::tempdir().unwrap(), built("libdevsession_c.so"));
+    let (program, libraries) = (folder.path().join("program"), library.parent().unwrap());
+    run(compiler.arg("-L").arg(libraries).args(["-ldevsession_c", "-o"]).arg(&program));
+    let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let paths = std::env::join_paths(
+        [libraries.into()].into_iter().chain(std::env::split_paths(&inherited)),
+    )
+    .unwrap();
+    run(Command::new(program).args(args).env("LD_LIBRARY_PATH", paths))
+}
+
+fn cc(source: &str) -> Command {
+    let mut compiler = Command::new("cc");
+    compiler
+        .args(STRICT)
+        .args(["-std=c99", "-g", source])
+        .args(std::env::var("CFLAGS").unwrap_or_default().split_whitespace());
+    compiler
+}
+
+#[test]
+fn the_header_is_what_the_source_generates() -> Outcome {
+    let (config, mut generated) = (cbindgen::Config::from_file("src/capi/cbindgen.toml")?, vec![]);
+    let files = ["status", "sessions", "buffers", "pinned", "kernels", "rows"]
+        .map(|file| format!("src/capi/{file}.rs"));
+    files
+        .iter()
+        .fold(cbindgen::Builder::new(), cbindgen::Builder::with_src)
+        .with_config(config)
+        .generate()?
+        .write(&mut generated);
+    if std::env::var_os("DEVSESSION_WRITE_HEADER").is_some() {
+        std::fs::write("include/devsession.h", &generated)?;
+    }
+    assert!(
+        std::fs::read("include/devsession.h")? == generated,
+        "run this test with DEVSESSION_WRITE_HEADER=1"
+    );
+    Ok(())
+}
+
+#[test]
+fn the_two_wrappers_run_in_plain_c() {
+    assert!(
+        build_and_run(cc("examples/c/two_wrappers.c"), &[])
+            .contains("25 25 25 25 25 25 25 25 25 25")
+    );
+}
+
+#[test]
+fn every_function_works() {
+    assert!(build_and_run(cc("tests/c/features.c"), &[]).contains("all features work"));
+}
+
+#[test]
+fn every_misuse_has_its_own_status() {
+    assert!(build_and_run(cc("tests/c/misuse.c"), &[]).contains("all misuses were refused"));
+}
+
+#[test]
+fn handles_host_pointers_and_device_pointers_cannot_be_mixed_in_c_or_cpp() -> Outcome {
+    for language in [["-xc", "-std=c99"], ["-xc++", "-std=c++11"]] {
+        // No warning counts as an error here, so each refusal is one that every build gets.
+        let compile = |mistake: &str| {
+            let mut compiler = Command::new("cc");
+            compiler
+                .args(language)
+                .args(["-fsyntax-only", "-Iinclude", "tests/c/mistake.c"])
+                .env("LC_ALL", "C");
+            compiler
+                .arg(format!("-DMISTAKE={mistake}"))
+                .args(if mistake == "0" { &STRICT[..] } else { &[] })
+                .output()
+        };
+        assert!(compile("0")?.status.success(), "{}", printed(&compile("0")?));
+        let mistakes = [
+            ("ds_write(stream, host, buffer, 4)", "ds_buffer"),
+            ("ds_write(stream, buffer, device, 4)", "ds_device_ptr"),
+            ("ds_download(stream, device, host, 4)", "ds_device_ptr"),
+            ("ds_free(stream, pinned)", "ds_pinned"),
+            ("ds_adopt(stream, host, 4, &buffer)", "ds_device_ptr"),
+            ("ds_arg_buffer(host).kind", "ds_buffer"),
+            ("*device", "ds_device_ptr"),
+        ];
+        for (mistake, culprit) in mistakes {
+            let output = compile(mistake)?;
+            assert!(
+                !output.status.success() && printed(&output).contains(culprit),
+                "{mistake}:\n{}",
+                printed(&output)
+            );
+        }
+    }
+    Ok(())
+}
+
+#[cfg(feature = "cuda")]
+fn nvcc(args: &str) -> Command {
+    let mut compiler = Command::new("nvcc");
+    compiler.args(["-O2", "-arch=native", "-Iinclude"]).args(args.split(' '));
+    compiler
+}
+
+gpu_tests! {
+    fn a_c_main_and_nvcc_built_wrappers_share_a_session() -> Outcome {
+        let printed = build_and_run(nvcc("examples/c/pipeline.c examples/c/wrappers.cu"), &["1000003", "2"]);
+        assert_eq!(printed.lines().filter(|line| line.ends_with(" ms")).count(), 4, "{printed}");
+        Ok(())
+    }
+
+    fn openmp_threads_have_a_session_each() -> Outcome {
+        let printed = build_and_run(nvcc("-Xcompiler -fopenmp examples/c/openmp.c examples/c/wrappers.cu"), &[]);
+        assert!(printed.contains("all right"), "{printed}");
+        Ok(())
+    }
+
+    fn rows_from_an_nvcc_built_kernels_malloc_and_arena_come_back() -> Outcome {
+        assert_eq!(build_and_run(nvcc("examples/c/collect.cu"), &[]).matches("row 8 has 9 values, the last 16").count(), 2);
+        Ok(())
+    }
+
+    fn thrust_and_cublas_run_between_two_kernels() -> Outcome {
+        assert!(build_and_run(nvcc("examples/c/libraries.cu -lcublas"), &[]).contains("all right"));
+        Ok(())
+    }
+
+    fn a_slow_launch_needs_no_synchronisation_with_either_kind_of_default_stream() -> Outcome {
+        for mode in ["legacy", "per-thread"] {
+            assert!(build_and_run(nvcc(&format!("--default-stream {mode} tests/c/slow_launch.cu")), &[]).contains("in order"));
+        }
+        Ok(())
+    }
+
+    fn pytorch_shares_memory_both_ways() -> Outcome {
+        assert!(run(Command::new("python3").arg("tests/c/pytorch.py").arg(built("libdevsession_c.so"))).contains("shared both ways"));
+        Ok(())
+    }
+}
