@@ -113,12 +113,11 @@ impl Type {
         if want.size != have.size {
             return false;
         }
-        // A buffer of exactly the parameter's numbers, which most arguments are.
+        // Most arguments are buffers of exactly the parameter's numbers, or of no known type.
         let (to, from) = (self.pointee(), given.pointee());
-        if want.kind == have.kind
-            && to.kind == from.kind
-            && to.kind != Kind::Pointer
-            && (to.size, to.lane, want.lane) == (from.size, from.lane, have.lane)
+        let same = (to.kind, to.size, to.lane) == (from.kind, from.size, from.lane)
+            && to.kind != Kind::Pointer;
+        if (want.kind, want.lane) == (have.kind, have.lane) && (same || from.kind == Kind::Unknown)
         {
             return true;
         }

@@ -113,6 +113,8 @@ pub(crate) struct Registry {
     session: SessionId,
     entries: SlotMap<Key, Entry>,
     last_serial: u64,
+    /// Whether any entry has ever had a link.
+    pub has_links: bool,
     /// Earlier answers of `find`, by start address. They may be stale, so allocation and `free`
     /// never touch this.
     found: BTreeMap<u64, Key>,
@@ -120,7 +122,13 @@ pub(crate) struct Registry {
 
 impl Registry {
     pub fn new(session: SessionId) -> Self {
-        Self { session, entries: SlotMap::new(), last_serial: 0, found: BTreeMap::new() }
+        Self {
+            session,
+            entries: SlotMap::new(),
+            last_serial: 0,
+            has_links: false,
+            found: BTreeMap::new(),
+        }
     }
 
     #[inline(always)]

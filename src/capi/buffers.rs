@@ -1,7 +1,7 @@
 //! Device memory, and copies from and to pageable memory.
 
 use super::arguments::{array, output, size, string};
-use super::objects::zeroed;
+use super::objects::{Id, zeroed};
 use super::sessions::ds_stream;
 use super::status::{Outcome, boundary, ds_status};
 use crate::{Buffer, DevicePtr, untyped};
@@ -209,13 +209,8 @@ pub extern "C" fn ds_copy_from_session(
     from: ds_buffer,
 ) -> ds_status {
     boundary(|| {
-        // Each lock once and in one order, since a thread that closes a session queues for it.
-        let first = ds_stream { id: stream.id.min(source.id) }.get()?;
-        let second = (stream.id != source.id)
-            .then(|| ds_stream { id: stream.id.max(source.id) }.get())
-            .transpose()?;
-        let pick = |id| second.as_ref().filter(|_| id > stream.id.min(source.id)).unwrap_or(&first);
-        Ok(pick(stream.id).copy_from_session(to.get()?, pick(source.id), from.get()?)?)
+        let (stream, source) = stream.get_with(source)?;
+        Ok(stream.copy_from_session(to.get()?, &source, from.get()?)?)
     })
 }
 

@@ -2,12 +2,12 @@
 
 use super::arguments::{Growing, array, bad_enum, output, size, string};
 use super::buffers::{ds_buffer, give_buffer};
-use super::objects::{self, Kind, Object};
+use super::objects::{self, Id, Kind, Object};
 use super::rows::{ds_arena, ds_rows};
 use super::sessions::{ds_session, ds_stream};
 use super::status::{Outcome, boundary, ds_status};
-use crate::{Arg, CompileOptions, Grid, Module, Session, untyped};
-use smallvec::SmallVec;
+use crate::{Arg, CompileOptions, Grid, Kernel, Module, Session, untyped};
+use parking_lot::Mutex;
 use std::ffi::{OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 
@@ -26,6 +26,9 @@ pub struct ds_kernel {
     /// Private.
     pub id: u64,
 }
+
+objects::id!(ds_module: Module((Module, Mutex<Vec<(String, u64)>>)), |self| self.id);
+objects::id!(ds_kernel: Kernel(Kernel), |self| self.id);
 
 /// What to tell the compiler. Each list ends with a null pointer, and may itself be null.
 #[repr(C)]
@@ -119,17 +122,22 @@ pub struct ds_arg {
 }
 
 impl ds_arg {
+    /// Builds the argument where it is wanted, since moving it there would cost as much again.
+    ///
     /// # Safety
     /// The member that `kind` names is set.
     #[inline(always)]
-    unsafe fn get(&self) -> Outcome<Arg<'_>> {
+    unsafe fn store<'a>(&'a self, place: &mut Arg<'a>) -> Outcome {
         let value = &self.value;
+        if let DS_ARG_BUFFER | DS_ARG_READ_ONLY = self.kind {
+            // SAFETY: the caller's promise.
+            *place =
+                untyped::handle_arg(unsafe { &value.buffer }.get()?, self.kind == DS_ARG_READ_ONLY);
+            return Ok(());
+        }
         // SAFETY: the caller's promise, and the header's rule for pointers.
-        Ok(unsafe {
+        *place = unsafe {
             match self.kind {
-                DS_ARG_BUFFER | DS_ARG_READ_ONLY => {
-                    untyped::handle_arg(value.buffer.get()?, self.kind == DS_ARG_READ_ONLY)
-                }
                 DS_ARG_ALSO_READS => Arg::also_reads(value.buffer.get()?),
                 DS_ARG_ALSO_WRITES => Arg::also_writes(value.buffer.get()?),
                 DS_ARG_ROWS => untyped::handle_arg(value.rows.get()?.0, false),
@@ -144,7 +152,8 @@ impl ds_arg {
                 }
                 other => return Err(bad_enum("kind", other)),
             }
-        })
+        };
+        Ok(())
     }
 }
 
@@ -188,7 +197,7 @@ unsafe fn give_module(
             id: objects::insert(
                 Kind::Module,
                 session.stream.id,
-                Object::Module(make(&open)?, vec![]),
+                Object::Module((make(&open)?, Mutex::default())),
             )?,
         });
         Ok(())
@@ -259,8 +268,8 @@ pub unsafe extern "C" fn ds_module_kernel(
     boundary(|| {
         // SAFETY: the header's rule for pointers.
         let (name, out) = unsafe { (string("name", name)?.to_string_lossy(), output(out)?) };
-        let (mut object, owner) = objects::write(Kind::Module, module.id)?;
-        let Object::Module(module, kernels) = &mut *object else { unreachable!() };
+        let held = module.get()?;
+        let (module, mut kernels, owner) = (&held.0, held.1.lock(), held.owner);
         let id = match kernels.iter().find(|(known, _)| *known == name) {
             Some(&(_, id)) => id,
             None => {
@@ -282,24 +291,24 @@ pub unsafe extern "C" fn ds_module_symbol(
     name: *const c_char,
     out: *mut ds_buffer,
 ) -> ds_status {
-    let get = || {
-        objects::read(Kind::Module, module.id, |object| {
-            if let Object::Module(module, _) = object { Some(module) } else { None }
-        })
-    };
     // SAFETY: the header's rule for pointers.
-    unsafe { give_buffer(out, || Ok(get()?.0.symbol(&string("name", name)?.to_string_lossy())?)) }
+    unsafe {
+        give_buffer(out, || Ok(module.get()?.0.symbol(&string("name", name)?.to_string_lossy())?))
+    }
 }
 
 /// Releases a module with its kernels and variables. Blocks until the device is idle.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_module_unload(module: ds_module) -> ds_status {
     boundary(|| {
-        let Object::Module(_module, kernels) = objects::remove(Kind::Module, module.id)? else {
+        let Object::Module((_module, kernels)) = objects::remove(Kind::Module, module.id)? else {
             unreachable!()
         };
         // A session that is closing may have released them already.
-        kernels.into_iter().for_each(|(_, id)| drop(objects::remove(Kind::Kernel, id)));
+        kernels
+            .into_inner()
+            .into_iter()
+            .for_each(|(_, id)| drop(objects::remove(Kind::Kernel, id)));
         Ok(())
     })
 }
@@ -314,21 +323,28 @@ pub unsafe extern "C" fn ds_launch(
     count: usize,
 ) -> ds_status {
     boundary(|| {
-        let stream = stream.get()?;
-        let (kernel, _) = objects::read(Kind::Kernel, kernel.id, |object| {
-            if let Object::Kernel(kernel) = object { Some(kernel) } else { None }
-        })?;
+        let (stream, kernel) = stream.get_with(kernel)?;
         let ds_grid { blocks: [bx, by, bz], threads: [tx, ty, tz], shared_bytes } = grid;
-        let most = [by, bz, tx, ty, tz, shared_bytes].into_iter().fold(bx, usize::max);
-        let grid = size("a count in `grid`", most)
-            .map(|_| Grid::new((bx, by, bz), (tx, ty, tz)).shared_bytes(shared_bytes))?;
-        let mut list = SmallVec::<[Arg<'_>; 8]>::new();
+        if (bx | by | bz | tx | ty | tz | shared_bytes) > isize::MAX as usize {
+            size(
+                "a count in `grid`",
+                [by, bz, tx, ty, tz, shared_bytes].into_iter().fold(bx, usize::max),
+            )?;
+        }
+        let [blocks, threads] =
+            [(bx, by, bz), (tx, ty, tz)].map(|(x, y, z)| (x as i64, y as i64, z as i64));
+        let grid = Grid::new(blocks, threads).shared_bytes(shared_bytes);
+        // SAFETY: the header's rule for pointers.
+        let args = unsafe { &*array("args", args, count)? };
+        let (mut few, mut many) = ([Arg::NULL; 8], vec![]);
+        let list = few.get_mut(..count).unwrap_or_else(|| {
+            many.resize(count, Arg::NULL);
+            &mut many
+        });
         // SAFETY: the header's rule for pointers; the kernel is the caller's to answer for.
         unsafe {
-            for arg in &*array("args", args, count)? {
-                list.push(arg.get()?);
-            }
-            Ok(stream.launch(&kernel, grid, &list[..])?)
+            args.iter().zip(&mut *list).try_for_each(|(arg, place)| arg.store(place))?;
+            Ok(stream.launch(&kernel, grid, &*list)?)
         }
     })
 }

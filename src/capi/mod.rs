@@ -12,6 +12,7 @@
 
 mod arguments;
 mod buffers;
+mod in_use;
 mod kernels;
 mod objects;
 mod pinned;

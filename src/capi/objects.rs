@@ -1,17 +1,17 @@
 //! The things that C holds by id, other than buffers, whose handles need no table.
 //!
 //! An id is a kind, a slot and the slot's version, so a zeroed, forged or released one is told from
-//! a live one without following anything. A call holds the slot's lock for reading, and a release
-//! waits for it.
+//! a live one without following anything.
 
+use super::in_use::{self, Posted};
 use super::status::ds_status::*;
 use super::status::{Failure, Outcome};
 use crate::{Arena, Error, HostRows, Kernel, Module, Pinned, Rows, Session, Stream};
-use parking_lot::{
-    MappedRwLockReadGuard, MappedRwLockWriteGuard, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard,
-};
+use parking_lot::Mutex;
+use std::cell::UnsafeCell;
 use std::collections::BTreeSet;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 const PAGE: usize = 256;
 const SLOT_BITS: u32 = 22;
@@ -21,12 +21,12 @@ pub(super) enum Object {
     Session(Session),
     Stream(Stream),
     /// With the ids of its kernels, by name.
-    Module(Module, Vec<(String, u64)>),
+    Module((Module, Mutex<Vec<(String, u64)>>)),
     Kernel(Kernel),
-    Pinned(Pinned<u8>),
+    Pinned(Mutex<Pinned<u8>>),
     /// With the size of an element, as is the next.
-    Rows(Rows<u8, u8>, usize),
-    Arena(Arena<u8>, usize),
+    Rows((Rows<u8, u8>, usize)),
+    Arena((Arena<u8>, usize)),
     /// Only kept, for the pointers that C has into them.
     HostRows(#[expect(dead_code)] HostRows<u8>, #[expect(dead_code)] Vec<usize>),
 }
@@ -46,16 +46,38 @@ pub(super) enum Kind {
 
 #[derive(Default)]
 struct Slot {
+    /// The id of its object, or 0 if it has none.
+    live: AtomicU64,
     /// The last id that was issued for it.
-    id: u64,
-    /// The id of the session whose closing releases it, or 0.
-    owner: u64,
-    object: Option<Object>,
+    latest: AtomicU64,
+    entry: UnsafeCell<Option<Entry>>,
 }
 
-#[derive(Default)]
-#[repr(align(64))]
-struct Padded(RwLock<Slot>);
+// SAFETY: the entry is written only while `live` is 0 and no call uses it, by the one thread that
+// took the slot from the ledger or killed its id. Objects are `Send` and `Sync`.
+unsafe impl Sync for Slot {}
+
+struct Entry {
+    /// The id of the session whose closing releases it, or 0.
+    owner: u64,
+    object: Object,
+}
+
+/// Part of an object that stays alive while this does.
+pub(super) struct Held<T: 'static> {
+    part: &'static T,
+    pub owner: u64,
+    _posted: Posted,
+}
+
+impl<T> std::ops::Deref for Held<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        self.part
+    }
+}
 
 struct Ledger {
     slots: usize,
@@ -64,7 +86,7 @@ struct Ledger {
     owned: BTreeSet<(u64, u64)>,
 }
 
-static PAGES: [OnceLock<Box<[Padded; PAGE]>>; (1 << SLOT_BITS) / PAGE] =
+static PAGES: [OnceLock<Box<[Slot; PAGE]>>; (1 << SLOT_BITS) / PAGE] =
     [const { OnceLock::new() }; (1 << SLOT_BITS) / PAGE];
 static LEDGER: Mutex<Ledger> =
     Mutex::new(Ledger { slots: 0, spare: vec![], owned: BTreeSet::new() });
@@ -89,9 +111,9 @@ fn version(id: u64) -> u64 {
 }
 
 #[inline(always)]
-fn slot(kind: Kind, id: u64) -> Outcome<&'static RwLock<Slot>> {
+fn slot(kind: Kind, id: u64) -> Outcome<&'static Slot> {
     let page = PAGES[index(id) / PAGE].get().filter(|_| kind.is_of(id));
-    page.map(|page| &page[index(id) % PAGE].0).ok_or_else(|| refusal(kind, id, 0))
+    page.map(|page| &page[index(id) % PAGE]).ok_or_else(|| refusal(kind, id, 0))
 }
 
 /// `latest` is the last id issued for the slot.
@@ -119,62 +141,96 @@ pub(super) fn zeroed(what: &str) -> Failure {
 }
 
 pub(super) fn insert(kind: Kind, owner: u64, object: Object) -> Outcome<u64> {
-    let index = {
-        let mut ledger = LEDGER.lock();
-        match ledger.spare.pop() {
-            Some(index) => index,
-            None if ledger.slots >> SLOT_BITS != 0 => {
-                return Err(Failure::new(
-                    DS_ERROR_LIMIT,
-                    format!("{} handles other than buffers are in use", ledger.slots),
-                ));
-            }
-            None => (ledger.slots, ledger.slots += 1).0,
-        }
-    };
-    let page =
-        PAGES[index / PAGE].get_or_init(|| Box::new(std::array::from_fn(|_| Padded::default())));
-    let mut slot = page[index % PAGE].0.write();
-    let id = (kind.tag() << VERSION_BITS | (version(slot.id) + 1)) << SLOT_BITS | index as u64;
-    *slot = Slot { id, owner, object: Some(object) };
-    LEDGER.lock().owned.insert((owner, id));
+    let mut ledger = LEDGER.lock();
+    let index = ledger.spare.pop().unwrap_or(ledger.slots);
+    if index >> SLOT_BITS != 0 {
+        drop(ledger);
+        return Err(Failure::new(
+            DS_ERROR_LIMIT,
+            format!("{index} handles other than buffers are in use"),
+        ));
+    }
+    ledger.slots = ledger.slots.max(index + 1);
+    let slot = &PAGES[index / PAGE]
+        .get_or_init(|| Box::new(std::array::from_fn(|_| Slot::default())))[index % PAGE];
+    let next = version(slot.latest.load(Ordering::Relaxed)) + 1;
+    let id = (kind.tag() << VERSION_BITS | next) << SLOT_BITS | index as u64;
+    // SAFETY: the slot came from the ledger, so it is not live and no call uses it.
+    unsafe { *slot.entry.get() = Some(Entry { owner, object }) };
+    slot.latest.store(id, Ordering::Relaxed);
+    slot.live.store(id, Ordering::Release);
+    ledger.owned.insert((owner, id));
     Ok(id)
 }
 
-/// The part of a live object that `pick` gives, and the object's owner.
+/// A handle that C holds by id.
+pub(super) trait Id: Copy {
+    type Part: 'static;
+
+    fn kind_and_id(self) -> (Kind, u64);
+
+    /// `None` for an object of another kind.
+    fn pick(object: &Object) -> Option<&Self::Part>;
+
+    #[inline(always)]
+    fn get(self) -> Outcome<Held<Self::Part>> {
+        let [posted] = in_use::post([self.kind_and_id().1]);
+        hold(self, posted)
+    }
+
+    /// Both objects, for the price of one.
+    #[inline(always)]
+    fn get_with<Other: Id>(self, other: Other) -> Outcome<(Held<Self::Part>, Held<Other::Part>)> {
+        let [first, second] = in_use::post([self.kind_and_id().1, other.kind_and_id().1]);
+        Ok((hold(self, first)?, hold(other, second)?))
+    }
+}
+
+/// Implements `Id` for a handle whose object is one variant of `Object`.
+macro_rules! id {
+    ($handle:ty: $kind:ident($part:ty), |$this:ident| $id:expr) => {
+        impl $crate::capi::objects::Id for $handle {
+            type Part = $part;
+
+            #[inline(always)]
+            fn kind_and_id($this) -> (Kind, u64) {
+                (Kind::$kind, $id)
+            }
+
+            #[inline(always)]
+            fn pick(object: &Object) -> Option<&$part> {
+                if let Object::$kind(part) = object { Some(part) } else { None }
+            }
+        }
+    };
+}
+pub(super) use id;
+
+/// `posted` is for the handle's id.
 #[inline(always)]
-pub(super) fn read<T>(
-    kind: Kind,
-    id: u64,
-    pick: impl FnOnce(&Object) -> Option<&T>,
-) -> Outcome<(MappedRwLockReadGuard<'static, T>, u64)> {
-    let slot = slot(kind, id)?.read();
-    let owner = slot.owner;
-    let picked = RwLockReadGuard::try_map(slot, |slot| {
-        pick(slot.object.as_ref().filter(|_| slot.id == id)?)
-    });
-    picked.map(|picked| (picked, owner)).map_err(|slot| refusal(kind, id, slot.id))
+fn hold<H: Id>(handle: H, posted: Posted) -> Outcome<Held<H::Part>> {
+    let (kind, id) = handle.kind_and_id();
+    let slot = slot(kind, id)?;
+    // SAFETY: the id is live after it was posted, so the entry stays until the post is dropped, and
+    // `Held` lends the reference for no longer than that.
+    let entry = (slot.live.load(Ordering::Acquire) == id).then(|| unsafe { &*slot.entry.get() });
+    match entry
+        .and_then(Option::as_ref)
+        .and_then(|entry| Some((H::pick(&entry.object)?, entry.owner)))
+    {
+        Some((part, owner)) => Ok(Held { part, owner, _posted: posted }),
+        None => Err(refusal(kind, id, slot.latest.load(Ordering::Relaxed))),
+    }
 }
 
-pub(super) fn write(
-    kind: Kind,
-    id: u64,
-) -> Outcome<(MappedRwLockWriteGuard<'static, Object>, u64)> {
-    let slot = slot(kind, id)?.write();
-    let owner = slot.owner;
-    let object =
-        RwLockWriteGuard::try_map(
-            slot,
-            |slot| if slot.id == id { slot.object.as_mut() } else { None },
-        );
-    object.map(|object| (object, owner)).map_err(|slot| refusal(kind, id, slot.id))
-}
-
+/// Blocks until no call uses the object. The caller holds no object.
 pub(super) fn remove(kind: Kind, id: u64) -> Outcome<Object> {
-    let mut slot = slot(kind, id)?.write();
-    let (latest, owner) = (slot.id, slot.owner);
-    let object = slot.object.take_if(|_| latest == id).ok_or_else(|| refusal(kind, id, latest))?;
-    drop(slot);
+    let slot = slot(kind, id)?;
+    let gone = || refusal(kind, id, slot.latest.load(Ordering::Relaxed));
+    slot.live.compare_exchange(id, 0, Ordering::AcqRel, Ordering::Relaxed).map_err(|_| gone())?;
+    in_use::await_users(id);
+    // SAFETY: this thread killed the id, and no call uses it.
+    let Entry { owner, object } = unsafe { (*slot.entry.get()).take() }.ok_or_else(gone)?;
     let mut ledger = LEDGER.lock();
     ledger.owned.remove(&(owner, id));
     // A slot whose versions have run out is not used again.

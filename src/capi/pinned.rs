@@ -2,10 +2,11 @@
 
 use super::arguments::{output, size};
 use super::buffers::ds_buffer;
-use super::objects::{self, Kind, Object};
+use super::objects::{self, Id, Kind, Object};
 use super::sessions::ds_stream;
 use super::status::{Outcome, boundary, ds_status};
-use crate::PinnedSliceMut;
+use crate::{Pinned, PinnedSliceMut};
+use parking_lot::Mutex;
 use std::ffi::c_void;
 
 /// Page-locked host memory. It may outlive its session, and stays readable after a fault.
@@ -16,6 +17,8 @@ pub struct ds_pinned {
     pub id: u64,
 }
 
+objects::id!(ds_pinned: Pinned(Mutex<Pinned<u8>>), |self| self.id);
+
 impl ds_pinned {
     fn with<R>(
         self,
@@ -24,9 +27,7 @@ impl ds_pinned {
         work: impl FnOnce(PinnedSliceMut<'_, u8>) -> crate::Result<R>,
     ) -> Outcome<R> {
         let range = offset..size("offset", offset)? + size("bytes", bytes)?;
-        let (mut object, _) = objects::write(Kind::Pinned, self.id)?;
-        let Object::Pinned(pinned) = &mut *object else { unreachable!() };
-        Ok(work(pinned.slice_mut(range)?)?)
+        Ok(work(self.get()?.lock().slice_mut(range)?)?)
     }
 }
 
@@ -40,7 +41,9 @@ pub unsafe extern "C" fn ds_pinned_alloc(
     boundary(|| {
         // SAFETY: the header's rule for pointers.
         let (out, pinned) = (unsafe { output(out) }?, stream.get()?.pinned(size("bytes", bytes)?)?);
-        out.write(ds_pinned { id: objects::insert(Kind::Pinned, 0, Object::Pinned(pinned))? });
+        out.write(ds_pinned {
+            id: objects::insert(Kind::Pinned, 0, Object::Pinned(pinned.into()))?,
+        });
         Ok(())
     })
 }

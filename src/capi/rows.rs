@@ -2,7 +2,7 @@
 
 use super::arguments::{Growing, array, bad_enum, output, size};
 use super::buffers::{ds_buffer, ds_device_ptr, give_address, give_buffer};
-use super::objects::{self, Kind, Object};
+use super::objects::{self, Id, Kind, Object};
 use super::sessions::ds_stream;
 use super::status::{Failure, Outcome, boundary, ds_status};
 use crate::{Arena, Error, Handle, HeapPtr, RowLayout, Rows, Stream, untyped};
@@ -147,29 +147,8 @@ impl ds_row_layout {
     }
 }
 
-impl ds_rows {
-    /// With the size of an element.
-    pub(super) fn get(self) -> Outcome<(Rows<u8, u8>, usize)> {
-        let Object::Rows(rows, element_size) =
-            *objects::read(Kind::Rows, self.id, |object| Some(object))?.0
-        else {
-            unreachable!()
-        };
-        Ok((rows, element_size))
-    }
-}
-
-impl ds_arena {
-    /// With the size of an element.
-    pub(super) fn get(self) -> Outcome<(Arena<u8>, usize)> {
-        let Object::Arena(arena, element_size) =
-            *objects::read(Kind::Arena, self.id, |object| Some(object))?.0
-        else {
-            unreachable!()
-        };
-        Ok((arena, element_size))
-    }
-}
+objects::id!(ds_rows: Rows((Rows<u8, u8>, usize)), |self| self.id);
+objects::id!(ds_arena: Arena((Arena<u8>, usize)), |self| self.id);
 
 /// Writes the rows that `make` gives, with the size of their elements, to `out`.
 ///
@@ -184,15 +163,16 @@ unsafe fn give_rows(
         // SAFETY: the caller's promise.
         let (out, (stream, owner)) = (unsafe { output(out) }?, stream.with_session()?);
         let (rows, element_size) = make(&stream)?;
-        let id = objects::insert(Kind::Rows, owner, Object::Rows(rows, element_size));
+        let id = objects::insert(Kind::Rows, owner, Object::Rows((rows, element_size)));
         out.write(ds_rows { id: id.inspect_err(|_| _ = stream.free(rows))? });
         Ok(())
     })
 }
 
 /// Frees an allocation, and forgets its id unless the session refused.
-fn free(stream: ds_stream, kind: Kind, id: u64, handle: impl Handle) -> Outcome {
-    let freed = stream.get()?.free(handle);
+fn free<H: Handle + 'static>(stream: ds_stream, handle: impl Id<Part = (H, usize)>) -> Outcome {
+    let (kind, id) = handle.kind_and_id();
+    let freed = stream.get_with(handle).map(|(stream, held)| stream.free(held.0))?;
     if let Ok(()) | Err(Error::Overrun { .. }) = freed {
         objects::remove(kind, id)?;
     }
@@ -294,7 +274,7 @@ pub unsafe extern "C" fn ds_rows_download(
 ) -> ds_status {
     boundary(|| {
         // SAFETY: the header's rule for pointers.
-        let (out, (rows, element_size)) = (unsafe { output(out) }?, rows.get()?);
+        let (out, (rows, element_size)) = (unsafe { output(out) }?, *rows.get()?);
         let host = stream.get()?.download_rows(rows)?;
         let ends: Vec<_> = host.offsets().iter().map(|bytes| bytes / element_size).collect();
         let (count, values, offsets) = (host.len(), host.values().as_ptr().cast(), ends.as_ptr());
@@ -317,7 +297,7 @@ pub extern "C" fn ds_host_rows_free(rows: ds_host_rows) -> ds_status {
 /// Frees the rows and their table.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_rows_free(stream: ds_stream, rows: ds_rows) -> ds_status {
-    boundary(|| free(stream, Kind::Rows, rows.id, rows.get()?.0))
+    boundary(|| free(stream, rows))
 }
 
 /// Gathers the rows that kernels allocated with `malloc`, from a table of the caller's structs, and
@@ -360,7 +340,7 @@ pub unsafe extern "C" fn ds_arena_alloc(
             size("rows", rows)?,
             size("capacity", capacity)?,
         )?;
-        let id = objects::insert(Kind::Arena, owner, Object::Arena(arena, element_size));
+        let id = objects::insert(Kind::Arena, owner, Object::Arena((arena, element_size)));
         out.write(ds_arena { id: id.inspect_err(|_| _ = stream.free(arena))? });
         Ok(())
     })
@@ -386,7 +366,7 @@ pub unsafe extern "C" fn ds_arena_rows(
     out: *mut ds_rows,
 ) -> ds_status {
     let rows = |stream: &Stream| {
-        let (arena, element_size) = arena.get()?;
+        let (arena, element_size) = *arena.get()?;
         Ok((untyped::erase_table(stream.arena_rows(arena)?), element_size))
     };
     // SAFETY: the header's rule for pointers.
@@ -402,7 +382,7 @@ pub unsafe extern "C" fn ds_arena_needed(
 ) -> ds_status {
     boundary(|| {
         // SAFETY: the header's rule for pointers.
-        let (out, (arena, element_size)) = (unsafe { output(out) }?, arena.get()?);
+        let (out, (arena, element_size)) = (unsafe { output(out) }?, *arena.get()?);
         out.write(stream.get()?.scope(|stream| match stream.arena_rows(arena) {
             Err(Error::ArenaFull { needed, .. }) => Ok(needed),
             rows => Ok(rows?.values().len() / element_size),
@@ -414,5 +394,5 @@ pub unsafe extern "C" fn ds_arena_needed(
 /// Frees an arena. The rows that were made from it stay.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_arena_free(stream: ds_stream, arena: ds_arena) -> ds_status {
-    boundary(|| free(stream, Kind::Arena, arena.id, arena.get()?.0))
+    boundary(|| free(stream, arena))
 }

@@ -1,10 +1,9 @@
 //! Sessions and streams.
 
 use super::arguments::{Growing, bad_enum, output, size};
-use super::objects::{self, Kind, Object};
+use super::objects::{self, Held, Id, Kind, Object};
 use super::status::{Failure, Outcome, boundary, ds_status};
 use crate::{Check, Session, Stream};
-use parking_lot::MappedRwLockReadGuard;
 use std::ffi::c_int;
 
 /// A queue of work. Results are those of running the calls in the order in which they were made,
@@ -95,35 +94,39 @@ unsafe impl Growing for ds_stats {
     const FIRST_SIZE: usize = 56;
 }
 
-impl ds_session {
-    pub(super) fn get(self) -> Outcome<MappedRwLockReadGuard<'static, Session>> {
-        Ok(objects::read(Kind::Session, self.stream.id, |object| {
-            if let Object::Session(session) = object { Some(session) } else { None }
-        })?
-        .0)
-    }
+objects::id!(ds_session: Session(Session), |self| self.stream.id);
 
+impl ds_session {
     fn add(self, stream: Stream) -> Outcome<ds_stream> {
         Ok(ds_stream { id: objects::insert(Kind::Stream, self.stream.id, Object::Stream(stream))? })
     }
 }
 
-impl ds_stream {
+/// A default stream has its session's id.
+impl Id for ds_stream {
+    type Part = Stream;
+
     #[inline(always)]
-    pub(super) fn get(self) -> Outcome<MappedRwLockReadGuard<'static, Stream>> {
-        Ok(self.with_session()?.0)
+    fn kind_and_id(self) -> (Kind, u64) {
+        (if Kind::Session.is_of(self.id) { Kind::Session } else { Kind::Stream }, self.id)
     }
 
-    /// The stream, and its session's id.
     #[inline(always)]
-    pub(super) fn with_session(self) -> Outcome<(MappedRwLockReadGuard<'static, Stream>, u64)> {
-        let kind = if Kind::Session.is_of(self.id) { Kind::Session } else { Kind::Stream };
-        let (stream, owner) = objects::read(kind, self.id, |object| match object {
-            Object::Session(session) => Some(&**session),
+    fn pick(object: &Object) -> Option<&Stream> {
+        match object {
+            Object::Session(session) => Some(session),
             Object::Stream(stream) => Some(stream),
             _ => None,
-        })?;
-        Ok((stream, if kind == Kind::Session { self.id } else { owner }))
+        }
+    }
+}
+
+impl ds_stream {
+    /// The stream, and its session's id.
+    pub(super) fn with_session(self) -> Outcome<(Held<Stream>, u64)> {
+        let stream = self.get()?;
+        let session = if Kind::Session.is_of(self.id) { self.id } else { stream.owner };
+        Ok((stream, session))
     }
 }
 

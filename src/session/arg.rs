@@ -86,6 +86,7 @@ impl<'a> Arg<'a> {
     }
 
     /// Forgets what a handle points to, so that it matches any pointer.
+    #[inline(always)]
     pub(crate) fn erased(mut self) -> Self {
         const ANY_POINTER: &Type = &Type::UNKNOWN.behind(Kind::Pointer);
         const ANY_ARENA: &Type = &Type::UNKNOWN.behind(Kind::Arena);

@@ -247,7 +247,11 @@ impl Stream {
 
     /// Notes that the first word of `slot` points into `target`.
     pub(crate) fn link(&self, slot: &Span, target: Span) -> Result<()> {
-        self.annotate(slot, |entry| _ = entry.extras().links.insert(slot.offset, target))
+        let mut state = self.core().lock()?;
+        let key = state.buffers.resolve(slot)?;
+        state.buffers[key].extras().links.insert(slot.offset, target);
+        state.buffers.has_links = true;
+        Ok(())
     }
 
     /// The buffer that a stored pointer leads to, or `None` for null and for foreign memory.

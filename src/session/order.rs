@@ -99,12 +99,15 @@ impl State {
     }
 
     /// Adds the buffers whose addresses are stored in the ones used, and so on from there.
-    #[inline]
+    #[inline(always)]
     pub fn follow_links(&self, uses: &mut Uses) {
-        if uses.iter().all(|used| self.buffers[used.key].extras.is_none()) {
-            return;
+        if self.buffers.has_links {
+            self.add_linked(uses);
         }
-        let mut seen = std::collections::HashSet::new();
+    }
+
+    fn add_linked(&self, uses: &mut Uses) {
+        let mut seen = std::collections::BTreeSet::new();
         let mut next = 0;
         while let Some(used) = uses.get(next) {
             next += 1;
