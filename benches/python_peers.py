@@ -1,7 +1,7 @@
 """Times pageable copies of 256 MiB in devsession, PyTorch and CuPy, in turn and in one process.
 
-    cargo build --release --features cuda --example devsession_c
-    python3 benches/python_peers.py target/release/examples/libdevsession_c.so [RESULTS.json]
+cargo build --release --features cuda --example devsession_c
+python3 benches/python_peers.py target/release/examples/libdevsession_c.so [RESULTS.json]
 """
 
 import ctypes
@@ -107,7 +107,9 @@ def main() -> None:
     for work, contenders in results.items():
         print(work)
         for name, one in contenders.items():
-            times = f"{one['median_s'] * 1e3:7.2f} ms{one['spread']:8.0%}{one['cpu_s'] * 1e3:8.2f} ms"
+            times = (
+                f"{one['median_s'] * 1e3:7.2f} ms{one['spread']:8.0%}{one['cpu_s'] * 1e3:8.2f} ms"
+            )
             print(f"  {name:12}{times}{one['gb_per_s']:7.1f}{one['ratio']:10.2f}x")
     if len(sys.argv) > 2:
         Path(sys.argv[2]).write_text(json.dumps(results, indent=2))
