@@ -3,7 +3,7 @@
 //!
 //! `cargo run --release --example two_wrappers -- [LENGTH] [pageable|pinned]`
 
-use devsession::{Buffer, Grid, HostSource, Kernel, Result, Session};
+use devsession::{Buffer, Grid, HostSource, Kernel, Pinned, Result, Session};
 use std::time::Instant;
 
 /// The kernels handle four values in each thread.
@@ -18,16 +18,20 @@ fn wrapper_1(session: &Session, add5: &Kernel, input: impl HostSource<i32>) -> R
     Ok(data) // Stays on the device.
 }
 
-fn wrapper_2<R>(
+fn wrapper_2(session: &Session, mul5: &Kernel, data: Buffer<i32>) -> Result<Vec<i32>> {
+    apply(session, mul5, data)?;
+    session.download(data)
+}
+
+/// The same into pinned memory. It returns at once, and looking at the output waits.
+fn wrapper_2_pinned(
     session: &Session,
     mul5: &Kernel,
     data: Buffer<i32>,
-    download: impl FnOnce() -> Result<R>,
-) -> Result<R> {
+    output: &mut Pinned<i32>,
+) -> Result<()> {
     apply(session, mul5, data)?;
-    let result = download()?;
-    session.free(data)?;
-    Ok(result)
+    session.download_into(data, output)
 }
 
 fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
@@ -63,11 +67,11 @@ fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
     let pageable;
     let output = match &mut pinned {
         Some(pinned) => {
-            wrapper_2(&session, &mul5, data, || session.download_into(data, &mut *pinned))?;
+            wrapper_2_pinned(&session, &mul5, data, pinned)?;
             pinned.as_slice()?
         }
         None => {
-            pageable = wrapper_2(&session, &mul5, data, || session.download(data))?;
+            pageable = wrapper_2(&session, &mul5, data)?;
             &pageable
         }
     };
@@ -79,5 +83,6 @@ fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
     println!("{:?}{}", &output[..len.min(10)], if len > 10 { " ..." } else { "" });
     println!("All {len} values are right, through {memory} memory, in {time:.2?}.");
     println!("Between the wrappers, the CPU summed a sample of the input to {sample}.");
+    session.free(data)?;
     Ok(session.close()?)
 }

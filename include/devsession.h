@@ -38,42 +38,6 @@
 // A driver allocation for each buffer, for compute-sanitizer.
 #define DS_CHECK_SEPARATE 3
 
-// A buffer, for a pointer to any type.
-#define DS_ARG_BUFFER 1
-
-// A buffer that the kernel only reads, although its signature does not say so.
-#define DS_ARG_READ_ONLY 2
-
-// No parameter: a buffer that the kernel reads through a struct or a table.
-#define DS_ARG_ALSO_READS 3
-
-// No parameter: a buffer that the kernel may write through a struct or a table.
-#define DS_ARG_ALSO_WRITES 4
-
-// The table of rows.
-#define DS_ARG_ROWS 5
-
-// An arena, for a `devsession::Arena<T>`.
-#define DS_ARG_ARENA 6
-
-// A null pointer.
-#define DS_ARG_NULL 7
-
-// A 32-bit integer of either sign.
-#define DS_ARG_INT32 8
-
-// A 64-bit integer of either sign, such as a `size_t`.
-#define DS_ARG_INT64 9
-
-// A `float`.
-#define DS_ARG_FLOAT 10
-
-// A `double`.
-#define DS_ARG_DOUBLE 11
-
-// Any value of the parameter's size, such as a struct.
-#define DS_ARG_BYTES 12
-
 // The entries have no length.
 #define DS_LENGTH_NONE 0
 
@@ -109,6 +73,42 @@
 
 // `unsigned char`.
 #define DS_UINT8 7
+
+// A buffer, for a pointer to any type.
+#define DS_ARG_BUFFER 1
+
+// A buffer that the kernel only reads, although its signature does not say so.
+#define DS_ARG_READ_ONLY 2
+
+// No parameter: a buffer that the kernel reads through a struct or a table.
+#define DS_ARG_ALSO_READS 3
+
+// No parameter: a buffer that the kernel may write through a struct or a table.
+#define DS_ARG_ALSO_WRITES 4
+
+// The table of rows.
+#define DS_ARG_ROWS 5
+
+// An arena, for a `devsession::Arena<T>`.
+#define DS_ARG_ARENA 6
+
+// A null pointer.
+#define DS_ARG_NULL 7
+
+// A 32-bit integer of either sign.
+#define DS_ARG_INT32 8
+
+// A 64-bit integer of either sign, such as a `size_t`.
+#define DS_ARG_INT64 9
+
+// A `float`.
+#define DS_ARG_FLOAT 10
+
+// A `double`.
+#define DS_ARG_DOUBLE 11
+
+// Any value of the parameter's size, such as a struct.
+#define DS_ARG_BYTES 12
 
 // What a call returns. Later versions add values, so treat any other than `DS_OK` as a failure.
 enum ds_status
@@ -270,6 +270,52 @@ typedef struct ds_kernel {
     uint64_t id;
 } ds_kernel;
 
+// Describes a table of rows. With only the first two fields set, it is a `T**`.
+typedef struct ds_row_layout {
+    // `sizeof(ds_row_layout)`.
+    size_t struct_size;
+    // The size of one element of a row.
+    size_t element_size;
+    // The size of the caller's struct, or 0 for a bare pointer.
+    size_t entry_size;
+    // Where the row's pointer is in the struct.
+    size_t pointer_offset;
+    // A `DS_LENGTH_` constant.
+    uint32_t length_source;
+    // The type of the length field, or of `lengths`: `DS_INT32` or one of those after it.
+    uint32_t length_type;
+    // Where the row's length is in the struct.
+    size_t length_offset;
+    // For `DS_LENGTH_CONSTANT`.
+    size_t constant_length;
+    // For `DS_LENGTH_BUFFER`.
+    struct ds_buffer lengths;
+} ds_row_layout;
+
+// Rows of different lengths and a table with an entry for each, in one allocation.
+typedef struct ds_rows {
+    // Private.
+    uint64_t id;
+} ds_rows;
+
+// Rows on the host, in memory of the library's until `ds_host_rows_free`.
+typedef struct ds_host_rows {
+    // Private.
+    uint64_t id;
+    // The number of rows.
+    size_t count;
+    // All elements, in row order.
+    const void *values;
+    // Row `i` is the elements from `offsets[i]` up to `offsets[i + 1]`.
+    const size_t *offsets;
+} ds_host_rows;
+
+// Memory that hands rows to a kernel's threads. `devsession.cuh` is the kernel's side.
+typedef struct ds_arena {
+    // Private.
+    uint64_t id;
+} ds_arena;
+
 // `<<<blocks, threads, shared_bytes>>>`. Unused axes are 1; a 0 launches nothing.
 typedef struct ds_grid {
     // Along x, y and z.
@@ -279,18 +325,6 @@ typedef struct ds_grid {
     // Each block's `extern __shared__` memory.
     size_t shared_bytes;
 } ds_grid;
-
-// Rows of different lengths and a table with an entry for each, in one allocation.
-typedef struct ds_rows {
-    // Private.
-    uint64_t id;
-} ds_rows;
-
-// Memory that hands rows to a kernel's threads. `devsession.cuh` is the kernel's side.
-typedef struct ds_arena {
-    // Private.
-    uint64_t id;
-} ds_arena;
 
 // A value in host memory, which is read during `ds_launch`.
 typedef struct ds_bytes {
@@ -319,40 +353,6 @@ typedef struct ds_arg {
     // What is passed.
     union ds_arg_value value;
 } ds_arg;
-
-// Describes a table of rows. With only the first two fields set, it is a `T**`.
-typedef struct ds_row_layout {
-    // `sizeof(ds_row_layout)`.
-    size_t struct_size;
-    // The size of one element of a row.
-    size_t element_size;
-    // The size of the caller's struct, or 0 for a bare pointer.
-    size_t entry_size;
-    // Where the row's pointer is in the struct.
-    size_t pointer_offset;
-    // A `DS_LENGTH_` constant.
-    uint32_t length_source;
-    // The type of the length field, or of `lengths`: `DS_INT32` or one of those after it.
-    uint32_t length_type;
-    // Where the row's length is in the struct.
-    size_t length_offset;
-    // For `DS_LENGTH_CONSTANT`.
-    size_t constant_length;
-    // For `DS_LENGTH_BUFFER`.
-    struct ds_buffer lengths;
-} ds_row_layout;
-
-// Rows on the host, in memory of the library's until `ds_host_rows_free`.
-typedef struct ds_host_rows {
-    // Private.
-    uint64_t id;
-    // The number of rows.
-    size_t count;
-    // All elements, in row order.
-    const void *values;
-    // Row `i` is the elements from `offsets[i]` up to `offsets[i + 1]`.
-    const size_t *offsets;
-} ds_host_rows;
 
 #ifdef __cplusplus
 extern "C" {
@@ -504,13 +504,6 @@ ds_status ds_module_symbol(struct ds_module module, const char *name, struct ds_
 // Releases a module with its kernels and variables. Blocks until the device is idle.
 ds_status ds_module_unload(struct ds_module module);
 
-// Queues a kernel, after checking the grid and the arguments against its signature. Does not block.
-ds_status ds_launch(struct ds_stream stream,
-                    struct ds_kernel kernel,
-                    struct ds_grid grid,
-                    const struct ds_arg *args,
-                    size_t count);
-
 // Copies `count` rows to the device: row `i` is `lengths[i]` elements at `rows[i]`.
 ds_status ds_rows_upload(struct ds_stream stream,
                          const struct ds_row_layout *layout,
@@ -575,6 +568,13 @@ ds_status ds_arena_needed(struct ds_stream stream, struct ds_arena arena, size_t
 
 // Frees an arena. The rows that were made from it stay.
 ds_status ds_arena_free(struct ds_stream stream, struct ds_arena arena);
+
+// Queues a kernel, after checking the grid and the arguments against its signature. Does not block.
+ds_status ds_launch(struct ds_stream stream,
+                    struct ds_kernel kernel,
+                    struct ds_grid grid,
+                    const struct ds_arg *args,
+                    size_t count);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -28,6 +28,10 @@ pub struct Grid {
 pub(crate) struct Geometry {
     pub blocks: [u32; 3],
     pub threads: [u32; 3],
+    #[cfg_attr(
+        not(feature = "cuda"),
+        allow(dead_code, reason = "a CPU block always has the most")
+    )]
     pub shared_bytes: u32,
 }
 

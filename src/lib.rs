@@ -84,3 +84,10 @@ pub fn devices() -> Result<Vec<Device>> {
 pub mod __private {
     pub use crate::shape::{Kind, Type};
 }
+
+/// Runs the examples in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/nested-data.md")]
+struct Manual;

@@ -10,18 +10,24 @@
     reason = "one rule, at the top of the header, covers every pointer"
 )]
 
+mod arenas;
 mod arguments;
 mod buffers;
 mod in_use;
-mod kernels;
+mod launches;
+mod layouts;
+mod modules;
 mod objects;
 mod pinned;
 mod rows;
 mod sessions;
 mod status;
 
+pub use arenas::*;
 pub use buffers::*;
-pub use kernels::*;
+pub use launches::*;
+pub use layouts::*;
+pub use modules::*;
 pub use pinned::*;
 pub use rows::*;
 pub use sessions::*;

@@ -64,17 +64,17 @@ struct Entry {
 }
 
 /// Part of an object that stays alive while this does.
-pub(super) struct Held<T: 'static> {
-    part: &'static T,
+pub(super) struct Held<H: Id> {
+    part: &'static H::Part,
     pub owner: u64,
     _posted: Posted,
 }
 
-impl<T> std::ops::Deref for Held<T> {
-    type Target = T;
+impl<H: Id> std::ops::Deref for Held<H> {
+    type Target = H::Part;
 
     #[inline(always)]
-    fn deref(&self) -> &T {
+    fn deref(&self) -> &H::Part {
         self.part
     }
 }
@@ -173,14 +173,14 @@ pub(super) trait Id: Copy {
     fn pick(object: &Object) -> Option<&Self::Part>;
 
     #[inline(always)]
-    fn get(self) -> Outcome<Held<Self::Part>> {
+    fn get(self) -> Outcome<Held<Self>> {
         let [posted] = in_use::post([self.kind_and_id().1]);
         hold(self, posted)
     }
 
     /// Both objects, for the price of one.
     #[inline(always)]
-    fn get_with<Other: Id>(self, other: Other) -> Outcome<(Held<Self::Part>, Held<Other::Part>)> {
+    fn get_with<Other: Id>(self, other: Other) -> Outcome<(Held<Self>, Held<Other>)> {
         let [first, second] = in_use::post([self.kind_and_id().1, other.kind_and_id().1]);
         Ok((hold(self, first)?, hold(other, second)?))
     }
@@ -208,7 +208,7 @@ pub(super) use id;
 
 /// `posted` is for the handle's id.
 #[inline(always)]
-fn hold<H: Id>(handle: H, posted: Posted) -> Outcome<Held<H::Part>> {
+fn hold<H: Id>(handle: H, posted: Posted) -> Outcome<Held<H>> {
     let (kind, id) = handle.kind_and_id();
     let slot = slot(kind, id)?;
     // SAFETY: the id is live after it was posted, so the entry stays until the post is dropped, and

@@ -123,7 +123,7 @@ impl Id for ds_stream {
 
 impl ds_stream {
     /// The stream, and its session's id.
-    pub(super) fn with_session(self) -> Outcome<(Held<Stream>, u64)> {
+    pub(super) fn with_session(self) -> Outcome<(Held<Self>, u64)> {
         let stream = self.get()?;
         let session = if Kind::Session.is_of(self.id) { self.id } else { stream.owner };
         Ok((stream, session))

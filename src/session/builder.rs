@@ -1,8 +1,8 @@
 //! A session's settings.
 
 use super::Session;
-use super::alloc::DeviceMemory;
 use super::check::Check;
+use super::device_pool::DeviceMemory;
 use super::driver::{Driver, Queue};
 use super::pinned_pool::PinnedMemory;
 use super::schedule::Schedule;

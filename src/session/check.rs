@@ -143,7 +143,7 @@ impl Stream {
             unsafe { driver.enqueue(queue.raw, paint(zone, GUARD_BYTES, GUARD)) }?;
         }
         claim.queued()?;
-        let culprit = culprit.unwrap_or("a kernel that was not declared to use it");
+        let culprit = culprit.unwrap_or("a foreign or undeclared kernel");
         let amount = match reach {
             1 => "1 byte".into(),
             GUARD_BYTES => format!("{GUARD_BYTES} bytes or more"),

@@ -1,17 +1,20 @@
 //! The public operations. They validate once, for both backends.
 
+mod addresses;
+mod adoption;
 mod alloc;
 mod arg;
 mod builder;
 mod check;
 mod claim;
 mod copy;
+mod device_pool;
 mod driver;
 mod event;
 mod fill;
-mod foreign;
 mod host_data;
 mod launch;
+mod lending;
 mod module;
 mod order;
 mod pinned;
@@ -33,8 +36,8 @@ pub use arg::{Arg, Args, Argument};
 pub use builder::Builder;
 pub use check::Check;
 pub use event::Event;
-pub use foreign::Lend;
 pub use host_data::{HostDestination, HostSource};
+pub use lending::Lend;
 pub use module::{Kernel, Module};
 pub use pinned::{Pinned, PinnedSlice, PinnedSliceMut};
 pub use raw_copy::CopyFrom;
@@ -146,7 +149,7 @@ impl Drop for Session {
     fn drop(&mut self) {
         // A scope's view of the session does not own it.
         if self.scope.is_none() {
-            match self.shut() {
+            match self.shut().and_then(|()| self.core().driver.take_deferred()) {
                 Ok(()) | Err(crate::Error::Forked) => {}
                 Err(error) => {
                     check::report(format_args!("while dropping {}: {error}", self.core().id))

@@ -3,9 +3,9 @@
 //! The lock is held for bookkeeping and for calls that only queue work. Whatever can block (a wait,
 //! a pageable copy, a driver allocation, a compile) happens outside it.
 
-use super::alloc::DeviceMemory;
 use super::check::Check;
 use super::claim::Claims;
+use super::device_pool::DeviceMemory;
 use super::driver::Driver;
 use super::module::Module;
 use super::pinned_pool::PinnedMemory;

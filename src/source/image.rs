@@ -26,6 +26,7 @@ pub(crate) struct KernelDecl {
 #[derive(Debug, Clone)]
 pub(crate) struct VariableDecl {
     pub name: String,
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "the CPU backend goes by name"))]
     pub symbol: String,
     /// Its type, or its innermost element's if it is an array.
     pub element: Type,

@@ -31,8 +31,11 @@ fn cc(source: &str) -> Command {
 #[test]
 fn the_header_is_what_the_source_generates() -> Outcome {
     let (config, mut generated) = (cbindgen::Config::from_file("src/capi/cbindgen.toml")?, vec![]);
-    let files = ["status", "sessions", "buffers", "pinned", "kernels", "rows"]
-        .map(|file| format!("src/capi/{file}.rs"));
+    let files = [
+        "status", "sessions", "buffers", "pinned", "modules", "layouts", "rows", "arenas",
+        "launches",
+    ]
+    .map(|file| format!("src/capi/{file}.rs"));
     files
         .iter()
         .fold(cbindgen::Builder::new(), cbindgen::Builder::with_src)
@@ -102,6 +105,42 @@ fn handles_host_pointers_and_device_pointers_cannot_be_mixed_in_c_or_cpp() -> Ou
         }
     }
     Ok(())
+}
+
+#[test]
+fn a_close_that_races_with_calls_gives_them_the_right_data_or_an_error() {
+    use devsession::capi::{ds_status::*, *};
+    for _ in 0..30 {
+        let (mut session, mut data, start) = (
+            unsafe { std::mem::zeroed() },
+            unsafe { std::mem::zeroed() },
+            std::sync::Barrier::new(4),
+        );
+        assert_eq!(unsafe { ds_session_open(std::ptr::null(), &mut session) }, DS_OK);
+        assert_eq!(
+            unsafe { ds_upload(session.stream, b"data".as_ptr().cast(), 4, &mut data) },
+            DS_OK
+        );
+        let read = || {
+            let mut host = [0u8; 4];
+            let status = unsafe { ds_download(session.stream, data, host.as_mut_ptr().cast(), 4) };
+            assert_eq!(&host, if status == DS_OK { b"data" } else { &[0; 4] });
+            status
+        };
+        std::thread::scope(|scope| {
+            for _ in 0..3 {
+                scope.spawn(|| {
+                    assert_eq!((read(), start.wait()).0, DS_OK);
+                    assert_eq!(
+                        std::iter::repeat_with(read).find(|&status| status != DS_OK),
+                        Some(DS_ERROR_CLOSED)
+                    );
+                });
+            }
+            start.wait();
+            assert_eq!(ds_session_close(session), DS_OK);
+        });
+    }
 }
 
 #[cfg(feature = "cuda")]

@@ -43,7 +43,7 @@ fn an_overrun_through_a_table_is_found_at_the_launch_if_declared_and_else_at_the
         session.launch(&hidden, Grid::new(1, 1), (table,))?;
         session.launch(&hidden, Grid::new(1, 1), (table.slice(1..)?,))?;
     }
-    assert_error!(session.free(first), Overrun, "not declared");
+    assert_error!(session.free(first), Overrun, "undeclared kernel");
     assert_error!(session.free(first), Freed);
     assert_error!(session.close(), Overrun);
     Ok(())

@@ -34,7 +34,9 @@ pub(super) fn survey(source: &Source, bytes: &[u8]) -> Result<Survey> {
     let (mut kernels, mut variables, mut dynamic_shared, mut host) =
         (vec![], vec![], vec![], vec![]);
     let (mut static_shared, mut constant) = (HashMap::<String, u64>::new(), 0);
-    let mut dynamic_initialiser = file.section_by_name(".init_array").is_some();
+    let mut dynamic_initialiser = file
+        .sections()
+        .any(|section| section.name().is_ok_and(|name| name.starts_with(".init_array")));
 
     for symbol in file.symbols() {
         let (name, raw) = (symbol.name().unwrap_or_default(), symbol.elf_symbol());

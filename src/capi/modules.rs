@@ -1,12 +1,11 @@
-//! Compiling and launching.
+//! Compiling and loading, and a module's kernels and variables.
 
-use super::arguments::{Growing, array, bad_enum, output, size, string};
+use super::arguments::{Growing, array, output, string};
 use super::buffers::{ds_buffer, give_buffer};
 use super::objects::{self, Id, Kind, Object};
-use super::rows::{ds_arena, ds_rows};
-use super::sessions::{ds_session, ds_stream};
+use super::sessions::ds_session;
 use super::status::{Outcome, boundary, ds_status};
-use crate::{Arg, CompileOptions, Grid, Kernel, Module, Session, untyped};
+use crate::{CompileOptions, Kernel, Module, Session};
 use parking_lot::Mutex;
 use std::ffi::{OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
@@ -47,114 +46,6 @@ pub struct ds_compile_options {
 // SAFETY: it holds only an integer and raw pointers.
 unsafe impl Growing for ds_compile_options {
     const FIRST_SIZE: usize = 32;
-}
-
-/// `<<<blocks, threads, shared_bytes>>>`. Unused axes are 1; a 0 launches nothing.
-#[repr(C)]
-#[derive(Debug, Clone, Copy)]
-pub struct ds_grid {
-    /// Along x, y and z.
-    pub blocks: [usize; 3],
-    /// In each block, along x, y and z.
-    pub threads: [usize; 3],
-    /// Each block's `extern __shared__` memory.
-    pub shared_bytes: usize,
-}
-
-/// A buffer, for a pointer to any type.
-pub const DS_ARG_BUFFER: u32 = 1;
-/// A buffer that the kernel only reads, although its signature does not say so.
-pub const DS_ARG_READ_ONLY: u32 = 2;
-/// No parameter: a buffer that the kernel reads through a struct or a table.
-pub const DS_ARG_ALSO_READS: u32 = 3;
-/// No parameter: a buffer that the kernel may write through a struct or a table.
-pub const DS_ARG_ALSO_WRITES: u32 = 4;
-/// The table of rows.
-pub const DS_ARG_ROWS: u32 = 5;
-/// An arena, for a `devsession::Arena<T>`.
-pub const DS_ARG_ARENA: u32 = 6;
-/// A null pointer.
-pub const DS_ARG_NULL: u32 = 7;
-/// A 32-bit integer of either sign.
-pub const DS_ARG_INT32: u32 = 8;
-/// A 64-bit integer of either sign, such as a `size_t`.
-pub const DS_ARG_INT64: u32 = 9;
-/// A `float`.
-pub const DS_ARG_FLOAT: u32 = 10;
-/// A `double`.
-pub const DS_ARG_DOUBLE: u32 = 11;
-/// Any value of the parameter's size, such as a struct.
-pub const DS_ARG_BYTES: u32 = 12;
-
-/// A value in host memory, which is read during `ds_launch`.
-#[repr(C)]
-#[derive(Debug, Clone, Copy)]
-pub struct ds_bytes {
-    /// Its address.
-    pub data: *const c_void,
-    /// Its size.
-    pub size: usize,
-}
-
-/// The member that an argument's kind names.
-#[repr(C)]
-#[derive(Clone, Copy)]
-#[allow(missing_docs, reason = "the kinds describe them")]
-pub union ds_arg_value {
-    pub buffer: ds_buffer,
-    pub rows: ds_rows,
-    pub arena: ds_arena,
-    pub int32: i32,
-    pub int64: i64,
-    pub real32: f32,
-    pub real64: f64,
-    pub bytes: ds_bytes,
-}
-
-/// One argument of a launch. The `ds_arg_` helpers at the end of this header make them.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct ds_arg {
-    /// A `DS_ARG_` constant.
-    pub kind: u32,
-    /// What is passed.
-    pub value: ds_arg_value,
-}
-
-impl ds_arg {
-    /// Builds the argument where it is wanted, since moving it there would cost as much again.
-    ///
-    /// # Safety
-    /// The member that `kind` names is set.
-    #[inline(always)]
-    unsafe fn store<'a>(&'a self, place: &mut Arg<'a>) -> Outcome {
-        let value = &self.value;
-        if let DS_ARG_BUFFER | DS_ARG_READ_ONLY = self.kind {
-            // SAFETY: the caller's promise.
-            *place =
-                untyped::handle_arg(unsafe { &value.buffer }.get()?, self.kind == DS_ARG_READ_ONLY);
-            return Ok(());
-        }
-        // SAFETY: the caller's promise, and the header's rule for pointers.
-        *place = unsafe {
-            match self.kind {
-                DS_ARG_ALSO_READS => Arg::also_reads(value.buffer.get()?),
-                DS_ARG_ALSO_WRITES => Arg::also_writes(value.buffer.get()?),
-                DS_ARG_ROWS => untyped::handle_arg(value.rows.get()?.0, false),
-                DS_ARG_ARENA => untyped::handle_arg(value.arena.get()?.0, false),
-                DS_ARG_NULL => Arg::NULL,
-                DS_ARG_INT32 => Arg::new(&value.int32),
-                DS_ARG_INT64 => Arg::new(&value.int64),
-                DS_ARG_FLOAT => Arg::new(&value.real32),
-                DS_ARG_DOUBLE => Arg::new(&value.real64),
-                DS_ARG_BYTES => {
-                    untyped::bytes_arg(&*array("data", value.bytes.data.cast(), value.bytes.size)?)
-                }
-                other => return Err(bad_enum("kind", other)),
-            }
-        };
-        Ok(())
-    }
 }
 
 /// # Safety
@@ -310,41 +201,5 @@ pub extern "C" fn ds_module_unload(module: ds_module) -> ds_status {
             .into_iter()
             .for_each(|(_, id)| drop(objects::remove(Kind::Kernel, id)));
         Ok(())
-    })
-}
-
-/// Queues a kernel, after checking the grid and the arguments against its signature. Does not block.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ds_launch(
-    stream: ds_stream,
-    kernel: ds_kernel,
-    grid: ds_grid,
-    args: *const ds_arg,
-    count: usize,
-) -> ds_status {
-    boundary(|| {
-        let (stream, kernel) = stream.get_with(kernel)?;
-        let ds_grid { blocks: [bx, by, bz], threads: [tx, ty, tz], shared_bytes } = grid;
-        if (bx | by | bz | tx | ty | tz | shared_bytes) > isize::MAX as usize {
-            size(
-                "a count in `grid`",
-                [by, bz, tx, ty, tz, shared_bytes].into_iter().fold(bx, usize::max),
-            )?;
-        }
-        let [blocks, threads] =
-            [(bx, by, bz), (tx, ty, tz)].map(|(x, y, z)| (x as i64, y as i64, z as i64));
-        let grid = Grid::new(blocks, threads).shared_bytes(shared_bytes);
-        // SAFETY: the header's rule for pointers.
-        let args = unsafe { &*array("args", args, count)? };
-        let (mut few, mut many) = ([Arg::NULL; 8], vec![]);
-        let list = few.get_mut(..count).unwrap_or_else(|| {
-            many.resize(count, Arg::NULL);
-            &mut many
-        });
-        // SAFETY: the header's rule for pointers; the kernel is the caller's to answer for.
-        unsafe {
-            args.iter().zip(&mut *list).try_for_each(|(arg, place)| arg.store(place))?;
-            Ok(stream.launch(&kernel, grid, &*list)?)
-        }
     })
 }

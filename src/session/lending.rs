@@ -1,15 +1,11 @@
-//! Addresses and streams that pass between the session and other code.
+//! Lends buffers and streams to other code, whose work then counts as the session's own.
 
+use super::Stream;
 use super::check::Check;
-use super::driver::Queue;
 use super::order::{Use, Uses};
-use super::state::{Locked, State};
-use super::{Session, Stream};
-use crate::backend::{Foreign, Raw};
-use crate::books::registry::{Key, Origin, Tag};
-use crate::buffer::{Span, element_size};
-use crate::limits::byte_size;
-use crate::{Buffer, DevicePtr, Element, Error, Handle, Result};
+use super::state::Locked;
+use crate::buffer::Span;
+use crate::{DevicePtr, Error, Handle, Result};
 use std::ffi::c_void;
 
 /// What [`lend`](Stream::lend) takes: a [`Handle`], a tuple of them, or a slice of them.
@@ -110,29 +106,6 @@ impl Drop for Return<'_> {
 }
 
 impl Stream {
-    /// The address that a kernel would get for the handle, to put in a struct or a table. It orders
-    /// nothing: for launches of your own, use [`lend`](Self::lend) or [`expose`](Self::expose).
-    pub fn device_ptr<H: Handle>(&self, handle: H) -> Result<DevicePtr<H::Target>> {
-        let mut state = self.core().lock()?;
-        state.schedule.shared = true;
-        Ok(DevicePtr::from_address(
-            state.address(&state.using(&handle.span(), false)?) + handle.start() as u64,
-        ))
-    }
-
-    /// Stores the address of `target` in `slot`: one pointer of a table, or a pointer variable from
-    /// [`Module::symbol`](crate::Module::symbol). Launches that use the slot's buffer, or the
-    /// variable's module, then count as writing `target`.
-    pub fn store_address<H: Handle>(
-        &self,
-        slot: Buffer<DevicePtr<H::Target>>,
-        target: H,
-    ) -> Result<()> {
-        let address = self.address_of(&target.span())? + target.start() as u64;
-        self.write(slot, &[DevicePtr::from_address(address)])?;
-        self.link(&slot.span, target.span())
-    }
-
     /// Runs `work` with the addresses of one or several buffers and this stream's `CUstream`. What
     /// it queues on that stream counts as one operation that may write all of them.
     ///
@@ -200,66 +173,6 @@ impl Stream {
         })
     }
 
-    /// Makes a buffer of `len` elements that another library owns. Other code may go on using it as
-    /// if it were [`expose`](Self::expose)d on this stream. [`free`](Self::free) blocks until the
-    /// session's work on it is done, and leaves the memory alone.
-    ///
-    /// # Safety
-    /// The memory must stay allocated until the buffer is freed or the session is closed, and work
-    /// on other streams that uses it must have finished. On the CPU backend it is host memory,
-    /// which must be initialised.
-    #[track_caller]
-    pub unsafe fn adopt<T: Element>(&self, pointer: DevicePtr<T>, len: usize) -> Result<Buffer<T>> {
-        let (address, bytes) = (pointer.address(), byte_size(len, element_size::<T>())?);
-        let refuse = |reason: String| Err(Error::invalid("memory to adopt", reason));
-        let Some(end) = address.checked_add(bytes as u64).filter(|_| address != 0 || bytes == 0)
-        else {
-            return refuse(format!("{bytes} bytes can't start at {address:#x}"));
-        };
-        if !address.is_multiple_of(align_of::<T>() as u64) {
-            return refuse(format!("{address:#x} is not a multiple of {}", align_of::<T>()));
-        }
-        if bytes > 0 {
-            // SAFETY: it is no stream.
-            self.core().driver.call(|backend| unsafe {
-                backend.check_foreign(Foreign::Memory { address, bytes })
-            })?;
-        }
-        let mut state = self.core().lock()?;
-        let shares = |start: u64, size: usize| start.max(address) < end.min(start + size as u64);
-        if state.buffers.iter().any(|(_, entry)| shares(entry.address, entry.bytes))
-            || state.device.pool.contains(address)
-        {
-            return refuse("the session has some of it already; slice that buffer instead".into());
-        }
-        let (span, key) = state.buffers.insert(address, bytes, Origin::Adopted, Tag::of::<T>());
-        let extras = state.buffers[key].extras();
-        (extras.exposed, extras.exposed_for_good) = (vec![self.index()], vec![self.index()]);
-        state.schedule.shared = true;
-        self.scope.iter().for_each(|scope| scope.add(span));
-        Ok(span.typed())
-    }
-
-    /// Like `device_ptr`, for an address that goes only into the session's own buffers.
-    pub(crate) fn address_of(&self, span: &Span) -> Result<u64> {
-        self.annotate(span, |entry| entry.address + span.offset as u64)
-    }
-
-    /// Notes that the first word of `slot` points into `target`.
-    pub(crate) fn link(&self, slot: &Span, target: Span) -> Result<()> {
-        let mut state = self.core().lock()?;
-        let key = state.buffers.resolve(slot)?;
-        state.buffers[key].extras().links.insert(slot.offset, target);
-        state.buffers.has_links = true;
-        Ok(())
-    }
-
-    /// The buffer that a stored pointer leads to, or `None` for null and for foreign memory.
-    pub(crate) fn buffer_at(&self, address: u64) -> Result<Option<Span>> {
-        let mut state = self.core().lock()?;
-        Ok(state.owner_of(address)?.map(|key| state.buffers.whole(key)))
-    }
-
     /// Puts the stream behind all work on the spans, and on what they link to.
     fn hand_over(&self, spans: &[Span]) -> Result<(Locked<'_>, Uses)> {
         let core = self.core();
@@ -292,36 +205,5 @@ impl Stream {
     /// There, other code has no stream to queue on, and follows the address at once.
     fn wait_on_the_cpu_backend(&self) -> Result<()> {
         if self.device().is_gpu() { Ok(()) } else { self.synchronize() }
-    }
-}
-
-impl State {
-    /// The buffer that `address` is in or just past, or `None` if it is not the session's memory.
-    pub fn owner_of(&mut self, address: u64) -> Result<Option<Key>> {
-        if address == 0 {
-            return Ok(None);
-        }
-        match self.buffers.find(address).or_else(|| self.buffers.find(address - 1)) {
-            None if self.device.pool.contains(address) => Err(Error::UnknownAddress { address }),
-            found => Ok(found),
-        }
-    }
-}
-
-impl Session {
-    /// Works on another library's `CUstream` or `cudaStream_t`, which stays that library's. Null is
-    /// CUDA's legacy stream.
-    ///
-    /// # Safety
-    /// It must be a live stream until the returned one is dropped or the session is closed.
-    pub unsafe fn adopt_stream(&self, stream: *mut c_void) -> Result<Stream> {
-        let core = self.core();
-        // SAFETY: the caller's promise.
-        let queue = unsafe {
-            core.driver.call(|backend| backend.check_foreign(Foreign::Stream(stream as Raw)))?;
-            Queue::adopt(stream as Raw)
-        };
-        core.lock()?.schedule.shared = true;
-        Stream::open(core, queue, self.scope.clone())
     }
 }

@@ -1,0 +1,94 @@
+//! Arenas.
+
+use super::arguments::{output, size};
+use super::buffers::{ds_device_ptr, give_address};
+use super::objects::{self, Id, Kind, Object};
+use super::rows::{ds_rows, free, give_rows};
+use super::sessions::ds_stream;
+use super::status::{boundary, ds_status};
+use crate::{Arena, Error, Stream, untyped};
+
+/// Memory that hands rows to a kernel's threads. `devsession.cuh` is the kernel's side.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct ds_arena {
+    /// Private.
+    pub id: u64,
+}
+
+objects::id!(ds_arena: Arena((Arena<u8>, usize)), |self| self.id);
+
+/// Allocates an arena for `rows` rows and `capacity` elements in all.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_arena_alloc(
+    stream: ds_stream,
+    element_size: usize,
+    rows: usize,
+    capacity: usize,
+    out: *mut ds_arena,
+) -> ds_status {
+    boundary(|| {
+        // SAFETY: the header's rule for pointers.
+        let (out, (stream, owner)) = (unsafe { output(out) }?, stream.with_session()?);
+        let arena = untyped::arena(
+            &stream,
+            size("element_size", element_size)?,
+            size("rows", rows)?,
+            size("capacity", capacity)?,
+        )?;
+        let id = objects::insert(Kind::Arena, owner, Object::Arena((arena, element_size)));
+        out.write(ds_arena { id: id.inspect_err(|_| _ = stream.free(arena))? });
+        Ok(())
+    })
+}
+
+/// Like `ds_expose`. `devsession::Arena<T>::at(out->address)` is the kernel's argument.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_arena_expose(
+    stream: ds_stream,
+    arena: ds_arena,
+    out: *mut ds_device_ptr,
+) -> ds_status {
+    // SAFETY: the header's rule for pointers.
+    unsafe { give_address(out, || Ok(stream.get()?.expose(arena.get()?.0)?)) }
+}
+
+/// Copies what kernels took from the arena into new rows, in row order, whose table is a `T**`.
+/// Fails with `DS_ERROR_ARENA_FULL` if they asked for more than it holds. Blocks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_arena_rows(
+    stream: ds_stream,
+    arena: ds_arena,
+    out: *mut ds_rows,
+) -> ds_status {
+    let rows = |stream: &Stream| {
+        let (arena, element_size) = *arena.get()?;
+        Ok((untyped::erase_table(stream.arena_rows(arena)?), element_size))
+    };
+    // SAFETY: the header's rule for pointers.
+    unsafe { give_rows(stream, out, rows) }
+}
+
+/// The number of elements that kernels asked for: the capacity with which to run them again. Blocks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_arena_needed(
+    stream: ds_stream,
+    arena: ds_arena,
+    out: *mut usize,
+) -> ds_status {
+    boundary(|| {
+        // SAFETY: the header's rule for pointers.
+        let (out, (arena, element_size)) = (unsafe { output(out) }?, *arena.get()?);
+        out.write(stream.get()?.scope(|stream| match stream.arena_rows(arena) {
+            Err(Error::ArenaFull { needed, .. }) => Ok(needed),
+            rows => Ok(rows?.values().len() / element_size),
+        })?);
+        Ok(())
+    })
+}
+
+/// Frees an arena. The rows that were made from it stay.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_arena_free(stream: ds_stream, arena: ds_arena) -> ds_status {
+    boundary(|| free(stream, arena))
+}
