@@ -120,7 +120,7 @@ impl Session {
             return Ok(());
         }
         let audit = self.audit();
-        audit.and(self.core().shut())
+        audit.and(self.core().shut()).and(self.core().driver.take_deferred())
     }
 }
 
@@ -149,7 +149,7 @@ impl Drop for Session {
     fn drop(&mut self) {
         // A scope's view of the session does not own it.
         if self.scope.is_none() {
-            match self.shut().and_then(|()| self.core().driver.take_deferred()) {
+            match self.shut() {
                 Ok(()) | Err(crate::Error::Forked) => {}
                 Err(error) => {
                     check::report(format_args!("while dropping {}: {error}", self.core().id))

@@ -254,3 +254,17 @@ fn the_wrappers_kernels_are_right_at_any_alignment_and_on_any_grid() -> Outcome 
     );
     Ok(())
 }
+
+gpu_tests! {
+    fn memory_that_someone_else_pinned_is_not_staged() -> Outcome {
+        let (session, other) = (Session::cuda(0)?, Session::cuda(0)?);
+        let (values, mut theirs) = (random::<u8>(1, 8 << 20), other.pinned::<u8>(9 << 20)?);
+        let slice = &mut theirs.as_mut_slice()?[5..5 + values.len()];
+        slice.copy_from_slice(&values);
+        let data = session.upload(&*slice)?;
+        slice.fill(0);
+        session.download_into(data, &mut *slice)?;
+        assert!(*slice == values && session.stats()?.staging_bytes == 0);
+        Ok(())
+    }
+}
