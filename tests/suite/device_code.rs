@@ -103,6 +103,34 @@ fn qualifiers_classes_and_new_work() -> Outcome {
 }
 
 #[test]
+fn every_half_converts_as_the_half_crate_does() -> Outcome {
+    use half::f16;
+    let source = "#include <cuda_fp16.h>
+        __global__ void k(__half* halves, float* floats) {
+            const int t = blockIdx.x * blockDim.x + threadIdx.x;
+            floats[t] = __half2float(halves[t]);
+            halves[t] = __float2half(floats[t] * 1.25f);
+        }";
+    let (session, all) = (Session::new()?, (0..=u16::MAX).map(f16::from_bits).collect::<Vec<_>>());
+    let (halves, floats) = (session.upload(&all)?, session.alloc::<f32>(all.len())?);
+    unsafe {
+        session.launch(&kernel(&session, source, "k")?, Grid::covering(all.len()), (halves, floats))
+    }?;
+    let same =
+        |one: f32, other: f32| one.to_bits() == other.to_bits() || one.is_nan() && other.is_nan();
+    for ((half, float), scaled) in
+        all.iter().zip(session.download(floats)?).zip(session.download(halves)?)
+    {
+        assert!(
+            same(float, half.to_f32())
+                && same(scaled.to_f32(), f16::from_f32(float * 1.25).to_f32()),
+            "{half}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn printf_reaches_standard_output() {
     let printed = in_child(&[], || {
         Ok(per_thread(Grid::new(1, 2), 1, r#"printf("thread %d has %.1f\n", t, t / 2.0);"#)

@@ -1,11 +1,29 @@
 // Stands in for <cuda_fp16.h>: scalar `__half`, computed in `float`.
 #pragma once
 
+// The conversions are spelled out, because many compilers in use lack `_Float16`.
 struct __half {
-    _Float16 value_;
+    unsigned short bits_;
     __half() = default;
-    template <class Number_, class = decltype(Number_() * 1.0)> __half(Number_ x) : value_(_Float16(double(x))) {}
-    operator float() const { return value_; }
+
+    template <class Number_, class = decltype(Number_() * 1.0)> __half(Number_ number_) {
+        const double x_ = number_, size_ = fabs(x_);
+        if (size_ < 65520) {
+            const int power_ = size_ < 0x1p-14 ? -14 : int(logb(size_));
+            bits_ = (power_ + 14) * 1024 + int(rint(ldexp(size_, 10 - power_)));
+        } else {
+            bits_ = isnan(x_) ? 0x7fff : 0x7c00;
+        }
+        bits_ |= signbit(x_) << 15;
+    }
+
+    operator float() const {
+        const int power_ = bits_ >> 10 & 31, fraction_ = bits_ & 1023;
+        const float size_ = power_ == 31 ? (fraction_ ? nanf("") : __builtin_inff())
+                            : power_     ? ldexpf(1024 + fraction_, power_ - 25)
+                                         : ldexpf(fraction_, -24);
+        return bits_ >> 15 ? -size_ : size_;
+    }
 };
 typedef __half half;
 
