@@ -29,6 +29,7 @@ pub fn run() -> Outcome {
     check(session.download(first)? == [1, 2, 3])?;
 
     let rig = Rig::new(session)?;
+    recompiling(&rig)?;
     launches(&rig)?;
     flag_loop(&rig)?;
     allocation(&rig)?;
@@ -137,6 +138,18 @@ fn launches(rig @ Rig { session, cust, cudarc, .. }: &Rig) -> Outcome {
         [session.get(ours.2, 0)?, boxes[2].as_host_value()?, own.clone_dtoh(&z)?[0]]
             == [2 * each, 2 * each, each],
     )
+}
+
+fn recompiling(Rig { session, cudarc, .. }: &Rig) -> Outcome {
+    Race::new("Compile and load unchanged source again", |clock| {
+        check(clock.time(|| Ok(session.compile(SOURCE)?.kernel("add")?))?.name() == "add")
+    })
+    .beside("cudarc", None, |clock| {
+        let module = clock.time(|| Ok(cudarc.context().load_module(ptx(SOURCE)?)?))?;
+        check(module.load_function("add").is_ok())
+    })
+    .run(9)?;
+    Ok(())
 }
 
 fn flag_loop(Rig { session, cust, .. }: &Rig) -> Outcome {

@@ -102,6 +102,20 @@ fn pageable(rig: &Rig, values: &[i32], note: &str) -> Outcome {
     }
     race.bytes(bytes).repeats(repeats).run(rounds)?;
 
+    // Above, uploads may overlap. Here each is waited for.
+    if bytes <= MIB {
+        let write = || Ok(session.write(ours, values).and_then(|()| session.synchronize())?);
+        Race::new(format!("Pageable upload and wait, {}{note}", size_name(bytes)), |clock| {
+            copying(clock, bytes, write, || Ok(()))
+        })
+        .beside("cust", NO_SLOWER, |clock| {
+            copying(clock, bytes, || theirs.copy_from(values).map(|()| idle())?, || Ok(()))
+        })
+        .bytes(bytes)
+        .repeats(repeats)
+        .run(rounds)?;
+    }
+
     let host = std::cell::RefCell::new(vec![1; len]);
     let mut race =
         Race::new(format!("Pageable download, {}{note}", size_name(bytes)), |clock| {

@@ -69,7 +69,7 @@ impl Builder {
     }
 
     /// The most that a large pageable copy sends over the link at a time: a power of two from 4 KiB
-    /// to 32 MiB, and 4 MiB by default. The session pins up to 16 such chunks, and 64 MiB at most.
+    /// to 32 MiB, and 4 MiB by default. The session pins up to 16 such chunks, and 60 MiB at most.
     pub fn staging_chunk(mut self, bytes: usize) -> Self {
         self.staging.chunk = Some(bytes);
         self
@@ -102,6 +102,7 @@ impl Builder {
             pinned: PinnedMemory::default(),
             schedule: Schedule::new(&driver),
             claims: Default::default(),
+            outbox: None,
             closed: false,
         };
         let core = Shared(Arc::new(Core {

@@ -4,6 +4,7 @@
 
 use super::Stream;
 use super::order::Use;
+use super::outbox::Slot;
 use crate::Result;
 use crate::books::registry::Key;
 use crate::books::timeline::Tick;
@@ -37,6 +38,8 @@ pub(super) struct Claim<'a> {
     pub address: u64,
     /// Follows all that was queued before the claim, and all that it must wait for.
     start: Tick,
+    /// The outbox slot that its work reads.
+    pub slot: Option<usize>,
     ended: bool,
 }
 
@@ -48,7 +51,14 @@ impl Stream {
         state.schedule.prepare(self.index())?;
         let ([used], start) = (uses, state.schedule.end(self.index()));
         state.claims.0.push(used.clone());
-        Ok(Claim { stream: self, address: state.address(&used), used, start, ended: false })
+        Ok(Claim {
+            stream: self,
+            address: state.address(&used),
+            used,
+            start,
+            slot: None,
+            ended: false,
+        })
     }
 }
 
@@ -83,6 +93,9 @@ impl Claim<'_> {
             return Ok(());
         }
         let tick = state.schedule.timeline.advance(self.stream.index());
+        if let (Some(index), Some(outbox)) = (self.slot, &mut state.outbox) {
+            outbox.slots[index] = Slot::Sent(tick);
+        }
         state.after(tick, std::slice::from_ref(&self.used))
     }
 }

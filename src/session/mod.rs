@@ -17,6 +17,7 @@ mod launch;
 mod lending;
 mod module;
 mod order;
+mod outbox;
 mod pinned;
 mod pinned_pool;
 mod raw_copy;
@@ -102,6 +103,7 @@ impl Session {
         core.release_idle_blocks()?;
         let idle = core.lock()?.pinned.remove_idle();
         drop(idle);
+        core.release_outbox()?;
         core.staging.release_idle();
         core.driver.take_deferred()
     }
@@ -134,7 +136,8 @@ impl Core {
         let outcome = self.wait_for_streams(&mut state);
         state.schedule.open_streams().into_iter().for_each(|stream| state.schedule.retire(stream));
         state.buffers.clear();
-        let memory = (std::mem::take(&mut state.device), state.pinned.remove_idle());
+        let memory =
+            (std::mem::take(&mut state.device), state.pinned.remove_idle(), state.outbox.take());
         drop(state);
 
         let builtin = self.builtin.lock().take();

@@ -156,7 +156,7 @@ impl<T> Drop for Pinned<T> {
 
 impl Stream {
     /// Allocates `len` elements of pinned host memory with unspecified contents. Pinning is slow,
-    /// so the session keeps what is dropped for reuse.
+    /// so the session keeps what is dropped for reuse. Blocks if nothing that it kept fits.
     pub fn pinned<T: Element>(&self, len: usize) -> Result<Pinned<T>> {
         let bytes = byte_size(len, element_size::<T>())?;
         let (key, start) = self.core().allocate_pinned(bytes)?;

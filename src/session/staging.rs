@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 const DEFAULT_CHUNK: usize = 4 << 20;
 const MOST_THREADS: usize = 12;
 const MOST_CHUNKS: usize = 16;
-const MOST_BYTES: usize = 64 << 20;
+const MOST_BYTES: usize = (64 << 20) - super::outbox::BYTES;
 
 /// The builder's choices.
 #[derive(Debug, Clone, Copy, Default)]
@@ -31,6 +31,8 @@ pub(super) struct Staging {
     idle_chunks: Mutex<Vec<PinnedPages>>,
     idle_queues: Mutex<Vec<Queue>>,
     chunks: AtomicUsize,
+    /// Held while the outbox is made.
+    pub opening: Mutex<()>,
     pub driver: Arc<Driver>,
 }
 
@@ -57,13 +59,14 @@ impl Staging {
                 format!("{threads} is not from 1 to 256"),
             ));
         }
-        let (idle_chunks, idle_queues, chunks) = Default::default();
+        let (idle_chunks, idle_queues, chunks, opening) = Default::default();
         Ok(Self {
             crew: Crew::new(threads),
             chunk,
             idle_chunks,
             idle_queues,
             chunks,
+            opening,
             driver: driver.clone(),
         })
     }

@@ -8,6 +8,7 @@ use super::claim::Claims;
 use super::device_pool::DeviceMemory;
 use super::driver::Driver;
 use super::module::Module;
+use super::outbox::Outbox;
 use super::pinned_pool::PinnedMemory;
 use super::schedule::{Awaited, Schedule};
 use super::staging::Staging;
@@ -39,6 +40,7 @@ pub(super) struct State {
     pub pinned: PinnedMemory,
     pub schedule: Schedule,
     pub claims: Claims,
+    pub outbox: Option<Outbox>,
     pub closed: bool,
 }
 

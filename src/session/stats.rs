@@ -87,7 +87,8 @@ impl Session {
             peak_bytes: state.device.peak_bytes,
             reserved_bytes: state.device.reserved(),
             pinned_bytes: state.pinned.reserved(),
-            staging_bytes: self.core().staging.bytes(),
+            staging_bytes: self.core().staging.bytes()
+                + state.outbox.as_ref().map_or(0, |_| super::outbox::BYTES),
         })
     }
 

@@ -3,6 +3,7 @@
 
 use super::Stream;
 use super::claim::Claim;
+use super::outbox::SLOT_BYTES;
 use super::pinned::Region;
 use super::ring::Host;
 use crate::Result;
@@ -12,15 +13,16 @@ use crate::buffer::Span;
 use crate::host::bytes::{self, Blob, Bytes};
 use crate::host::memcpy;
 
-/// Past these sizes, the ring's threads gain more than waking them costs.
-const MOST_DIRECT_UPLOAD: usize = 512 << 10;
-const MOST_DIRECT_DOWNLOAD: usize = 256 << 10;
+/// The driver puts an upload up to this size inside its command.
+const MOST_INLINE: usize = 32 << 10;
+/// Past this size, and past an outbox slot, the ring's threads gain more than waking them costs.
+const MOST_BOUNCED: usize = 256 << 10;
 
 impl Stream {
     /// Copies what `parts` lay out to the span. It is done with them on return.
     pub(crate) fn send(&self, span: &Span, parts: &[(usize, Bytes<'_>)]) -> Result<()> {
         let (core, bytes) = (self.core(), span.bytes);
-        let claim = self.claim(span, true)?;
+        let mut claim = self.claim(span, true)?;
         if bytes == 0 {
             return claim.queued();
         }
@@ -28,21 +30,34 @@ impl Stream {
             [(0, whole)] if whole.len() == bytes => Some(whole.start()),
             _ => None,
         };
-        let large = bytes > MOST_DIRECT_UPLOAD.min(core.staging.chunk);
+        let large = bytes > SLOT_BYTES.min(core.staging.chunk);
         let staged = large && !whole.map_or(Ok(false), |from| self.is_pinned(from, bytes))?;
         // SAFETY: the parts are borrowed, and lay out `bytes`.
         if staged && unsafe { self.relay(&claim, Host::From(parts), bytes) }? {
             return claim.finished();
         }
 
+        let medium = !large && bytes > MOST_INLINE.min(core.staging.chunk / 4);
+        let slot = if medium { core.slot_for(&mut claim)? } else { None };
         let upload = |offset: usize, from, bytes| {
-            let op = Op::Upload { to: claim.address + offset as u64, from, bytes, pinned: false };
-            // SAFETY: the range is claimed, and the backend is done with the source on return.
+            let op = Op::Upload {
+                to: claim.address + offset as u64,
+                from,
+                bytes,
+                pinned: slot.is_some(),
+            };
+            // SAFETY: the range is claimed. A slot is kept until the copy is done, and the backend is
+            // done with any other source on return.
             unsafe { core.driver.enqueue(self.queue().raw, op) }
         };
-        match whole {
-            Some(from) => upload(0, from, bytes)?,
-            None => {
+        match (slot, whole) {
+            (Some(slot), _) => {
+                // SAFETY: the claim has the slot, which holds that many bytes.
+                unsafe { bytes::gather(parts, 0..bytes, slot, memcpy::streaming) };
+                upload(0, slot, bytes)?;
+            }
+            (None, Some(from)) => upload(0, from, bytes)?,
+            (None, None) => {
                 let mut packed = Blob::zeroed(bytes.min(core.staging.chunk))?;
                 let packed = packed.bytes_mut();
                 for offset in (0..bytes).step_by(packed.len()) {
@@ -68,7 +83,7 @@ impl Stream {
         if bytes == 0 {
             return claim.queued();
         }
-        let large = bytes > MOST_DIRECT_DOWNLOAD.min(core.staging.chunk);
+        let large = bytes > MOST_BOUNCED.min(core.staging.chunk);
         let staged = large && !self.is_pinned(to, bytes)?;
         // SAFETY: the caller's promise.
         if staged && unsafe { self.relay(&claim, Host::To(to as usize), bytes) }? {
@@ -76,6 +91,10 @@ impl Stream {
         }
         // The driver is quicker into pinned memory, by more than the copy out of it costs.
         let bounce = if large { None } else { core.staging.borrow(1)? };
+        if bounce.is_none() {
+            // The driver would wait for the stream with other threads locked out.
+            claim.wait()?;
+        }
         let landing = bounce.as_ref().map_or(to, |bounce| bounce.chunks[0].start());
         // SAFETY: the range is claimed, and the bytes fit where they land and are read after the wait.
         unsafe {

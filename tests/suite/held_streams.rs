@@ -83,12 +83,19 @@ fn threads_that_wait_or_copy_hold_up_no_other() {
     with_gate(|session, gate| {
         let (held, free, wrappers) =
             (session.stream()?, session.stream()?, Wrappers::new(session)?);
-        let (large, started) = (session.zeros::<i32>(4 << 20)?, std::sync::Barrier::new(4));
+        let (large, started) = (session.zeros::<i32>(4 << 20)?, std::sync::Barrier::new(5));
         gate.hold(&held, large.slice(1..2)?, large.slice(..1)?)?;
-        let waits: [&(dyn Fn() -> Result<i32> + Sync); 3] =
-            [&|| Ok(session.download(large)?[0]), &|| held.get(large, 0), &|| {
-                held.synchronize().map(|()| 1)
-            }];
+        let medium = session.zeros::<i32>(100_000)?;
+        let waits: [&(dyn Fn() -> Result<i32> + Sync); 4] = [
+            &|| Ok(session.download(large)?[0]),
+            &|| held.get(large, 0),
+            &|| held.synchronize().map(|()| 1),
+            &|| {
+                (0..50)
+                    .try_for_each(|_| held.write(medium, &vec![1; 100_000]))
+                    .and_then(|()| held.get(medium, 9))
+            },
+        ];
         std::thread::scope(|scope| {
             let started = &started;
             let waiters = waits.map(|wait| scope.spawn(move || (started.wait(), wait()).1));
@@ -100,7 +107,7 @@ fn threads_that_wait_or_copy_hold_up_no_other() {
                 free.free(data)?;
             }
             gate.open(session)?;
-            assert_eq!(waiters.map(|waiter| waiter.join().unwrap()), [Ok(1), Ok(1), Ok(1)]);
+            assert_eq!(waiters.map(|waiter| waiter.join().unwrap()), [Ok(1), Ok(1), Ok(1), Ok(1)]);
             Ok(())
         })
     });

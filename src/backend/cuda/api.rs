@@ -10,6 +10,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 pub(super) const INVALID_VALUE: c_int = 1;
 pub(super) const OUT_OF_MEMORY: c_int = 2;
 pub(super) const INVALID_CONTEXT: c_int = 201;
+pub(super) const INVALID_HANDLE: c_int = 400;
 pub(super) const NOT_FOUND: c_int = 500;
 pub(super) const ALREADY_PINNED: c_int = 712;
 /// After one of these, every call in the process fails with it.

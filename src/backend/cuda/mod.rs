@@ -17,7 +17,7 @@ use crate::{Device, Error, Result};
 use api::call;
 use context::Context;
 use cust::sys::{CUevent, CUstream};
-use std::ffi::{c_int, c_uint};
+use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::{from_mut, null, null_mut};
 use std::time::Duration;
 
@@ -70,6 +70,35 @@ impl Cuda {
         // SAFETY: each output has its attribute's type; the address is not followed.
         unsafe { call!(cuPointerGetAttributes(4, ATTRIBUTES.as_ptr(), values.as_ptr(), address)) }?;
         Ok(found)
+    }
+}
+
+/// # Safety
+/// As for `Backend::enqueue`.
+#[inline(always)]
+unsafe fn launch(
+    stream: CUstream,
+    function: Raw,
+    geometry: Geometry,
+    arguments: &[*const c_void],
+) -> Result<()> {
+    let Geometry { blocks: [bx, by, bz], threads: [tx, ty, tz], shared_bytes } = geometry;
+    let (function, arguments) = (function as _, arguments.as_ptr());
+    // SAFETY: the caller's promise.
+    unsafe {
+        call!(cuLaunchKernel(
+            function,
+            bx,
+            by,
+            bz,
+            tx,
+            ty,
+            tz,
+            shared_bytes,
+            stream,
+            arguments,
+            null()
+        ))
     }
 }
 
@@ -139,6 +168,17 @@ impl Backend for Cuda {
     }
 
     unsafe fn enqueue(&self, stream: Raw, op: Op<'_>) -> Result<()> {
+        // Recent drivers take a launch's context from its stream, which spares making it current.
+        // One that wants it current refuses without queueing anything.
+        if let (Op::Launch { function, geometry, arguments }, true) =
+            (op, stream > PER_THREAD_STREAM)
+        {
+            // SAFETY: the caller's promise.
+            match unsafe { launch(stream as CUstream, function, geometry, arguments) } {
+                Err(Error::Driver { code: api::INVALID_CONTEXT | api::INVALID_HANDLE, .. }) => {}
+                outcome => return outcome,
+            }
+        }
         let (_context, stream) = (self.context.enter()?, stream as CUstream);
         // SAFETY: the caller's promise.
         unsafe {
@@ -159,22 +199,7 @@ impl Backend for Cuda {
                     _ => call!(cuMemsetD32Async(to, pattern, bytes / 4, stream)),
                 },
                 Op::Launch { function, geometry, arguments } => {
-                    let Geometry { blocks: [bx, by, bz], threads: [tx, ty, tz], shared_bytes } =
-                        geometry;
-                    let (function, arguments) = (function as _, arguments.as_ptr());
-                    call!(cuLaunchKernel(
-                        function,
-                        bx,
-                        by,
-                        bz,
-                        tx,
-                        ty,
-                        tz,
-                        shared_bytes,
-                        stream,
-                        arguments,
-                        null()
-                    ))
+                    launch(stream, function, geometry, arguments)
                 }
                 Op::Record(event) => call!(cuEventRecord(event as CUevent, stream)),
                 Op::Wait(event) => call!(cuStreamWaitEvent(stream, event as CUevent, 0)),

@@ -28,6 +28,7 @@ const STEPS: &[Step<'static>] = &[
     &|session, kept| {
         session.set(session.resize(session.upload(&[1, 2])?, 9)?, 0, session.get(kept, 1)?)
     },
+    &|session, _| (0..10).try_for_each(|_| session.upload(&[7u8; 2000]).map(drop)),
     &|session, _| session.fill(session.alloc(LARGE)?, [1u16, 2, 3]),
     &|session, _| {
         session.zeros::<u8>(9).and_then(|bytes| session.copy(bytes.slice(1..)?, bytes.slice(..8)?))

@@ -146,6 +146,18 @@ fn on_the_real_backend() {
 }
 
 #[test]
+fn uploads_that_outrun_their_streams_keep_their_own_data() -> Result<()> {
+    let session = builder().open_on(Box::new(Cpu::lazy()))?;
+    let streams = [session.stream()?, session.stream()?];
+    // The first stream takes every slot, and the second must do without.
+    let uploads = (0..40).map(|index| streams[usize::from(index / 8 % 2)].upload(&[index; 2000]));
+    for (index, buffer) in (0u8..).zip(uploads.collect::<Result<Vec<_>>>()?) {
+        assert_eq!(session.download(buffer)?, [index; 2000]);
+    }
+    Ok(())
+}
+
+#[test]
 fn but_not_once_a_single_wait_is_taken_out() {
     let mut runner = runner(1);
     let program = std::iter::repeat_with(|| programs().new_tree(&mut runner).unwrap().current())
