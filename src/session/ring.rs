@@ -64,8 +64,11 @@ struct Ring<'a> {
 }
 
 impl Staging {
-    pub fn borrow_ring(&self, bytes: usize) -> Result<Option<Borrowed<'_>>> {
-        self.borrow(bytes.div_ceil(self.chunk).min(self.crew.size().clamp(3, 8)))
+    pub fn borrow_ring(&self, host: Host<'_>, bytes: usize) -> Result<Option<Borrowed<'_>>> {
+        let (filled, most) = (bytes.div_ceil(self.chunk), self.crew.size().clamp(3, 8));
+        // A download that goes round the ring flushes the caches by itself.
+        let cold = matches!(host, Host::To(_)) && bytes > MOST_CACHED && filled <= most;
+        self.borrow(filled.min(most), cold)
     }
 
     /// Blocks until the bytes have arrived.

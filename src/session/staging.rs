@@ -9,6 +9,7 @@ use crate::host::pages::PAGE;
 use crate::limits::STAGING_CHUNK;
 use crate::{Error, Result};
 use parking_lot::Mutex;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -28,7 +29,8 @@ pub(super) struct Staging {
     pub crew: Crew,
     /// A power of two.
     pub chunk: usize,
-    idle_chunks: Mutex<Vec<PinnedPages>>,
+    /// The longest idle first.
+    idle_chunks: Mutex<VecDeque<PinnedPages>>,
     idle_queues: Mutex<Vec<Queue>>,
     chunks: AtomicUsize,
     /// Held while the outbox is made.
@@ -86,26 +88,31 @@ impl Staging {
     }
 
     /// Up to `wanted` chunks, or `None` if other copies have them all. Never waits for one.
-    pub fn borrow(&self, wanted: usize) -> Result<Option<Borrowed<'_>>> {
+    ///
+    /// The link writes several times slower into memory that a core still has in its cache. So
+    /// chunks take turns, and a caller that wants `cold` ones gets new ones until the limit is reached.
+    pub fn borrow(&self, wanted: usize, cold: bool) -> Result<Option<Borrowed<'_>>> {
         let mut borrowed = Borrowed { staging: self, chunks: Default::default() };
-        let one_more =
-            |chunks| (chunks < MOST_CHUNKS.min(MOST_BYTES / self.chunk)).then_some(chunks + 1);
         while borrowed.chunks.len() < wanted {
-            let idle = self.idle_chunks.lock().pop();
-            borrowed.chunks.push(match idle {
-                Some(chunk) => chunk,
-                None if self
-                    .chunks
-                    .fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more)
-                    .is_err() =>
-                {
-                    break;
-                }
-                None => PinnedPages::new(&self.driver, self.chunk, &self.crew)
-                    .inspect_err(|_| _ = self.chunks.fetch_sub(1, Ordering::Relaxed))?,
-            });
+            let new = if cold { self.new_chunk()? } else { None };
+            let found = new.or_else(|| self.idle_chunks.lock().pop_front());
+            let Some(chunk) = found.map_or_else(|| self.new_chunk(), |chunk| Ok(Some(chunk)))?
+            else {
+                break;
+            };
+            borrowed.chunks.push(chunk);
         }
         Ok((!borrowed.chunks.is_empty()).then_some(borrowed))
+    }
+
+    fn new_chunk(&self) -> Result<Option<PinnedPages>> {
+        let one_more =
+            |chunks| (chunks < MOST_CHUNKS.min(MOST_BYTES / self.chunk)).then_some(chunks + 1);
+        if self.chunks.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_err() {
+            return Ok(None);
+        }
+        let chunk = PinnedPages::new(&self.driver, self.chunk, &self.crew);
+        chunk.map(Some).inspect_err(|_| _ = self.chunks.fetch_sub(1, Ordering::Relaxed))
     }
 
     /// Runs `work` with a stream that nothing else uses, and blocks until that stream is idle.
@@ -120,6 +127,6 @@ impl Staging {
 
 impl Drop for Borrowed<'_> {
     fn drop(&mut self) {
-        self.staging.idle_chunks.lock().extend(self.chunks.drain(..).rev());
+        self.staging.idle_chunks.lock().extend(self.chunks.drain(..));
     }
 }

@@ -90,7 +90,7 @@ impl Stream {
             return claim.finished();
         }
         // The driver is quicker into pinned memory, by more than the copy out of it costs.
-        let bounce = if large { None } else { core.staging.borrow(1)? };
+        let bounce = if large { None } else { core.staging.borrow(1, false)? };
         if bounce.is_none() {
             // The driver would wait for the stream with other threads locked out.
             claim.wait()?;
@@ -117,7 +117,7 @@ impl Stream {
     unsafe fn relay(&self, claim: &Claim<'_>, host: Host<'_>, bytes: usize) -> Result<bool> {
         claim.wait()?;
         let staging = &self.core().staging;
-        let Some(borrowed) = staging.borrow_ring(bytes)? else { return Ok(false) };
+        let Some(borrowed) = staging.borrow_ring(host, bytes)? else { return Ok(false) };
         // SAFETY: the caller's promise; the range is claimed, and the work before the claim is done.
         unsafe { staging.relay(&borrowed, host, claim.address, bytes) }.map(|()| true)
     }
