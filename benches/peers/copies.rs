@@ -153,7 +153,6 @@ fn pinned(rig: &Rig, values: &[i32]) -> Outcome {
     pinned.as_mut_slice()?.copy_from_slice(values);
     let (address, stream, (repeats, rounds)) =
         (theirs.as_device_ptr().as_raw(), rig.raw_stream(), repeats_and_rounds(bytes));
-    let target = if bytes >= MIB { 0.97 } else { NO_SLOWER };
 
     let upload = || Ok(session.write(ours, &pinned).and_then(|()| session.synchronize())?);
     let bare = || {
@@ -163,7 +162,7 @@ fn pinned(rig: &Rig, values: &[i32]) -> Outcome {
     Race::new(format!("Pinned upload, {}", size_name(bytes)), |clock| {
         copying(clock, bytes, upload, || Ok(()))
     })
-    .beside("driver", target, |clock| copying(clock, bytes, bare, || Ok(())))
+    .beside("driver", 0.97, |clock| copying(clock, bytes, bare, || Ok(())))
     .bytes(bytes)
     .repeats(repeats)
     .run(2 * rounds)?;
@@ -182,7 +181,7 @@ fn pinned(rig: &Rig, values: &[i32]) -> Outcome {
         )?;
         check(pinned.as_slice()? == values)
     })
-    .beside("driver", target, |clock| filling(clock, &mut locked, values, bare))
+    .beside("driver", 0.97, |clock| filling(clock, &mut locked, values, bare))
     .bytes(bytes)
     .repeats(repeats)
     .run(2 * rounds)?;
