@@ -1,6 +1,6 @@
 //! Arenas.
 
-use super::arguments::{output, size};
+use super::arguments::{give, size};
 use super::buffers::{ds_device_ptr, give_address};
 use super::objects::{self, Id, Kind, Object};
 use super::rows::{ds_rows, free, give_rows};
@@ -27,9 +27,8 @@ pub unsafe extern "C" fn ds_arena_alloc(
     capacity: usize,
     out: *mut ds_arena,
 ) -> ds_status {
-    boundary(|| {
-        // SAFETY: the header's rule for pointers.
-        let (out, (stream, owner)) = (unsafe { output(out) }?, stream.with_session()?);
+    let make = || {
+        let (stream, owner) = stream.with_session()?;
         let arena = untyped::arena(
             &stream,
             size("element_size", element_size)?,
@@ -37,9 +36,10 @@ pub unsafe extern "C" fn ds_arena_alloc(
             size("capacity", capacity)?,
         )?;
         let id = objects::insert(Kind::Arena, owner, Object::Arena((arena, element_size)));
-        out.write(ds_arena { id: id.inspect_err(|_| _ = stream.free(arena))? });
-        Ok(())
-    })
+        Ok(ds_arena { id: id.inspect_err(|_| _ = stream.free(arena))? })
+    };
+    // SAFETY: the header's rule for pointers.
+    unsafe { give(out, make) }
 }
 
 /// Like `ds_expose`. `devsession::Arena<T>::at(out->address)` is the kernel's argument.
@@ -76,15 +76,15 @@ pub unsafe extern "C" fn ds_arena_needed(
     arena: ds_arena,
     out: *mut usize,
 ) -> ds_status {
-    boundary(|| {
-        // SAFETY: the header's rule for pointers.
-        let (out, (arena, element_size)) = (unsafe { output(out) }?, *arena.get()?);
-        out.write(stream.get()?.scope(|stream| match stream.arena_rows(arena) {
+    let make = || {
+        let (arena, element_size) = *arena.get()?;
+        Ok(stream.get()?.scope(|stream| match stream.arena_rows(arena) {
             Err(Error::ArenaFull { needed, .. }) => Ok(needed),
             rows => Ok(rows?.values().len() / element_size),
-        })?);
-        Ok(())
-    })
+        })?)
+    };
+    // SAFETY: the header's rule for pointers.
+    unsafe { give(out, make) }
 }
 
 /// Frees an arena. The rows that were made from it stay.

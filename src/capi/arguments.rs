@@ -1,7 +1,7 @@
 //! Checks what C passes: pointers, sizes, strings, and structs that carry their own size.
 
 use super::status::ds_status::*;
-use super::status::{Failure, Outcome};
+use super::status::{Failure, Outcome, boundary, ds_status};
 use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
 
@@ -37,6 +37,19 @@ pub(super) fn size(name: &str, value: usize) -> Outcome<usize> {
 pub(super) unsafe fn output<'a, T>(pointer: *mut T) -> Outcome<&'a mut MaybeUninit<T>> {
     // SAFETY: the caller's promise.
     unsafe { pointer.cast::<MaybeUninit<T>>().as_mut() }.ok_or_else(|| null("out"))
+}
+
+/// The body of a function with one output: checks `out`, and writes it only if `make` succeeds.
+///
+/// # Safety
+/// `out` is null or writable.
+#[inline(always)]
+pub(super) unsafe fn give<T>(out: *mut T, make: impl FnOnce() -> Outcome<T>) -> ds_status {
+    boundary(|| {
+        // SAFETY: the caller's promise.
+        unsafe { output(out) }?.write(make()?);
+        Ok(())
+    })
 }
 
 /// The array as a raw slice, which is never null. An empty one may be given as null.

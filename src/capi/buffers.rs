@@ -1,6 +1,6 @@
 //! Device memory, and copies from and to pageable memory.
 
-use super::arguments::{array, output, size, string};
+use super::arguments::{array, give, size, string};
 use super::objects::{Id, zeroed};
 use super::sessions::ds_stream;
 use super::status::{Outcome, boundary, ds_status};
@@ -42,11 +42,8 @@ pub(super) unsafe fn give_buffer(
     out: *mut ds_buffer,
     make: impl FnOnce() -> Outcome<Buffer<u8>>,
 ) -> ds_status {
-    boundary(|| {
-        // SAFETY: the caller's promise.
-        unsafe { output(out) }?.write(ds_buffer { bits: untyped::to_bits(make()?) });
-        Ok(())
-    })
+    // SAFETY: the caller's promise.
+    unsafe { give(out, || Ok(ds_buffer { bits: untyped::to_bits(make()?) })) }
 }
 
 /// Writes the address that `make` gives to `out`.
@@ -57,11 +54,8 @@ pub(super) unsafe fn give_address(
     out: *mut ds_device_ptr,
     make: impl FnOnce() -> Outcome<DevicePtr<u8>>,
 ) -> ds_status {
-    boundary(|| {
-        // SAFETY: the caller's promise.
-        unsafe { output(out) }?.write(ds_device_ptr { address: make()?.address() });
-        Ok(())
-    })
+    // SAFETY: the caller's promise.
+    unsafe { give(out, || Ok(ds_device_ptr { address: make()?.address() })) }
 }
 
 /// Like `cudaMalloc`. The contents are unspecified, and the start is a multiple of 256.
@@ -123,11 +117,8 @@ pub unsafe extern "C" fn ds_slice(
 /// The buffer's size in bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_size(buffer: ds_buffer, out: *mut usize) -> ds_status {
-    boundary(|| {
-        // SAFETY: the header's rule for pointers.
-        unsafe { output(out) }?.write(buffer.get()?.len());
-        Ok(())
-    })
+    // SAFETY: the header's rule for pointers.
+    unsafe { give(out, || Ok(buffer.get()?.len())) }
 }
 
 /// Names a buffer in errors and reports.

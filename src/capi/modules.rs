@@ -1,6 +1,6 @@
 //! Compiling and loading, and a module's kernels and variables.
 
-use super::arguments::{Growing, array, output, string};
+use super::arguments::{Growing, array, give, output, string};
 use super::buffers::{ds_buffer, give_buffer};
 use super::objects::{self, Id, Kind, Object};
 use super::sessions::ds_session;
@@ -81,18 +81,13 @@ unsafe fn give_module(
     out: *mut ds_module,
     make: impl FnOnce(&Session) -> Outcome<Module>,
 ) -> ds_status {
-    boundary(|| {
-        // SAFETY: the caller's promise.
-        let (out, open) = (unsafe { output(out) }?, session.get()?);
-        out.write(ds_module {
-            id: objects::insert(
-                Kind::Module,
-                session.stream.id,
-                Object::Module((make(&open)?, Mutex::default())),
-            )?,
-        });
-        Ok(())
-    })
+    let register = || {
+        let open = session.get()?;
+        let module = Object::Module((make(&open)?, Mutex::default()));
+        Ok(ds_module { id: objects::insert(Kind::Module, session.stream.id, module)? })
+    };
+    // SAFETY: the caller's promise.
+    unsafe { give(out, register) }
 }
 
 /// Compiles and loads CUDA C++ source. `options` may be null.

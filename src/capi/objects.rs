@@ -31,7 +31,7 @@ pub(super) enum Object {
     HostRows(#[expect(dead_code)] HostRows<u8>, #[expect(dead_code)] Vec<usize>),
 }
 
-/// An id's top byte, plus `0xd0`.
+/// An id's top byte is `0xd0` plus this.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Kind {
     Session,

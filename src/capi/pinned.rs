@@ -1,6 +1,6 @@
 //! Page-locked host memory, and copies that return at once.
 
-use super::arguments::{output, size};
+use super::arguments::{give, size};
 use super::buffers::ds_buffer;
 use super::objects::{self, Id, Kind, Object};
 use super::sessions::ds_stream;
@@ -38,14 +38,12 @@ pub unsafe extern "C" fn ds_pinned_alloc(
     bytes: usize,
     out: *mut ds_pinned,
 ) -> ds_status {
-    boundary(|| {
-        // SAFETY: the header's rule for pointers.
-        let (out, pinned) = (unsafe { output(out) }?, stream.get()?.pinned(size("bytes", bytes)?)?);
-        out.write(ds_pinned {
-            id: objects::insert(Kind::Pinned, 0, Object::Pinned(pinned.into()))?,
-        });
-        Ok(())
-    })
+    let make = || {
+        let pinned = stream.get()?.pinned(size("bytes", bytes)?)?;
+        Ok(ds_pinned { id: objects::insert(Kind::Pinned, 0, Object::Pinned(pinned.into()))? })
+    };
+    // SAFETY: the header's rule for pointers.
+    unsafe { give(out, make) }
 }
 
 /// Blocks until the copies that use the range are done, and gives its address. The caller may read
@@ -57,14 +55,10 @@ pub unsafe extern "C" fn ds_pinned_data(
     bytes: usize,
     out: *mut *mut c_void,
 ) -> ds_status {
-    boundary(|| {
-        // SAFETY: the header's rule for pointers.
-        unsafe { output(out) }?.write(
-            pinned
-                .with(offset, bytes, |mut range| Ok(range.as_mut_slice()?.as_mut_ptr().cast()))?,
-        );
-        Ok(())
-    })
+    let make =
+        || pinned.with(offset, bytes, |mut range| Ok(range.as_mut_slice()?.as_mut_ptr().cast()));
+    // SAFETY: the header's rule for pointers.
+    unsafe { give(out, make) }
 }
 
 /// Blocks until its copies are done, and releases it.

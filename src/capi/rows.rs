@@ -1,6 +1,6 @@
 //! Rows: uploaded, or collected from what kernels allocated.
 
-use super::arguments::{Growing, array, output, size};
+use super::arguments::{Growing, array, give, size};
 use super::buffers::{ds_buffer, give_buffer};
 use super::layouts::ds_row_layout;
 use super::objects::{self, Id, Kind, Object};
@@ -42,14 +42,14 @@ pub(super) unsafe fn give_rows(
     out: *mut ds_rows,
     make: impl FnOnce(&Stream) -> Outcome<(Rows<u8, u8>, usize)>,
 ) -> ds_status {
-    boundary(|| {
-        // SAFETY: the caller's promise.
-        let (out, (stream, owner)) = (unsafe { output(out) }?, stream.with_session()?);
+    let register = || {
+        let (stream, owner) = stream.with_session()?;
         let (rows, element_size) = make(&stream)?;
         let id = objects::insert(Kind::Rows, owner, Object::Rows((rows, element_size)));
-        out.write(ds_rows { id: id.inspect_err(|_| _ = stream.free(rows))? });
-        Ok(())
-    })
+        Ok(ds_rows { id: id.inspect_err(|_| _ = stream.free(rows))? })
+    };
+    // SAFETY: the caller's promise.
+    unsafe { give(out, register) }
 }
 
 /// Frees an allocation, and forgets its id unless the session refused.
@@ -158,20 +158,16 @@ pub unsafe extern "C" fn ds_rows_download(
     rows: ds_rows,
     out: *mut ds_host_rows,
 ) -> ds_status {
-    boundary(|| {
-        // SAFETY: the header's rule for pointers.
-        let (out, (rows, element_size)) = (unsafe { output(out) }?, *rows.get()?);
+    let make = || {
+        let (rows, element_size) = *rows.get()?;
         let host = stream.get()?.download_rows(rows)?;
         let ends: Vec<_> = host.offsets().iter().map(|bytes| bytes / element_size).collect();
         let (count, values, offsets) = (host.len(), host.values().as_ptr().cast(), ends.as_ptr());
-        out.write(ds_host_rows {
-            id: objects::insert(Kind::HostRows, 0, Object::HostRows(host, ends))?,
-            count,
-            values,
-            offsets,
-        });
-        Ok(())
-    })
+        let id = objects::insert(Kind::HostRows, 0, Object::HostRows(host, ends))?;
+        Ok(ds_host_rows { id, count, values, offsets })
+    };
+    // SAFETY: the header's rule for pointers.
+    unsafe { give(out, make) }
 }
 
 /// Releases what `ds_rows_download` gave.

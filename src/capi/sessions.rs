@@ -1,6 +1,6 @@
 //! Sessions and streams.
 
-use super::arguments::{Growing, bad_enum, output, size};
+use super::arguments::{Growing, bad_enum, give, output, size};
 use super::objects::{self, Held, Id, Kind, Object};
 use super::status::{Failure, Outcome, boundary, ds_status};
 use crate::{Check, Session, Stream};
@@ -133,11 +133,8 @@ impl ds_stream {
 /// The number of GPUs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_device_count(out: *mut usize) -> ds_status {
-    boundary(|| {
-        // SAFETY: the header's rule for pointers.
-        unsafe { output(out) }?.write(crate::devices()?.len());
-        Ok(())
-    })
+    // SAFETY: the header's rule for pointers.
+    unsafe { give(out, || Ok(crate::devices()?.len())) }
 }
 
 /// Opens a session. `options` may be null.
@@ -213,12 +210,9 @@ pub extern "C" fn ds_session_close(session: ds_session) -> ds_status {
 /// The session's GPU, as `cudaSetDevice` takes it, or -1 on the CPU backend.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_session_device(session: ds_session, out: *mut c_int) -> ds_status {
-    boundary(|| {
-        // SAFETY: the header's rule for pointers.
-        unsafe { output(out) }?
-            .write(session.get()?.device().ordinal().map_or(-1, |ordinal| ordinal as c_int));
-        Ok(())
-    })
+    let make = || Ok(session.get()?.device().ordinal().map_or(-1, |ordinal| ordinal as c_int));
+    // SAFETY: the header's rule for pointers.
+    unsafe { give(out, make) }
 }
 
 /// Blocks until the work on all of the session's streams has run.
@@ -269,12 +263,12 @@ pub unsafe extern "C" fn ds_session_stats(session: ds_session, out: *mut ds_stat
 /// Makes another stream, whose work can overlap with that of the others.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_stream_create(session: ds_session, out: *mut ds_stream) -> ds_status {
-    boundary(|| {
-        // SAFETY: the header's rule for pointers.
-        let (out, open) = (unsafe { output(out) }?, session.get()?);
-        out.write(session.add(open.stream()?)?);
-        Ok(())
-    })
+    let make = || {
+        let open = session.get()?;
+        session.add(open.stream()?)
+    };
+    // SAFETY: the header's rule for pointers.
+    unsafe { give(out, make) }
 }
 
 /// Works on a stream of the caller's, which must live until `ds_stream_destroy` or the session's
@@ -296,11 +290,8 @@ pub unsafe extern "C" fn ds_stream_adopt(
 /// The stream as a `cudaStream_t`, for launches of the caller's own. Null on the CPU backend.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_stream_raw(stream: ds_stream, out: *mut *mut CUstream_st) -> ds_status {
-    boundary(|| {
-        // SAFETY: the header's rule for pointers.
-        unsafe { output(out) }?.write(stream.get()?.raw()?.cast());
-        Ok(())
-    })
+    // SAFETY: the header's rule for pointers.
+    unsafe { give(out, || Ok(stream.get()?.raw()?.cast())) }
 }
 
 /// Blocks until the work on this stream has run.
