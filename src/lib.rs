@@ -41,38 +41,29 @@
 
 mod backend;
 mod books;
-mod buffer;
 #[cfg(feature = "capi")]
 #[doc(hidden)]
 pub mod capi;
-mod device;
-mod element;
-mod error;
-mod fork;
-mod grid;
 mod host;
-mod limits;
 mod nested;
-mod pointer;
 mod session;
-mod shape;
 mod source;
-mod tuples;
+mod types;
 pub mod untyped;
 
-pub use buffer::{Buffer, Handle};
-pub use device::Device;
-pub use element::{Element, Integer};
-pub use error::{Error, Result};
-pub use grid::{Extent, Grid};
 pub use nested::{Arena, Deep, HostDeep, HostRows, Packer, RowLayout, Rows};
-pub use pointer::{DevicePtr, HeapPtr, HostPtr};
 pub use session::{
     Arg, Args, Argument, BufferInfo, Builder, Check, CopyFrom, Event, HostDestination, HostSource,
     Keep, Keeper, Kernel, Lend, Module, Pinned, PinnedSlice, PinnedSliceMut, Session, Stats,
     Stream,
 };
 pub use source::CompileOptions;
+pub use types::buffer::{Buffer, Handle};
+pub use types::device::Device;
+pub use types::element::{Element, Integer};
+pub use types::error::{Error, Result};
+pub use types::grid::{Extent, Grid};
+pub use types::pointer::{DevicePtr, HeapPtr, HostPtr};
 
 /// The GPUs that the driver sees, in the order that [`Session::cuda`] numbers them.
 pub fn devices() -> Result<Vec<Device>> {
@@ -82,7 +73,7 @@ pub fn devices() -> Result<Vec<Device>> {
 /// What [`element!`] expands to.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::shape::{Kind, Type};
+    pub use crate::types::shape::{Kind, Type};
 }
 
 /// Runs the examples in the manual.

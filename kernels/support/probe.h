@@ -1,5 +1,5 @@
 // Turns a kernel's or a variable's type into integers, and shows them in a symbol's name.
-// `Shape::decode` in src/shape.rs reads them.
+// `Shape::decode` in src/types/shape.rs reads them.
 #pragma once
 
 struct __half;

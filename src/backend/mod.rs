@@ -5,10 +5,10 @@ pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 
-use crate::grid::Geometry;
-use crate::shape::Type;
 use crate::source::Source;
 use crate::source::image::Image;
+use crate::types::grid::Geometry;
+use crate::types::shape::Type;
 use crate::{Device, Result};
 use std::ffi::c_void;
 use std::time::Duration;

@@ -9,7 +9,7 @@
 //! Small and large requests use separate blocks, so that a small buffer never keeps a large block
 //! from being returned.
 
-use crate::buffer::ALIGNMENT;
+use crate::types::buffer::ALIGNMENT;
 
 /// The driver's own granule, and a huge page.
 const GRANULE: usize = 2 << 20;

@@ -2,7 +2,7 @@
 
 use super::pool::Piece;
 use super::usage::Usage;
-use crate::buffer::{SessionId, Span, element_size};
+use crate::types::buffer::{SessionId, Span, element_size};
 use crate::{Error, Result};
 use slotmap::{DefaultKey, Key as _, KeyData, SlotMap};
 use std::collections::BTreeMap;

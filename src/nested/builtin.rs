@@ -1,7 +1,7 @@
 //! Launches the kernels in `kernels/builtin.cu`, and reads their verdicts.
 
 use super::layout::Width;
-use crate::buffer::Span;
+use crate::types::buffer::Span;
 use crate::{Arg, Args, Buffer, Error, Grid, Result, Stream, element};
 
 const SOURCE: &str = include_str!("../../kernels/builtin.cu");

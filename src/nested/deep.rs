@@ -4,8 +4,8 @@
 //! has an address. The arrays' bounds are kept at its end, for following pointers on the way back.
 
 use crate::books::registry::Tag;
-use crate::buffer::{Span, element_size};
 use crate::host::bytes::{Blob, Bytes};
+use crate::types::buffer::{Span, element_size};
 use crate::{Buffer, DevicePtr, Element, Error, Keep, Keeper, Result, Stream};
 use std::fmt;
 use std::marker::PhantomData;

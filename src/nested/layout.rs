@@ -1,9 +1,9 @@
 //! Where a table's entries keep their row's pointer and length.
 
-use crate::buffer::{Span, element_size};
 use crate::host::bytes::zeroed;
-use crate::pointer::copy_for_any;
-use crate::shape::Kind;
+use crate::types::buffer::{Span, element_size};
+use crate::types::pointer::copy_for_any;
+use crate::types::shape::Kind;
 use crate::{Buffer, DevicePtr, Element, Error, HeapPtr, Integer, Result};
 use std::fmt;
 use std::marker::PhantomData;

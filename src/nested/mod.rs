@@ -22,16 +22,16 @@ pub use rows::Rows;
 /// Makes a `Copy` type with a `span` field a handle that kernels get as `$kind` of `$target`.
 macro_rules! handle {
     ($name:ident<$($parameter:ident),+>: $kind:ident of $pointee:ty => $target:ty, |$this:ident| $start:expr) => {
-        $crate::pointer::copy_for_any!($name<$($parameter),+>);
+        $crate::types::pointer::copy_for_any!($name<$($parameter),+>);
 
         impl<$($parameter: $crate::Element),+> $crate::Handle for $name<$($parameter),+> {
             type Target = $target;
         }
 
-        impl<$($parameter: $crate::Element),+> $crate::buffer::Spanned for $name<$($parameter),+> {
-            const PARAMETER: &'static $crate::shape::Type = &<$pointee>::TYPE.behind($crate::shape::Kind::$kind);
+        impl<$($parameter: $crate::Element),+> $crate::types::buffer::Spanned for $name<$($parameter),+> {
+            const PARAMETER: &'static $crate::types::shape::Type = &<$pointee>::TYPE.behind($crate::types::shape::Kind::$kind);
 
-            fn span(&self) -> $crate::buffer::Span {
+            fn span(&self) -> $crate::types::buffer::Span {
                 self.span
             }
 

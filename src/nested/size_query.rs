@@ -2,7 +2,7 @@
 
 use super::arena::Mode;
 use super::{Arena, Rows};
-use crate::buffer::element_size;
+use crate::types::buffer::element_size;
 use crate::{Arg, Element, Error, Result, Stream};
 
 impl Stream {

@@ -3,7 +3,7 @@
 use super::Stream;
 use super::state::State;
 use crate::books::registry::Key;
-use crate::buffer::Span;
+use crate::types::buffer::Span;
 use crate::{Buffer, DevicePtr, Error, Handle, Result};
 
 impl Stream {

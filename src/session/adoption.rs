@@ -4,8 +4,8 @@ use super::driver::Queue;
 use super::{Session, Stream};
 use crate::backend::{Foreign, Raw};
 use crate::books::registry::{Origin, Tag};
-use crate::buffer::element_size;
-use crate::limits::byte_size;
+use crate::types::buffer::element_size;
+use crate::types::limits::byte_size;
 use crate::{Buffer, DevicePtr, Element, Error, Result};
 use std::ffi::c_void;
 

@@ -1,8 +1,8 @@
 //! What can be passed to a kernel.
 
-use crate::buffer::{Span, Spanned};
 use crate::host::bytes::Bytes;
-use crate::shape::{Kind, Type};
+use crate::types::buffer::{Span, Spanned};
+use crate::types::shape::{Kind, Type};
 use crate::{Buffer, Element, Handle};
 use std::fmt;
 
@@ -179,7 +179,7 @@ macro_rules! args_tuple {
     };
 }
 args_tuple!();
-crate::tuples::for_each_tuple!(args_tuple);
+crate::types::tuples::for_each_tuple!(args_tuple);
 
 impl fmt::Debug for Arg<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -11,7 +11,7 @@ use super::state::{Core, Shared, State};
 use super::stream::Stream;
 use crate::backend::{self, Backend};
 use crate::books::registry::Registry;
-use crate::buffer::SessionId;
+use crate::types::buffer::SessionId;
 use crate::{Error, Result};
 use std::sync::Arc;
 

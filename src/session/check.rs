@@ -6,7 +6,7 @@ use super::state::Locked;
 use super::stats::BufferInfo;
 use crate::backend::Op;
 use crate::books::registry::{Key, Origin};
-use crate::buffer::Span;
+use crate::types::buffer::Span;
 use crate::{Error, Result};
 use std::io::Write;
 

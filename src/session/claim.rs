@@ -8,7 +8,7 @@ use super::outbox::Slot;
 use crate::Result;
 use crate::books::registry::Key;
 use crate::books::timeline::Tick;
-use crate::buffer::Span;
+use crate::types::buffer::Span;
 
 #[derive(Default)]
 pub(super) struct Claims(Vec<Use>);

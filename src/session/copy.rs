@@ -5,9 +5,9 @@ use super::host_data::{Host, HostDestination, HostSource};
 use super::order::Uses;
 use crate::backend::Op;
 use crate::books::registry::Tag;
-use crate::buffer::Span;
 use crate::host::bytes::{Bytes, zeroed};
 use crate::host::pages;
+use crate::types::buffer::Span;
 use crate::{Buffer, Element, Error, Result};
 
 impl Stream {

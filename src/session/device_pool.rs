@@ -15,7 +15,7 @@ use crate::books::pool::{Piece, Pool};
 use crate::books::registry::{Entry, Key, Origin, Tag};
 use crate::books::timeline::Tick;
 use crate::books::usage::Access;
-use crate::buffer::{ALIGNMENT, Span};
+use crate::types::buffer::{ALIGNMENT, Span};
 use crate::{Error, Result};
 use smallvec::SmallVec;
 use std::collections::HashMap;

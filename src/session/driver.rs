@@ -2,7 +2,7 @@
 //! of the backend's resources an owner.
 
 use crate::backend::{Backend, Goal, Op, Raw, Resource};
-use crate::fork::Process;
+use crate::types::fork::Process;
 use crate::{Device, Error, Result};
 use parking_lot::Mutex;
 use std::sync::{Arc, OnceLock};

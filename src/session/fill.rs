@@ -2,8 +2,8 @@
 
 use super::Stream;
 use crate::backend::Op;
-use crate::buffer::Span;
 use crate::host::bytes::{Blob, Bytes};
+use crate::types::buffer::Span;
 use crate::{Buffer, Element, Result};
 
 /// How much of a pattern that no `memset` can write is uploaded before it is doubled on the device.

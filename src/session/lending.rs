@@ -4,7 +4,7 @@ use super::Stream;
 use super::check::Check;
 use super::order::{Use, Uses};
 use super::state::Locked;
-use crate::buffer::Span;
+use crate::types::buffer::Span;
 use crate::{DevicePtr, Error, Handle, Result};
 use std::ffi::c_void;
 
@@ -66,7 +66,7 @@ macro_rules! lend_tuple {
         }
     };
 }
-crate::tuples::for_each_tuple!(lend_tuple);
+crate::types::tuples::for_each_tuple!(lend_tuple);
 
 /// Takes back what `lend` lent, on a panic too.
 struct Return<'a> {

@@ -5,7 +5,7 @@ use crate::backend::Op;
 use crate::books::registry::{Key, Origin};
 use crate::books::timeline::Tick;
 use crate::books::usage::Access;
-use crate::buffer::Span;
+use crate::types::buffer::Span;
 use crate::{Error, Result};
 use smallvec::SmallVec;
 

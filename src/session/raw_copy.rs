@@ -1,9 +1,9 @@
 //! C-style copies between addresses, whose direction follows from their types.
 
 use super::Stream;
-use crate::buffer::{Span, element_size};
 use crate::host::bytes::Bytes;
-use crate::limits::byte_size;
+use crate::types::buffer::{Span, element_size};
+use crate::types::limits::byte_size;
 use crate::{DevicePtr, Element, Error, HostPtr, Result};
 
 /// A pointer that [`copy_raw`](Stream::copy_raw) can copy to from a `Source`: a [`DevicePtr`] from

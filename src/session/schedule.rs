@@ -3,7 +3,7 @@
 use super::driver::{Driver, Fence, Queue};
 use crate::backend::Op;
 use crate::books::timeline::{Tick, Timeline};
-use crate::limits::STREAMS;
+use crate::types::limits::STREAMS;
 use crate::{Error, Result};
 use std::sync::Arc;
 

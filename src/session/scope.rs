@@ -1,7 +1,7 @@
 //! Frees a wrapper's temporaries, however it ends.
 
 use super::{Session, Stream};
-use crate::buffer::Span;
+use crate::types::buffer::Span;
 use crate::{Buffer, Element, Error, Pinned, Result};
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
@@ -91,7 +91,7 @@ macro_rules! keep_tuple {
         }
     };
 }
-crate::tuples::for_each_tuple!(keep_tuple);
+crate::types::tuples::for_each_tuple!(keep_tuple);
 
 /// Frees what is left in the scope of `inner`, on a panic too.
 struct Exit<'a> {

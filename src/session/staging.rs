@@ -6,7 +6,7 @@ use super::pinned_pool::PinnedPages;
 use crate::host::cores;
 use crate::host::crew::Crew;
 use crate::host::pages::PAGE;
-use crate::limits::STAGING_CHUNK;
+use crate::types::limits::STAGING_CHUNK;
 use crate::{Error, Result};
 use parking_lot::Mutex;
 use std::collections::VecDeque;

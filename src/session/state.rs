@@ -14,7 +14,7 @@ use super::schedule::{Awaited, Schedule};
 use super::staging::Staging;
 use crate::books::registry::Registry;
 use crate::books::timeline::Tick;
-use crate::buffer::SessionId;
+use crate::types::buffer::SessionId;
 use crate::{Error, Result};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use std::sync::Arc;

@@ -4,7 +4,7 @@ use super::Session;
 use super::state::State;
 use crate::Result;
 use crate::books::registry::Entry;
-use crate::buffer::Span;
+use crate::types::buffer::Span;
 use std::fmt;
 use std::panic::Location;
 

@@ -9,9 +9,9 @@ use super::ring::Host;
 use crate::Result;
 use crate::backend::Op;
 use crate::books::usage::Access;
-use crate::buffer::Span;
 use crate::host::bytes::{self, Blob, Bytes};
 use crate::host::memcpy;
+use crate::types::buffer::Span;
 
 /// The driver puts an upload up to this size inside its command.
 const MOST_INLINE: usize = 32 << 10;

@@ -1,8 +1,8 @@
 //! Compiled code, with what is known of its kernels and variables.
 
 use super::{cubin, names, ptx};
-use crate::limits::IMAGE_BYTES;
-use crate::shape::Type;
+use crate::types::limits::IMAGE_BYTES;
+use crate::types::shape::Type;
 use crate::{Error, Result};
 
 #[derive(Debug, Default)]

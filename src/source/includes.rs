@@ -4,7 +4,7 @@
 
 use super::text;
 use crate::Result;
-use crate::limits::{INCLUDES, SOURCE_BYTES};
+use crate::types::limits::{INCLUDES, SOURCE_BYTES};
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 

@@ -40,7 +40,7 @@ impl Source {
     }
 
     pub fn from_file(path: &Path, options: &CompileOptions) -> Result<Self> {
-        let text = text::decode(&text::read(path, &crate::limits::SOURCE_BYTES)?);
+        let text = text::decode(&text::read(path, &crate::types::limits::SOURCE_BYTES)?);
         let folder = absolute(path)?.parent().map(Path::to_path_buf);
         // The name goes into a `#line` directive.
         let name =

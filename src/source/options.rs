@@ -1,6 +1,6 @@
 //! What a caller can tell the compiler, and the checks that keep it data.
 
-use crate::limits::NAME_BYTES;
+use crate::types::limits::NAME_BYTES;
 use crate::{Error, Result};
 use std::path::PathBuf;
 

@@ -3,7 +3,7 @@
 
 use super::image::{Image, KernelDecl, VariableDecl};
 use super::text::without_comments;
-use crate::shape::{Kind, Type};
+use crate::types::shape::{Kind, Type};
 use crate::{Error, Result};
 
 pub(crate) fn parse(text: &str) -> Result<Image> {

@@ -3,7 +3,7 @@
 
 use super::image::{Image, KernelDecl};
 use super::{Source, names};
-use crate::shape::{Shape, Type};
+use crate::types::shape::{Shape, Type};
 use crate::{Error, Result};
 use std::fmt::Write;
 

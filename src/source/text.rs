@@ -1,6 +1,6 @@
 //! Reads source text as editors save it.
 
-use crate::limits::{Limit, NESTING, SOURCE_BYTES};
+use crate::types::limits::{Limit, NESTING, SOURCE_BYTES};
 use crate::{Error, Result};
 use std::path::Path;
 

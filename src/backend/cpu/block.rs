@@ -5,7 +5,7 @@
 //! repeats. The kernel's side of this is `kernels/support/cpu/runtime.h`.
 
 use super::heap;
-use crate::grid::Geometry;
+use crate::types::grid::Geometry;
 use crate::{Error, Result};
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};

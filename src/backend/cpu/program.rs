@@ -3,11 +3,11 @@
 use super::block::{EntryPoint, Scheduler};
 use super::into_raw;
 use crate::backend::{Function, Loaded, Raw};
-use crate::buffer::ALIGNMENT;
-use crate::grid::Geometry;
 use crate::host::bytes::{Blob, Bytes};
 use crate::host::cores;
 use crate::source::image::Image;
+use crate::types::buffer::ALIGNMENT;
+use crate::types::grid::Geometry;
 use crate::{Error, Result};
 use libloading::Library;
 use std::ffi::c_void;

@@ -1,7 +1,7 @@
 //! The devices, and the primary context that sessions share with the runtime API and PyTorch.
 
 use super::api::{self, call};
-use crate::fork::Process;
+use crate::types::fork::Process;
 use crate::{Device, Error, Result};
 use cust::sys::CUcontext;
 use parking_lot::Mutex;

@@ -10,9 +10,9 @@ mod program;
 pub(crate) use context::devices;
 
 use super::{Backend, Foreign, Goal, Loaded, Op, Raw, Resource};
-use crate::grid::Geometry;
 use crate::source::Source;
 use crate::source::image::Image;
+use crate::types::grid::Geometry;
 use crate::{Device, Error, Result};
 use api::call;
 use context::Context;

@@ -2,8 +2,8 @@
 
 use super::api::{self, call, check};
 use crate::backend::{Function, Loaded, Raw};
-use crate::shape::{Kind, Type};
 use crate::source::image::{Image, KernelDecl};
+use crate::types::shape::{Kind, Type};
 use crate::{Error, Result};
 use cust::sys::{CUfunction, CUmodule};
 use std::ffi::{CStr, CString, c_int, c_void};

@@ -1,6 +1,6 @@
 //! The types that may be stored in device memory.
 
-use crate::shape::{Kind, Type};
+use crate::types::shape::{Kind, Type};
 use crate::{DevicePtr, HeapPtr};
 
 /// A type that can live in device memory: the integers up to 64 bits, `f32`, `f64`,

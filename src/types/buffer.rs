@@ -1,7 +1,7 @@
 //! Handles to device memory.
 
-use crate::pointer::copy_for_any;
-use crate::shape::{Kind, Type};
+use crate::types::pointer::copy_for_any;
+use crate::types::shape::{Kind, Type};
 use crate::{Device, Element, Error, Result};
 use std::fmt;
 use std::marker::PhantomData;

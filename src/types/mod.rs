@@ -1,0 +1,12 @@
+//! The words that every other folder uses: handles, elements, pointers, grids, limits and errors.
+
+pub(crate) mod buffer;
+pub(crate) mod device;
+pub(crate) mod element;
+pub(crate) mod error;
+pub(crate) mod fork;
+pub(crate) mod grid;
+pub(crate) mod limits;
+pub(crate) mod pointer;
+pub(crate) mod shape;
+pub(crate) mod tuples;
