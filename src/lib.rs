@@ -40,7 +40,6 @@
 //! | `capi` | The C functions |
 
 mod backend;
-mod books;
 #[cfg(feature = "capi")]
 #[doc(hidden)]
 pub mod capi;
@@ -48,6 +47,7 @@ mod host;
 mod nested;
 mod session;
 mod source;
+mod tracking;
 mod types;
 pub mod untyped;
 

@@ -6,8 +6,8 @@
 use super::Rows;
 use super::builtin::{Column, row_and_code};
 use super::layout::Width;
-use crate::books::registry::Tag;
 use crate::host::bytes::zeroed;
+use crate::tracking::registry::Tag;
 use crate::types::buffer::{ALIGNMENT, Span, element_size};
 use crate::types::limits::byte_size;
 use crate::{Buffer, Element, Error, Result, Stream, element};

@@ -3,8 +3,8 @@
 //! The host packs the arrays into one block, in which a pointer is a tagged offset until the block
 //! has an address. The arrays' bounds are kept at its end, for following pointers on the way back.
 
-use crate::books::registry::Tag;
 use crate::host::bytes::{Blob, Bytes};
+use crate::tracking::registry::Tag;
 use crate::types::buffer::{Span, element_size};
 use crate::{Buffer, DevicePtr, Element, Error, Keep, Keeper, Result, Stream};
 use std::fmt;

@@ -5,9 +5,9 @@
 
 use super::builtin::{Column, THREADS};
 use super::layout::{Format, Length, RowLayout, Width};
-use crate::books::registry::Tag;
 use crate::host::bytes::Bytes;
 use crate::host::pages;
+use crate::tracking::registry::Tag;
 use crate::types::buffer::{ALIGNMENT, Span, element_size};
 use crate::types::limits::byte_size;
 use crate::{Arg, Buffer, DevicePtr, Element, Error, Integer, Result, Stream};

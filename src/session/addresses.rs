@@ -2,7 +2,7 @@
 
 use super::Stream;
 use super::state::State;
-use crate::books::registry::Key;
+use crate::tracking::registry::Key;
 use crate::types::buffer::Span;
 use crate::{Buffer, DevicePtr, Error, Handle, Result};
 

@@ -3,7 +3,7 @@
 use super::driver::Queue;
 use super::{Session, Stream};
 use crate::backend::{Foreign, Raw};
-use crate::books::registry::{Origin, Tag};
+use crate::tracking::registry::{Origin, Tag};
 use crate::types::buffer::element_size;
 use crate::types::limits::byte_size;
 use crate::{Buffer, DevicePtr, Element, Error, Result};

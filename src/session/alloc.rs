@@ -2,7 +2,7 @@
 
 use super::Stream;
 use super::check::Check;
-use crate::books::registry::{Entry, Origin, Tag};
+use crate::tracking::registry::{Entry, Origin, Tag};
 use crate::types::buffer::{Span, element_size};
 use crate::types::limits::{NAME_BYTES, byte_size};
 use crate::{Buffer, Element, Handle, Result};

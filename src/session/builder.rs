@@ -10,7 +10,7 @@ use super::staging::{Settings, Staging};
 use super::state::{Core, Shared, State};
 use super::stream::Stream;
 use crate::backend::{self, Backend};
-use crate::books::registry::Registry;
+use crate::tracking::registry::Registry;
 use crate::types::buffer::SessionId;
 use crate::{Error, Result};
 use std::sync::Arc;

@@ -5,7 +5,7 @@ use super::order::Use;
 use super::state::Locked;
 use super::stats::BufferInfo;
 use crate::backend::Op;
-use crate::books::registry::{Key, Origin};
+use crate::tracking::registry::{Key, Origin};
 use crate::types::buffer::Span;
 use crate::{Error, Result};
 use std::io::Write;

@@ -6,8 +6,8 @@ use super::Stream;
 use super::order::Use;
 use super::outbox::Slot;
 use crate::Result;
-use crate::books::registry::Key;
-use crate::books::timeline::Tick;
+use crate::tracking::registry::Key;
+use crate::tracking::timeline::Tick;
 use crate::types::buffer::Span;
 
 #[derive(Default)]

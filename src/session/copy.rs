@@ -4,9 +4,9 @@ use super::Stream;
 use super::host_data::{Host, HostDestination, HostSource};
 use super::order::Uses;
 use crate::backend::Op;
-use crate::books::registry::Tag;
 use crate::host::bytes::{Bytes, zeroed};
 use crate::host::pages;
+use crate::tracking::registry::Tag;
 use crate::types::buffer::Span;
 use crate::{Buffer, Element, Error, Result};
 

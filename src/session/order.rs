@@ -2,9 +2,9 @@
 
 use super::state::{Core, Locked, State};
 use crate::backend::Op;
-use crate::books::registry::{Key, Origin};
-use crate::books::timeline::Tick;
-use crate::books::usage::Access;
+use crate::tracking::registry::{Key, Origin};
+use crate::tracking::timeline::Tick;
+use crate::tracking::usage::Access;
 use crate::types::buffer::Span;
 use crate::{Error, Result};
 use smallvec::SmallVec;

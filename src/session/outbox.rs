@@ -8,7 +8,7 @@ use super::claim::Claim;
 use super::pinned_pool::PinnedPages;
 use super::state::{Core, State};
 use crate::Result;
-use crate::books::timeline::Tick;
+use crate::tracking::timeline::Tick;
 
 pub(super) const SLOT_BYTES: usize = 512 << 10;
 const SLOTS: usize = 8;

@@ -3,8 +3,8 @@
 use super::Stream;
 use super::pinned_pool::{self, PinKey};
 use super::state::{Core, Shared};
-use crate::books::usage::Access;
 use crate::host::memcpy;
+use crate::tracking::usage::Access;
 use crate::types::buffer::{element_size, resolve};
 use crate::types::limits::byte_size;
 use crate::{Element, Result};

@@ -5,10 +5,10 @@
 use super::driver::{Driver, Owned};
 use super::state::Core;
 use crate::backend::Resource;
-use crate::books::pool::{Block, Piece, Pool};
-use crate::books::usage::{Access, Usage};
 use crate::host::crew::Crew;
 use crate::host::pages::{self, Pages};
+use crate::tracking::pool::{Block, Piece, Pool};
+use crate::tracking::usage::{Access, Usage};
 use crate::types::buffer::ALIGNMENT;
 use crate::{Error, Result};
 use slotmap::SlotMap;

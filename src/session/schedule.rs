@@ -2,7 +2,7 @@
 
 use super::driver::{Driver, Fence, Queue};
 use crate::backend::Op;
-use crate::books::timeline::{Tick, Timeline};
+use crate::tracking::timeline::{Tick, Timeline};
 use crate::types::limits::STREAMS;
 use crate::{Error, Result};
 use std::sync::Arc;

@@ -3,7 +3,7 @@
 use super::Session;
 use super::state::State;
 use crate::Result;
-use crate::books::registry::Entry;
+use crate::tracking::registry::Entry;
 use crate::types::buffer::Span;
 use std::fmt;
 use std::panic::Location;

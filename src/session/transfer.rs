@@ -8,9 +8,9 @@ use super::pinned::Region;
 use super::ring::Host;
 use crate::Result;
 use crate::backend::Op;
-use crate::books::usage::Access;
 use crate::host::bytes::{self, Blob, Bytes};
 use crate::host::memcpy;
+use crate::tracking::usage::Access;
 use crate::types::buffer::Span;
 
 /// The driver puts an upload up to this size inside its command.
