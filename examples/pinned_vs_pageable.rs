@@ -1,7 +1,7 @@
 //! When is pinned memory worth it? Times the driver's pageable copy, ours and a pinned one from
 //! 4 KiB up, and plots them.
 //!
-//! `cargo run --release --features cuda --example pinned_vs_pageable -- [MOST_MIB] [PLOT.svg]`
+//! `cargo run --release --features cuda --example pinned_vs_pageable -- [MAX_MIB] [PLOT.svg]`
 
 use devsession::{DevicePtr, Grid, Session};
 use plotters::prelude::*;
@@ -173,7 +173,7 @@ fn main() -> Outcome {
     let most_mib = args.next().map_or(Some(1024), |mib| {
         mib.parse::<usize>().ok().filter(|mib| (1..1 << 20).contains(mib))
     });
-    let most = most_mib.ok_or("usage: pinned_vs_pageable [MOST_MIB] [PLOT.svg]")? << 20;
+    let most = most_mib.ok_or("usage: pinned_vs_pageable [MAX_MIB] [PLOT.svg]")? << 20;
     let (path, session) = (args.next().unwrap_or("pinned_vs_pageable.svg".into()), Session::new()?);
     let caveat = if session.device().is_gpu() { "" } else { ": these are not a GPU's figures" };
     let device = format!("{}{caveat}", session.device());

@@ -82,8 +82,8 @@ pub(crate) enum Foreign {
 pub(crate) struct Function {
     pub raw: Raw,
     pub params: Vec<Type>,
-    pub most_threads: usize,
-    pub most_shared: usize,
+    pub max_threads: usize,
+    pub max_shared: usize,
 }
 
 /// A loaded image. Both lists are in the image's order.

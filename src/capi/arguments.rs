@@ -5,7 +5,7 @@ use super::status::{Failure, Outcome, boundary, ds_status};
 use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
 
-const MOST_STRUCT_BYTES: usize = 4096;
+const MAX_STRUCT_BYTES: usize = 4096;
 
 #[cold]
 pub(super) fn null(name: &str) -> Failure {
@@ -90,7 +90,7 @@ pub(super) unsafe trait Growing: Copy {
     unsafe fn stated_size(name: &str, pointer: *const Self) -> Outcome<usize> {
         // SAFETY: the caller's promise.
         let stated = *unsafe { pointer.cast::<usize>().as_ref() }.ok_or_else(|| null(name))?;
-        if !(Self::FIRST_SIZE..=MOST_STRUCT_BYTES).contains(&stated) {
+        if !(Self::FIRST_SIZE..=MAX_STRUCT_BYTES).contains(&stated) {
             let message =
                 format!("`{name}->struct_size` is {stated}; set it to the struct's `sizeof`");
             return Err(Failure::new(DS_ERROR_STRUCT_SIZE, message));

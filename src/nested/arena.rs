@@ -15,7 +15,7 @@ use std::marker::PhantomData;
 
 const SLOT_BYTES: usize = 16;
 /// A kernel that asks for more each time it runs is given up on after this many runs.
-const MOST_RUNS: usize = 8;
+const MAX_RUNS: usize = 8;
 
 element! {
     struct Header {
@@ -153,7 +153,7 @@ impl Stream {
             runs += 1;
             match outcome {
                 // A second overflow means that the sizes vary from run to run.
-                Err(Error::ArenaFull { needed, .. }) if runs < MOST_RUNS => {
+                Err(Error::ArenaFull { needed, .. }) if runs < MAX_RUNS => {
                     capacity = needed.saturating_mul(runs.min(2))
                 }
                 outcome => return self.or_free(outcome?, || freed),

@@ -8,7 +8,7 @@ const SOURCE: &str = include_str!("../../kernels/builtin.cu");
 const PTX: &str = include_str!("../../kernels/builtin.ptx");
 
 pub(super) const THREADS: usize = 256;
-const MOST_BLOCKS: usize = 1 << 20;
+const MAX_BLOCKS: usize = 1 << 20;
 
 element! {
     pub(super) struct Status { pub total: u64, problem: u64, collected: u64 }
@@ -116,7 +116,7 @@ impl Stream {
         let kernel = self.builtin(SOURCE, PTX)?.kernel(name)?;
         // SAFETY: the caller's promise.
         unsafe {
-            self.launch(&kernel, Grid::new(items.div_ceil(THREADS).min(MOST_BLOCKS), THREADS), args)
+            self.launch(&kernel, Grid::new(items.div_ceil(THREADS).min(MAX_BLOCKS), THREADS), args)
         }
     }
 }

@@ -25,14 +25,14 @@ impl Width {
         if self.signed { -(self.size as i32) } else { self.size as i32 }
     }
 
-    pub fn most(self) -> u64 {
+    pub fn max(self) -> u64 {
         u64::MAX >> (64 - 8 * self.size + usize::from(self.signed))
     }
 
     pub fn read(self, bytes: &[u8]) -> i128 {
         let bits =
             bytes[..self.size].iter().rev().fold(0, |bits, &byte| bits << 8 | i128::from(byte));
-        if bits > self.most().into() { bits - (1 << (8 * self.size)) } else { bits }
+        if bits > self.max().into() { bits - (1 << (8 * self.size)) } else { bits }
     }
 }
 

@@ -89,7 +89,7 @@ impl<T: Element, E: Element> Rows<T, E> {
 fn too_long(row: usize, width: Width) -> Error {
     Error::bad_row(
         row,
-        format!("is longer than its length field can tell, which is {}", width.most()),
+        format!("is longer than its length field can tell, which is {}", width.max()),
     )
 }
 
@@ -308,7 +308,7 @@ impl Stream {
                 };
                 entry[format.pointer / 8] = base + place;
                 match format.field() {
-                    Some((_, width)) if length > width.most() => return Err(too_long(row, width)),
+                    Some((_, width)) if length > width.max() => return Err(too_long(row, width)),
                     Some((at, _)) => entry[at / 8] = length << (at % 8 * 8),
                     None => {}
                 }

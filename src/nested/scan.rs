@@ -6,7 +6,7 @@ use crate::{Arg, Buffer, Error, Integer, Result, Stream};
 
 /// The rows that a block scans at a time.
 const TILE: usize = THREADS * 8;
-const MOST_BLOCKS: usize = 1024;
+const MAX_BLOCKS: usize = 1024;
 
 impl Stream {
     /// The running sums of `counts`, from 0 to their total, and that total. Only the total crosses
@@ -50,7 +50,7 @@ impl Stream {
         status: Buffer<Status>,
     ) -> Result<Status> {
         let rows = offsets.len() - 1;
-        let share = rows.div_ceil(MOST_BLOCKS).next_multiple_of(TILE).max(TILE);
+        let share = rows.div_ceil(MAX_BLOCKS).next_multiple_of(TILE).max(TILE);
         let blocks = rows.div_ceil(share).max(1);
         self.scope(|stream| {
             let (sums, from, stride, kind) =

@@ -46,8 +46,8 @@ impl Stream {
         if given != expected {
             return Err(Error::ArgumentCount { kernel: name.to_string(), expected, given });
         }
-        let Some(geometry) = grid.fit(function.most_threads, function.most_shared) else {
-            let reason = grid.misfit(function.most_threads, function.most_shared);
+        let Some(geometry) = grid.fit(function.max_threads, function.max_shared) else {
+            let reason = grid.misfit(function.max_threads, function.max_shared);
             return Err(Error::BadGrid { kernel: name.to_string(), grid: Box::new(*grid), reason });
         };
 

@@ -16,15 +16,15 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-const LEAST_PIECE: usize = 256 << 10;
+const MIN_PIECE: usize = 256 << 10;
 /// A copy that is too small for whole chunks is cut into about this many pieces.
 const PIECES: usize = 8;
 const UNIT: usize = 128 << 10;
 const BYTES_PER_THREAD: usize = 256 << 10;
 /// More only compete with the link for memory, unless they have pages to fault in.
-const MOST_DOWNLOAD_THREADS: usize = 8;
+const MAX_DOWNLOAD_THREADS: usize = 8;
 /// A download up to this size is left in the cache, for whoever asked for it.
-const MOST_CACHED: usize = 2 << 20;
+const MAX_CACHED: usize = 2 << 20;
 
 /// Where the host's side of a copy is.
 #[derive(Clone, Copy)]
@@ -67,7 +67,7 @@ impl Staging {
     pub fn borrow_ring(&self, host: Host<'_>, bytes: usize) -> Result<Option<Borrowed<'_>>> {
         let (filled, most) = (bytes.div_ceil(self.chunk), self.crew.size().clamp(3, 8));
         // A download that goes round the ring flushes the caches by itself.
-        let cold = matches!(host, Host::To(_)) && bytes > MOST_CACHED && filled <= most;
+        let cold = matches!(host, Host::To(_)) && bytes > MAX_CACHED && filled <= most;
         self.borrow(filled.min(most), cold)
     }
 
@@ -82,7 +82,7 @@ impl Staging {
         device: u64,
         bytes: usize,
     ) -> Result<()> {
-        let mut piece = (bytes / PIECES).next_power_of_two().max(LEAST_PIECE).min(self.chunk);
+        let mut piece = (bytes / PIECES).next_power_of_two().max(MIN_PIECE).min(self.chunk);
         let (mut unit, mut skew) = (piece.min(UNIT), 0);
         let mut threads = bytes.div_ceil(BYTES_PER_THREAD.min(self.chunk));
         // Threads that fault in the same huge page each clear one, so here each gets whole pages.
@@ -94,7 +94,7 @@ impl Staging {
             (piece, skew) = (piece.max(unit), address % unit);
             threads = bytes.div_ceil(unit);
         } else if let Host::To(_) = host {
-            threads = threads.min(MOST_DOWNLOAD_THREADS);
+            threads = threads.min(MAX_DOWNLOAD_THREADS);
         }
         let starts = borrowed
             .chunks
@@ -153,11 +153,8 @@ impl Ring<'_> {
     /// As for `Staging::relay`.
     unsafe fn serve(&self) -> Result<()> {
         let (cells, upload) = (self.cells.len(), matches!(self.host, Host::From(_)));
-        let copy = if upload || self.span.len() > MOST_CACHED {
-            memcpy::streaming
-        } else {
-            memcpy::cached
-        };
+        let copy =
+            if upload || self.span.len() > MAX_CACHED { memcpy::streaming } else { memcpy::cached };
         loop {
             let unit = self.stretch(self.next.fetch_add(1, Ordering::Relaxed), self.unit);
             if unit.is_empty() {

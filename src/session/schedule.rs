@@ -8,7 +8,7 @@ use crate::{Error, Result};
 use std::sync::Arc;
 
 /// A fault names at most this many kernels, the latest.
-const MOST_SUSPECTS: usize = 32;
+const MAX_SUSPECTS: usize = 32;
 
 struct Slot {
     queue: Arc<Queue>,
@@ -145,7 +145,7 @@ impl Schedule {
 
     fn add_suspect(&mut self, kernel: &Arc<str>, tick: Tick) {
         let mut names = self.driver.suspects.lock();
-        if names.len() == MOST_SUSPECTS {
+        if names.len() == MAX_SUSPECTS {
             names.remove(0);
             self.suspects.remove(0);
         }

@@ -14,9 +14,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 const DEFAULT_CHUNK: usize = 4 << 20;
-const MOST_THREADS: usize = 12;
-const MOST_CHUNKS: usize = 16;
-const MOST_BYTES: usize = (64 << 20) - super::outbox::BYTES;
+const MAX_THREADS: usize = 12;
+const MAX_CHUNKS: usize = 16;
+const MAX_BYTES: usize = (64 << 20) - super::outbox::BYTES;
 
 /// The builder's choices.
 #[derive(Debug, Clone, Copy, Default)]
@@ -54,7 +54,7 @@ impl Staging {
             ));
         }
         STAGING_CHUNK.check(chunk)?;
-        let threads = settings.threads.unwrap_or_else(|| cores().min(MOST_THREADS));
+        let threads = settings.threads.unwrap_or_else(|| cores().min(MAX_THREADS));
         if !(1..=256).contains(&threads) {
             return Err(Error::invalid(
                 "number of staging threads",
@@ -107,7 +107,7 @@ impl Staging {
 
     fn new_chunk(&self) -> Result<Option<PinnedPages>> {
         let one_more =
-            |chunks| (chunks < MOST_CHUNKS.min(MOST_BYTES / self.chunk)).then_some(chunks + 1);
+            |chunks| (chunks < MAX_CHUNKS.min(MAX_BYTES / self.chunk)).then_some(chunks + 1);
         if self.chunks.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_err() {
             return Ok(None);
         }

@@ -14,9 +14,9 @@ use crate::tracking::usage::Access;
 use crate::types::buffer::Span;
 
 /// The driver puts an upload up to this size inside its command.
-const MOST_INLINE: usize = 32 << 10;
+const MAX_INLINE: usize = 32 << 10;
 /// Past this size, and past an outbox slot, the ring's threads gain more than waking them costs.
-const MOST_BOUNCED: usize = 256 << 10;
+const MAX_BOUNCED: usize = 256 << 10;
 
 impl Stream {
     /// Copies what `parts` lay out to the span. It is done with them on return.
@@ -37,7 +37,7 @@ impl Stream {
             return claim.finished();
         }
 
-        let medium = !large && bytes > MOST_INLINE.min(core.staging.chunk / 4);
+        let medium = !large && bytes > MAX_INLINE.min(core.staging.chunk / 4);
         let slot = if medium { core.slot_for(&mut claim)? } else { None };
         let upload = |offset: usize, from, bytes| {
             let op = Op::Upload {
@@ -83,7 +83,7 @@ impl Stream {
         if bytes == 0 {
             return claim.queued();
         }
-        let large = bytes > MOST_BOUNCED.min(core.staging.chunk);
+        let large = bytes > MAX_BOUNCED.min(core.staging.chunk);
         let staged = large && !self.is_pinned(to, bytes)?;
         // SAFETY: the caller's promise.
         if staged && unsafe { self.relay(&claim, Host::To(to as usize), bytes) }? {

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 /// The least recently used are dropped beyond this many.
-const MOST_IMAGES: usize = 256;
+const MAX_IMAGES: usize = 256;
 
 /// Filled by the first thread that gets to it, while others with the same source wait.
 type Slot = Arc<Mutex<Option<Arc<Image>>>>;
@@ -30,7 +30,7 @@ pub(crate) fn get_or_compile(
             recent.iter().position(|(target, known, _)| *target == device && known == source);
         let entry = known.and_then(|index| recent.remove(index));
         recent.push_front(entry.unwrap_or_else(|| (device, source.clone(), Slot::default())));
-        recent.truncate(MOST_IMAGES);
+        recent.truncate(MAX_IMAGES);
         recent[0].2.clone()
     };
     let mut image = slot.lock();

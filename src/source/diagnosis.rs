@@ -4,7 +4,7 @@ use super::Source;
 use super::text::without_comments;
 use crate::Error;
 
-const MOST_LOG_LINES: usize = 200;
+const MAX_LOG_LINES: usize = 200;
 const HOST_ONLY_CODE: [&str; 5] =
     ["<<<", "cudaMalloc", "cudaMemcpy", "cudaDeviceSynchronize", "std::cout"];
 
@@ -16,6 +16,6 @@ pub(crate) fn refusal(source: &Source, log: &str) -> Error {
     let has_main = code.split_whitespace().any(|word| word == "main" || word.starts_with("main("));
     let host_code = launches || has_main || log.contains("not allowed in JIT mode");
     let name = source.name.clone();
-    let log = log.lines().take(MOST_LOG_LINES).collect::<Vec<_>>().join("\n");
+    let log = log.lines().take(MAX_LOG_LINES).collect::<Vec<_>>().join("\n");
     if host_code { Error::HostCode { name, log } } else { Error::Compile { name, log } }
 }

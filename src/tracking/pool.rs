@@ -13,8 +13,8 @@ use crate::types::buffer::ALIGNMENT;
 
 /// The driver's own granule, and a huge page.
 const GRANULE: usize = 2 << 20;
-const LARGEST_SMALL_REQUEST: usize = 4 << 20;
-const LARGEST_SHARED_BLOCK: usize = 256 << 20;
+const MAX_SMALL_REQUEST: usize = 4 << 20;
+const MAX_SHARED_BLOCK: usize = 256 << 20;
 /// An idle large block is not cut for a request this many times smaller.
 const WORST_FIT: usize = 8;
 const STEP_BITS: u32 = 5;
@@ -67,7 +67,7 @@ pub(crate) struct Pool<B> {
 }
 
 fn is_large(bytes: usize) -> bool {
-    bytes > LARGEST_SMALL_REQUEST
+    bytes > MAX_SMALL_REQUEST
 }
 
 /// The bin whose sizes include `bytes`, which is at least `ALIGNMENT`.
@@ -141,7 +141,7 @@ impl<B> Pool<B> {
     /// reserved, which bounds both their number and the unused part of the last.
     pub fn block_size(&self, bytes: usize) -> usize {
         let shared = if is_large(bytes) { 0 } else { self.bins[0].reserved / 8 };
-        bytes.max(shared.min(LARGEST_SHARED_BLOCK)).next_multiple_of(GRANULE)
+        bytes.max(shared.min(MAX_SHARED_BLOCK)).next_multiple_of(GRANULE)
     }
 
     /// Adds a block and takes its first `taken` bytes.

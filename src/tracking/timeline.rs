@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 
 /// The marks kept per stream. Forgetting one makes a later wait less exact, never wrong.
-const MOST_MARKS: usize = 256;
+const MAX_MARKS: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Tick {
@@ -90,7 +90,7 @@ impl<E> Timeline<E> {
     /// Keeps an event that was just recorded on `stream`.
     pub fn mark(&mut self, stream: usize, event: E) {
         let clock = &mut self.0[stream];
-        if clock.marks.len() == MOST_MARKS {
+        if clock.marks.len() == MAX_MARKS {
             clock.marks.pop_front();
         }
         clock.marks.push_back((clock.issued, event));

@@ -8,7 +8,7 @@ use super::timeline::{Tick, Timeline};
 use smallvec::SmallVec;
 use std::ops::Range;
 
-const MOST_USES: usize = 64;
+const MAX_USES: usize = 64;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Access {
@@ -78,7 +78,7 @@ impl Usage {
             !(replaced && access.covers(earlier) || timeline.is_done(*when))
         });
         self.0.push((access, tick));
-        if self.0.len() > MOST_USES {
+        if self.0.len() > MAX_USES {
             self.merge_two();
         }
     }
@@ -140,7 +140,7 @@ mod tests {
                 clocks[stream][stream] = tick.count;
                 history.push((access.clone(), tick, clocks[stream]));
                 usage.record(access, tick, &timeline);
-                assert!(usage.0.len() <= MOST_USES);
+                assert!(usage.0.len() <= MAX_USES);
             }
         }
     }

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-const MOST_BLOCKS: [i64; 3] = [i32::MAX as i64, 65_535, 65_535];
-const MOST_THREADS: [i64; 3] = [1024, 1024, 64];
+const MAX_BLOCKS: [i64; 3] = [i32::MAX as i64, 65_535, 65_535];
+const MAX_THREADS: [i64; 3] = [1024, 1024, 64];
 const COVERING_THREADS: usize = 256;
 
 /// The blocks, threads and dynamic shared memory of a launch: CUDA's `<<<blocks, threads, bytes>>>`.
@@ -54,11 +54,11 @@ impl Grid {
 
     /// The grid as the device takes it, if it is within a kernel's limits.
     #[inline(always)]
-    pub(crate) fn fit(&self, most_threads: usize, most_shared: usize) -> Option<Geometry> {
-        let fits = outside(self.blocks, MOST_BLOCKS).is_none()
-            && outside(self.threads, MOST_THREADS).is_none()
-            && self.threads_per_block() <= most_threads
-            && self.shared_bytes <= most_shared;
+    pub(crate) fn fit(&self, max_threads: usize, max_shared: usize) -> Option<Geometry> {
+        let fits = outside(self.blocks, MAX_BLOCKS).is_none()
+            && outside(self.threads, MAX_THREADS).is_none()
+            && self.threads_per_block() <= max_threads
+            && self.shared_bytes <= max_shared;
         fits.then(|| Geometry {
             blocks: self.blocks.map(|count| count as u32),
             threads: self.threads.map(|count| count as u32),
@@ -68,9 +68,9 @@ impl Grid {
 
     /// Why `fit` refused.
     #[cold]
-    pub(crate) fn misfit(&self, most_threads: usize, most_shared: usize) -> String {
+    pub(crate) fn misfit(&self, max_threads: usize, max_shared: usize) -> String {
         for (what, counts, limits) in
-            [("blocks", self.blocks, MOST_BLOCKS), ("threads", self.threads, MOST_THREADS)]
+            [("blocks", self.blocks, MAX_BLOCKS), ("threads", self.threads, MAX_THREADS)]
         {
             if let Some(axis) = outside(counts, limits) {
                 return format!(
@@ -81,11 +81,11 @@ impl Grid {
             }
         }
         match self.threads_per_block() {
-            threads if threads > most_threads => {
-                format!("a block of {threads} threads is past its limit of {most_threads}")
+            threads if threads > max_threads => {
+                format!("a block of {threads} threads is past its limit of {max_threads}")
             }
             _ => format!(
-                "{} bytes of shared memory are past its limit of {most_shared}",
+                "{} bytes of shared memory are past its limit of {max_shared}",
                 self.shared_bytes
             ),
         }

@@ -4,37 +4,37 @@ use crate::{Error, Result};
 
 pub(crate) struct Limit {
     what: &'static str,
-    pub most: usize,
+    pub max: usize,
 }
 
-pub(crate) const SOURCE_BYTES: Limit = Limit { what: "the source's size in bytes", most: 16 << 20 };
-pub(crate) const IMAGE_BYTES: Limit = Limit { what: "the module's size in bytes", most: 1 << 30 };
-pub(crate) const INCLUDES: Limit = Limit { what: "the number of included files", most: 4096 };
-pub(crate) const NAME_BYTES: Limit = Limit { what: "the length of a name or define", most: 4096 };
-pub(crate) const NESTING: Limit = Limit { what: "the source's bracket nesting", most: 256 };
-pub(crate) const ARGUMENTS: Limit = Limit { what: "the number of arguments", most: 4096 };
+pub(crate) const SOURCE_BYTES: Limit = Limit { what: "the source's size in bytes", max: 16 << 20 };
+pub(crate) const IMAGE_BYTES: Limit = Limit { what: "the module's size in bytes", max: 1 << 30 };
+pub(crate) const INCLUDES: Limit = Limit { what: "the number of included files", max: 4096 };
+pub(crate) const NAME_BYTES: Limit = Limit { what: "the length of a name or define", max: 4096 };
+pub(crate) const NESTING: Limit = Limit { what: "the source's bracket nesting", max: 256 };
+pub(crate) const ARGUMENTS: Limit = Limit { what: "the number of arguments", max: 4096 };
 pub(crate) const ARGUMENT_BYTES: Limit =
-    Limit { what: "the size in bytes of a kernel's parameters", most: 32764 };
-pub(crate) const STREAMS: Limit = Limit { what: "the number of streams", most: 1024 };
-pub(crate) const STAGING_CHUNK: Limit = Limit { what: "the staging chunk's size", most: 32 << 20 };
+    Limit { what: "the size in bytes of a kernel's parameters", max: 32764 };
+pub(crate) const STREAMS: Limit = Limit { what: "the number of streams", max: 1024 };
+pub(crate) const STAGING_CHUNK: Limit = Limit { what: "the staging chunk's size", max: 32 << 20 };
 
 impl Limit {
     pub fn check(&self, found: usize) -> Result<()> {
-        if found > self.most {
-            return Err(Error::Limit { what: self.what, found, limit: self.most });
+        if found > self.max {
+            return Err(Error::Limit { what: self.what, found, limit: self.max });
         }
         Ok(())
     }
 }
 
 /// No address space is this large, so sizes below it can be rounded up and summed freely.
-const MOST_BYTES: usize = 1 << 60;
+const MAX_BYTES: usize = 1 << 60;
 
 /// The size in bytes of `len` elements of `size` bytes.
 #[inline]
 pub(crate) fn byte_size(len: usize, size: usize) -> Result<usize> {
     match len.checked_mul(size) {
-        Some(bytes) if bytes <= MOST_BYTES => Ok(bytes),
+        Some(bytes) if bytes <= MAX_BYTES => Ok(bytes),
         _ => Err(Error::SizeOverflow { len, size }),
     }
 }

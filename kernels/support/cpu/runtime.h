@@ -110,7 +110,7 @@ template <auto Kernel> void devsession_entry(devsession_cpu::Block* self, void**
     devsession_cpu::run<Kernel>(self, arguments, Kernel);
 }
 
-// Every `extern __shared__` array is made an alias of this. Its size is `MOST_SHARED` in program.rs.
+// Every `extern __shared__` array is made an alias of this. Its size is `MAX_SHARED` in program.rs.
 alignas(1024) __attribute__((used)) thread_local char devsession_shared[227 << 10];
 
 inline int __syncthreads_count(int vote) {

@@ -15,7 +15,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 const WARP: usize = 32;
 /// A GPU thread can have 512 KiB of local memory. Pages that are never touched cost nothing.
 const STACK_BYTES: usize = 640 << 10;
-const MOST_SPARE_STACKS: usize = 4096;
+const MAX_SPARE_STACKS: usize = 4096;
 
 static SPARE_STACKS: Mutex<Vec<DefaultStack>> = Mutex::new(vec![]);
 
@@ -247,6 +247,6 @@ impl Drop for Scheduler {
         self.parked.drain(..).flatten().for_each(|parked| abandon(parked.fiber));
         let mut spare = SPARE_STACKS.lock();
         spare.append(&mut self.stacks);
-        spare.truncate(MOST_SPARE_STACKS);
+        spare.truncate(MAX_SPARE_STACKS);
     }
 }

@@ -9,8 +9,8 @@ use object::{Endianness, Object, ObjectSection, ObjectSymbol};
 use std::collections::HashMap;
 
 const SHF_GNU_RETAIN: u64 = 1 << 21;
-const MOST_STATIC_SHARED: u64 = 48 << 10;
-const MOST_CONSTANT: u64 = 64 << 10;
+const MAX_STATIC_SHARED: u64 = 48 << 10;
+const MAX_CONSTANT: u64 = 64 << 10;
 
 pub(super) struct Survey {
     pub image: Image,
@@ -83,16 +83,16 @@ pub(super) fn survey(source: &Source, bytes: &[u8]) -> Result<Survey> {
         ));
     }
     if let Some((owner, bytes)) =
-        static_shared.iter().find(|&(_, &bytes)| bytes > MOST_STATIC_SHARED)
+        static_shared.iter().find(|&(_, &bytes)| bytes > MAX_STATIC_SHARED)
     {
         return Err(refuse(format!(
-            "`{owner}` uses too much shared data ({bytes} bytes, {MOST_STATIC_SHARED} at most); \
+            "`{owner}` uses too much shared data ({bytes} bytes, {MAX_STATIC_SHARED} at most); \
              use `extern __shared__` and `Grid::shared_bytes`"
         )));
     }
-    if constant > MOST_CONSTANT {
+    if constant > MAX_CONSTANT {
         return Err(refuse(format!(
-            "too much global constant data ({constant} bytes, {MOST_CONSTANT} at most)"
+            "too much global constant data ({constant} bytes, {MAX_CONSTANT} at most)"
         )));
     }
     Ok(Survey { image: Image::new(vec![], kernels, variables), dynamic_shared })

@@ -15,9 +15,9 @@ use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-const MOST_THREADS: usize = 1024;
+const MAX_THREADS: usize = 1024;
 /// What an H100 gives one block.
-const MOST_SHARED: usize = 227 << 10;
+const MAX_SHARED: usize = 227 << 10;
 /// A launch gets one more core for each this many threads.
 const THREADS_PER_CORE: u64 = 1 << 16;
 
@@ -72,8 +72,8 @@ pub(super) fn load(image: &Image) -> Result<Loaded> {
     let functions = program.entries.iter().zip(params).map(|(entry, params)| Function {
         raw: std::ptr::from_ref(entry) as Raw,
         params,
-        most_threads: MOST_THREADS,
-        most_shared: MOST_SHARED,
+        max_threads: MAX_THREADS,
+        max_shared: MAX_SHARED,
     });
     let functions = functions.collect();
     let variables =

@@ -16,7 +16,7 @@ pub(super) type Fault = Arc<OnceLock<Error>>;
 type Task = Box<dyn FnOnce() -> Result<()> + Send>;
 
 /// A caller that gets this far ahead of the stream waits, as it does on a GPU.
-const MOST_TASKS: u64 = 4096;
+const MAX_TASKS: u64 = 4096;
 
 #[derive(Default)]
 struct Tasks {
@@ -85,7 +85,7 @@ impl Worker {
     }
 
     pub fn push(&self, task: impl FnOnce() -> Result<()> + Send + 'static) {
-        self.queue.run_until(|tasks| tasks.pushed - tasks.finished < MOST_TASKS);
+        self.queue.run_until(|tasks| tasks.pushed - tasks.finished < MAX_TASKS);
         let mut tasks = self.queue.tasks.lock();
         tasks.waiting.push_back(Box::new(task));
         tasks.pushed += 1;

@@ -26,7 +26,7 @@ const NON_BLOCKING: c_uint = 1;
 const UNTIMED: c_uint = 2;
 const HEAP_LIMIT: c_int = 2;
 const CAPABILITY: [c_int; 2] = [75, 76];
-const MOST_SHARED: c_int = 97;
+const MAX_SHARED: c_int = 97;
 const HOST_MEMORY: c_uint = 1;
 const DEVICE_MEMORY: c_uint = 2;
 const PER_THREAD_STREAM: Raw = 2;
@@ -232,7 +232,7 @@ impl Backend for Cuda {
 
     fn load(&self, image: &Image) -> Result<Loaded> {
         let _context = self.context.enter()?;
-        program::load(image, context::attribute(self.ordinal, MOST_SHARED)?)
+        program::load(image, context::attribute(self.ordinal, MAX_SHARED)?)
     }
 
     fn heap_size(&self, at_least: usize) -> Result<usize> {

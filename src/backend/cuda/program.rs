@@ -10,12 +10,12 @@ use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr::null_mut;
 
 const ERROR_LOG_AND_SIZE: [c_int; 2] = [5, 6];
-const MOST_THREADS: c_int = 0;
+const MAX_THREADS: c_int = 0;
 const STATIC_SHARED: c_int = 1;
-const MOST_DYNAMIC_SHARED: c_int = 8;
+const MAX_DYNAMIC_SHARED: c_int = 8;
 
-/// The context must be current. `most_shared` is what the device gives one block.
-pub(super) fn load(image: &Image, most_shared: usize) -> Result<Loaded> {
+/// The context must be current. `max_shared` is what the device gives one block.
+pub(super) fn load(image: &Image, max_shared: usize) -> Result<Loaded> {
     let (mut module, mut log) = (null_mut(), [0u8; 8192]);
     let mut values = [log.as_mut_ptr().cast(), (log.len() - 1) as *mut c_void];
     let (code, options) = (image.code.as_ptr(), ERROR_LOG_AND_SIZE.as_ptr());
@@ -31,7 +31,7 @@ pub(super) fn load(image: &Image, most_shared: usize) -> Result<Loaded> {
             }
         })?;
     let describe = || {
-        let functions = image.kernels.iter().map(|kernel| function(module, kernel, most_shared));
+        let functions = image.kernels.iter().map(|kernel| function(module, kernel, max_shared));
         let variables = image.variables.iter().map(|declared| variable(module, &declared.symbol));
         let (functions, variables) =
             (functions.collect::<Result<_>>()?, variables.collect::<Result<_>>()?);
@@ -41,20 +41,20 @@ pub(super) fn load(image: &Image, most_shared: usize) -> Result<Loaded> {
     describe().inspect_err(|_| _ = unsafe { api::cuModuleUnload(module) })
 }
 
-fn function(module: CUmodule, kernel: &KernelDecl, most_shared: usize) -> Result<Function> {
+fn function(module: CUmodule, kernel: &KernelDecl, max_shared: usize) -> Result<Function> {
     let symbol = CString::new(&*kernel.symbol).map_err(Error::bad_image)?;
     let (mut function, mut threads, mut shared) = (null_mut(), 0, 0);
     // SAFETY: the module is live, and the outputs are locals.
-    let most_shared = unsafe {
+    let max_shared = unsafe {
         call!(cuModuleGetFunction(&mut function, module, symbol.as_ptr()))?;
-        call!(cuFuncGetAttribute(&mut threads, MOST_THREADS, function))?;
+        call!(cuFuncGetAttribute(&mut threads, MAX_THREADS, function))?;
         call!(cuFuncGetAttribute(&mut shared, STATIC_SHARED, function))?;
         // This only lifts the 48 KiB limit. A launch gets what it asks for.
-        call!(cuFuncSetAttribute(function, MOST_DYNAMIC_SHARED, most_shared as c_int - shared))?;
-        most_shared - shared as usize
+        call!(cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED, max_shared as c_int - shared))?;
+        max_shared - shared as usize
     };
     let params = kernel.params.clone().map_or_else(|| params(function), Ok)?;
-    Ok(Function { raw: function as Raw, params, most_threads: threads as usize, most_shared })
+    Ok(Function { raw: function as Raw, params, max_threads: threads as usize, max_shared })
 }
 
 fn params(function: CUfunction) -> Result<Vec<Type>> {
