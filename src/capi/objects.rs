@@ -45,19 +45,19 @@ pub(super) enum Kind {
 }
 
 #[derive(Default)]
-struct Slot {
+struct ObjectSlot {
     /// The id of its object, or 0 if it has none.
     live: AtomicU64,
     /// The last id that was issued for it.
     latest: AtomicU64,
-    entry: UnsafeCell<Option<Entry>>,
+    entry: UnsafeCell<Option<StoredObject>>,
 }
 
 // SAFETY: the entry is written only while `live` is 0 and no call uses it, by the one thread that
 // took the slot from the ledger or killed its id. Objects are `Send` and `Sync`.
-unsafe impl Sync for Slot {}
+unsafe impl Sync for ObjectSlot {}
 
-struct Entry {
+struct StoredObject {
     /// The id of the session whose closing releases it, or 0.
     owner: u64,
     object: Object,
@@ -86,7 +86,7 @@ struct Ledger {
     owned: BTreeSet<(u64, u64)>,
 }
 
-static PAGES: [OnceLock<Box<[Slot; PAGE]>>; (1 << SLOT_BITS) / PAGE] =
+static PAGES: [OnceLock<Box<[ObjectSlot; PAGE]>>; (1 << SLOT_BITS) / PAGE] =
     [const { OnceLock::new() }; (1 << SLOT_BITS) / PAGE];
 static LEDGER: Mutex<Ledger> =
     Mutex::new(Ledger { slots: 0, spare: vec![], owned: BTreeSet::new() });
@@ -111,7 +111,7 @@ fn version(id: u64) -> u64 {
 }
 
 #[inline(always)]
-fn slot(kind: Kind, id: u64) -> Outcome<&'static Slot> {
+fn slot(kind: Kind, id: u64) -> Outcome<&'static ObjectSlot> {
     let page = PAGES[index(id) / PAGE].get().filter(|_| kind.is_of(id));
     page.map(|page| &page[index(id) % PAGE]).ok_or_else(|| refusal(kind, id, 0))
 }
@@ -152,11 +152,11 @@ pub(super) fn insert(kind: Kind, owner: u64, object: Object) -> Outcome<u64> {
     }
     ledger.slots = ledger.slots.max(index + 1);
     let slot = &PAGES[index / PAGE]
-        .get_or_init(|| Box::new(std::array::from_fn(|_| Slot::default())))[index % PAGE];
+        .get_or_init(|| Box::new(std::array::from_fn(|_| ObjectSlot::default())))[index % PAGE];
     let next = version(slot.latest.load(Ordering::Relaxed)) + 1;
     let id = (kind.tag() << VERSION_BITS | next) << SLOT_BITS | index as u64;
     // SAFETY: the slot came from the ledger, so it is not live and no call uses it.
-    unsafe { *slot.entry.get() = Some(Entry { owner, object }) };
+    unsafe { *slot.entry.get() = Some(StoredObject { owner, object }) };
     slot.latest.store(id, Ordering::Relaxed);
     slot.live.store(id, Ordering::Release);
     ledger.owned.insert((owner, id));
@@ -230,7 +230,7 @@ pub(super) fn remove(kind: Kind, id: u64) -> Outcome<Object> {
     slot.live.compare_exchange(id, 0, Ordering::AcqRel, Ordering::Relaxed).map_err(|_| gone())?;
     in_use::await_users(id);
     // SAFETY: this thread killed the id, and no call uses it.
-    let Entry { owner, object } = unsafe { (*slot.entry.get()).take() }.ok_or_else(gone)?;
+    let StoredObject { owner, object } = unsafe { (*slot.entry.get()).take() }.ok_or_else(gone)?;
     let mut ledger = LEDGER.lock();
     ledger.owned.remove(&(owner, id));
     // A slot whose versions have run out is not used again.

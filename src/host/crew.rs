@@ -18,28 +18,28 @@ struct Job {
 }
 
 #[derive(Default)]
-struct Board {
+struct JobQueue {
     /// One entry for each helper that a job still wants.
     offers: Vec<Arc<Job>>,
     closing: bool,
 }
 
 #[derive(Default)]
-struct Office {
-    board: Mutex<Board>,
+struct Shared {
+    jobs: Mutex<JobQueue>,
     offered: Condvar,
 }
 
 pub(crate) struct Crew {
     /// The most threads on one job, counting the caller.
     size: usize,
-    office: Arc<Office>,
+    shared: Arc<Shared>,
     helpers: Mutex<Vec<JoinHandle<()>>>,
 }
 
 impl Crew {
     pub fn new(size: usize) -> Self {
-        Self { size, office: Arc::default(), helpers: Mutex::default() }
+        Self { size, shared: Arc::default(), helpers: Mutex::default() }
     }
 
     pub fn size(&self) -> usize {
@@ -53,14 +53,14 @@ impl Crew {
             return work();
         }
         self.hire(wanted);
-        // SAFETY: `Posting` withdraws the job and waits for its helpers before the borrow ends,
+        // SAFETY: `PostedJob` withdraws the job and waits for its helpers before the borrow ends,
         // even if `work` panics.
         let lasting = unsafe { std::mem::transmute::<Work<'_>, Work<'static>>(work) };
         let job = Arc::new(Job { work: lasting, running: AtomicUsize::new(0) });
-        self.office.board.lock().offers.extend(std::iter::repeat_n(job.clone(), wanted));
-        let _posting = Posting(&self.office, job);
+        self.shared.jobs.lock().offers.extend(std::iter::repeat_n(job.clone(), wanted));
+        let _posted = PostedJob(&self.shared, job);
         // One at a time, since `notify_all` would have each helper wake the next.
-        (0..wanted).for_each(|_| _ = self.office.offered.notify_one());
+        (0..wanted).for_each(|_| _ = self.shared.offered.notify_one());
         work();
     }
 
@@ -68,16 +68,16 @@ impl Crew {
     fn hire(&self, wanted: usize) {
         let mut helpers = self.helpers.lock();
         for _ in helpers.len()..wanted {
-            let office = self.office.clone();
+            let shared = self.shared.clone();
             let builder = std::thread::Builder::new().name("devsession-copy".into());
-            helpers.extend(builder.spawn(move || office.serve()));
+            helpers.extend(builder.spawn(move || shared.serve()));
         }
     }
 
     /// Ends the helpers. Later jobs run on their callers alone.
     pub fn dismiss(&self) {
-        self.office.board.lock().closing = true;
-        self.office.offered.notify_all();
+        self.shared.jobs.lock().closing = true;
+        self.shared.offered.notify_all();
         for helper in std::mem::take(&mut *self.helpers.lock()) {
             _ = helper.join();
         }
@@ -90,17 +90,17 @@ impl Drop for Crew {
     }
 }
 
-impl Office {
+impl Shared {
     fn serve(&self) {
-        let mut board = self.board.lock();
-        while !board.closing {
-            let Some(job) = board.offers.pop() else {
-                self.offered.wait(&mut board);
+        let mut jobs = self.jobs.lock();
+        while !jobs.closing {
+            let Some(job) = jobs.offers.pop() else {
+                self.offered.wait(&mut jobs);
                 continue;
             };
             job.running.fetch_add(1, Ordering::Relaxed);
-            MutexGuard::unlocked(&mut board, || {
-                let _shift = Shift(&job);
+            MutexGuard::unlocked(&mut jobs, || {
+                let _running = RunningGuard(&job);
                 (job.work)();
             });
         }
@@ -108,19 +108,19 @@ impl Office {
 }
 
 /// A helper's time on a job.
-struct Shift<'a>(&'a Job);
+struct RunningGuard<'a>(&'a Job);
 
-impl Drop for Shift<'_> {
+impl Drop for RunningGuard<'_> {
     fn drop(&mut self) {
         self.0.running.fetch_sub(1, Ordering::Release);
     }
 }
 
-struct Posting<'a>(&'a Office, Arc<Job>);
+struct PostedJob<'a>(&'a Shared, Arc<Job>);
 
-impl Drop for Posting<'_> {
+impl Drop for PostedJob<'_> {
     fn drop(&mut self) {
-        self.0.board.lock().offers.retain(|offer| !Arc::ptr_eq(offer, &self.1));
+        self.0.jobs.lock().offers.retain(|offer| !Arc::ptr_eq(offer, &self.1));
         // Each helper is on its last piece, which takes less time than sleeping and waking would.
         while self.1.running.load(Ordering::Acquire) > 0 {
             std::thread::yield_now();

@@ -317,7 +317,7 @@ impl Stream {
             let mut parts = values.unwrap_or_default();
             parts.push((rows.offsets_start() - skipped, Bytes::of(offsets)));
             parts.push((rows.table_start() - skipped, Bytes::of(&table)));
-            self.send(&rows.span.part(skipped..rows.span.bytes), &parts)
+            self.upload_pageable(&rows.span.part(skipped..rows.span.bytes), &parts)
         })
     }
 }

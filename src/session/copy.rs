@@ -28,14 +28,14 @@ impl Stream {
         let values = match from.source() {
             Host::Pinned(region) if region.core.id == self.core().id => {
                 self.match_len(to, "the pinned memory", region.bytes / size_of::<T>())?;
-                return self.exchange(&to.span, &region, true);
+                return self.copy_pinned(&to.span, &region, true);
             }
             // SAFETY: no download into it is left, and `from` keeps another from starting.
             Host::Pinned(region) => unsafe { &*region.settled::<T>(false)? },
             Host::Pageable(values) => values,
         };
         self.match_len(to, "the host slice", values.len())?;
-        self.send(&to.span, &[(0, Bytes::of(values))])
+        self.upload_pageable(&to.span, &[(0, Bytes::of(values))])
     }
 
     /// Copies a buffer to a new `Vec`. Blocks until the data has arrived.
@@ -43,7 +43,7 @@ impl Stream {
         let mut values = pages::reserve::<T>(from.len())?;
         // SAFETY: the `Vec` has room for the buffer, whose bytes are elements whatever they are.
         unsafe {
-            self.fetch(&from.span, values.as_mut_ptr().cast())?;
+            self.download_pageable(&from.span, values.as_mut_ptr().cast())?;
             values.set_len(from.len());
         }
         Ok(values)
@@ -59,7 +59,7 @@ impl Stream {
         let values = match to.destination() {
             Host::Pinned(region) if region.core.id == self.core().id => {
                 self.match_len(from, "the pinned memory", region.bytes / size_of::<T>())?;
-                return self.exchange(&from.span, &region, false);
+                return self.copy_pinned(&from.span, &region, false);
             }
             // SAFETY: no copy is left, and `to` is borrowed exclusively.
             Host::Pinned(region) => unsafe { &mut *region.settled::<T>(true)? },
@@ -67,7 +67,7 @@ impl Stream {
         };
         self.match_len(from, "the host slice", values.len())?;
         // SAFETY: the sizes are equal, and elements accept any bits.
-        unsafe { self.fetch(&from.span, values.as_mut_ptr().cast()) }
+        unsafe { self.download_pageable(&from.span, values.as_mut_ptr().cast()) }
     }
 
     /// Reads one element. Blocks until it has arrived.

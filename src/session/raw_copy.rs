@@ -26,7 +26,8 @@ impl<T: Element> Direction<HostPtr<T>> for DevicePtr<T> {
     unsafe fn copy(self, from: HostPtr<T>, len: usize, stream: &Stream) -> Result<()> {
         let span = stream.locate(self, len)?;
         // SAFETY: the caller's promise.
-        stream.send(&span, &[(0, unsafe { Bytes::from_raw(non_null(from)?, span.bytes) })])
+        stream
+            .upload_pageable(&span, &[(0, unsafe { Bytes::from_raw(non_null(from)?, span.bytes) })])
     }
 }
 
@@ -34,7 +35,7 @@ impl<T: Element> CopyFrom<DevicePtr<T>> for HostPtr<T> {}
 impl<T: Element> Direction<DevicePtr<T>> for HostPtr<T> {
     unsafe fn copy(self, from: DevicePtr<T>, len: usize, stream: &Stream) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { stream.fetch(&stream.locate(from, len)?, non_null(self)?) }
+        unsafe { stream.download_pageable(&stream.locate(from, len)?, non_null(self)?) }
     }
 }
 

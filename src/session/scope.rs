@@ -142,7 +142,7 @@ impl Stream {
     fn in_scope<R: Keep>(&self, work: impl FnOnce(Stream) -> Result<R>) -> Result<R> {
         let scope = Arc::new(Scope { spans: Mutex::default(), outer: self.scope.clone() });
         let exit = Exit { outer: self, scope: scope.clone() };
-        let result = work(Stream { lease: self.lease.clone(), scope: Some(scope.clone()) })?;
+        let result = work(Stream { inner: self.inner.clone(), scope: Some(scope.clone()) })?;
 
         let mut keeper = Keeper(vec![]);
         result.keep(&mut keeper);

@@ -17,13 +17,13 @@ use std::sync::Arc;
 /// Dropping a stream blocks until its work is done. Once its session is gone, every call fails with
 /// [`Error::Closed`](crate::Error::Closed).
 pub struct Stream {
-    pub(super) lease: Arc<Lease>,
+    pub(super) inner: Arc<StreamInner>,
     /// Where allocations through this handle are noted.
     pub(super) scope: Option<Arc<Scope>>,
 }
 
 /// A stream's place in the session's schedule.
-pub(super) struct Lease {
+pub(super) struct StreamInner {
     index: usize,
     queue: Arc<Queue>,
     core: Shared,
@@ -33,22 +33,22 @@ impl Stream {
     pub(super) fn open(core: &Shared, queue: Queue, scope: Option<Arc<Scope>>) -> Result<Self> {
         let queue = Arc::new(queue);
         let index = core.lock()?.schedule.open(queue.clone())?;
-        Ok(Self { lease: Arc::new(Lease { index, queue, core: core.clone() }), scope })
+        Ok(Self { inner: Arc::new(StreamInner { index, queue, core: core.clone() }), scope })
     }
 
     #[inline]
     pub(super) fn core(&self) -> &Shared {
-        &self.lease.core
+        &self.inner.core
     }
 
     #[inline]
     pub(super) fn index(&self) -> usize {
-        self.lease.index
+        self.inner.index
     }
 
     #[inline]
     pub(super) fn queue(&self) -> &Queue {
-        &self.lease.queue
+        &self.inner.queue
     }
 
     /// The device that the work runs on.
@@ -78,7 +78,7 @@ impl Core {
     }
 }
 
-impl Drop for Lease {
+impl Drop for StreamInner {
     fn drop(&mut self) {
         if !self.core.driver.process.has_forked() {
             self.core.driver.defer(self.core.retire(self.index));

@@ -20,7 +20,7 @@ const MAX_BOUNCED: usize = 256 << 10;
 
 impl Stream {
     /// Copies what `parts` lay out to the span. It is done with them on return.
-    pub(crate) fn send(&self, span: &Span, parts: &[(usize, Bytes<'_>)]) -> Result<()> {
+    pub(crate) fn upload_pageable(&self, span: &Span, parts: &[(usize, Bytes<'_>)]) -> Result<()> {
         let (core, bytes) = (self.core(), span.bytes);
         let mut claim = self.claim(span, true)?;
         if bytes == 0 {
@@ -77,7 +77,7 @@ impl Stream {
     ///
     /// # Safety
     /// `to` is writable for the span's size.
-    pub(crate) unsafe fn fetch(&self, span: &Span, to: *mut u8) -> Result<()> {
+    pub(crate) unsafe fn download_pageable(&self, span: &Span, to: *mut u8) -> Result<()> {
         let (core, queue, bytes) = (self.core(), self.queue(), span.bytes);
         let claim = self.claim(span, false)?;
         if bytes == 0 {
@@ -123,7 +123,7 @@ impl Stream {
     }
 
     /// Queues a copy between the span and this session's pinned memory of the same size.
-    pub(super) fn exchange(&self, span: &Span, host: &Region<'_>, upload: bool) -> Result<()> {
+    pub(super) fn copy_pinned(&self, span: &Span, host: &Region<'_>, upload: bool) -> Result<()> {
         let (core, stream, bytes) = (self.core(), self.index(), span.bytes);
         let mut state = core.lock()?;
         let uses = core.admit(&mut state, span, upload)?;

@@ -11,9 +11,9 @@ use std::sync::Arc;
 const MAX_IMAGES: usize = 256;
 
 /// Filled by the first thread that gets to it, while others with the same source wait.
-type Slot = Arc<Mutex<Option<Arc<Image>>>>;
+type CachedImage = Arc<Mutex<Option<Arc<Image>>>>;
 
-static RECENT: Mutex<VecDeque<(Option<usize>, Source, Slot)>> = Mutex::new(VecDeque::new());
+static RECENT: Mutex<VecDeque<(Option<usize>, Source, CachedImage)>> = Mutex::new(VecDeque::new());
 
 /// `device` is the GPU's ordinal, or `None` for the CPU.
 pub(crate) fn get_or_compile(
@@ -24,16 +24,17 @@ pub(crate) fn get_or_compile(
     if source.includes.computed {
         return compile().map(Arc::new);
     }
-    let slot = {
+    let cached = {
         let mut recent = RECENT.lock();
         let known =
             recent.iter().position(|(target, known, _)| *target == device && known == source);
         let entry = known.and_then(|index| recent.remove(index));
-        recent.push_front(entry.unwrap_or_else(|| (device, source.clone(), Slot::default())));
+        recent
+            .push_front(entry.unwrap_or_else(|| (device, source.clone(), CachedImage::default())));
         recent.truncate(MAX_IMAGES);
         recent[0].2.clone()
     };
-    let mut image = slot.lock();
+    let mut image = cached.lock();
     match &*image {
         Some(image) => Ok(image.clone()),
         None => Ok(image.insert(Arc::new(compile()?)).clone()),

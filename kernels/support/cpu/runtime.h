@@ -1,5 +1,5 @@
 // CUDA's qualifiers, indices and barriers for a host compiler. The scheduler on the other side of
-// `Block` and `Wait` is src/backend/cpu/block.rs.
+// `ThreadBlock` and `Wait` is src/backend/cpu/block.rs.
 #pragma once
 
 typedef decltype(sizeof 0) size_t;
@@ -49,16 +49,16 @@ struct Wait {
     unsigned long long values[32];
 };
 
-struct Block {
+struct ThreadBlock {
     uint3 blocks, threads, index;
     unsigned next, count;
-    void (*wait)(Block*, Wait*);
-    void (*fail)(Block*, const char* what, const char* file, int line);
+    void (*wait)(ThreadBlock*, Wait*);
+    void (*fail)(ThreadBlock*, const char* what, const char* file, int line);
     void* (*allocate)(size_t);
     void (*release)(void*);
 };
 
-static thread_local Block* block;
+static thread_local ThreadBlock* block;
 
 inline unsigned thread_rank() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
 
@@ -83,7 +83,7 @@ template <size_t... I> struct Count<0, I...> { typedef Indices<I...> indices; };
 // Runs the block's threads that have not started. When one of them waits, the scheduler calls this
 // again on another stack.
 template <auto Kernel, class... T, size_t... I>
-inline void run_threads(Block* self, void** arguments, Indices<I...>) {
+inline void run_threads(ThreadBlock* self, void** arguments, Indices<I...>) {
     block = self, blockIdx = self->index, blockDim = self->threads, gridDim = self->blocks;
     const unsigned width = self->threads.x, height = self->threads.y;
     while (self->next < self->count) {
@@ -94,7 +94,7 @@ inline void run_threads(Block* self, void** arguments, Indices<I...>) {
     }
 }
 
-template <auto Kernel, class... T> inline void run(Block* self, void** arguments, void (*)(T...)) {
+template <auto Kernel, class... T> inline void run(ThreadBlock* self, void** arguments, void (*)(T...)) {
     run_threads<Kernel, T...>(self, arguments, typename Count<sizeof...(T)>::indices());
 }
 
@@ -106,7 +106,7 @@ template <class To, class From> inline To bits(const From& from) {
 
 } // namespace devsession_cpu
 
-template <auto Kernel> void devsession_entry(devsession_cpu::Block* self, void** arguments) {
+template <auto Kernel> void devsession_entry(devsession_cpu::ThreadBlock* self, void** arguments) {
     devsession_cpu::run<Kernel>(self, arguments, Kernel);
 }
 

@@ -19,7 +19,7 @@ const MAX_SPARE_STACKS: usize = 4096;
 
 static SPARE_STACKS: Mutex<Vec<DefaultStack>> = Mutex::new(vec![]);
 
-pub(super) type EntryPoint = unsafe extern "C" fn(*mut Block, *const *const c_void);
+pub(super) type EntryPoint = unsafe extern "C" fn(*mut ThreadBlock, *const *const c_void);
 
 #[repr(u32)]
 #[derive(Clone, Copy, PartialEq)]
@@ -41,14 +41,14 @@ struct Wait {
 }
 
 #[repr(C)]
-pub(super) struct Block {
+pub(super) struct ThreadBlock {
     blocks: [u32; 3],
     threads: [u32; 3],
     index: [u32; 3],
     next: u32,
     count: u32,
-    wait: unsafe extern "C" fn(*mut Block, *mut Wait),
-    fail: unsafe extern "C" fn(*mut Block, *const c_char, *const c_char, c_int),
+    wait: unsafe extern "C" fn(*mut ThreadBlock, *mut Wait),
+    fail: unsafe extern "C" fn(*mut ThreadBlock, *const c_char, *const c_char, c_int),
     allocate: extern "C" fn(usize) -> *mut c_void,
     release: extern "C" fn(*mut c_void),
     /// The running fiber's. Kernels don't see this field.
@@ -62,7 +62,7 @@ enum Stop {
 
 /// # Safety
 /// Called by a kernel, on a fiber of `block`.
-unsafe extern "C" fn wait(block: *mut Block, wait: *mut Wait) {
+unsafe extern "C" fn wait(block: *mut ThreadBlock, wait: *mut Wait) {
     // SAFETY: the block and the fiber's yielder outlive the fiber.
     unsafe {
         let yielder = (*block).yielder;
@@ -74,7 +74,7 @@ unsafe extern "C" fn wait(block: *mut Block, wait: *mut Wait) {
 /// # Safety
 /// As for `wait`; `what` is a C string, and so is `file` unless it is null.
 unsafe extern "C" fn fail(
-    block: *mut Block,
+    block: *mut ThreadBlock,
     what: *const c_char,
     file: *const c_char,
     line: c_int,
@@ -123,7 +123,7 @@ impl Scheduler {
         let Geometry { blocks, threads, .. } = self.geometry;
         let (count, yielder) = (self.parked.len() as u32, std::ptr::null());
         let (allocate, release) = (heap::allocate, heap::release);
-        let mut block = Block {
+        let mut block = ThreadBlock {
             blocks,
             threads,
             index,

@@ -15,7 +15,7 @@ use crate::source::Source;
 use crate::source::image::Image;
 use crate::{Device, Error, Result};
 use parking_lot::Mutex;
-use program::{Entry, Program};
+use program::{CpuKernel, CpuModule};
 use queue::{Fault, Position, Worker};
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
@@ -133,7 +133,7 @@ impl Backend for Cpu {
                 Resource::Pin(_) => {}
                 Resource::Stream(raw) => drop(Box::from_raw(raw as *mut Worker)),
                 Resource::Event(raw) => drop(Box::from_raw(raw as *mut Event)),
-                Resource::Module(raw) => drop(Box::from_raw(raw as *mut Program)),
+                Resource::Module(raw) => drop(Box::from_raw(raw as *mut CpuModule)),
             }
         }
         Ok(())
@@ -165,7 +165,7 @@ impl Backend for Cpu {
                     Ok(())
                 }),
                 Op::Launch { function, geometry, arguments } => {
-                    worker.push(borrow::<Entry>(function).launch(geometry, arguments));
+                    worker.push(borrow::<CpuKernel>(function).launch(geometry, arguments));
                 }
                 Op::Record(event) => {
                     let (event, time) = (borrow::<Event>(event), Arc::new(OnceLock::new()));

@@ -22,12 +22,12 @@ const MAX_SHARED: usize = 227 << 10;
 const THREADS_PER_CORE: u64 = 1 << 16;
 
 /// Owns what a module's functions and variables point to.
-pub(super) struct Program {
-    entries: Vec<Entry>,
+pub(super) struct CpuModule {
+    entries: Vec<CpuKernel>,
     _library: Arc<Library>,
 }
 
-pub(super) struct Entry {
+pub(super) struct CpuKernel {
     library: Arc<Library>,
     run: EntryPoint,
     sizes: Vec<usize>,
@@ -62,13 +62,13 @@ pub(super) fn load(image: &Image) -> Result<Loaded> {
 
     let (kernels, variables) = exports.split_at(image.kernels.len());
     let params = image.kernels.iter().map(|kernel| kernel.params.clone().unwrap_or_default());
-    let entries = kernels.iter().zip(params.clone()).map(|(export, params)| Entry {
+    let entries = kernels.iter().zip(params.clone()).map(|(export, params)| CpuKernel {
         library: library.clone(),
         // SAFETY: the table holds an instance of `devsession_entry` for each kernel.
         run: unsafe { std::mem::transmute::<*const c_void, EntryPoint>(export.address) },
         sizes: params.iter().map(|param| param.shape().size).collect(),
     });
-    let program = Program { entries: entries.collect(), _library: library };
+    let program = CpuModule { entries: entries.collect(), _library: library };
     let functions = program.entries.iter().zip(params).map(|(entry, params)| Function {
         raw: std::ptr::from_ref(entry) as Raw,
         params,
@@ -81,7 +81,7 @@ pub(super) fn load(image: &Image) -> Result<Loaded> {
     Ok(Loaded { functions, variables, raw: into_raw(program) })
 }
 
-impl Entry {
+impl CpuKernel {
     /// Copies the arguments, and returns the task that runs the launch.
     ///
     /// # Safety

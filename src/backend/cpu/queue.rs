@@ -28,13 +28,13 @@ struct Tasks {
 }
 
 #[derive(Default)]
-struct Queue {
+struct TaskQueue {
     tasks: Mutex<Tasks>,
     changed: Condvar,
     fault: Fault,
 }
 
-impl Queue {
+impl TaskQueue {
     fn run_until(&self, reached: impl Fn(&Tasks) -> bool) {
         let mut tasks = self.tasks.lock();
         while !reached(&tasks) {
@@ -58,7 +58,7 @@ impl Queue {
 
 /// A point in a stream.
 #[derive(Clone)]
-pub(super) struct Position(Arc<Queue>, u64);
+pub(super) struct Position(Arc<TaskQueue>, u64);
 
 impl Position {
     pub fn reach(&self) {
@@ -67,13 +67,13 @@ impl Position {
 }
 
 pub(super) struct Worker {
-    queue: Arc<Queue>,
+    queue: Arc<TaskQueue>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Worker {
     pub fn new(fault: Fault, lazy: bool) -> Result<Self> {
-        let queue = Arc::new(Queue { fault, ..Queue::default() });
+        let queue = Arc::new(TaskQueue { fault, ..TaskQueue::default() });
         let served = queue.clone();
         let builder = std::thread::Builder::new().name("devsession-cpu".into());
         let thread =
