@@ -43,6 +43,7 @@ mod backend;
 #[cfg(feature = "capi")]
 #[doc(hidden)]
 pub mod capi;
+mod driver;
 mod host;
 mod nested;
 mod session;

@@ -1,8 +1,8 @@
 //! Uses memory and streams that other code owns.
 
-use super::driver::Queue;
 use super::{Session, Stream};
 use crate::backend::{Foreign, Raw};
+use crate::driver::Queue;
 use crate::tracking::registry::{Origin, Tag};
 use crate::types::buffer::element_size;
 use crate::types::limits::byte_size;

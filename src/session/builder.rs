@@ -3,13 +3,13 @@
 use super::Session;
 use super::check::Check;
 use super::device_pool::DeviceMemory;
-use super::driver::{Driver, Queue};
 use super::pinned_pool::PinnedMemory;
 use super::schedule::Schedule;
 use super::staging::{Settings, Staging};
 use super::state::{Core, Shared, State};
 use super::stream::Stream;
 use crate::backend::{self, Backend};
+use crate::driver::{Driver, Queue};
 use crate::tracking::registry::Registry;
 use crate::types::buffer::SessionId;
 use crate::{Error, Result};

@@ -8,9 +8,9 @@
 //! buffer, and the next buffer cut from that block starts out waiting for it.
 
 use super::check::Check;
-use super::driver::Owned;
 use super::state::{Core, Locked, State};
 use crate::backend::Resource;
+use crate::driver::Owned;
 use crate::tracking::pool::{Piece, Pool};
 use crate::tracking::registry::{Entry, Key, Origin, Tag};
 use crate::tracking::timeline::Tick;

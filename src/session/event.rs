@@ -1,10 +1,10 @@
 //! Points in a stream, for timing.
 
 use super::Stream;
-use super::driver::Owned;
 use super::state::Shared;
 use crate::Result;
 use crate::backend::{Goal, Op, Raw, Resource};
+use crate::driver::Owned;
 use std::fmt;
 use std::time::Duration;
 

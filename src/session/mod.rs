@@ -9,7 +9,6 @@ mod check;
 mod claim;
 mod copy;
 mod device_pool;
-mod driver;
 mod event;
 mod fill;
 mod host_data;
@@ -47,7 +46,7 @@ pub use stats::{BufferInfo, Stats};
 pub use stream::Stream;
 
 use crate::Result;
-use driver::Queue;
+use crate::driver::Queue;
 use state::Core;
 use std::fmt;
 

@@ -1,10 +1,10 @@
 //! Compiled code: its kernels and its variables.
 
-use super::driver::Owned;
 use super::order::Use;
 use super::state::Shared;
 use super::{Session, Stream};
 use crate::backend::{Function, Resource};
+use crate::driver::Owned;
 use crate::source::image::{Image, VariableDecl};
 use crate::source::{Source, cache, names};
 use crate::tracking::registry::{Origin, Tag};

@@ -2,9 +2,9 @@
 //!
 //! The driver pins touched huge pages several times faster than it allocates pinned memory itself.
 
-use super::driver::{Driver, Owned};
 use super::state::Core;
 use crate::backend::Resource;
+use crate::driver::{Driver, Owned};
 use crate::host::crew::Crew;
 use crate::host::pages::{self, Pages};
 use crate::tracking::pool::{Block, Piece, Pool};

@@ -5,9 +5,9 @@
 //! through one cell, and each piece into small units, which the threads take in order. Whoever takes
 //! a piece's first unit waits for its cell, and whoever finishes its last queues the next transfer.
 
-use super::driver::{Fence, Queue};
 use super::staging::{Borrowed, Staging};
 use crate::backend::Op;
+use crate::driver::{Fence, Queue};
 use crate::host::bytes::{self, Bytes};
 use crate::host::memcpy;
 use crate::host::pages::{self, HUGE_PAGE};

@@ -1,7 +1,7 @@
 //! Turns the timeline's verdicts into events and waits on the backend's streams.
 
-use super::driver::{Driver, Fence, Queue};
 use crate::backend::Op;
+use crate::driver::{Driver, Fence, Queue};
 use crate::tracking::timeline::{Tick, Timeline};
 use crate::types::limits::STREAMS;
 use crate::{Error, Result};

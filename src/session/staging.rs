@@ -1,8 +1,8 @@
 //! The pinned memory, streams and threads that pageable copies borrow. All are made when first
 //! needed, and the memory is bounded whatever a copy's size.
 
-use super::driver::{Driver, Queue};
 use super::pinned_pool::PinnedPages;
+use crate::driver::{Driver, Queue};
 use crate::host::cores;
 use crate::host::crew::Crew;
 use crate::host::pages::PAGE;

@@ -6,12 +6,12 @@
 use super::check::Check;
 use super::claim::Claims;
 use super::device_pool::DeviceMemory;
-use super::driver::Driver;
 use super::module::Module;
 use super::outbox::Outbox;
 use super::pinned_pool::PinnedMemory;
 use super::schedule::{Awaited, Schedule};
 use super::staging::Staging;
+use crate::driver::Driver;
 use crate::tracking::registry::Registry;
 use crate::tracking::timeline::Tick;
 use crate::types::buffer::SessionId;

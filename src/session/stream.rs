@@ -1,8 +1,8 @@
 //! A queue of work, through which every operation goes.
 
-use super::driver::Queue;
 use super::scope::Scope;
 use super::state::{Core, Shared};
+use crate::driver::Queue;
 use crate::{Device, Result};
 use std::fmt;
 use std::sync::Arc;
