@@ -5,7 +5,7 @@
 //! is busy with another, and a slow wake-up costs nothing. A work-stealing pool gives neither, and
 //! would run a caller's unrelated tasks in the middle of a copy.
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use crate::types::lock::{Lock, Rank, Signal};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::JoinHandle;
@@ -24,22 +24,23 @@ struct JobQueue {
     closing: bool,
 }
 
-#[derive(Default)]
 struct Shared {
-    jobs: Mutex<JobQueue>,
-    offered: Condvar,
+    jobs: Lock<JobQueue>,
+    offered: Signal,
 }
 
 pub(crate) struct Crew {
     /// The most threads on one job, counting the caller.
     size: usize,
     shared: Arc<Shared>,
-    helpers: Mutex<Vec<JoinHandle<()>>>,
+    helpers: Lock<Vec<JoinHandle<()>>>,
 }
 
 impl Crew {
     pub fn new(size: usize) -> Self {
-        Self { size, shared: Arc::default(), helpers: Mutex::default() }
+        let jobs = Lock::new(Rank::CrewJobs, JobQueue::default());
+        let shared = Arc::new(Shared { jobs, offered: Signal::default() });
+        Self { size, shared, helpers: Lock::new(Rank::CrewHelpers, vec![]) }
     }
 
     pub fn size(&self) -> usize {
@@ -59,8 +60,7 @@ impl Crew {
         let job = Arc::new(Job { work: lasting, running: AtomicUsize::new(0) });
         self.shared.jobs.lock().offers.extend(std::iter::repeat_n(job.clone(), wanted));
         let _posted = PostedJob(&self.shared, job);
-        // One at a time, since `notify_all` would have each helper wake the next.
-        (0..wanted).for_each(|_| _ = self.shared.offered.notify_one());
+        (0..wanted).for_each(|_| self.shared.offered.notify_one());
         work();
     }
 
@@ -78,7 +78,8 @@ impl Crew {
     pub fn dismiss(&self) {
         self.shared.jobs.lock().closing = true;
         self.shared.offered.notify_all();
-        for helper in std::mem::take(&mut *self.helpers.lock()) {
+        let helpers = std::mem::take(&mut *self.helpers.lock());
+        for helper in helpers {
             _ = helper.join();
         }
     }
@@ -99,7 +100,7 @@ impl Shared {
                 continue;
             };
             job.running.fetch_add(1, Ordering::Relaxed);
-            MutexGuard::unlocked(&mut jobs, || {
+            jobs.unlocked(|| {
                 let _running = RunningGuard(&job);
                 (job.work)();
             });

@@ -7,6 +7,7 @@ pub(crate) mod error;
 pub(crate) mod fork;
 pub(crate) mod grid;
 pub(crate) mod limits;
+pub(crate) mod lock;
 pub(crate) mod pointer;
 pub(crate) mod shape;
 pub(crate) mod tuples;

@@ -13,8 +13,8 @@ use crate::host::pages::{self, Pages};
 use crate::host::{cores, memcpy};
 use crate::source::Source;
 use crate::source::image::Image;
+use crate::types::lock::{Lock, Rank};
 use crate::{Device, Error, Result};
-use parking_lot::Mutex;
 use program::{CpuKernel, CpuModule};
 use queue::{Fault, Position, Worker};
 use std::collections::HashMap;
@@ -24,16 +24,21 @@ use std::time::{Duration, Instant};
 
 pub(crate) struct Cpu {
     device: Device,
-    memory: Mutex<HashMap<u64, Pages>>,
+    memory: Lock<Memory>,
     fault: Fault,
     /// Whether work runs only when something waits for it: the latest that a GPU could run it.
     lazy: bool,
 }
 
 #[derive(Default)]
+struct Memory {
+    allocations: HashMap<u64, Pages>,
+    bytes: usize,
+}
+
 struct Event {
     timed: bool,
-    recorded: Mutex<Option<(Position, Arc<OnceLock<Instant>>)>>,
+    recorded: Lock<Option<(Position, Arc<OnceLock<Instant>>)>>,
 }
 
 impl Event {
@@ -63,7 +68,12 @@ impl Cpu {
         let (memory, processors) = (pages::physical_memory(), cores());
         let device =
             Device { ordinal: None, name: format!("{processors} cores"), memory, processors };
-        Self { device, memory: Mutex::default(), fault: Fault::default(), lazy: false }
+        Self {
+            device,
+            memory: Lock::new(Rank::CpuMemory, Memory::default()),
+            fault: Fault::default(),
+            lazy: false,
+        }
     }
 
     #[cfg(test)]
@@ -77,6 +87,11 @@ impl Cpu {
         let mut cpu = Self::new();
         cpu.device.ordinal = Some(ordinal);
         cpu
+    }
+
+    fn remove_allocation(&self, address: u64) -> Option<Pages> {
+        let mut memory = self.memory.lock();
+        memory.allocations.remove(&address).inspect(|pages| memory.bytes -= pages.bytes())
     }
 
     fn health(&self) -> Result<()> {
@@ -102,10 +117,11 @@ impl Backend for Cpu {
     fn alloc(&self, bytes: usize) -> Result<Option<u64>> {
         let mut memory = self.memory.lock();
         // The system would promise more than it has, and kill the process when it is touched.
-        let fits = memory.values().map(Pages::bytes).sum::<usize>() + bytes <= self.device.memory;
+        let fits = memory.bytes + bytes <= self.device.memory;
         let Some(pages) = fits.then(|| Pages::new(bytes).ok()).flatten() else { return Ok(None) };
         let address = pages.start() as u64;
-        memory.insert(address, pages);
+        memory.allocations.insert(address, pages);
+        memory.bytes += bytes;
         Ok(Some(address))
     }
 
@@ -122,14 +138,14 @@ impl Backend for Cpu {
     }
 
     fn create_event(&self, timed: bool) -> Result<Raw> {
-        Ok(into_raw(Event { timed, ..Event::default() }))
+        Ok(into_raw(Event { timed, recorded: Lock::new(Rank::CpuEvent, None) }))
     }
 
     unsafe fn release(&self, resource: Resource) -> Result<()> {
         // SAFETY: each was made by `into_raw` from this type, and is not used again.
         unsafe {
             match resource {
-                Resource::Memory(address) => drop(self.memory.lock().remove(&address)),
+                Resource::Memory(address) => drop(self.remove_allocation(address)),
                 Resource::Pin(_) => {}
                 Resource::Stream(raw) => drop(Box::from_raw(raw as *mut Worker)),
                 Resource::Event(raw) => drop(Box::from_raw(raw as *mut Event)),

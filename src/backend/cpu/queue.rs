@@ -4,8 +4,8 @@
 //! the thread, then, work runs as late as the ordering allows, which is how tests expose a
 //! missing wait.
 
+use crate::types::lock::{Lock, Rank, Signal};
 use crate::{Error, Result};
-use parking_lot::{Condvar, Mutex, MutexGuard};
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
@@ -27,10 +27,9 @@ struct Tasks {
     closing: bool,
 }
 
-#[derive(Default)]
 struct TaskQueue {
-    tasks: Mutex<Tasks>,
-    changed: Condvar,
+    tasks: Lock<Tasks>,
+    changed: Signal,
     fault: Fault,
 }
 
@@ -44,7 +43,7 @@ impl TaskQueue {
                 continue;
             };
             tasks.running = true;
-            MutexGuard::unlocked(&mut tasks, || {
+            tasks.unlocked(|| {
                 if self.fault.get().is_none() {
                     _ = task().map_err(|fault| self.fault.set(fault));
                 }
@@ -73,7 +72,8 @@ pub(super) struct Worker {
 
 impl Worker {
     pub fn new(fault: Fault, lazy: bool) -> Result<Self> {
-        let queue = Arc::new(TaskQueue { fault, ..TaskQueue::default() });
+        let tasks = Lock::new(Rank::CpuTasks, Tasks::default());
+        let queue = Arc::new(TaskQueue { tasks, changed: Signal::default(), fault });
         let served = queue.clone();
         let builder = std::thread::Builder::new().name("devsession-cpu".into());
         let thread =
@@ -89,6 +89,7 @@ impl Worker {
         let mut tasks = self.queue.tasks.lock();
         tasks.waiting.push_back(Box::new(task));
         tasks.pushed += 1;
+        drop(tasks);
         self.queue.changed.notify_all();
     }
 
