@@ -5,7 +5,8 @@
 //! the two sees the other. A call pays one fence, where a lock would cost two atomic operations for
 //! each object.
 
-use parking_lot::Mutex;
+use crate::types::fork::PerProcess;
+use crate::types::lock::{Lock, Rank};
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
@@ -17,14 +18,28 @@ const PLACES: usize = 4;
 #[repr(align(64))]
 struct Board([AtomicU64; PLACES]);
 
-/// Every board, and those whose threads have ended.
-static BOARDS: Mutex<(Vec<&Board>, Vec<&Board>)> = Mutex::new((vec![], vec![]));
+#[derive(Default)]
+struct Boards {
+    all: Vec<&'static Board>,
+    /// Those whose threads have ended.
+    spare: Vec<&'static Board>,
+}
+
+/// A forked child starts without any, since what its parent's threads posted is never taken down.
+static BOARDS: PerProcess<Lock<Boards>> = PerProcess::new(|| {
+    extern "C" fn forget_board() {
+        BOARD.set(None);
+    }
+    // SAFETY: the handler sets a thread-local that has no destructor, on the thread that forked.
+    unsafe { libc::pthread_atfork(None, None, Some(forget_board)) };
+    Lock::new(Rank::CThreads, Boards::default())
+});
 
 struct HandBack;
 
 impl Drop for HandBack {
     fn drop(&mut self) {
-        BOARDS.lock().1.extend(BOARD.take());
+        BOARDS.get().lock().spare.extend(BOARD.take());
     }
 }
 
@@ -36,7 +51,7 @@ thread_local! {
 
 #[cold]
 fn first_board() -> &'static Board {
-    let (all, spare) = &mut *BOARDS.lock();
+    let Boards { all, spare } = &mut *BOARDS.get().lock();
     let board = spare.pop().unwrap_or_else(|| {
         all.push(Box::leak(Box::default()));
         all[all.len() - 1]
@@ -79,8 +94,9 @@ pub(super) fn post<const N: usize>(ids: [u64; N]) -> [Posted; N] {
 pub(super) fn await_users(id: u64) {
     fence(Ordering::SeqCst);
     while BOARDS
+        .get()
         .lock()
-        .0
+        .all
         .iter()
         .flat_map(|board| &board.0)
         .any(|place| place.load(Ordering::Acquire) == id)

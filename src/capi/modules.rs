@@ -2,11 +2,13 @@
 
 use super::arguments::{Growing, array, give, output, string};
 use super::buffers::{ds_buffer, give_buffer};
-use super::objects::{self, Id, Kind, Object};
+use super::objects::{self, Id, Kind, ModuleObject, Object};
 use super::sessions::ds_session;
 use super::status::{Outcome, boundary, ds_status};
+use crate::types::fork::Process;
+use crate::types::lock::{Lock, Rank};
 use crate::{CompileOptions, Kernel, Module, Session};
-use parking_lot::Mutex;
+use std::collections::HashMap;
 use std::ffi::{OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 
@@ -26,7 +28,7 @@ pub struct ds_kernel {
     pub id: u64,
 }
 
-objects::id!(ds_module: Module((Module, Mutex<Vec<(String, u64)>>)), |self| self.id);
+objects::id!(ds_module: Module(ModuleObject), |self| self.id);
 objects::id!(ds_kernel: Kernel(Kernel), |self| self.id);
 
 /// What to tell the compiler. Each list ends with a null pointer, and may itself be null.
@@ -83,7 +85,12 @@ unsafe fn give_module(
 ) -> ds_status {
     let register = || {
         let open = session.get()?;
-        let module = Object::Module((make(&open)?, Mutex::default()));
+        let kernels = Lock::new(Rank::CKernels, HashMap::new());
+        let module = Object::Module(ModuleObject {
+            module: make(&open)?,
+            process: Process::current(),
+            kernels,
+        });
         Ok(ds_module { id: objects::insert(Kind::Module, session.stream.id, module)? })
     };
     // SAFETY: the caller's promise.
@@ -155,13 +162,17 @@ pub unsafe extern "C" fn ds_module_kernel(
         // SAFETY: the header's rule for pointers.
         let (name, out) = unsafe { (string("name", name)?.to_string_lossy(), output(out)?) };
         let held = module.get()?;
-        let (module, mut kernels, owner) = (&held.0, held.1.lock(), held.owner);
-        let id = match kernels.iter().find(|(known, _)| *known == name) {
-            Some(&(_, id)) => id,
+        held.process.check()?;
+        let mut kernels = held.kernels.lock();
+        let id = match kernels.get(&*name) {
+            Some(&id) => id,
             None => {
-                let id =
-                    objects::insert(Kind::Kernel, owner, Object::Kernel(module.kernel(&name)?))?;
-                kernels.push((name.into(), id));
+                let id = objects::insert(
+                    Kind::Kernel,
+                    held.owner,
+                    Object::Kernel(held.module.kernel(&name)?),
+                )?;
+                kernels.insert(name.into(), id);
                 id
             }
         };
@@ -179,7 +190,9 @@ pub unsafe extern "C" fn ds_module_symbol(
 ) -> ds_status {
     // SAFETY: the header's rule for pointers.
     unsafe {
-        give_buffer(out, || Ok(module.get()?.0.symbol(&string("name", name)?.to_string_lossy())?))
+        give_buffer(out, || {
+            Ok(module.get()?.module.symbol(&string("name", name)?.to_string_lossy())?)
+        })
     }
 }
 
@@ -187,14 +200,15 @@ pub unsafe extern "C" fn ds_module_symbol(
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_module_unload(module: ds_module) -> ds_status {
     boundary(|| {
-        let Object::Module((_module, kernels)) = objects::remove(Kind::Module, module.id)? else {
+        let Object::Module(removed) = objects::remove(Kind::Module, module.id)? else {
             unreachable!()
         };
+        if removed.process.has_forked() {
+            return Ok(());
+        }
+        let kernels = std::mem::take(&mut *removed.kernels.lock());
         // A session that is closing may have released them already.
-        kernels
-            .into_inner()
-            .into_iter()
-            .for_each(|(_, id)| drop(objects::remove(Kind::Kernel, id)));
+        kernels.into_values().for_each(|id| drop(objects::remove(Kind::Kernel, id)));
         Ok(())
     })
 }

@@ -6,12 +6,14 @@
 use super::in_use::{self, Posted};
 use super::status::ds_status::*;
 use super::status::{Failure, Outcome};
+use crate::types::fork::{PerProcess, Process};
+use crate::types::lock::{Lock, Rank};
 use crate::{Arena, Error, HostRows, Kernel, Module, Pinned, Rows, Session, Stream};
 use parking_lot::Mutex;
 use std::cell::UnsafeCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 const PAGE: usize = 256;
 const SLOT_BITS: u32 = 22;
@@ -20,8 +22,7 @@ const VERSION_BITS: u32 = 34;
 pub(super) enum Object {
     Session(Session),
     Stream(Stream),
-    /// With the ids of its kernels, by name.
-    Module((Module, Mutex<Vec<(String, u64)>>)),
+    Module(ModuleObject),
     Kernel(Kernel),
     Pinned(Mutex<Pinned<u8>>),
     /// With the size of an element, as is the next.
@@ -29,6 +30,13 @@ pub(super) enum Object {
     Arena((Arena<u8>, usize)),
     /// Only kept, for the pointers that C has into them.
     HostRows(#[expect(dead_code)] HostRows<u8>, #[expect(dead_code)] Vec<usize>),
+}
+
+pub(super) struct ModuleObject {
+    pub module: Module,
+    pub process: Process,
+    /// The ids of its kernels, by name.
+    pub kernels: Lock<HashMap<String, u64>>,
 }
 
 /// An id's top byte is `0xd0` plus this.
@@ -79,8 +87,8 @@ impl<H: Id> std::ops::Deref for Held<H> {
     }
 }
 
+#[derive(Default)]
 struct Ledger {
-    slots: usize,
     spare: Vec<usize>,
     /// Pairs of owner and id.
     owned: BTreeSet<(u64, u64)>,
@@ -88,8 +96,10 @@ struct Ledger {
 
 static PAGES: [OnceLock<Box<[ObjectSlot; PAGE]>>; (1 << SLOT_BITS) / PAGE] =
     [const { OnceLock::new() }; (1 << SLOT_BITS) / PAGE];
-static LEDGER: Mutex<Ledger> =
-    Mutex::new(Ledger { slots: 0, spare: vec![], owned: BTreeSet::new() });
+static LEDGER: PerProcess<Lock<Ledger>> =
+    PerProcess::new(|| Lock::new(Rank::CObjects, Ledger::default()));
+/// How many slots have been used. It changes under the ledger's lock, but a forked child keeps it.
+static USED_SLOTS: AtomicUsize = AtomicUsize::new(0);
 
 impl Kind {
     const fn tag(self) -> u64 {
@@ -141,8 +151,8 @@ pub(super) fn zeroed(what: &str) -> Failure {
 }
 
 pub(super) fn insert(kind: Kind, owner: u64, object: Object) -> Outcome<u64> {
-    let mut ledger = LEDGER.lock();
-    let index = ledger.spare.pop().unwrap_or(ledger.slots);
+    let mut ledger = LEDGER.get().lock();
+    let index = ledger.spare.pop().unwrap_or(USED_SLOTS.load(Ordering::Relaxed));
     if index >> SLOT_BITS != 0 {
         drop(ledger);
         return Err(Failure::new(
@@ -150,7 +160,7 @@ pub(super) fn insert(kind: Kind, owner: u64, object: Object) -> Outcome<u64> {
             format!("{index} handles other than buffers are in use"),
         ));
     }
-    ledger.slots = ledger.slots.max(index + 1);
+    USED_SLOTS.fetch_max(index + 1, Ordering::Relaxed);
     let slot = &PAGES[index / PAGE]
         .get_or_init(|| Box::new(std::array::from_fn(|_| ObjectSlot::default())))[index % PAGE];
     let next = version(slot.latest.load(Ordering::Relaxed)) + 1;
@@ -231,7 +241,7 @@ pub(super) fn remove(kind: Kind, id: u64) -> Outcome<Object> {
     in_use::await_users(id);
     // SAFETY: this thread killed the id, and no call uses it.
     let StoredObject { owner, object } = unsafe { (*slot.entry.get()).take() }.ok_or_else(gone)?;
-    let mut ledger = LEDGER.lock();
+    let mut ledger = LEDGER.get().lock();
     ledger.owned.remove(&(owner, id));
     // A slot whose versions have run out is not used again.
     ledger.spare.extend((version(id) + 1 < 1 << VERSION_BITS).then_some(index(id)));
@@ -242,13 +252,13 @@ pub(super) fn remove(kind: Kind, id: u64) -> Outcome<Object> {
 pub(super) fn remove_owned(owner: u64) {
     // A call that was under way may add more until its stream is gone.
     loop {
-        let Some(&(_, id)) = LEDGER.lock().owned.range((owner, 0)..=(owner, u64::MAX)).next()
+        let Some(&(_, id)) = LEDGER.get().lock().owned.range((owner, 0)..=(owner, u64::MAX)).next()
         else {
             return;
         };
         let kinds = [Kind::Stream, Kind::Module, Kind::Kernel, Kind::Rows, Kind::Arena];
         // Another thread may have got there first.
         drop(kinds.into_iter().find(|kind| kind.is_of(id)).map(|kind| remove(kind, id)));
-        LEDGER.lock().owned.remove(&(owner, id));
+        LEDGER.get().lock().owned.remove(&(owner, id));
     }
 }

@@ -3,7 +3,8 @@
 use super::Source;
 use super::image::Image;
 use crate::Result;
-use parking_lot::Mutex;
+use crate::types::fork::PerProcess;
+use crate::types::lock::{Lock, Rank};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -11,9 +12,12 @@ use std::sync::Arc;
 const MAX_IMAGES: usize = 256;
 
 /// Filled by the first thread that gets to it, while others with the same source wait.
-type CachedImage = Arc<Mutex<Option<Arc<Image>>>>;
+type CachedImage = Arc<Lock<Option<Arc<Image>>>>;
 
-static RECENT: Mutex<VecDeque<(Option<usize>, Source, CachedImage)>> = Mutex::new(VecDeque::new());
+type Recent = VecDeque<(Option<usize>, Source, CachedImage)>;
+
+static RECENT: PerProcess<Lock<Recent>> =
+    PerProcess::new(|| Lock::new(Rank::CompileCache, VecDeque::new()));
 
 /// `device` is the GPU's ordinal, or `None` for the CPU.
 pub(crate) fn get_or_compile(
@@ -25,12 +29,12 @@ pub(crate) fn get_or_compile(
         return compile().map(Arc::new);
     }
     let cached = {
-        let mut recent = RECENT.lock();
+        let mut recent = RECENT.get().lock();
         let known =
             recent.iter().position(|(target, known, _)| *target == device && known == source);
         let entry = known.and_then(|index| recent.remove(index));
-        recent
-            .push_front(entry.unwrap_or_else(|| (device, source.clone(), CachedImage::default())));
+        let empty = || (device, source.clone(), Arc::new(Lock::new(Rank::CachedImage, None)));
+        recent.push_front(entry.unwrap_or_else(empty));
         recent.truncate(MAX_IMAGES);
         recent[0].2.clone()
     };

@@ -1,8 +1,11 @@
 //! Notices that the process has forked, for the cost of one load.
+//!
+//! A child has none of its parent's threads, and may have inherited locks that they held. So it
+//! must neither lock nor join nor call the driver through anything that its parent made.
 
 use crate::{Error, Result};
 use std::sync::Once;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -21,8 +24,7 @@ impl Process {
         Self(FORKS.load(Ordering::Relaxed))
     }
 
-    /// Whether the caller is a child of that process. A child has none of the parent's threads,
-    /// and may have inherited their locks, so it must neither lock nor join nor call the driver.
+    /// Whether the caller is a child of that process.
     #[inline]
     pub fn has_forked(self) -> bool {
         FORKS.load(Ordering::Relaxed) != self.0
@@ -31,5 +33,31 @@ impl Process {
     #[inline]
     pub fn check(self) -> Result<()> {
         if self.has_forked() { Err(Error::Forked) } else { Ok(()) }
+    }
+}
+
+/// A value for the whole process. A forked child leaves its parent's alone, and makes its own.
+pub(crate) struct PerProcess<T: 'static> {
+    make: fn() -> T,
+    value: AtomicPtr<(Process, T)>,
+}
+
+impl<T: Sync> PerProcess<T> {
+    pub const fn new(make: fn() -> T) -> Self {
+        Self { make, value: AtomicPtr::new(std::ptr::null_mut()) }
+    }
+
+    pub fn get(&'static self) -> &'static T {
+        loop {
+            let known = self.value.load(Ordering::Acquire);
+            // SAFETY: it is null or a box that is never freed.
+            match unsafe { known.as_ref() } {
+                Some((process, value)) if !process.has_forked() => return value,
+                _ => {}
+            }
+            // A thread that loses this race leaks an empty value, once.
+            let new = Box::into_raw(Box::new((Process::current(), (self.make)())));
+            _ = self.value.compare_exchange(known, new, Ordering::AcqRel, Ordering::Relaxed);
+        }
     }
 }

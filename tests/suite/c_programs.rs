@@ -143,6 +143,47 @@ fn a_close_that_races_with_calls_gives_them_the_right_data_or_an_error() {
     }
 }
 
+#[test]
+fn a_forked_child_can_close_and_open_sessions_whatever_other_threads_were_calling() {
+    use devsession::capi::{ds_status::*, *};
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+    in_child(&[], || unsafe {
+        let (mut session, mut module) = std::mem::zeroed();
+        assert_eq!(ds_session_open(std::ptr::null(), &mut session), DS_OK);
+        let source = c"__global__ void k() {}".as_ptr();
+        assert_eq!(ds_compile(session, source, std::ptr::null(), &mut module), DS_OK);
+        let stop = AtomicBool::new(false);
+        let call = || {
+            let (mut stream, mut kernel) = std::mem::zeroed();
+            while !stop.load(Relaxed) {
+                assert_eq!(ds_stream_create(session, &mut stream), DS_OK);
+                assert_eq!(ds_module_kernel(module, c"k".as_ptr(), &mut kernel), DS_OK);
+                assert_eq!(ds_stream_destroy(stream), DS_OK);
+            }
+        };
+        let child = || {
+            let (mut own, mut kernel) = std::mem::zeroed();
+            let options = ds_options {
+                struct_size: size_of::<ds_options>(),
+                backend: DS_BACKEND_CPU,
+                ..std::mem::zeroed()
+            };
+            ds_module_kernel(module, c"k".as_ptr(), &mut kernel) == DS_ERROR_FORKED
+                && ds_session_close(session) == DS_ERROR_FORKED
+                && ds_session_open(&options, &mut own) == DS_OK
+                && ds_session_close(own) == DS_OK
+        };
+        let all_ended = std::thread::scope(|scope| {
+            (0..3).for_each(|_| _ = scope.spawn(call));
+            let all_ended = (0..50).all(|_| holds_in_a_fork(child));
+            stop.store(true, Relaxed);
+            all_ended
+        });
+        assert!(all_ended, "a child hung or got another status");
+        Ok(())
+    });
+}
+
 #[cfg(feature = "cuda")]
 fn nvcc(args: &str) -> Command {
     let mut compiler = Command::new("nvcc");

@@ -70,6 +70,21 @@ pub fn in_child(environment: &[(&str, &str)], body: impl FnOnce() -> Outcome) ->
     Some(printed)
 }
 
+/// Whether `check` returns `true` in a forked child, within ten seconds.
+pub fn holds_in_a_fork(check: impl FnOnce() -> bool) -> bool {
+    let mut status = -1;
+    unsafe {
+        match libc::fork() {
+            0 => {
+                libc::alarm(10);
+                libc::_exit(i32::from(!check()))
+            }
+            child => libc::waitpid(child, &mut status, 0),
+        }
+    };
+    status == 0
+}
+
 /// Adds the arguments that make the test binary run only the calling test, as a child.
 pub fn this_test(mut command: Command) -> Command {
     command.args([

@@ -1,8 +1,9 @@
 //! The heap behind kernels' `malloc`. As on a GPU, the process has one, its size is bounded, and it
 //! can grow only until a kernel has used it.
 
+use crate::types::fork::PerProcess;
+use crate::types::lock::{Lock, Rank};
 use crate::{Error, Result};
-use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 
@@ -16,11 +17,13 @@ struct Heap {
     sizes: BTreeMap<usize, usize>,
 }
 
-static HEAP: Mutex<Heap> =
-    Mutex::new(Heap { size: DEFAULT_SIZE, taken: 0, used: false, sizes: BTreeMap::new() });
+static HEAP: PerProcess<Lock<Heap>> = PerProcess::new(|| {
+    let heap = Heap { size: DEFAULT_SIZE, taken: 0, used: false, sizes: BTreeMap::new() };
+    Lock::new(Rank::CpuHeap, heap)
+});
 
 pub(super) fn resize(at_least: usize, memory: usize) -> Result<usize> {
-    let mut heap = HEAP.lock();
+    let mut heap = HEAP.get().lock();
     if at_least > heap.size && heap.used {
         return Err(Error::HeapInUse { heap: heap.size, requested: at_least });
     }
@@ -29,7 +32,7 @@ pub(super) fn resize(at_least: usize, memory: usize) -> Result<usize> {
 }
 
 pub(super) extern "C" fn allocate(bytes: usize) -> *mut c_void {
-    let mut heap = HEAP.lock();
+    let mut heap = HEAP.get().lock();
     heap.used = true;
     let bytes = bytes
         .checked_next_multiple_of(GRAIN)
@@ -46,7 +49,7 @@ pub(super) extern "C" fn allocate(bytes: usize) -> *mut c_void {
 
 /// Ignores an address that is not the heap's.
 pub(super) extern "C" fn release(memory: *mut c_void) {
-    let mut heap = HEAP.lock();
+    let mut heap = HEAP.get().lock();
     if let Some(bytes) = heap.sizes.remove(&(memory as usize)) {
         heap.taken -= bytes;
         // SAFETY: `allocate` got it from `calloc`, and it has just left the list.
