@@ -131,6 +131,22 @@ fn every_half_converts_as_the_half_crate_does() -> Outcome {
 }
 
 #[test]
+fn more_threads_wait_at_barriers_than_a_process_can_have_stacks() -> Outcome {
+    // Each block stays at its barriers long enough for all of the others to have started.
+    let source = "__global__ void wait(int* done) {
+        for (int round = 0; round < 300; ++round) __syncthreads();
+        atomicAdd(done, 1); }";
+    let session = Session::new()?;
+    let (wait, done) = (kernel(&session, source, "wait")?, session.zeros::<i32>(64)?);
+    let streams = (0..64).map(|_| session.stream()).collect::<Result<Vec<_>, _>>()?;
+    for (index, stream) in streams.iter().enumerate() {
+        unsafe { stream.launch(&wait, Grid::new(1, 1024), (done.slice(index..=index)?,)) }?;
+    }
+    assert_eq!(session.download(done)?, [1024; 64]);
+    Ok(())
+}
+
+#[test]
 fn printf_reaches_standard_output() {
     let printed = in_child(&[], || {
         Ok(per_thread(Grid::new(1, 2), 1, r#"printf("thread %d has %.1f\n", t, t / 2.0);"#)

@@ -5,19 +5,13 @@
 //! repeats. The kernel's side of this is `kernels/support/cpu/runtime.h`.
 
 use super::heap;
+use super::stacks::BlockStacks;
 use crate::types::grid::Geometry;
 use crate::{Error, Result};
-use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
-use parking_lot::Mutex;
 use std::ffi::{CStr, c_char, c_int, c_void};
 
 const WARP: usize = 32;
-/// A GPU thread can have 512 KiB of local memory. Pages that are never touched cost nothing.
-const STACK_BYTES: usize = 640 << 10;
-const MAX_SPARE_STACKS: usize = 4096;
-
-static SPARE_STACKS: Mutex<Vec<DefaultStack>> = Mutex::new(vec![]);
 
 pub(super) type EntryPoint = unsafe extern "C" fn(*mut ThreadBlock, *const *const c_void);
 
@@ -105,7 +99,7 @@ pub(super) struct Scheduler {
     entry: EntryPoint,
     arguments: *const *const c_void,
     geometry: Geometry,
-    stacks: Vec<DefaultStack>,
+    stacks: BlockStacks,
     /// By rank. Between rounds, a thread that is not here has exited.
     parked: Vec<Option<Parked>>,
     waiting: usize,
@@ -114,7 +108,14 @@ pub(super) struct Scheduler {
 impl Scheduler {
     pub fn new(entry: EntryPoint, arguments: &[*const c_void], geometry: Geometry) -> Self {
         let parked = (0..geometry.threads.iter().product()).map(|_: u32| None).collect();
-        Self { entry, arguments: arguments.as_ptr(), geometry, stacks: vec![], parked, waiting: 0 }
+        Self {
+            entry,
+            arguments: arguments.as_ptr(),
+            geometry,
+            stacks: BlockStacks::default(),
+            parked,
+            waiting: 0,
+        }
     }
 
     /// # Safety
@@ -144,9 +145,12 @@ impl Scheduler {
         // SAFETY: it is called while no fiber is running, so nothing else touches the block.
         let started = || unsafe { (*block).next };
         while started() < count {
-            let stack = self.stacks.pop().or_else(|| SPARE_STACKS.lock().pop());
-            let stack = stack.map_or_else(|| DefaultStack::new(STACK_BYTES), Ok);
-            let stack = stack
+            if self.waiting > 0 {
+                self.stacks.reserve((count - started()) as usize);
+            }
+            let stack = self
+                .stacks
+                .take()
                 .map_err(|error| fault(format!("no memory for a thread's stack ({error})")))?;
             // SAFETY: the caller's promise; no fiber is resumed after this function returns.
             let body = move |yielder: &Yielder<(), Stop>, ()| unsafe {
@@ -169,12 +173,13 @@ impl Scheduler {
                 }
             }
         }
+        self.stacks.end_block();
         Ok(())
     }
 
     fn resume(&mut self, mut fiber: Fiber) -> std::result::Result<(), String> {
         match fiber.resume(()) {
-            CoroutineResult::Return(()) => self.stacks.push(fiber.into_stack()),
+            CoroutineResult::Return(()) => self.stacks.unused.push(fiber.into_stack()),
             CoroutineResult::Yield(Stop::Wait(wait)) => {
                 // SAFETY: it is on the suspended fiber's stack, with these fields set.
                 let (reason, thread, mask, value) =
@@ -245,8 +250,5 @@ fn abandon(mut fiber: Fiber) {
 impl Drop for Scheduler {
     fn drop(&mut self) {
         self.parked.drain(..).flatten().for_each(|parked| abandon(parked.fiber));
-        let mut spare = SPARE_STACKS.lock();
-        spare.append(&mut self.stacks);
-        spare.truncate(MAX_SPARE_STACKS);
     }
 }

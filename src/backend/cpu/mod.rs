@@ -7,6 +7,7 @@ mod heap;
 mod object_file;
 mod program;
 mod queue;
+mod stacks;
 
 use super::{Backend, Foreign, Goal, Loaded, Op, Raw, Resource};
 use crate::host::pages::{self, Pages};
