@@ -154,3 +154,19 @@ fn printf_reaches_standard_output() {
     });
     printed.inspect(|printed| assert!(printed.contains("thread 1 has 0.5"), "{printed}"));
 }
+
+#[test]
+fn a_launch_ends_while_another_thread_holds_a_c_stream() {
+    unsafe extern "C" {
+        fn flockfile(file: *mut libc::FILE);
+    }
+    in_child(&[], || {
+        let session = Session::cpu()?;
+        let nothing = kernel(&session, "__global__ void nothing() {}", "nothing")?;
+        // `getchar` holds this lock for as long as it waits.
+        unsafe { flockfile(libc::fopen(c"/dev/null".as_ptr(), c"r".as_ptr())) };
+        let launch =
+            move || unsafe { session.launch(&nothing, Grid::new(1, 1), ()) }.and(session.close());
+        Ok(within_a_minute(launch)?)
+    });
+}

@@ -70,6 +70,13 @@ pub fn in_child(environment: &[(&str, &str)], body: impl FnOnce() -> Outcome) ->
     Some(printed)
 }
 
+/// Runs `work` on a thread of its own, and fails the test if it hangs.
+pub fn within_a_minute<R: Send + 'static>(work: impl FnOnce() -> R + Send + 'static) -> R {
+    let (sender, receiver) = std::sync::mpsc::channel();
+    std::thread::spawn(move || _ = sender.send(work()));
+    receiver.recv_timeout(std::time::Duration::from_secs(60)).expect("it hung or panicked")
+}
+
 /// Whether `check` returns `true` in a forked child, within ten seconds.
 pub fn holds_in_a_fork(check: impl FnOnce() -> bool) -> bool {
     let mut status = -1;

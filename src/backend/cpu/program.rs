@@ -21,6 +21,10 @@ const MAX_SHARED: usize = 227 << 10;
 /// A launch gets one more core for each this many threads.
 const THREADS_PER_CORE: u64 = 1 << 16;
 
+unsafe extern "C" {
+    static stdout: *mut libc::FILE;
+}
+
 /// Owns what a module's functions and variables point to.
 pub(super) struct CpuModule {
     entries: Vec<CpuKernel>,
@@ -110,8 +114,9 @@ impl CpuKernel {
                     &offsets.iter().map(|offset| base + offset).collect::<Vec<_>>(),
                 )
             };
-            // SAFETY: flushing every C stream has no precondition. It shows the kernel's `printf`.
-            unsafe { libc::fflush(std::ptr::null_mut()) };
+            // Shows the kernel's `printf`. Flushing every stream would wait for any that is being read.
+            // SAFETY: it is the C library's own stream.
+            unsafe { libc::fflush(stdout) };
             drop((library, values));
             outcome
         }
