@@ -203,3 +203,20 @@ gpu_tests! {
         Ok(())
     }
 }
+
+#[test]
+fn a_kernel_can_have_as_many_arguments_as_the_limit_says() -> Outcome {
+    let source = |count: usize| {
+        let params: String = (1..count).map(|index| format!(", int a{index}")).collect();
+        format!("__global__ void many(int* out{params}) {{ *out = a1 + a2048 + a4095; }}")
+    };
+    let session = Session::new()?;
+    let (out, values) = (session.zeros::<i32>(1)?, (1..4096).collect::<Vec<i32>>());
+    let args: Vec<_> = [Arg::new(&out)].into_iter().chain(values.iter().map(Arg::new)).collect();
+    unsafe {
+        session.launch(&kernel(&session, &source(4096), "many")?, Grid::new(1, 1), &args[..])
+    }?;
+    assert_eq!(session.get(out, 0)?, 1 + 2048 + 4095);
+    assert_error!(session.compile(&source(4097)), Limit, "4097");
+    Ok(())
+}

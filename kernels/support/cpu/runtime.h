@@ -77,8 +77,13 @@ inline Wait wait(Reason reason, unsigned mask, unsigned long long value) {
 }
 
 template <size_t... I> struct Indices {};
-template <size_t N, size_t... I> struct Count : Count<N - 1, N - 1, I...> {};
-template <size_t... I> struct Count<0, I...> { typedef Indices<I...> indices; };
+
+// It doubles the list, since counting one by one would pass the compiler's limit on nesting.
+template <class Half, bool Odd> struct Doubled;
+template <size_t... I> struct Doubled<Indices<I...>, false> { typedef Indices<I..., sizeof...(I) + I...> indices; };
+template <size_t... I> struct Doubled<Indices<I...>, true> { typedef Indices<0, 1 + I..., 1 + sizeof...(I) + I...> indices; };
+template <size_t N> struct Count : Doubled<typename Count<N / 2>::indices, N % 2> {};
+template <> struct Count<0> { typedef Indices<> indices; };
 
 // Runs the block's threads that have not started. When one of them waits, the scheduler calls this
 // again on another stack.
