@@ -123,7 +123,7 @@ pub fn arena() -> Outcome {
 pub fn gather() -> Outcome {
     // `malloc` gives one row only a small share of the heap.
     let rig @ Rig { session, cust, .. } =
-        &Rig::new(Session::builder().cuda(0).heap_size(32 * GIB).open()?)?;
+        &Rig::new(Session::builder().cuda(0).heap_size(16 * GIB).open()?)?;
     let module = session.compile(HEAP)?;
     let (from, to) = (DeviceBuffer::from_slice(&random_ints(GIB))?, unsafe {
         DeviceBuffer::<u8>::uninitialized(GIB)

@@ -56,7 +56,8 @@ impl Builder {
 
     /// Makes the heap behind kernels' `malloc` at least this large; it starts at 8 MiB.
     ///
-    /// The process has one heap per device, and it can't grow once a kernel has used it.
+    /// The process has one heap per device, and it can't grow once a kernel has used it. A size
+    /// that the device can't give is an [`Error::Limit`].
     pub fn heap_size(self, bytes: usize) -> Self {
         Self { heap_size: Some(bytes), ..self }
     }

@@ -18,6 +18,11 @@ pub(crate) const ARGUMENT_BYTES: Limit =
 pub(crate) const STREAMS: Limit = Limit { what: "the number of streams", max: 1024 };
 pub(crate) const STAGING_CHUNK: Limit = Limit { what: "the staging chunk's size", max: 32 << 20 };
 
+/// `max` depends on the device.
+pub(crate) fn heap(max: usize) -> Limit {
+    Limit { what: "the device heap's size in bytes", max }
+}
+
 impl Limit {
     pub fn check(&self, found: usize) -> Result<()> {
         if found > self.max {

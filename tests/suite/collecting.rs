@@ -151,6 +151,7 @@ fn a_bad_row_is_named_and_the_others_do_not_leak() {
 #[test]
 fn the_heap_can_grow_until_it_is_used() {
     in_child(&[], || {
+        assert_error!(Session::builder().heap_size(1 << 50).open(), Limit, "heap");
         let session = Session::builder().heap_size(64 << 20).open()?;
         let rows = vec![vec![1; 1 << 14]; 256];
         assert!(

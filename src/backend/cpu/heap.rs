@@ -2,6 +2,7 @@
 //! can grow only until a kernel has used it.
 
 use crate::types::fork::PerProcess;
+use crate::types::limits;
 use crate::types::lock::{Lock, Rank};
 use crate::{Error, Result};
 use std::collections::BTreeMap;
@@ -27,7 +28,8 @@ pub(super) fn resize(at_least: usize, memory: usize) -> Result<usize> {
     if at_least > heap.size && heap.used {
         return Err(Error::HeapInUse { heap: heap.size, requested: at_least });
     }
-    heap.size = heap.size.max(at_least.min(memory));
+    limits::heap(memory).check(at_least)?;
+    heap.size = heap.size.max(at_least);
     Ok(heap.size)
 }
 

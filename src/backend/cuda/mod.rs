@@ -13,6 +13,7 @@ use super::{Backend, Foreign, Goal, Loaded, Op, Raw, Resource};
 use crate::source::Source;
 use crate::source::image::Image;
 use crate::types::grid::Geometry;
+use crate::types::limits;
 use crate::{Device, Error, Result};
 use api::call;
 use context::Context;
@@ -236,21 +237,30 @@ impl Backend for Cuda {
     }
 
     fn heap_size(&self, at_least: usize) -> Result<usize> {
-        let (_context, mut heap) = (self.context.enter()?, 0);
-        // SAFETY: the output is a local.
-        unsafe {
-            call!(cuCtxGetLimit(&mut heap, HEAP_LIMIT))?;
-            if at_least > heap {
-                call!(cuCtxSetLimit(HEAP_LIMIT, at_least)).map_err(|error| match error {
-                    Error::Driver { code: api::INVALID_VALUE, .. } => {
-                        Error::HeapInUse { heap, requested: at_least }
-                    }
-                    other => other,
-                })?;
-                call!(cuCtxGetLimit(&mut heap, HEAP_LIMIT))?;
-            }
+        let _context = self.context.enter()?;
+        let size = || {
+            let mut heap = 0;
+            // SAFETY: the output is a local.
+            unsafe { call!(cuCtxGetLimit(&mut heap, HEAP_LIMIT)) }.map(|()| heap)
+        };
+        // SAFETY: it has no precondition.
+        let resize = |bytes| unsafe { call!(cuCtxSetLimit(HEAP_LIMIT, bytes)) };
+        let heap = size()?;
+        if at_least <= heap {
+            return Ok(heap);
         }
-        Ok(heap)
+        resize(at_least).map_err(|error| match error {
+            Error::Driver { code: api::INVALID_VALUE, .. } => {
+                Error::HeapInUse { heap, requested: at_least }
+            }
+            other => other,
+        })?;
+        // The driver reports success for any size, and gives the most that it supports.
+        let granted = size()?;
+        if let Err(refusal) = limits::heap(granted).check(at_least) {
+            return resize(heap).and(Err(refusal));
+        }
+        Ok(granted)
     }
 
     fn caller_device(&self) -> Result<Option<usize>> {
