@@ -74,6 +74,7 @@ pub fn devices() -> Result<Vec<Device>> {
 /// What [`element!`] expands to.
 #[doc(hidden)]
 pub mod __private {
+    pub use crate::types::element::is_element;
     pub use crate::types::shape::{Kind, Type};
 }
 

@@ -28,6 +28,9 @@ pub unsafe trait Element: Copy + Send + Sync + 'static {
     fn pointers(_base: usize, _visit: &mut dyn FnMut(usize)) {}
 }
 
+#[doc(hidden)]
+pub fn is_element(_: impl Element) {}
+
 /// An element that can give a length or a count.
 pub trait Integer: Element + Sealed {}
 
@@ -113,7 +116,14 @@ macro_rules! element {
             $($(#[$field_attribute])* $field_visibility $field: $type),+
         }
 
-        // SAFETY: the struct is `repr(C)`, and this compiles only if every field is an `Element`.
+        // An attribute such as `cfg` can remove or change the struct, so that its name leads to
+        // another type. This compiles only if that type has exactly these fields, all elements.
+        const _: fn(&$name) = |value| {
+            let $name { $($field: _),+ } = *value;
+            $($crate::__private::is_element(value.$field);)+
+        };
+
+        // SAFETY: the struct is `repr(C)`, and every field is an `Element`.
         unsafe impl $crate::Element for $name {
             const TYPE: $crate::__private::Type = $crate::__private::Type::new(
                 $crate::__private::Kind::Struct,
