@@ -169,7 +169,7 @@ impl Stream {
         rows: usize,
         capacity: usize,
     ) -> Result<Arena<T>> {
-        super::layout::Format::pointers(unit).validate()?;
+        super::layout::Format::pointers(unit).validate::<T>()?;
         self.allocate_arena(unit, rows, Mode::Bump { capacity })
     }
 

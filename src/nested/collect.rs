@@ -14,8 +14,8 @@ struct Table {
 }
 
 impl Table {
-    fn new<E: Element>(stream: &Stream, table: Buffer<E>, format: Format) -> Result<Self> {
-        let Format { unit, stride, pointer, length } = format.validate()?;
+    fn new<T, E: Element>(stream: &Stream, table: Buffer<E>, format: Format) -> Result<Self> {
+        let Format { unit, stride, pointer, length } = format.validate::<T>()?;
         let span = table.cast::<u64>()?.span;
         if !span.bytes.is_multiple_of(stride) {
             return Err(Error::invalid(
@@ -131,7 +131,7 @@ impl Stream {
         table: Buffer<E>,
         layout: RowLayout<HeapPtr<T>, E>,
     ) -> Result<Rows<T>> {
-        let entries = Table::new(self, table, layout.0)?;
+        let entries = Table::new::<T, E>(self, table, layout.0)?;
         let free = || {
             let args = (entries.pointers.writes(), entries.pointers.stride, entries.rows);
             // SAFETY: the caller's promise; no entry holds the marker.
@@ -158,7 +158,7 @@ impl Stream {
         table: Buffer<E>,
         layout: RowLayout<HeapPtr<T>, E>,
     ) -> Result<Rows<T>> {
-        let (entries, heap) = (Table::new(self, table, layout.0)?, self.heap_size()?);
+        let (entries, heap) = (Table::new::<T, E>(self, table, layout.0)?, self.heap_size()?);
         let Table { pointers, lengths, rows: count, unit } = entries;
         let (offsets, total) = self.scope(|stream| {
             let (offsets, status) = (stream.alloc::<u64>(count + 1)?, stream.new_status()?);

@@ -108,7 +108,7 @@ impl Stream {
         rows: &[impl AsRef<[T]>],
         layout: RowLayout<DevicePtr<T>, E>,
     ) -> Result<Rows<T, E>> {
-        let format = layout.0.validate()?;
+        let format = layout.0.validate::<T>()?;
         let (mut parts, mut offsets) =
             (pages::reserve(rows.len() + 2)?, pages::reserve(rows.len() + 1)?);
         let mut end = 0usize;
@@ -152,7 +152,7 @@ impl Stream {
             end = end.saturating_add(length as u64);
             offsets.push(end);
         }
-        self.send_rows(layout.0.validate()?, &offsets, None)
+        self.send_rows(layout.0.validate::<T>()?, &offsets, None)
     }
 
     /// Allocates rows whose lengths a kernel has counted, with unspecified values. Only the total
@@ -171,7 +171,7 @@ impl Stream {
         rows: Rows<T, E>,
         layout: RowLayout<DevicePtr<T>, F>,
     ) -> Result<Rows<T, F>> {
-        let format = Format { unit: rows.format.unit, ..layout.0 }.validate()?;
+        let format = Format { unit: rows.format.unit, ..layout.0 }.validate::<T>()?;
         let copy = self.rows_at(rows.offsets(), rows.value_bytes / format.unit, format)?;
         self.or_free(copy, || self.copy(copy.values(), rows.values()))
     }

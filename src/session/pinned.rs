@@ -97,7 +97,7 @@ macro_rules! readable {
         impl<$($declared,)? T: Element> $type {
             /// The number of elements.
             pub fn len(&self) -> usize {
-                self.region().bytes / size_of::<T>()
+                self.region().bytes / element_size::<T>()
             }
 
             /// Whether it has no elements.

@@ -90,8 +90,11 @@ impl Span {
         Self { offset: self.offset + bytes.start, bytes: bytes.len(), owner: false, ..self }
     }
 
+    /// Leaves out any part of an element at the end, since copies size host memory by the elements.
+    #[inline]
     pub(crate) fn typed<T>(self) -> Buffer<T> {
-        Buffer { span: self, element: PhantomData }
+        let bytes = self.bytes - self.bytes % element_size::<T>();
+        Buffer { span: Self { bytes, ..self }, element: PhantomData }
     }
 }
 

@@ -184,3 +184,19 @@ fn a_layout_that_cannot_hold_the_rows_is_refused() -> Outcome {
     assert_eq!(session.stats()?.live_buffers, 1);
     Ok(())
 }
+
+#[test]
+fn a_row_of_untyped_elements_is_a_whole_number_of_its_values() -> Outcome {
+    let session = Session::new()?;
+    let layout = |size| devsession::untyped::row_layout::<DevicePtr<[u8; 4]>>(size, 8, 0);
+    for size in [1, 3, 4095] {
+        assert_error!(session.alloc_rows_as(&[1], layout(size)), Invalid, "4-byte values");
+        assert_error!(session.upload_rows_as(&[[[0; 4]; 3]], layout(size)), Invalid);
+        let on_the_heap = devsession::untyped::row_layout::<devsession::HeapPtr<u32>>(size, 8, 0);
+        let table = session.zeros::<u8>(8)?;
+        assert_error!(unsafe { session.collect(table, on_the_heap.constant_length(0)) }, Invalid);
+    }
+    let rows = session.upload_rows_as(&[[[1; 4], [2; 4]]], layout(8))?;
+    assert_eq!(session.download(session.row(rows, 0)?)?, [[1; 4], [2; 4]]);
+    Ok(())
+}
