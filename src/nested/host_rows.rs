@@ -65,62 +65,72 @@ impl<T> Keep for HostRows<T> {
     fn keep(&self, _: &mut Keeper) {}
 }
 
-/// Finds the values that a table's entry leads to.
+/// How many rows' offsets one step of a search brings from the device.
+const WINDOW: usize = 512;
+
+/// Finds the values that a table's entry leads to, from the offsets of some or all of the rows.
 struct Reader<'a, T, E> {
     rows: Rows<T, E>,
     base: u64,
+    /// The row that `offsets` starts with.
+    first: usize,
     offsets: &'a [u64],
 }
 
 impl<'a, T: Element, E: Element> Reader<'a, T, E> {
-    fn new(stream: &Stream, rows: Rows<T, E>, offsets: &'a [u64]) -> Result<Self> {
-        let total = (rows.value_bytes / rows.format.unit) as u64;
+    fn new(rows: Rows<T, E>, base: u64, first: usize, offsets: &'a [u64]) -> Result<Self> {
+        let (total, last) = (rows.total() as u64, offsets.len() - 1);
         let fall = offsets.windows(2).position(|ends| ends[0] > ends[1] || ends[1] > total);
-        let ends = (offsets[0] != 0)
-            .then_some(0)
-            .or((offsets[rows.len()] != total).then_some(rows.len().saturating_sub(1)));
-        match fall.or(ends) {
-            Some(row) => Err(Error::bad_row(
-                row,
+        let bad_start = (first == 0 && offsets[0] != 0).then_some(0);
+        let bad_end = first + last == rows.len() && offsets[last] != total;
+        match fall.or(bad_start).or(bad_end.then_some(last.saturating_sub(1))) {
+            Some(index) => Err(Error::bad_row(
+                first + index,
                 "has an offset that was overwritten; kernels may only read the offsets",
             )),
-            None => Ok(Self { rows, base: stream.address_of(&rows.span)?, offsets }),
+            None => Ok(Self { rows, base, first, offsets }),
         }
     }
 
-    fn place_of(&self, row: usize) -> u64 {
-        match self.offsets[row] == self.offsets[row + 1] {
+    /// How far into the allocation an entry points.
+    fn place(&self, entry: &[u64]) -> u64 {
+        entry[self.rows.format.pointer / 8].wrapping_sub(self.base)
+    }
+
+    /// The row's elements as it was made, if it starts at `place` and its offsets are at hand.
+    fn made_at(&self, row: usize, place: u64) -> Option<Range<u64>> {
+        let &[start, end] = self.offsets.get(row.checked_sub(self.first)?..)?.first_chunk()?;
+        let own_place = match start == end {
             true => (self.rows.offsets_start() + 8 * row) as u64,
-            false => self.offsets[row] * self.rows.format.unit as u64,
-        }
+            false => start * self.rows.format.unit as u64,
+        };
+        (own_place == place).then_some(start..end)
     }
 
-    /// The row, as first made, that starts `place` bytes into the allocation.
-    fn row_at(&self, place: u64) -> Option<usize> {
-        let row = match place.checked_sub(self.rows.offsets_start() as u64) {
-            Some(among_offsets) => among_offsets as usize / 8,
-            None => {
-                self.offsets
-                    .partition_point(|&offset| offset * self.rows.format.unit as u64 <= place)
-                    - 1
-            }
-        };
-        (row < self.rows.len() && self.place_of(row) == place).then_some(row)
+    /// The only row that could start at `place`, if that is among those at hand.
+    fn candidate(&self, place: u64) -> Option<usize> {
+        if let Some(among_offsets) = place.checked_sub(self.rows.offsets_start() as u64) {
+            return Some(among_offsets as usize / 8);
+        }
+        let element = place / self.rows.format.unit as u64;
+        Some(
+            self.first
+                + self.offsets.partition_point(|&offset| offset <= element).checked_sub(1)?,
+        )
     }
 
     /// The range of values, in `T`s, of the entry at `row`.
     fn read(&self, row: usize, entry: &[u64]) -> Result<Range<usize>> {
-        let format = &self.rows.format;
-        let pointer = entry[format.pointer / 8];
-        let place = pointer.wrapping_sub(self.base);
-        let found = if place == self.place_of(row) { Some(row) } else { self.row_at(place) };
-        let found = found.ok_or_else(|| {
+        let (format, place) = (&self.rows.format, self.place(entry));
+        let made = self.made_at(row, place).or_else(|| self.made_at(self.candidate(place)?, place));
+        let Range { start, end } = made.ok_or_else(|| {
+            let pointer = entry[format.pointer / 8];
             Error::bad_row(
                 row,
                 format!("points to {pointer:#x}, which is not the start of one of its rows"),
             )
         })?;
-        let (start, room) = (self.offsets[found], self.offsets[found + 1] - self.offsets[found]);
+        let room = end - start;
         let length = format
             .field()
             .map_or(room.into(), |(at, width)| width.read(&entry[at / 8].to_le_bytes()[at % 8..]));
@@ -141,7 +151,7 @@ impl Stream {
     pub fn download_rows<T: Element, E: Element>(&self, rows: Rows<T, E>) -> Result<HostRows<T>> {
         let words =
             self.download(rows.span.part(rows.offsets_start()..rows.span.bytes).typed::<u64>())?;
-        let reader = Reader::new(self, rows, &words[..=rows.len()])?;
+        let reader = Reader::new(rows, self.address_of(&rows.span)?, 0, &words[..=rows.len()])?;
         let table = &words[(rows.table_start() - rows.offsets_start()) / 8..];
         let ranges = || {
             table
@@ -178,23 +188,51 @@ impl Stream {
                 len: rows.len(),
             });
         }
-        let (format, words) = (&rows.format, rows.format.stride / 8);
+        let (base, words) = (self.address_of(&rows.span)?, rows.format.stride / 8);
         let entry =
             self.download(rows.table().span.typed::<u64>().slice(row * words..(row + 1) * words)?)?;
         let ends = self.download(rows.offsets().slice(row..row + 2)?)?;
-        let bytes = [0, 1].map(|end| (ends[end] as usize).saturating_mul(format.unit));
-        let length =
-            format.field().map(|(at, width)| width.read(&entry[at / 8].to_le_bytes()[at % 8..]));
-        let unmoved =
-            entry[format.pointer / 8] == self.address_of(&rows.span)?.wrapping_add(bytes[0] as u64);
-        if unmoved
-            && bytes[0] < bytes[1]
-            && length.is_none_or(|length| length == (ends[1] - ends[0]).into())
-        {
-            return rows.values().slice(bytes[0] / size_of::<T>()..bytes[1] / size_of::<T>());
+        let reader = Reader::new(rows, base, row, &ends)?;
+        let place = reader.place(&entry);
+        if reader.made_at(row, place).is_some() {
+            return rows.values().slice(reader.read(row, &entry)?);
         }
-        // Only a row that is empty or was changed needs all of the offsets.
-        let offsets = self.download(rows.offsets())?;
-        rows.values().slice(Reader::new(self, rows, &offsets)?.read(row, &entry)?)
+        let (first, offsets) = self.offsets_around(rows, place)?;
+        rows.values().slice(Reader::new(rows, base, first, &offsets)?.read(row, &entry)?)
+    }
+
+    /// A run of offsets that includes those of the row that starts at `place`, if there is one,
+    /// and the row that the run starts with.
+    ///
+    /// Steps take turns to guess by proportion, which finds even rows at once, and to halve, which
+    /// bounds the search whatever the rows are.
+    fn offsets_around<T: Element, E: Element>(
+        &self,
+        rows: Rows<T, E>,
+        place: u64,
+    ) -> Result<(usize, Vec<u64>)> {
+        if let Some(among_offsets) = place.checked_sub(rows.offsets_start() as u64) {
+            let row = (among_offsets as usize / 8).min(rows.len() - 1);
+            return Ok((row, self.download(rows.offsets().slice(row..row + 2)?)?));
+        }
+        let element = place / rows.format.unit as u64;
+        let (mut left, mut elements, mut halve) = (0..rows.len(), 0..rows.total() as u64, false);
+        loop {
+            let share = (element - elements.start) as f64
+                / elements.end.saturating_sub(elements.start) as f64;
+            let guess = (left.len() as f64 * if halve { 0.5 } else { share }) as usize;
+            let skipped = guess.saturating_sub(WINDOW / 2).min(left.len().saturating_sub(WINDOW));
+            let window = left.start + skipped..left.end.min(left.start + skipped + WINDOW);
+            let offsets = self.download(rows.offsets().slice(window.start..=window.end)?)?;
+            let (low, high) = (offsets[0], offsets[window.len()]);
+            if element < low && window.start > left.start {
+                (left.end, elements.end) = (window.start, low);
+            } else if element >= high && window.end < left.end {
+                (left.start, elements.start) = (window.end, high);
+            } else {
+                return Ok((window.start, offsets));
+            }
+            halve = !halve;
+        }
     }
 }

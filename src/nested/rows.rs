@@ -67,6 +67,11 @@ impl<T: Element, E: Element> Rows<T, E> {
         self.span.part(self.table_start()..self.span.bytes).typed()
     }
 
+    /// The number of elements in all rows.
+    pub(super) fn total(&self) -> usize {
+        self.value_bytes / self.format.unit
+    }
+
     pub(super) fn offsets_start(&self) -> usize {
         self.value_bytes.next_multiple_of(ALIGNMENT)
     }
@@ -172,7 +177,7 @@ impl Stream {
         layout: RowLayout<DevicePtr<T>, F>,
     ) -> Result<Rows<T, F>> {
         let format = Format { unit: rows.format.unit, ..layout.0 }.validate::<T>()?;
-        let copy = self.rows_at(rows.offsets(), rows.value_bytes / format.unit, format)?;
+        let copy = self.rows_at(rows.offsets(), rows.total(), format)?;
         self.or_free(copy, || self.copy(copy.values(), rows.values()))
     }
 

@@ -200,3 +200,20 @@ fn a_row_of_untyped_elements_is_a_whole_number_of_its_values() -> Outcome {
     assert_eq!(session.download(session.row(rows, 0)?)?, [[1; 4], [2; 4]]);
     Ok(())
 }
+
+#[test]
+fn any_one_of_many_moved_rows_is_found() -> Outcome {
+    let session = Session::new()?;
+    let reverse = kernel(&session, SOURCE, "reverse_pointers")?;
+    let shapes: [fn(usize) -> usize; 3] =
+        [|row| row % 3, |row| if row == 7 { 1 << 20 } else { 1 }, |row| row / 19_000];
+    for length in shapes {
+        let expected: Vec<_> = (0..20_000).map(|row| vec![row as i32; length(row)]).collect();
+        let rows = session.upload_rows(&expected)?;
+        unsafe { session.launch(&reverse, Grid::new(1, 1), (rows, rows.len())) }?;
+        for row in (0..20_000).step_by(61).chain([19_992, 19_999]) {
+            assert!(session.download(session.row(rows, row)?)? == expected[19_999 - row], "{row}");
+        }
+    }
+    Ok(())
+}
