@@ -1,11 +1,13 @@
 //! Finds the user's own headers, so that a changed one is compiled again.
 //!
-//! Conditions are not evaluated, so it may find more than the compiler reads.
+//! Conditions are not evaluated, so it may find more than the compiler reads. It holds one file's
+//! text at a time, and counts a file's headers before it reads any of them.
 
 use super::text;
 use crate::Result;
 use crate::types::limits::{INCLUDES, SOURCE_BYTES};
-use std::collections::HashSet;
+use sha2::{Digest, Sha256};
+use std::collections::{HashSet, VecDeque};
 use std::path::{Path, PathBuf};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -13,7 +15,8 @@ pub(crate) struct Header {
     /// As written in the directive.
     pub name: String,
     pub path: PathBuf,
-    pub contents: Vec<u8>,
+    pub has_byte_order_mark: bool,
+    digest: [u8; 32],
 }
 
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
@@ -24,10 +27,11 @@ pub(crate) struct Includes {
 }
 
 impl Includes {
+    /// Also holds each header to the limits on source.
     pub fn find(source: &str, folders: &[PathBuf]) -> Result<Self> {
-        let (mut found, mut seen) = (Self::default(), HashSet::new());
-        let mut unread = vec![(source.to_owned(), None::<PathBuf>)];
-        while let Some((code, beside)) = unread.pop() {
+        let (mut found, mut seen, mut unread) = (Self::default(), HashSet::new(), VecDeque::new());
+        let (mut code, mut beside) = (source.to_owned(), None::<PathBuf>);
+        loop {
             for name in directives(&code) {
                 let Some(name) = name else {
                     found.computed = true;
@@ -42,13 +46,17 @@ impl Includes {
                 };
                 if seen.insert((name.clone(), path.canonicalize().ok())) {
                     INCLUDES.check(seen.len())?;
-                    let contents = text::read(&path, &SOURCE_BYTES)?;
-                    unread.push((text::decode(&contents), path.parent().map(Path::to_path_buf)));
-                    found.headers.push(Header { name, path, contents });
+                    unread.push_back((name, path));
                 }
             }
+            let Some((name, path)) = unread.pop_front() else { return Ok(found) };
+            let contents = text::read(&path, &SOURCE_BYTES)?;
+            (code, beside) = (text::decode(&contents), path.parent().map(Path::to_path_buf));
+            text::check_nesting(&code)?;
+            let has_byte_order_mark = contents.starts_with("\u{feff}".as_bytes());
+            let digest = Sha256::digest(&contents).into();
+            found.headers.push(Header { name, path, has_byte_order_mark, digest });
         }
-        Ok(found)
     }
 }
 

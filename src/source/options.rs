@@ -50,6 +50,7 @@ impl CompileOptions {
     pub(super) fn validate(&self) -> Result<()> {
         for (name, value) in &self.defines {
             NAME_BYTES.check(name.len().max(value.len()))?;
+            super::text::check_nesting(value)?;
             if !is_identifier(name) {
                 return Err(Error::invalid("define", format!("{name:?} is not an identifier")));
             }

@@ -34,16 +34,36 @@ pub(crate) fn tidy(text: &str) -> Result<String> {
         return Err(Error::invalid("source", "it holds a NUL byte, so it is not text"));
     }
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    let mut depth = 0usize;
-    for byte in without_comments(&text, false).bytes() {
-        match byte {
-            b'(' | b'[' | b'{' => depth += 1,
-            b')' | b']' | b'}' => depth = depth.saturating_sub(1),
-            _ => continue,
+    check_nesting(&text).map(|()| text)
+}
+
+/// Refuses brackets that are deep enough to hang or crash a compiler.
+pub(crate) fn check_nesting(text: &str) -> Result<()> {
+    // The branches of an `#if` often open the same bracket, so each starts where the first did. For
+    // each open `#if`, this has that depth, and the deepest at which a branch has ended.
+    let (mut depth, mut conditions) = (0usize, vec![]);
+    for line in without_comments(text, false).split(['\n', '\r']) {
+        let directive = line.trim_start().strip_prefix('#').map_or("", str::trim_start);
+        if directive.starts_with("if") {
+            conditions.push((depth, 0));
+        } else if directive.starts_with("endif") {
+            depth = conditions.pop().map_or(depth, |(_, deepest)| depth.max(deepest));
+        } else if let (true, Some((start, deepest))) =
+            (directive.starts_with("el"), conditions.last_mut())
+        {
+            *deepest = depth.max(*deepest);
+            depth = *start;
         }
-        NESTING.check(depth)?;
+        for byte in line.bytes() {
+            match byte {
+                b'(' | b'[' | b'{' => depth += 1,
+                b')' | b']' | b'}' => depth = depth.saturating_sub(1),
+                _ => continue,
+            }
+            NESTING.check(depth)?;
+        }
     }
-    Ok(text)
+    Ok(())
 }
 
 /// The text with a space for each comment and, unless `keep_strings`, for each quoted literal.

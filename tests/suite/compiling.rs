@@ -232,6 +232,35 @@ fn input_past_the_limits_is_refused() -> Outcome {
     Ok(())
 }
 
+#[test]
+fn headers_and_defines_are_held_to_the_limits_too() -> Outcome {
+    let (session, folder) = (Session::new()?, tempfile::tempdir()?);
+    let options = CompileOptions::new().include_dir(folder.path());
+    let with_header = |text: &str| {
+        fs::write(folder.path().join("inner.h"), text).unwrap();
+        fs::write(folder.path().join("outer.h"), "#include \"inner.h\"").unwrap();
+        session.compile_with("#include \"outer.h\"", &options)
+    };
+    let nested = |depth| format!("{}7{}", "(".repeat(depth), ")".repeat(depth));
+    let kernel = |depth| format!("__global__ void k(int* out) {{ *out = {}; }}", nested(depth));
+    assert_eq!(stored(&session, &with_header(&kernel(255))?, "k")?, 7);
+    assert_error!(with_header(&kernel(256)), Limit, "nesting");
+    assert_error!(with_header(&kernel(200_000)), Limit, "nesting");
+    assert_error!(session.compile_with("", &options.clone().define("A", nested(257))), Limit);
+    with_header(&"#ifdef A\nnamespace a {\n#else\nnamespace b {\n#endif\n}\n".repeat(300))?;
+
+    // The count is refused before any of them is read: each is past the limit on size as well.
+    fs::File::create(folder.path().join("huge"))?.set_len(17 << 20)?;
+    let mut source = String::new();
+    for index in 0..4097 {
+        fs::hard_link(folder.path().join("huge"), folder.path().join(format!("{index}.h")))?;
+        source += &format!("#include \"{index}.h\"\n");
+    }
+    assert_error!(session.compile_with(&source, &options), Limit, "included files");
+    assert_error!(session.compile_with("#include \"0.h\"", &options), Limit, "size");
+    Ok(())
+}
+
 gpu_tests! {
     fn the_toolkits_own_headers_are_found() -> Outcome {
         let source = "#include <stdint.h>\n#include <cooperative_groups.h>\n#include <cuda_fp16.h>\n#include <cuda/std/cstdint>\n\

@@ -3,6 +3,7 @@
 use super::nvrtc::Nvrtc;
 use crate::source::image::Image;
 use crate::source::{Source, diagnosis, headers, ptx, survey, text};
+use crate::types::limits::SOURCE_BYTES;
 use crate::{Error, Result};
 use std::ffi::{CString, c_int};
 use std::os::unix::ffi::OsStrExt;
@@ -23,12 +24,9 @@ pub(super) fn compile(source: &Source, capability: c_int) -> Result<Image> {
         .collect::<Result<Vec<_>>>()?;
     let mut folders: Vec<_> = source.options.include_dirs.iter().map(|folder| &**folder).collect();
     // NVRTC refuses a byte-order mark, so it is handed a copy without one.
-    for header in theirs.iter().filter(|header| header.contents.starts_with("\u{feff}".as_bytes()))
-    {
-        in_memory.push((
-            c_string(&header.name)?,
-            c_string(text::tidy(&text::decode(&header.contents))?)?,
-        ));
+    for header in theirs.iter().filter(|header| header.has_byte_order_mark) {
+        let contents = text::decode(&text::read(&header.path, &SOURCE_BYTES)?);
+        in_memory.push((c_string(&header.name)?, c_string(text::tidy(&contents)?)?));
         folders.extend(header.path.parent());
     }
     folders.extend(nvrtc.include_dirs.iter().map(|folder| &**folder));
