@@ -7,11 +7,12 @@ pub(crate) mod cuda;
 
 use crate::source::Source;
 use crate::source::image::Image;
+use crate::types::graph::Graph;
 use crate::types::grid::Geometry;
 use crate::types::shape::Type;
-use crate::{Device, Result};
+use crate::{Device, Error, Result};
 use std::ffi::c_void;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// A backend's own name for a stream, an event, a module or a function.
 pub(crate) type Raw = usize;
@@ -121,11 +122,25 @@ pub(crate) trait Backend: Send + Sync {
     /// The memory that `op` names must stay valid, and free of races, until it has run.
     unsafe fn enqueue(&self, stream: Raw, op: Op<'_>) -> Result<()>;
 
-    /// Blocks until the goal is reached. After an error, too, that work touches no more memory.
+    /// Blocks until the goal is reached. After a `Fault`, too, that work touches no more memory,
+    /// but after any other error it may still be running.
     ///
     /// # Safety
     /// See the trait.
     unsafe fn wait(&self, goal: Goal) -> Result<()>;
+
+    /// Whether `wait` would return at once.
+    ///
+    /// # Safety
+    /// See the trait.
+    unsafe fn is_reached(&self, goal: Goal) -> Result<bool>;
+
+    /// The graph that other code is capturing from the stream now, if any. Work that is queued on
+    /// the stream then goes into the graph, and a wait for it would spoil the capture.
+    ///
+    /// # Safety
+    /// See the trait.
+    unsafe fn capture(&self, stream: Raw) -> Result<Option<Graph>>;
 
     /// Zero if `end` came first.
     ///
@@ -143,11 +158,38 @@ pub(crate) trait Backend: Send + Sync {
     /// The GPU on which the calling thread's own launches would run.
     fn caller_device(&self) -> Result<Option<usize>>;
 
+    /// Runs other code's `work` with the device's context current on the calling thread.
+    fn in_context(&self, work: &mut dyn FnMut()) -> Result<()>;
+
     /// Refuses what this device can't use.
     ///
     /// # Safety
     /// A stream must be a live one of the driver's.
     unsafe fn check_foreign(&self, foreign: Foreign) -> Result<()>;
+}
+
+/// Whether the work that a wait was for is sure to touch no more memory.
+pub(crate) fn is_over(waited: &Result<()>) -> bool {
+    matches!(waited, Ok(()) | Err(Error::Fault { .. } | Error::Forked))
+}
+
+/// Repeats a wait until its work is over, and returns its first outcome. This is for work on memory
+/// that a caller has only lent, which can be neither kept nor handed back early.
+pub(crate) fn wait_out(mut wait: impl FnMut() -> Result<()>) -> Result<()> {
+    const PATIENCE: Duration = Duration::from_secs(60);
+    let first = wait();
+    if is_over(&first) {
+        return first;
+    }
+    let start = Instant::now();
+    while !is_over(&wait()) {
+        if start.elapsed() > PATIENCE {
+            eprintln!("devsession: the device may still write to borrowed memory: {first:?}");
+            std::process::abort();
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    first
 }
 
 #[cfg(feature = "cuda")]
@@ -160,10 +202,10 @@ pub(crate) fn gpu(ordinal: usize) -> Result<Box<dyn Backend>> {
 
 #[cfg(not(feature = "cuda"))]
 pub(crate) fn devices() -> Result<Vec<Device>> {
-    Err(crate::Error::NoCudaFeature)
+    Err(Error::NoCudaFeature)
 }
 
 #[cfg(not(feature = "cuda"))]
 pub(crate) fn gpu(_: usize) -> Result<Box<dyn Backend>> {
-    Err(crate::Error::NoCudaFeature)
+    Err(Error::NoCudaFeature)
 }

@@ -223,13 +223,8 @@ pub enum Error {
     #[non_exhaustive]
     WrongDevice { current: usize, session: usize },
 
-    /// A kernel faulted. Every later call returns this same error.
-    #[error(
-        "a kernel faulted: {reason}. Launched since the last good wait: {}. The device's data is \
-         lost, and a GPU stays unusable until the process restarts; run with DEVSESSION_CHECK=1, \
-         or with DEVSESSION_CHECK=separate under compute-sanitizer, to find the kernel",
-        list(kernels)
-    )]
+    /// A kernel faulted, or other code reset the device. Every later call returns this same error.
+    #[error("{}", fault(reason, kernels))]
     #[non_exhaustive]
     Fault { reason: String, kernels: Vec<String> },
 
@@ -279,9 +274,29 @@ impl std::fmt::Debug for Error {
     }
 }
 
+const RESET: &str = "other code reset the device while the session was open";
+const DURING_CAPTURE: &str = "this call during a graph capture";
+
 impl Error {
     pub(crate) fn invalid(what: &'static str, reason: impl Into<String>) -> Self {
         Self::Invalid { what, reason: reason.into() }
+    }
+
+    /// Refuses a call that needs a stream which other code is capturing into a graph.
+    pub(crate) fn captured() -> Self {
+        let reason = "it needs a stream that is being captured, and only launches, device copies, \
+                      simple fills and `lend` can go into a graph; make it before or after the capture";
+        Self::Unsupported { what: DURING_CAPTURE, reason: reason.into() }
+    }
+
+    #[cold]
+    #[cfg(feature = "cuda")]
+    pub(crate) fn device_reset() -> Self {
+        Self::Fault { reason: RESET.into(), kernels: vec![] }
+    }
+
+    pub(crate) fn is_captured(&self) -> bool {
+        matches!(self, Self::Unsupported { what: DURING_CAPTURE, .. })
     }
 
     pub(crate) fn bad_row(row: usize, reason: impl Into<String>) -> Self {
@@ -299,6 +314,20 @@ impl Error {
     pub(crate) fn system(call: &'static str, error: &std::io::Error) -> Self {
         Self::Driver { call, code: error.raw_os_error().unwrap_or(0), reason: error.to_string() }
     }
+}
+
+fn fault(reason: &str, kernels: &[String]) -> String {
+    if reason == RESET {
+        return format!(
+            "{RESET}, so its data is lost; open a new one, and close it before `cudaDeviceReset`"
+        );
+    }
+    format!(
+        "a kernel faulted: {reason}. Launched since the last good wait: {}. The device's data is \
+         lost, and a GPU stays unusable until the process restarts; run with DEVSESSION_CHECK=1, \
+         or with DEVSESSION_CHECK=separate under compute-sanitizer, to find the kernel",
+        list(kernels)
+    )
 }
 
 fn list(names: &[String]) -> String {

@@ -4,8 +4,8 @@
 //! must neither lock nor join nor call the driver through anything that its parent made.
 
 use crate::{Error, Result};
-use std::sync::Once;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use std::sync::{Arc, Once};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -36,6 +36,18 @@ impl Process {
     }
 }
 
+/// Whether this process is a forked child, even of one that never called this library.
+#[cfg(feature = "cuda")]
+pub(crate) fn is_forked_without_exec() -> bool {
+    const PF_FORKNOEXEC: u32 = 0x40;
+    let stat = std::fs::read_to_string("/proc/self/stat").unwrap_or_default();
+    // The flags are the seventh field after the name, which may itself hold any character.
+    let flags = stat.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(6));
+    flags
+        .and_then(|flags| flags.parse::<u32>().ok())
+        .is_some_and(|flags| flags & PF_FORKNOEXEC != 0)
+}
+
 /// A value for the whole process. A forked child leaves its parent's alone, and makes its own.
 pub(crate) struct PerProcess<T: 'static> {
     make: fn() -> T,
@@ -58,6 +70,38 @@ impl<T: Sync> PerProcess<T> {
             // A thread that loses this race leaks an empty value, once.
             let new = Box::into_raw(Box::new((Process::current(), (self.make)())));
             _ = self.value.compare_exchange(known, new, Ordering::AcqRel, Ordering::Relaxed);
+        }
+    }
+}
+
+/// An `Arc` whose value a forked child leaks, since dropping it would lock and join.
+pub(crate) struct Shared<T>(Arc<T>, Process);
+
+impl<T> Shared<T> {
+    pub fn new(value: T) -> Self {
+        Self(Arc::new(value), Process::current())
+    }
+}
+
+impl<T> Clone for Shared<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone(), self.1)
+    }
+}
+
+impl<T> std::ops::Deref for Shared<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> Drop for Shared<T> {
+    fn drop(&mut self) {
+        if self.1.has_forked() {
+            std::mem::forget(self.0.clone());
         }
     }
 }

@@ -5,6 +5,7 @@ pub(crate) mod device;
 pub(crate) mod element;
 pub(crate) mod error;
 pub(crate) mod fork;
+pub(crate) mod graph;
 pub(crate) mod grid;
 pub(crate) mod limits;
 pub(crate) mod lock;

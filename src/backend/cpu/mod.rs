@@ -14,6 +14,7 @@ use crate::host::pages::{self, Pages};
 use crate::host::{cores, memcpy};
 use crate::source::Source;
 use crate::source::image::Image;
+use crate::types::graph::Graph;
 use crate::types::lock::{Lock, Rank};
 use crate::{Device, Error, Result};
 use program::{CpuKernel, CpuModule};
@@ -107,6 +108,20 @@ unsafe fn copy(to: u64, from: u64, bytes: usize) -> impl FnOnce() -> Result<()> 
         // SAFETY: the caller's promise.
         unsafe { memcpy::cached(to as *mut u8, from as *const u8, bytes) };
         Ok(())
+    }
+}
+
+/// `None` for an event that was never recorded.
+///
+/// # Safety
+/// The goal's handle is live.
+unsafe fn position_of(goal: Goal) -> Option<Position> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match goal {
+            Goal::Stream(raw) => Some(borrow::<Worker>(raw).position()),
+            Goal::Event(raw) => borrow::<Event>(raw).position(),
+        }
     }
 }
 
@@ -210,14 +225,18 @@ impl Backend for Cpu {
 
     unsafe fn wait(&self, goal: Goal) -> Result<()> {
         // SAFETY: the handle is live.
-        let position = unsafe {
-            match goal {
-                Goal::Stream(raw) => Some(borrow::<Worker>(raw).position()),
-                Goal::Event(raw) => borrow::<Event>(raw).position(),
-            }
-        };
-        position.inspect(|position| position.reach());
+        unsafe { position_of(goal) }.inspect(Position::reach);
         self.health()
+    }
+
+    unsafe fn is_reached(&self, goal: Goal) -> Result<bool> {
+        // SAFETY: the handle is live.
+        let reached = unsafe { position_of(goal) }.is_none_or(|position| position.is_reached());
+        self.health().map(|()| reached)
+    }
+
+    unsafe fn capture(&self, _: Raw) -> Result<Option<Graph>> {
+        Ok(None)
     }
 
     unsafe fn elapsed(&self, start: Raw, end: Raw) -> Result<Duration> {
@@ -240,6 +259,11 @@ impl Backend for Cpu {
 
     fn caller_device(&self) -> Result<Option<usize>> {
         Ok(self.device.ordinal.map(|_| 0))
+    }
+
+    fn in_context(&self, work: &mut dyn FnMut()) -> Result<()> {
+        work();
+        Ok(())
     }
 
     unsafe fn check_foreign(&self, foreign: Foreign) -> Result<()> {

@@ -60,6 +60,10 @@ impl TaskQueue {
 pub(super) struct Position(Arc<TaskQueue>, u64);
 
 impl Position {
+    pub fn is_reached(&self) -> bool {
+        self.0.tasks.lock().finished >= self.1
+    }
+
     pub fn reach(&self) {
         self.0.run_until(|tasks| tasks.finished >= self.1);
     }

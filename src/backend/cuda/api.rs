@@ -4,17 +4,22 @@
 //! would be undefined behaviour. Its handle types are sound, and are used here.
 
 use crate::{Error, Result};
-use cust::sys::{CUcontext, CUevent, CUfunction, CUmodule, CUstream};
+use cust::sys::{CUcontext, CUevent, CUfunction, CUgraph, CUmodule, CUstream, CUuserObject};
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 pub(super) const INVALID_VALUE: c_int = 1;
 pub(super) const OUT_OF_MEMORY: c_int = 2;
+pub(super) const NOT_INITIALIZED: c_int = 3;
 pub(super) const INVALID_CONTEXT: c_int = 201;
 pub(super) const INVALID_HANDLE: c_int = 400;
 pub(super) const NOT_FOUND: c_int = 500;
+pub(super) const NOT_READY: c_int = 600;
+pub(super) const CONTEXT_DESTROYED: c_int = 709;
 pub(super) const ALREADY_PINNED: c_int = 712;
-/// After one of these, every call in the process fails with it.
-const STICKY: [c_int; 14] = [214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
+pub(super) const LEGACY_STREAM_CAPTURED: c_int = 906;
+/// After one of these, every call in the process fails with it. The first is the driver's exit.
+const STICKY: [c_int; 15] =
+    [4, 214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
 
 // cust's build script links the library.
 unsafe extern "C" {
@@ -29,6 +34,7 @@ unsafe extern "C" {
     pub fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: c_int) -> c_int;
     pub fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: c_int) -> c_int;
     pub fn cuCtxGetCurrent(context: *mut CUcontext) -> c_int;
+    pub fn cuCtxGetId(context: CUcontext, id: *mut u64) -> c_int;
     pub fn cuCtxGetDevice(device: *mut c_int) -> c_int;
     pub fn cuCtxPushCurrent_v2(context: CUcontext) -> c_int;
     pub fn cuCtxPopCurrent_v2(context: *mut CUcontext) -> c_int;
@@ -56,12 +62,37 @@ unsafe extern "C" {
     pub fn cuStreamDestroy_v2(stream: CUstream) -> c_int;
     pub fn cuStreamGetCtx(stream: CUstream, context: *mut CUcontext) -> c_int;
     pub fn cuStreamSynchronize(stream: CUstream) -> c_int;
+    pub fn cuStreamQuery(stream: CUstream) -> c_int;
     pub fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint) -> c_int;
     pub fn cuEventCreate(event: *mut CUevent, flags: c_uint) -> c_int;
     pub fn cuEventDestroy_v2(event: CUevent) -> c_int;
     pub fn cuEventRecord(event: CUevent, stream: CUstream) -> c_int;
     pub fn cuEventSynchronize(event: CUevent) -> c_int;
+    pub fn cuEventQuery(event: CUevent) -> c_int;
     pub fn cuEventElapsedTime(milliseconds: *mut f32, start: CUevent, end: CUevent) -> c_int;
+
+    pub fn cuThreadExchangeStreamCaptureMode(mode: *mut c_int) -> c_int;
+    pub fn cuStreamGetCaptureInfo_v2(
+        stream: CUstream,
+        status: *mut c_int,
+        id: *mut u64,
+        graph: *mut CUgraph,
+        dependencies: *mut c_void,
+        count: *mut usize,
+    ) -> c_int;
+    pub fn cuUserObjectCreate(
+        object: *mut CUuserObject,
+        pointer: *const (),
+        destroy: unsafe extern "C" fn(*const ()),
+        references: c_uint,
+        flags: c_uint,
+    ) -> c_int;
+    pub fn cuGraphRetainUserObject(
+        graph: CUgraph,
+        object: CUuserObject,
+        references: c_uint,
+        flags: c_uint,
+    ) -> c_int;
 
     pub fn cuModuleLoadDataEx(
         module: *mut CUmodule,

@@ -1,16 +1,15 @@
 //! The devices, and the primary context that sessions share with the runtime API and PyTorch.
 
 use super::api::{self, call};
-use crate::types::fork::Process;
+use crate::types::fork::{Process, is_forked_without_exec};
 use crate::{Device, Error, Result};
 use cust::sys::CUcontext;
-use parking_lot::Mutex;
-use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 const MULTIPROCESSORS: c_int = 16;
+const RELAXED_CAPTURE: c_int = 2;
 
 fn no_gpu(reason: impl ToString) -> Error {
     Error::NoGpu { reason: reason.to_string() }
@@ -20,7 +19,13 @@ pub(crate) fn devices() -> Result<Vec<Device>> {
     static FIRST_USE: OnceLock<Process> = OnceLock::new();
     FIRST_USE.get_or_init(Process::current).check()?;
     // SAFETY: it has no precondition.
-    unsafe { call!(cuInit(0)) }.map_err(no_gpu)?;
+    unsafe { call!(cuInit(0)) }.map_err(|error| match error {
+        // This is the driver's answer in a child whose parent had started it.
+        Error::Driver { code: api::NOT_INITIALIZED, .. } if is_forked_without_exec() => {
+            Error::Forked
+        }
+        other => no_gpu(other),
+    })?;
     let describe = |ordinal: u32| {
         let device = cust::device::Device::get_device(ordinal).map_err(no_gpu)?;
         Ok(Device {
@@ -40,31 +45,47 @@ pub(super) fn attribute(ordinal: usize, attribute: c_int) -> Result<usize> {
     Ok(value as usize)
 }
 
-/// A device's primary context. It is retained once and never released, because the last release
-/// would reset it under whoever else uses it.
+/// A device's primary context. It is never released, because the last release would reset it under
+/// whoever else uses it.
 #[derive(Clone, Copy)]
-pub(super) struct Context(usize);
+pub(super) struct Context {
+    raw: usize,
+    /// Changes when other code resets the device, which the handle does not.
+    id: u64,
+}
 
 impl Context {
+    /// Retains it anew each time, which starts it again after a reset.
     pub fn primary(ordinal: usize) -> Result<Self> {
-        static RETAINED: Mutex<BTreeMap<usize, Context>> = Mutex::new(BTreeMap::new());
-        let mut retained = RETAINED.lock();
-        if let Some(&context) = retained.get(&ordinal) {
-            return Ok(context);
+        let (mut context, mut id) = (null_mut(), 0);
+        // SAFETY: the outputs are locals.
+        unsafe {
+            call!(cuDevicePrimaryCtxRetain(&mut context, ordinal as c_int))?;
+            call!(cuCtxGetId(context, &mut id))?;
         }
-        let mut context = null_mut();
-        // SAFETY: the output is a local.
-        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, ordinal as c_int)) }?;
-        Ok(*retained.entry(ordinal).or_insert(Self(context as usize)))
+        Ok(Self { raw: context as usize, id })
     }
 
     pub fn raw(self) -> CUcontext {
-        self.0 as CUcontext
+        self.raw as CUcontext
+    }
+
+    /// Fails after a reset, since the driver crashes on a stream or a kernel from before it.
+    #[inline]
+    pub fn check(self) -> Result<()> {
+        let mut id = 0;
+        // SAFETY: the output is a local, and the context is never released.
+        match unsafe { api::cuCtxGetId(self.raw(), &mut id) } {
+            0 if id == self.id => Ok(()),
+            0 | api::CONTEXT_DESTROYED => Err(Error::device_reset()),
+            code => api::check("cuCtxGetId", code),
+        }
     }
 
     /// Makes it current until the guard is dropped.
     #[inline]
-    pub fn enter(self) -> Result<Entered> {
+    pub fn make_current(self) -> Result<Current> {
+        self.check()?;
         let mut current = null_mut();
         // SAFETY: the output is a local, and the context is never released.
         unsafe {
@@ -73,20 +94,46 @@ impl Context {
                 call!(cuCtxPushCurrent_v2(self.raw()))?;
             }
         }
-        Ok(Entered { pushed: current != self.raw() })
+        Ok(Current { pushed: current != self.raw() })
+    }
+
+    /// Prepares the thread for our own calls, until the guard is dropped.
+    ///
+    /// While any thread captures a graph in the usual mode, the driver refuses waits and allocations
+    /// on every other, and spoils the capture. It allows them on a thread whose mode is relaxed.
+    #[inline]
+    pub fn enter(self) -> Result<Entered> {
+        let (current, mut mode) = (self.make_current()?, RELAXED_CAPTURE);
+        // SAFETY: the mode is a local.
+        unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
+        Ok(Entered { mode, _current: current })
     }
 }
 
-pub(super) struct Entered {
+pub(super) struct Current {
     pushed: bool,
 }
 
-impl Drop for Entered {
+impl Drop for Current {
     #[inline]
     fn drop(&mut self) {
         if self.pushed {
             // SAFETY: it undoes this guard's own push, so it can't fail.
             unsafe { api::cuCtxPopCurrent_v2(&mut null_mut()) };
         }
+    }
+}
+
+pub(super) struct Entered {
+    /// The thread's own capture mode.
+    mode: c_int,
+    _current: Current,
+}
+
+impl Drop for Entered {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the driver gave this mode, so it takes it back.
+        unsafe { api::cuThreadExchangeStreamCaptureMode(&mut self.mode) };
     }
 }

@@ -1,6 +1,7 @@
 //! The GPU, through the driver API.
 
 mod api;
+mod capture;
 mod compile;
 mod context;
 mod interop;
@@ -9,13 +10,15 @@ mod program;
 
 pub(crate) use context::devices;
 
-use super::{Backend, Foreign, Goal, Loaded, Op, Raw, Resource};
+use super::{Backend, Foreign, Goal, Loaded, Op, Raw, Resource, wait_out};
 use crate::source::Source;
 use crate::source::image::Image;
+use crate::types::graph::Graph;
 use crate::types::grid::Geometry;
 use crate::types::limits;
 use crate::{Device, Error, Result};
 use api::call;
+use capture::Captures;
 use context::Context;
 use cust::sys::{CUevent, CUstream};
 use std::ffi::{c_int, c_uint, c_void};
@@ -36,6 +39,7 @@ pub(crate) struct Cuda {
     device: Device,
     ordinal: usize,
     context: Context,
+    captures: Captures,
 }
 
 /// What the driver knows of an address. Everything is 0 for ordinary host memory.
@@ -55,7 +59,7 @@ impl Cuda {
             reason: format!("GPU {ordinal} was asked for, and there are {}", devices.len()),
         };
         let device = devices.get(ordinal).ok_or_else(missing)?.clone();
-        Ok(Self { device, ordinal, context: Context::primary(ordinal)? })
+        Ok(Self { device, ordinal, context: Context::primary(ordinal)?, captures: Captures::new() })
     }
 
     fn locate(address: u64) -> Result<Located> {
@@ -174,6 +178,7 @@ impl Backend for Cuda {
         if let (Op::Launch { function, geometry, arguments }, true) =
             (op, stream > PER_THREAD_STREAM)
         {
+            self.context.check()?;
             // SAFETY: the caller's promise.
             match unsafe { launch(stream as CUstream, function, geometry, arguments) } {
                 Err(Error::Driver { code: api::INVALID_CONTEXT | api::INVALID_HANDLE, .. }) => {}
@@ -188,7 +193,11 @@ impl Backend for Cuda {
                     // The driver reads a plain slice at once, unless someone has pinned it.
                     let read_later = !pinned && Self::locate(from as u64)?.memory_type != 0;
                     call!(cuMemcpyHtoDAsync_v2(to, from, bytes, stream))?;
-                    if read_later { call!(cuStreamSynchronize(stream)) } else { Ok(()) }
+                    if read_later {
+                        wait_out(|| call!(cuStreamSynchronize(stream)))
+                    } else {
+                        Ok(())
+                    }
                 }
                 Op::Download { to, from, bytes } => {
                     call!(cuMemcpyDtoHAsync_v2(to, from, bytes, stream))
@@ -217,6 +226,28 @@ impl Backend for Cuda {
                 Goal::Event(event) => call!(cuEventSynchronize(event as _)),
             }
         }
+    }
+
+    unsafe fn is_reached(&self, goal: Goal) -> Result<bool> {
+        let _context = self.context.enter()?;
+        // SAFETY: the handle is live.
+        let (call, code) = unsafe {
+            match goal {
+                Goal::Stream(stream) => ("cuStreamQuery", api::cuStreamQuery(stream as _)),
+                Goal::Event(event) => ("cuEventQuery", api::cuEventQuery(event as _)),
+            }
+        };
+        if code == api::NOT_READY { Ok(false) } else { api::check(call, code).map(|()| true) }
+    }
+
+    unsafe fn capture(&self, stream: Raw) -> Result<Option<Graph>> {
+        // Only the legacy stream's name needs a context to mean something.
+        let _context = match stream > PER_THREAD_STREAM {
+            true => self.context.check().map(|()| None),
+            false => self.context.make_current().map(Some),
+        }?;
+        // SAFETY: the handle is live.
+        unsafe { self.captures.of(stream as CUstream) }
     }
 
     unsafe fn elapsed(&self, start: Raw, end: Raw) -> Result<Duration> {
@@ -264,6 +295,7 @@ impl Backend for Cuda {
     }
 
     fn caller_device(&self) -> Result<Option<usize>> {
+        self.context.check()?;
         let mut ordinal = 0;
         // SAFETY: the output is a local.
         match unsafe { call!(cuCtxGetDevice(&mut ordinal)) } {
@@ -271,6 +303,10 @@ impl Backend for Cuda {
             Err(Error::Driver { code: api::INVALID_CONTEXT, .. }) => Ok(Some(0)),
             result => result.map(|()| Some(ordinal as usize)),
         }
+    }
+
+    fn in_context(&self, work: &mut dyn FnMut()) -> Result<()> {
+        self.context.make_current().map(|_current| work())
     }
 
     unsafe fn check_foreign(&self, foreign: Foreign) -> Result<()> {

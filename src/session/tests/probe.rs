@@ -4,6 +4,7 @@
 use crate::backend::{Backend, Foreign, Goal, Loaded, Op, Raw, Resource};
 use crate::source::Source;
 use crate::source::image::Image;
+use crate::types::graph::Graph;
 use crate::{Builder, Device, Error, Result, Session};
 use parking_lot::Mutex;
 use std::collections::HashSet;
@@ -88,6 +89,18 @@ impl Backend for Probe {
 
     unsafe fn wait(&self, goal: Goal) -> Result<()> {
         self.note("wait").and(unsafe { self.inner.wait(goal) })
+    }
+
+    unsafe fn is_reached(&self, goal: Goal) -> Result<bool> {
+        self.note("is_reached").and_then(|()| unsafe { self.inner.is_reached(goal) })
+    }
+
+    unsafe fn capture(&self, stream: Raw) -> Result<Option<Graph>> {
+        self.note("capture").and_then(|()| unsafe { self.inner.capture(stream) })
+    }
+
+    fn in_context(&self, work: &mut dyn FnMut()) -> Result<()> {
+        self.note("in_context").and_then(|()| self.inner.in_context(work))
     }
 
     unsafe fn enqueue(&self, stream: Raw, op: Op<'_>) -> Result<()> {
