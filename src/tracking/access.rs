@@ -1,0 +1,60 @@
+//! What an operation does to memory.
+
+use smallvec::SmallVec;
+use std::ops::Range;
+
+/// Names an entry of the registry.
+pub(crate) type Key = slotmap::DefaultKey;
+
+/// Bytes that are read, or perhaps written.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Access {
+    pub range: Range<usize>,
+    pub write: bool,
+}
+
+impl Access {
+    /// Whether the order of the two matters.
+    #[inline]
+    pub fn conflicts(&self, other: &Self) -> bool {
+        let overlap = self.range.start.max(other.range.start) < self.range.end.min(other.range.end);
+        overlap && (self.write || other.write)
+    }
+
+    #[inline]
+    pub fn covers(&self, other: &Range<usize>) -> bool {
+        self.range.start <= other.start && other.end <= self.range.end
+    }
+
+    #[inline]
+    pub fn union(&self, other: &Self) -> Self {
+        let range = self.range.start.min(other.range.start)..self.range.end.max(other.range.end);
+        Self { range, write: self.write || other.write }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Plain,
+    /// The buffer is about to be freed, so even a read keeps other callers out.
+    Last,
+    /// It stands for a table's group of targets, and touches none of the table's bytes.
+    Group,
+}
+
+/// An access to one entry.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Use {
+    pub key: Key,
+    pub access: Access,
+    pub role: Role,
+}
+
+pub(crate) type UseList = SmallVec<[Use; 8]>;
+
+impl Use {
+    #[inline(always)]
+    pub fn new(key: Key, range: Range<usize>, write: bool) -> Self {
+        Self { key, access: Access { range, write }, role: Role::Plain }
+    }
+}
