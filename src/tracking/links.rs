@@ -1,0 +1,67 @@
+//! The buffers whose addresses are stored in one buffer, which makes that a table.
+
+use super::access::Key;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
+
+/// A target may have been freed since. That is harmless unless a kernel follows its address.
+#[derive(Default)]
+pub(crate) struct Links {
+    by_offset: BTreeMap<usize, Key>,
+    /// Targets whose addresses may be anywhere in the table.
+    unplaced: BTreeSet<Key>,
+    /// How many links each target has.
+    counts: HashMap<Key, usize>,
+    /// The targets that are not in the table's group.
+    pub(super) ungrouped: BTreeSet<Key>,
+}
+
+impl Links {
+    pub(super) fn targets(&self) -> impl Iterator<Item = Key> {
+        self.counts.keys().copied()
+    }
+
+    /// The links that `range` may hold, with their offsets.
+    pub(super) fn within(&self, range: Range<usize>) -> impl Iterator<Item = (Option<usize>, Key)> {
+        let placed = self.by_offset.range(range).map(|(&offset, &target)| (Some(offset), target));
+        placed.chain(self.unplaced.iter().map(|&target| (None, target)))
+    }
+
+    /// Returns the target that lost its last link by this.
+    pub(super) fn insert(&mut self, offset: Option<usize>, target: Key) -> Option<Key> {
+        let replaced = match offset {
+            Some(offset) => self.by_offset.insert(offset, target),
+            None => self.unplaced.replace(target),
+        };
+        let count = self.counts.entry(target).or_default();
+        *count += 1;
+        if *count == 1 {
+            self.ungrouped.insert(target);
+        }
+        replaced.filter(|&replaced| self.drop_link(replaced))
+    }
+
+    /// Nothing overwrites unplaced links, so those to freed buffers are dropped as they add up.
+    pub(super) fn prune(&mut self, is_alive: impl Fn(Key) -> bool) {
+        if self.unplaced.len().is_power_of_two() {
+            let dead: Vec<_> =
+                self.unplaced.iter().copied().filter(|&key| !is_alive(key)).collect();
+            for target in dead {
+                self.unplaced.remove(&target);
+                self.drop_link(target);
+            }
+        }
+    }
+
+    /// Whether it was the target's last.
+    fn drop_link(&mut self, target: Key) -> bool {
+        let count = self.counts.entry(target).or_insert(1);
+        *count -= 1;
+        let was_last = *count == 0;
+        if was_last {
+            self.counts.remove(&target);
+            self.ungrouped.remove(&target);
+        }
+        was_last
+    }
+}
