@@ -1,0 +1,378 @@
+//! The ordering protocol, which every operation follows:
+//!
+//! 1. Wait until no other call has claimed bytes that conflict with its uses, and claim them.
+//! 2. Make its stream wait for the hazards: the earlier work on other streams that conflicts.
+//! 3. Queue the work, outside the lock.
+//! 4. Give the work a tick, record that for each use, and end the claim.
+//!
+//! So a tick always stands for work that is already queued, and a call that fails before step 3
+//! leaves no trace. No thread holds two claims in one session, so claims can't deadlock.
+
+use super::state::{Engine, LockedState, State};
+use super::streams::OpenStream;
+use super::uses::Uses;
+use crate::backend::{Op, wait_out};
+use crate::tracking::access::{Role, UseList};
+use crate::tracking::reach::Stored;
+use crate::tracking::registry::Origin;
+use crate::tracking::timeline::{Tick, Ticks, keep_latest};
+use crate::types::graph::Graph;
+use crate::{Error, Result};
+use std::sync::Arc;
+
+/// One operation for a stream.
+pub(crate) struct Command<'a> {
+    pub op: Op<'a>,
+    /// The name of the kernel that it launches.
+    pub kernel: Option<&'a Arc<str>>,
+}
+
+impl<'a> From<Op<'a>> for Command<'a> {
+    fn from(op: Op<'a>) -> Self {
+        Self { op, kernel: None }
+    }
+}
+
+/// While it lasts, its memory stays allocated, no other call uses that in a way that conflicts, and
+/// work that is queued through it is in order. Dropping it records that work.
+pub(crate) struct Claim<'a> {
+    pub(super) engine: &'a Engine,
+    pub(super) stream: &'a OpenStream,
+    pub(super) uses: UseList,
+    stored: Option<Stored>,
+    /// `None` before it is granted, and after it has ended.
+    ticket: Option<u64>,
+    /// Follows all that was on the stream before the claim, and all that it must wait for.
+    start: Tick,
+    pub(super) graph: Option<Graph>,
+    /// Whether there is work to record.
+    pub(super) queued: bool,
+    /// Whether the stream has been drained since the claim was granted.
+    drained: bool,
+    wants_fence: bool,
+    has_other_streams: bool,
+    recorded: Option<Tick>,
+}
+
+impl Engine {
+    /// Queues the command that `declare` returns, if any, in order with the uses that it declares.
+    /// `declare` runs again whenever the call has had to wait, since a buffer may be gone by then.
+    ///
+    /// # Safety
+    /// The command is valid, and touches nothing but those uses, in the way that they say.
+    #[inline(always)]
+    pub unsafe fn submit<'c>(
+        &self,
+        stream: &OpenStream,
+        declare: impl FnMut(&mut Uses<'_>) -> Result<Option<Command<'c>>>,
+    ) -> Result<()> {
+        let mut claim = Claim::new(self, stream);
+        claim.graph = stream.queue.capture()?;
+        if let Some(Command { op, kernel }) = claim.admit(declare)? {
+            // A graph would replay any other with host memory that is long gone.
+            let replayable = matches!(op, Op::Launch { .. } | Op::Copy { .. } | Op::Fill { .. });
+            if claim.graph.is_some() && !replayable {
+                return Err(Error::captured());
+            }
+            if let Some(kernel) = kernel {
+                stream.queue.suspect(kernel, claim.start.count + 1);
+            }
+            // SAFETY: the caller's promise.
+            unsafe { claim.queue(op) }?;
+        }
+        claim.end()
+    }
+
+    /// Claims the uses that `declare` declares, for work that takes long or has several steps.
+    /// `declare` may run several times, as for `submit`.
+    #[inline(always)]
+    pub fn acquire<'a, R>(
+        &'a self,
+        stream: &'a OpenStream,
+        declare: impl FnMut(&mut Uses<'_>) -> Result<R>,
+    ) -> Result<(Claim<'a>, R)> {
+        if stream.queue.capture()?.is_some() {
+            return Err(Error::captured());
+        }
+        let mut claim = Claim::new(self, stream);
+        let declared = claim.admit(declare)?;
+        Ok((claim, declared))
+    }
+}
+
+impl<'a> Claim<'a> {
+    #[inline(always)]
+    pub(super) fn new(engine: &'a Engine, stream: &'a OpenStream) -> Self {
+        Self {
+            engine,
+            stream,
+            uses: UseList::new(),
+            stored: None,
+            ticket: None,
+            start: Tick { stream: stream.index, count: 0 },
+            graph: None,
+            queued: false,
+            drained: false,
+            wants_fence: false,
+            has_other_streams: false,
+            recorded: None,
+        }
+    }
+
+    pub fn engine(&self) -> &'a Engine {
+        self.engine
+    }
+
+    pub fn stream(&self) -> usize {
+        self.stream.index
+    }
+
+    /// Whether the session has ever had another stream.
+    pub fn has_other_streams(&self) -> bool {
+        self.has_other_streams
+    }
+
+    /// Steps 1 and 2.
+    #[inline(always)]
+    pub(super) fn admit<R>(
+        &mut self,
+        declare: impl FnMut(&mut Uses<'_>) -> Result<R>,
+    ) -> Result<R> {
+        let mut state = self.engine.lock()?;
+        let declared = self.take_turn(&mut state, declare)?;
+        self.has_other_streams = !state.schedule.timeline.has_one_stream();
+        if self.has_other_streams {
+            self.wait_for_hazards(&mut state)?;
+        }
+        if self.graph.is_none() {
+            self.engine.record_wanted_fence(&mut state, self.stream.index)?;
+        }
+        self.start = state.schedule.end(self.stream.index);
+        Ok(declared)
+    }
+
+    /// Step 1.
+    #[inline(always)]
+    pub(super) fn take_turn<R>(
+        &mut self,
+        state: &mut LockedState<'_>,
+        mut declare: impl FnMut(&mut Uses<'_>) -> Result<R>,
+    ) -> Result<R> {
+        state.last_ticket += 1;
+        let (ticket, mut awaited) = (state.last_ticket, None::<Box<UseList>>);
+        loop {
+            let mut uses = Uses {
+                state,
+                list: &mut self.uses,
+                stored: &mut self.stored,
+                captured: self.graph.is_some(),
+                any_extras: false,
+            };
+            let declared = declare(&mut uses);
+            if uses.any_extras {
+                state.buffers.add_groups(&mut self.uses);
+            }
+            // Later calls may be waiting behind uses that this one has given up.
+            if awaited.as_ref().is_some_and(|awaited| declared.is_err() || **awaited != self.uses) {
+                self.engine.changed.notify_all();
+            }
+            let declared = declared?;
+            if self.enter(state, ticket) {
+                return Ok(declared);
+            }
+            awaited = Some(self.await_turn(state, ticket)?);
+        }
+    }
+
+    /// Claims all of the uses if it may, and otherwise gets in line for them.
+    #[inline(always)]
+    fn enter(&mut self, state: &mut State, ticket: u64) -> bool {
+        let buffers = &mut state.buffers;
+        let granted = self.uses.iter().all(|used| buffers[used.key].turns.may_claim(ticket, used));
+        self.uses.iter().for_each(|used| buffers[used.key].turns.enter(ticket, used, granted));
+        if granted {
+            state.claims += 1;
+            self.ticket = Some(ticket);
+        }
+        granted
+    }
+
+    /// Blocks until something has changed, and returns the uses that it waited for.
+    #[cold]
+    fn await_turn(&mut self, state: &mut LockedState<'_>, ticket: u64) -> Result<Box<UseList>> {
+        self.engine.changed.wait(state);
+        self.leave_turns(state, ticket);
+        self.stored = None;
+        if let Err(error) = self.engine.driver.health().and(state.check_open()) {
+            self.engine.changed.notify_all();
+            return Err(error);
+        }
+        Ok(Box::new(std::mem::take(&mut self.uses)))
+    }
+
+    #[inline(always)]
+    fn leave_turns(&self, state: &mut State, ticket: u64) {
+        for used in &self.uses {
+            if let Some(entry) = state.buffers.entry_mut(used.key) {
+                entry.turns.leave(ticket);
+            }
+        }
+    }
+
+    /// Step 2.
+    fn wait_for_hazards(&self, state: &mut LockedState<'_>) -> Result<()> {
+        let (stream, mut hazards) = (self.stream.index, Ticks::new());
+        let State { buffers, schedule, .. } = &mut **state;
+        for used in &self.uses {
+            let entry = &mut buffers[used.key];
+            entry.usage.hazards(&used.access, &schedule.timeline, |tick| {
+                if !schedule.timeline.follows(stream, tick) {
+                    hazards.push(tick);
+                }
+            });
+            if used.role != Role::Group {
+                let others = entry.exposed().iter().filter(|&&other| other != stream);
+                others.for_each(|&other| hazards.push(schedule.end(other)));
+            }
+        }
+        keep_latest(&mut hazards);
+        match self.graph {
+            // A graph can't wait for work from outside it, so the host does, before any replay.
+            Some(_) => self.engine.wait_for_all(state, &hazards),
+            None => hazards.iter().try_for_each(|&tick| self.engine.follow(state, stream, tick)),
+        }
+    }
+
+    /// Step 3.
+    ///
+    /// # Safety
+    /// `op` is valid, and touches no device memory but the claim's, in the way that its uses say.
+    /// Host memory that is not one of its uses stays valid until the work has been waited for.
+    #[inline(always)]
+    pub unsafe fn queue(&mut self, op: Op<'_>) -> Result<()> {
+        // SAFETY: the caller's promise; the stream follows all work that could race with `op`.
+        unsafe { self.stream.queue.enqueue(op) }?;
+        self.queued = true;
+        Ok(())
+    }
+
+    /// Blocks until the memory may be touched from outside the stream.
+    pub fn wait(&self) -> Result<()> {
+        self.engine.wait_for(&mut self.engine.lock_anyway()?, self.start)
+    }
+
+    /// Blocks until the work that was queued has run. After an error, too, it touches no more
+    /// memory.
+    pub fn drain(&mut self) -> Result<()> {
+        wait_out(|| self.stream.queue.drain())?;
+        self.drained |= std::mem::take(&mut self.queued);
+        Ok(())
+    }
+
+    /// Lets the host see when the work is done, without waiting for later work on the stream.
+    pub fn request_fence(&mut self) {
+        self.wants_fence = true;
+    }
+
+    /// The tick of the work that was queued, once the claim has ended.
+    pub fn tick(&self) -> Option<Tick> {
+        self.recorded
+    }
+
+    /// Step 4. After an error, too, the work has been recorded.
+    #[inline(always)]
+    pub fn end(&mut self) -> Result<()> {
+        let mut state = self.engine.lock_anyway()?;
+        let outcome = self.record_uses(&mut state);
+        self.give_up(&mut state);
+        outcome
+    }
+
+    #[inline(always)]
+    pub(super) fn give_up(&mut self, state: &mut State) {
+        if let Some(ticket) = self.ticket.take() {
+            self.leave_turns(state, ticket);
+            state.claims -= 1;
+            self.engine.changed.notify_all();
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn record_uses(&mut self, state: &mut LockedState<'_>) -> Result<()> {
+        let State { buffers, schedule, .. } = &mut **state;
+        if self.drained {
+            schedule.complete(self.start);
+        }
+        if !std::mem::take(&mut self.queued) {
+            return Ok(());
+        }
+        let tick = schedule.advance(self.stream.index);
+        self.recorded = Some(tick);
+        let mut unusual = self.wants_fence || self.stored.is_some() || self.graph.is_some();
+        for used in &self.uses {
+            // The table of a group that is only read may have been freed meanwhile.
+            let Some(entry) = buffers.entry_mut(used.key) else { continue };
+            // The host waits for the exact ranges of pinned memory, however many streams there are.
+            let is_pinned = matches!(entry.origin, Origin::Pinned(_));
+            if schedule.timeline.has_one_stream() && !is_pinned {
+                entry.usage.record_merged(&used.access, tick);
+            } else {
+                entry.usage.record(&used.access, tick, &schedule.timeline);
+            }
+            unusual |= is_pinned || entry.extras.is_some();
+        }
+        if unusual { self.record_the_rest(state, tick) } else { Ok(()) }
+    }
+
+    /// What few operations need: links, graphs, a fence, and order with foreign work.
+    fn record_the_rest(&mut self, state: &mut LockedState<'_>, tick: Tick) -> Result<()> {
+        let State { buffers, schedule, .. } = &mut **state;
+        let mut exposed_on = smallvec::SmallVec::<[usize; 4]>::new();
+        for used in &self.uses {
+            let Some(entry) = buffers.entry_mut(used.key) else { continue };
+            self.wants_fence |= matches!(entry.origin, Origin::Pinned(_));
+            match (used.role, &self.graph) {
+                (Role::Group, _) if used.access.write => buffers.fill_group(used.key),
+                (Role::Group, _) => {}
+                (_, Some(graph)) => {
+                    let graphs = &mut entry.extras().graphs;
+                    graphs.retain(|known| known.is_alive() && !known.0.ptr_eq(&graph.0));
+                    graphs.push(graph.clone());
+                }
+                (_, None) => exposed_on.extend_from_slice(entry.exposed()),
+            }
+        }
+        if let Some(stored) = self.stored.take() {
+            buffers.store(stored, &schedule.timeline);
+        }
+
+        let mut outcome = Ok(());
+        if let Some(open) = schedule.stream(tick.stream).filter(|_| self.wants_fence) {
+            open.wants_fence = true;
+            // Foreign work may come next, and would not record it.
+            if open.has_foreign_work {
+                outcome = self.engine.record_wanted_fence(state, tick.stream);
+            }
+        }
+        for other in exposed_on {
+            if state.schedule.stream(other).is_some_and(|open| !open.closing) {
+                outcome = outcome.and(self.engine.follow(state, other, tick));
+            }
+        }
+        outcome
+    }
+}
+
+impl Drop for Claim<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        fn end_early(claim: &mut Claim<'_>) {
+            // The caller is already returning the error that cut its work short.
+            _ = claim.end();
+        }
+        if self.ticket.is_some() {
+            end_early(self);
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! How an operation tells the engine what it touches.
+
+use super::state::State;
+use crate::tracking::access::{Key, Role, Use, UseList};
+use crate::tracking::reach::Stored;
+use crate::types::buffer::Span;
+use crate::{Error, Result};
+use std::ops::Range;
+
+/// Collects an operation's uses, and checks each handle. It exists under the engine's lock, so
+/// whoever is given it must neither block nor call the engine. A method that returns an address
+/// gives that of the span's start.
+pub(crate) struct Uses<'a> {
+    pub(super) state: &'a mut State,
+    pub(super) list: &'a mut UseList,
+    pub(super) stored: &'a mut Option<Stored>,
+    /// Whether the stream is being captured into a graph.
+    pub(super) captured: bool,
+    /// Whether any of the entries has extras, without which it has no links and is in no group.
+    pub(super) any_extras: bool,
+}
+
+impl Uses<'_> {
+    #[inline(always)]
+    fn add(&mut self, span: &Span, write: bool) -> Result<(Key, u64)> {
+        let buffers = &self.state.buffers;
+        let Some((key, entry)) = buffers.get(span) else { return Err(buffers.refusal(span)) };
+        if write && entry.origin.is_read_only() {
+            return Err(Error::ReadOnly { what: entry.name() });
+        }
+        self.any_extras |= entry.extras.is_some();
+        self.list.push(Use::new(key, span.range(), write));
+        Ok((key, entry.address + span.offset as u64))
+    }
+
+    #[inline(always)]
+    pub fn buffer(&mut self, span: &Span, write: bool) -> Result<u64> {
+        self.add(span, write).map(|(_, address)| address)
+    }
+
+    /// Like `buffer`, for elements that may be pointers. If the buffer points into itself, all of
+    /// it is used, and written if `write_through`.
+    pub fn pointers(&mut self, span: &Span, write: bool, write_through: bool) -> Result<u64> {
+        let (key, address) = self.add(span, write)?;
+        if self.state.buffers[key].is_nested() {
+            self.list.pop();
+            self.entry(key, write_through);
+        }
+        Ok(address)
+    }
+
+    /// All of a live entry, for writing if it can be written.
+    pub fn entry(&mut self, key: Key, write: bool) {
+        // A module's entries go only when the module or the session does.
+        if let Some(entry) = self.state.buffers.entry(key) {
+            self.any_extras |= entry.extras.is_some();
+            self.list.push(self.state.buffers.whole_use(key, write));
+        }
+    }
+
+    /// All of the buffer that a pointer leads into, if that is one of the session's.
+    pub fn pointer(&mut self, address: u64, write: bool) -> Result<()> {
+        self.state.owner_of(address)?.into_iter().for_each(|key| self.entry(key, write));
+        Ok(())
+    }
+
+    /// A buffer that the claim will free.
+    pub fn last(&mut self, span: &Span, write: bool) -> Result<u64> {
+        self.state.buffers.resolve_owner(span)?;
+        let address = self.buffer(span, write)?;
+        self.list.last_mut().into_iter().for_each(|used| used.role = Role::Last);
+        Ok(address)
+    }
+
+    /// Bytes of an entry of pinned memory.
+    pub fn pinned(&mut self, key: Key, range: Range<usize>, write: bool) {
+        self.list.push(Use::new(key, range, write));
+    }
+
+    /// Both sides of a copy, which takes along the addresses that the source is known to hold.
+    pub fn copy(&mut self, to: &Span, from: &Span) -> Result<(u64, u64)> {
+        let ((table, target), (source, origin)) = (self.add(to, true)?, self.add(from, false)?);
+        if self.state.buffers.holds_addresses(source, &from.range()) {
+            *self.stored =
+                Some(Stored::Copy { table, offset: to.offset, source, range: from.range() });
+        }
+        Ok((target, origin))
+    }
+
+    /// A slot that gets the address of `target`. Returns the addresses of both.
+    pub fn address_slot(&mut self, slot: &Span, target: &Span) -> Result<(u64, u64)> {
+        let target_key = self.state.buffers.resolve(target)?;
+        let (table, address) = self.add(slot, true)?;
+        *self.stored = Some(Stored::Address { table, offset: slot.offset, target: target_key });
+        Ok((address, self.state.buffers[target_key].address + target.offset as u64))
+    }
+
+    /// Adds what the addresses in the buffers so far lead to. Unless `each`, a table's targets may
+    /// be left to their group.
+    #[inline(always)]
+    pub fn follow_links(&mut self, each: bool) {
+        if self.any_extras {
+            // A graph keeps alive only the buffers that it is told of.
+            self.state.buffers.follow_links(self.list, !each && !self.captured);
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_captured(&self) -> bool {
+        self.captured
+    }
+
+    /// The whole of each buffer so far.
+    pub fn spans(&self) -> Vec<Span> {
+        self.list.iter().map(|used| self.state.buffers.whole(used.key)).collect()
+    }
+}
