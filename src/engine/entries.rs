@@ -1,0 +1,191 @@
+//! What is asked of the registry, and noted in it, without any work on a stream.
+
+use super::state::{Engine, State};
+use super::streams::OpenStream;
+use crate::tracking::access::Key;
+use crate::tracking::reach::Stored;
+use crate::tracking::registry::{Entry, Origin, ScopeId, Tag};
+use crate::types::buffer::{ALIGNMENT, Span};
+use crate::{Error, Result};
+
+/// A session's memory, in bytes unless it says otherwise.
+pub(crate) struct Totals {
+    pub live_buffers: usize,
+    pub live: usize,
+    pub peak: usize,
+    pub reserved: usize,
+    pub pinned: usize,
+}
+
+impl Engine {
+    /// Reads from the entry of a good handle. `read` runs under the lock, and also gets the handle
+    /// to the whole buffer.
+    pub fn inspect<R>(&self, span: &Span, read: impl FnOnce(&Entry, Span) -> R) -> Result<R> {
+        let state = self.lock()?;
+        let key = state.buffers.resolve(span)?;
+        Ok(read(&state.buffers[key], state.buffers.whole(key)))
+    }
+
+    /// Like `inspect`, for each buffer that the session has allocated.
+    pub fn inspect_all<R>(&self, read: impl Fn(&Entry, Span) -> R) -> Result<Vec<R>> {
+        let state = self.lock()?;
+        let owned = state.buffers.iter().filter(|(_, entry)| entry.origin.is_owned());
+        Ok(owned.map(|(key, entry)| read(entry, state.buffers.whole(key))).collect())
+    }
+
+    pub fn totals(&self) -> Result<Totals> {
+        let memory = &self.lock()?.memory;
+        Ok(Totals {
+            live_buffers: memory.live_buffers,
+            live: memory.live_bytes,
+            peak: memory.peak_bytes,
+            reserved: memory.reserved(),
+            pinned: memory.pinned.reserved(),
+        })
+    }
+
+    /// Fails unless the handle could be freed.
+    pub fn check_owner(&self, span: &Span) -> Result<()> {
+        self.lock()?.buffers.resolve_owner(span).map(drop)
+    }
+
+    pub fn set_label(&self, span: &Span, label: &str) -> Result<()> {
+        let mut state = self.lock()?;
+        let key = state.buffers.resolve(span)?;
+        state.buffers[key].extras().label = Some(label.into());
+        Ok(())
+    }
+
+    /// Notes that a new buffer holds pointers into itself, from the span's start on.
+    pub fn set_nested(&self, span: &Span) -> Result<()> {
+        let mut state = self.lock()?;
+        let key = state.buffers.resolve(span)?;
+        state.buffers[key].extras().nested_from = Some(span.offset);
+        Ok(())
+    }
+
+    /// Notes that the first word of `slot`, in a new buffer, points into `target`.
+    pub fn link(&self, slot: &Span, target: &Span) -> Result<()> {
+        let state = &mut *self.lock()?;
+        let (table, target) = (state.buffers.resolve(slot)?, state.buffers.resolve(target)?);
+        let stored = Stored::Address { table, offset: slot.offset, target };
+        state.buffers.store(stored, &state.schedule.timeline);
+        Ok(())
+    }
+
+    /// The buffer that a pointer leads to, or `None` for null and for foreign memory.
+    pub fn buffer_at(&self, address: u64) -> Result<Option<Span>> {
+        let mut state = self.lock()?;
+        Ok(state.owner_of(address)?.map(|key| state.buffers.whole(key)))
+    }
+
+    /// The span's address, for use outside the session's own buffers.
+    pub fn share_address(&self, span: &Span) -> Result<u64> {
+        let mut state = self.lock()?;
+        let key = state.buffers.resolve(span)?;
+        state.buffers.index_address(key);
+        state.schedule.expect_foreign_work(0);
+        Ok(state.buffers[key].address + span.offset as u64)
+    }
+
+    /// The whole of the buffer that holds `address`, and how far into it that is.
+    pub fn locate(&self, address: u64) -> Result<(Span, usize)> {
+        let mut state = self.lock()?;
+        let key = state.holder_of(address).ok_or(Error::UnknownAddress { address })?;
+        Ok((state.buffers.whole(key), (address - state.buffers[key].address) as usize))
+    }
+
+    /// Makes a buffer of foreign memory, exposed on the stream. `None` if the session has some of
+    /// that memory already.
+    pub fn adopt(
+        &self,
+        stream: &OpenStream,
+        addresses: std::ops::Range<u64>,
+        tag: Tag,
+        scope: Option<ScopeId>,
+    ) -> Result<Option<Span>> {
+        let mut state = self.lock()?;
+        let (start, bytes) = (addresses.start, (addresses.end - addresses.start) as usize);
+        let in_pool =
+            state.memory.device.pool().overlaps(start..addresses.end.max(start.saturating_add(1)));
+        if in_pool || bytes > 0 && state.buffers.find(addresses).is_some() {
+            return Ok(None);
+        }
+        let (span, key) = state.buffers.insert(start, bytes, Origin::Adopted, tag);
+        let extras = state.buffers[key].extras();
+        (extras.exposed, extras.exposed_for_good) = (vec![stream.index], vec![stream.index]);
+        state.buffers.set_scope(key, scope);
+        state.schedule.expect_foreign_work(0);
+        Ok(Some(span))
+    }
+
+    /// Makes the entry that stands for a module itself.
+    pub fn register_module(&self) -> Result<Key> {
+        Ok(self.lock()?.buffers.insert(0, 1, Origin::Module, Tag::BYTES).1)
+    }
+
+    pub fn register_variable(
+        &self,
+        name: &str,
+        address: u64,
+        bytes: usize,
+        read_only: bool,
+    ) -> Result<(Span, Key)> {
+        let mut state = self.lock()?;
+        let (span, key) =
+            state.buffers.insert(address, bytes, Origin::Variable { read_only }, Tag::BYTES);
+        state.buffers[key].extras().label = Some(name.into());
+        Ok((span, key))
+    }
+
+    pub fn open_scope(&self) -> Result<ScopeId> {
+        Ok(self.lock_anyway()?.buffers.open_scope())
+    }
+
+    /// Ends a scope. Returns its buffers that none of `kept` is part of, and then the others, which
+    /// now belong to `outer`.
+    pub fn end_scope(
+        &self,
+        scope: ScopeId,
+        kept: &[Span],
+        outer: Option<ScopeId>,
+    ) -> Result<[Vec<Span>; 2]> {
+        let (buffers, mut moved) = (&mut self.lock_anyway()?.buffers, vec![]);
+        for span in kept {
+            if let Some((key, _)) =
+                buffers.get(span).filter(|(_, entry)| entry.scope() == Some(scope))
+            {
+                buffers.set_scope(key, outer);
+                moved.push(buffers.whole(key));
+            }
+        }
+        Ok([buffers.end_scope(scope), moved])
+    }
+}
+
+impl State {
+    fn holder_of(&mut self, address: u64) -> Option<Key> {
+        let byte = address..address.checked_add(1)?;
+        self.buffers.find(byte.clone()).or_else(|| {
+            self.memory
+                .device
+                .pool()
+                .overlaps(byte.clone())
+                .then(|| self.buffers.index_all_addresses())?;
+            self.buffers.find(byte)
+        })
+    }
+
+    /// The buffer that `address` is in or just past, or `None` if it is not the session's memory.
+    pub(super) fn owner_of(&mut self, address: u64) -> Result<Option<Key>> {
+        let Some(before) = address.checked_sub(1) else { return Ok(None) };
+        // No buffer of the pool starts at such an address, so the one before it has the last word.
+        let unaligned = !address.is_multiple_of(ALIGNMENT as u64);
+        let in_pool = self.memory.device.pool().overlaps(address..address.saturating_add(1));
+        let found = match unaligned && in_pool {
+            true => self.holder_of(before),
+            false => self.holder_of(address).or_else(|| self.holder_of(before)),
+        };
+        if found.is_none() && in_pool { Err(Error::UnknownAddress { address }) } else { Ok(found) }
+    }
+}

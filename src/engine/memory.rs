@@ -1,0 +1,108 @@
+//! The memory that a session has from the driver: in use, in its pools, or on its way back.
+
+use crate::driver::owned::Owned;
+use crate::driver::pages::PinnedPages;
+use crate::tracking::pool::{COMMON, Piece, Pool};
+use crate::tracking::reuse::StreamPool;
+use crate::tracking::timeline::{Ticks, Timeline};
+use crate::types::graph::Graph;
+use std::collections::{HashMap, VecDeque};
+
+/// How a session allocates.
+#[derive(Clone, Copy)]
+pub(crate) struct Settings {
+    pub budget: Option<usize>,
+    /// What is kept free on each side of a buffer.
+    pub guard_bytes: usize,
+    /// Whether each buffer is a driver allocation of its own.
+    pub separate: bool,
+}
+
+/// Something that nothing new can use, but that queued work or a graph still might.
+pub(super) struct Retired {
+    pub _resource: Box<dyn Send>,
+    pub device_bytes: usize,
+    pub graphs: Vec<Graph>,
+}
+
+/// The piece of a freed buffer that graphs may still use.
+pub(super) struct CapturedPiece {
+    pub piece: Piece,
+    pub taker: usize,
+    pub unfinished: Ticks,
+    pub graphs: Vec<Graph>,
+}
+
+#[derive(Default)]
+pub(super) struct Memory {
+    pub device: StreamPool<Owned>,
+    /// By address.
+    pub separate: HashMap<u64, Owned>,
+    pub captured: VecDeque<CapturedPiece>,
+    pub retired: Vec<Retired>,
+    /// The device memory that is not in the pool: separate or retired.
+    pub unpooled_bytes: usize,
+    /// The part of the budget that threads are asking the driver for.
+    pub requested_bytes: usize,
+    /// Requests to the driver and releases to it.
+    pub changes_under_way: usize,
+    pub changes_ended: u64,
+    pub live_buffers: usize,
+    pub live_bytes: usize,
+    pub peak_bytes: usize,
+
+    pub pinned: Pool<PinnedPages>,
+    /// Pinned memory that was dropped while its copies could not be waited for.
+    pub unfinished_pinned: Vec<(Piece, Ticks)>,
+}
+
+impl Memory {
+    pub fn reserved(&self) -> usize {
+        self.device.pool().reserved() + self.unpooled_bytes
+    }
+
+    /// For something that no graph uses, and that is not device memory.
+    pub fn retire(&mut self, resource: impl Send + 'static) {
+        self.retired.push(Retired {
+            _resource: Box::new(resource),
+            device_bytes: 0,
+            graphs: vec![],
+        });
+    }
+
+    /// Gives the pool the pieces whose graphs are gone, among the next `looks`.
+    pub fn reclaim_captured<E>(&mut self, looks: usize, timeline: &Timeline<E>) {
+        for _ in 0..looks.min(self.captured.len()) {
+            let Some(mut captured) = self.captured.pop_front() else { break };
+            if captured.graphs.iter().any(Graph::is_alive) {
+                self.captured.push_back(captured);
+            } else {
+                self.device.give(
+                    captured.piece,
+                    captured.taker,
+                    &mut captured.unfinished,
+                    timeline,
+                );
+            }
+        }
+    }
+
+    pub fn retire_idle_device_blocks(&mut self) {
+        for block in self.device.remove_idle() {
+            self.unpooled_bytes += block.bytes;
+            let device_bytes = block.bytes;
+            self.retired.push(Retired { _resource: Box::new(block), device_bytes, graphs: vec![] });
+        }
+    }
+
+    pub fn retire_idle_pinned_blocks<E>(&mut self, timeline: &Timeline<E>) {
+        self.unfinished_pinned.retain(|(piece, ticks)| {
+            let done = ticks.iter().all(|&tick| timeline.is_done(tick));
+            if done {
+                self.pinned.give(*piece, COMMON, 0);
+            }
+            !done
+        });
+        self.pinned.remove_idle().into_iter().for_each(|block| self.retire(block));
+    }
+}

@@ -1,0 +1,26 @@
+//! Admits, orders and queues work, and allocates. `docs/architecture.md` defines its words.
+//!
+//! One lock covers all of its state, and is held for bookkeeping only. Whatever calls the driver
+//! lets go of it first, so anything that was looked up before may have changed afterwards.
+//!
+//! Work comes in by `Engine::submit` or `Engine::acquire`, and `claim.rs` has the one protocol
+//! behind both.
+
+mod allocation;
+mod claim;
+mod entries;
+mod loan;
+mod memory;
+mod pinned;
+mod release;
+mod schedule;
+mod state;
+mod streams;
+mod uses;
+mod waits;
+
+pub(crate) use claim::{Claim, Command};
+pub(crate) use memory::Settings;
+pub(crate) use state::Engine;
+pub(crate) use streams::OpenStream;
+pub(crate) use uses::Uses;

@@ -1,0 +1,267 @@
+//! Where memory goes: back to the pool when a buffer is freed, and from there to the driver.
+//!
+//! Nothing goes to the driver while work may touch it. It is retired first, and released after a
+//! wait for every stream, since a kernel may have reached it in a way that was not declared. If that
+//! wait fails, or a graph still uses it, it stays retired until a later release.
+
+use super::claim::Claim;
+use super::memory::{CapturedPiece, Retired};
+use super::state::{Engine, LockedState, State};
+use super::streams::OpenStream;
+use super::waits::{both, unless_captured};
+use crate::Result;
+use crate::backend::is_over;
+use crate::driver::owned::Owned;
+use crate::tracking::access::Key;
+use crate::tracking::registry::{Entry, Origin};
+use crate::tracking::timeline::{Ticks, keep_latest};
+use crate::types::buffer::{ALIGNMENT, Span};
+use crate::types::graph::Graph;
+
+impl Engine {
+    /// Kills the handle at once. Blocks only for a claim on the buffer, and for memory that is not
+    /// the pool's.
+    #[inline]
+    pub fn free(&self, stream: &OpenStream, span: &Span) -> Result<()> {
+        if self.free_warm(span) { Ok(()) } else { self.free_cold(stream, span) }
+    }
+
+    /// The usual `free`, or `false` to leave it to the path that can block or fail.
+    fn free_warm(&self, span: &Span) -> bool {
+        if !span.owner || !self.driver.is_healthy() {
+            return false;
+        }
+        let state = &mut *self.state.lock();
+        let Some((key, entry)) = state.buffers.get(span) else { return false };
+        let Entry { origin: Origin::Pool(piece, taker), extras: None, .. } = *entry else {
+            return false;
+        };
+        if state.closed || !entry.turns.is_empty() {
+            return false;
+        }
+        let mut unfinished = Ticks::new();
+        entry.usage.add_unfinished(&state.schedule.timeline, &mut unfinished);
+        state.memory.device.give(piece, taker.into(), &mut unfinished, &state.schedule.timeline);
+        state.unregister(key);
+        true
+    }
+
+    #[cold]
+    fn free_cold(&self, stream: &OpenStream, span: &Span) -> Result<()> {
+        let mut claim = Claim::new(self, stream);
+        let mut state = self.lock()?;
+        claim.take_turn(&mut state, |uses| uses.last(span, true))?;
+        claim.free_locked(&mut state, span, None)
+    }
+
+    /// Removes a module's entries, and unloads it once nothing can run it any more.
+    pub fn unload(&self, module: Owned, entries: &[Key]) -> Result<()> {
+        let mut state = self.lock_anyway()?;
+        let (mut unfinished, mut graphs) = (Ticks::new(), vec![]);
+        for &key in entries {
+            while state.is_claimed(key) {
+                self.changed.wait(&mut state);
+            }
+            if state.buffers.entry(key).is_some() {
+                unfinished.extend(state.detach(key));
+                graphs.extend(state.take_graphs(key));
+                state.unregister(key);
+            }
+        }
+        // The CPU backend keeps a module's code for as long as a launch needs it.
+        if !self.driver.device().is_gpu() && graphs.is_empty() {
+            let waited = self.wait_for_all(&mut state, &unfinished);
+            match is_over(&waited) {
+                true => state.unlocked(|| drop(module)),
+                false => state.memory.retire(module),
+            }
+            return waited;
+        }
+        state.memory.retired.push(Retired { _resource: Box::new(module), device_bytes: 0, graphs });
+        unless_captured(self.release_retired(&mut state).map(drop))
+    }
+
+    /// Takes over host memory that queued work may still use, until the next `trim` or `close`.
+    pub fn retire(&self, resource: impl Send + 'static) {
+        self.state.lock().memory.retire(resource);
+    }
+
+    /// Returns to the driver all that nothing uses.
+    pub fn trim(&self) -> Result<()> {
+        let mut state = self.lock()?;
+        let State { memory, schedule, .. } = &mut *state;
+        memory.reclaim_captured(usize::MAX, &schedule.timeline);
+        memory.device.reclaim(true, &schedule.timeline);
+        if memory.device.keeps_any(&schedule.timeline) || !memory.unfinished_pinned.is_empty() {
+            self.wait_for_streams(&mut state)?;
+        }
+        let State { memory, schedule, .. } = &mut *state;
+        memory.device.reclaim(true, &schedule.timeline);
+        memory.retire_idle_device_blocks();
+        memory.retire_idle_pinned_blocks(&schedule.timeline);
+        self.release_retired(&mut state).map(drop)
+    }
+
+    /// Releases what is retired and in no graph. Returns whether that was anything.
+    pub(super) fn release_retired(&self, state: &mut LockedState<'_>) -> Result<bool> {
+        let unused = |retired: &mut Retired| !retired.graphs.iter().any(Graph::is_alive);
+        let unused: Vec<_> = state.memory.retired.extract_if(.., unused).collect();
+        if unused.is_empty() {
+            return Ok(false);
+        }
+        self.change_memory(state, |state| {
+            let waited = self.wait_for_streams(state);
+            if is_over(&waited) {
+                let bytes: usize = unused.iter().map(|retired| retired.device_bytes).sum();
+                state.unlocked(|| drop(unused));
+                state.memory.unpooled_bytes -= bytes;
+            } else {
+                state.memory.retired.extend(unused);
+            }
+            waited.map(|()| true)
+        })
+    }
+
+    /// Refuses further work, and blocks until the calls that are under way have queued theirs.
+    /// Returns whether the session was open.
+    pub fn stop(&self) -> Result<bool> {
+        let mut state = self.lock_anyway()?;
+        let was_open = !std::mem::replace(&mut state.closed, true);
+        self.changed.notify_all();
+        while state.claims > 0 {
+            self.changed.wait(&mut state);
+        }
+        Ok(was_open)
+    }
+
+    /// Waits for the streams of a stopped session, and releases all but pinned memory that is in
+    /// use. If a stream can't be waited for, it releases nothing.
+    pub fn close(&self) -> Result<()> {
+        let mut state = self.lock_anyway()?;
+        let streams = state.schedule.open_streams();
+        let waited = streams
+            .into_iter()
+            .map(|stream| self.end_stream(&mut state, stream))
+            .fold(Ok(()), both);
+        if is_over(&waited) {
+            let State { buffers, memory, schedule, .. } = &mut *state;
+            buffers.clear_device_memory();
+            memory.retire_idle_pinned_blocks(&schedule.timeline);
+            memory.captured.clear();
+            let device = (std::mem::take(&mut memory.device), std::mem::take(&mut memory.separate));
+            let retired = std::mem::take(&mut memory.retired);
+            state.unlocked(|| drop((device, retired)));
+        }
+        waited
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        let closed = self.close();
+        if !is_over(&closed) {
+            let mut state = self.state.lock();
+            std::mem::forget(std::mem::take(&mut state.memory));
+        }
+        self.driver.defer(closed);
+    }
+}
+
+impl Claim<'_> {
+    /// Ends the claim by freeing the buffer that it declared as its last use of. `heir` gets the
+    /// buffer's label and scope.
+    ///
+    /// After an error but a fault, the buffer is still alive. What goes wrong once it is gone is
+    /// kept for the session's next `synchronize`.
+    pub fn free(&mut self, span: &Span, heir: Option<&Span>) -> Result<()> {
+        self.free_locked(&mut self.engine.lock_anyway()?, span, heir)
+    }
+
+    fn free_locked(
+        &mut self,
+        state: &mut LockedState<'_>,
+        span: &Span,
+        heir: Option<&Span>,
+    ) -> Result<()> {
+        let engine = self.engine;
+        engine.driver.defer(self.record_uses(state));
+        // Two threads can both claim an empty buffer.
+        let key = state.buffers.resolve(span)?;
+        let mut unfinished = state.detach(key);
+        let Entry { origin, address, bytes, .. } = state.buffers[key];
+        if origin == Origin::Adopted && bytes > 0 {
+            engine.wait_for_all(state, &unfinished)?;
+        }
+        self.give_up(state);
+
+        if let Some(heir) = heir.and_then(|heir| state.buffers.resolve(heir).ok()) {
+            let scope = state.buffers[key].scope();
+            state.buffers.set_scope(heir, scope);
+            if let Some(label) = state.buffers[key].label().map(String::from) {
+                state.buffers[heir].extras().label = Some(label);
+            }
+        }
+        let graphs = state.take_graphs(key);
+        state.unregister(key);
+        let State { memory, schedule, .. } = &mut **state;
+        match origin {
+            Origin::Pool(piece, taker) if graphs.is_empty() => {
+                memory.device.give(piece, taker.into(), &mut unfinished, &schedule.timeline)
+            }
+            Origin::Pool(piece, taker) => memory.captured.push_back(CapturedPiece {
+                piece,
+                taker: taker.into(),
+                unfinished,
+                graphs,
+            }),
+            Origin::Separate => {
+                let _resource = Box::new(memory.separate.remove(&address));
+                let device_bytes = bytes.next_multiple_of(ALIGNMENT);
+                memory.retired.push(Retired { _resource, device_bytes, graphs });
+                engine.driver.defer(unless_captured(engine.release_retired(state).map(drop)));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+impl State {
+    /// Whether a call has claimed or waits for the entry, or the group that it is in.
+    fn is_claimed(&self, key: Key) -> bool {
+        let has_turns = |key| self.buffers.entry(key).is_some_and(|entry| !entry.turns.is_empty());
+        has_turns(key) || self.buffers.table_of(key).is_some_and(has_turns)
+    }
+
+    /// Takes an entry out of every group, and returns the work that may still use its memory.
+    fn detach(&mut self, key: Key) -> Ticks {
+        self.buffers.leave_group(key, &self.schedule.timeline);
+        let (entry, mut unfinished) = (&self.buffers[key], Ticks::new());
+        entry.usage.add_unfinished(&self.schedule.timeline, &mut unfinished);
+        for &stream in entry.exposed() {
+            let end = self.schedule.end(stream);
+            unfinished.extend((!self.schedule.timeline.is_done(end)).then_some(end));
+        }
+        keep_latest(&mut unfinished);
+        unfinished
+    }
+
+    fn take_graphs(&mut self, key: Key) -> Vec<Graph> {
+        let extras = self.buffers[key].extras.as_mut();
+        let graphs = extras.map(|extras| std::mem::take(&mut extras.graphs)).unwrap_or_default();
+        graphs.into_iter().filter(Graph::is_alive).collect()
+    }
+
+    #[inline(always)]
+    fn unregister(&mut self, key: Key) {
+        let entry = &self.buffers[key];
+        if entry.origin.is_owned() {
+            self.memory.live_buffers -= 1;
+            self.memory.live_bytes -= entry.bytes;
+        }
+        if entry.extras.is_some() {
+            self.buffers.dissolve_group(key, &self.schedule.timeline);
+        }
+        self.buffers.remove(key);
+    }
+}
