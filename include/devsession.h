@@ -465,7 +465,8 @@ ds_status ds_adopt(struct ds_stream stream, struct ds_device_ptr start, size_t b
 ds_status ds_pinned_alloc(struct ds_stream stream, size_t bytes, struct ds_pinned *out);
 
 // Blocks until the copies that use the range are done, and gives its address. The caller may read
-// and write the range until its next copy; after that, call this again.
+// and write the range until its next copy; after that, call this again. Other threads may copy
+// other ranges meanwhile.
 ds_status ds_pinned_data(struct ds_pinned pinned, size_t offset, size_t bytes, void **out);
 
 // Blocks until its copies are done, and releases it.

@@ -44,11 +44,13 @@ mod backend;
 #[doc(hidden)]
 pub mod capi;
 mod driver;
+mod engine;
 mod host;
 mod nested;
 mod session;
 mod source;
 mod tracking;
+mod transfer;
 mod types;
 pub mod untyped;
 

@@ -9,7 +9,6 @@ use super::status::{Failure, Outcome};
 use crate::types::fork::{PerProcess, Process};
 use crate::types::lock::{Lock, Rank};
 use crate::{Arena, Error, HostRows, Kernel, Module, Pinned, Rows, Session, Stream};
-use parking_lot::Mutex;
 use std::cell::UnsafeCell;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::OnceLock;
@@ -24,7 +23,7 @@ pub(super) enum Object {
     Stream(Stream),
     Module(ModuleObject),
     Kernel(Kernel),
-    Pinned(Mutex<Pinned<u8>>),
+    Pinned(Pinned<u8>),
     /// With the size of an element, as is the next.
     Rows((Rows<u8, u8>, usize)),
     Arena((Arena<u8>, usize)),

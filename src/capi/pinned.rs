@@ -6,7 +6,6 @@ use super::objects::{self, Id, Kind, Object};
 use super::sessions::ds_stream;
 use super::status::{Outcome, boundary, ds_status};
 use crate::{Pinned, PinnedSliceMut};
-use parking_lot::Mutex;
 use std::ffi::c_void;
 
 /// Page-locked host memory. It may outlive its session, and stays readable after a fault.
@@ -17,7 +16,7 @@ pub struct ds_pinned {
     pub id: u64,
 }
 
-objects::id!(ds_pinned: Pinned(Mutex<Pinned<u8>>), |self| self.id);
+objects::id!(ds_pinned: Pinned(Pinned<u8>), |self| self.id);
 
 impl ds_pinned {
     fn with<R>(
@@ -27,7 +26,9 @@ impl ds_pinned {
         work: impl FnOnce(PinnedSliceMut<'_, u8>) -> crate::Result<R>,
     ) -> Outcome<R> {
         let range = offset..size("offset", offset)? + size("bytes", bytes)?;
-        Ok(work(self.get()?.lock().slice_mut(range)?)?)
+        let pinned = self.get()?;
+        // SAFETY: the header has C keep its threads apart on any one range.
+        Ok(work(unsafe { pinned.slice_mut_unchecked(range) }?)?)
     }
 }
 
@@ -40,14 +41,15 @@ pub unsafe extern "C" fn ds_pinned_alloc(
 ) -> ds_status {
     let make = || {
         let pinned = stream.get()?.pinned(size("bytes", bytes)?)?;
-        Ok(ds_pinned { id: objects::insert(Kind::Pinned, 0, Object::Pinned(pinned.into()))? })
+        Ok(ds_pinned { id: objects::insert(Kind::Pinned, 0, Object::Pinned(pinned))? })
     };
     // SAFETY: the header's rule for pointers.
     unsafe { give(out, make) }
 }
 
 /// Blocks until the copies that use the range are done, and gives its address. The caller may read
-/// and write the range until its next copy; after that, call this again.
+/// and write the range until its next copy; after that, call this again. Other threads may copy
+/// other ranges meanwhile.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_pinned_data(
     pinned: ds_pinned,

@@ -173,10 +173,10 @@ impl Stream {
                         "it came from the packer of another deep copy",
                     ));
                 } else if let Some(target) = self.buffer_at(pointer)? {
-                    self.link(&deep.span.part(offset..offset + 8), target)?;
+                    self.link(&deep.span.part(offset..offset + 8), &target)?;
                 }
             }
-            self.annotate(&deep.span, |entry| entry.extras().nested = true)?;
+            self.set_nested(&deep.span)?;
             self.write(deep.span.typed(), &block[..bytes])
         })
     }

@@ -285,7 +285,7 @@ impl Stream {
             format,
             types: PhantomData,
         };
-        self.or_free(rows, || self.annotate(&rows.span, |entry| entry.extras().nested = true))
+        self.or_free(rows, || self.set_nested(&rows.table().span))
     }
 
     /// Makes the table on the host, and sends it with the offsets and any values in one copy.

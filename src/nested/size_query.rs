@@ -43,7 +43,7 @@ impl Stream {
         };
         self.scope(|stream| {
             let arena = stream.allocate_arena(rows.format.unit, rows.len(), mode)?;
-            stream.link(&arena.span, rows.span)?;
+            stream.link(&arena.span, &rows.span)?;
             launch(arena)?;
             stream.inspect(arena)?;
 

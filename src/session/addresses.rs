@@ -1,65 +1,52 @@
 //! From a handle to its device address and back, for pointers that are stored in device memory.
 
-use super::Stream;
-use super::state::State;
-use crate::tracking::registry::Key;
+use super::stream::Stream;
+use crate::host::bytes::Bytes;
 use crate::types::buffer::Span;
-use crate::{Buffer, DevicePtr, Error, Handle, Result};
+use crate::{Buffer, DevicePtr, Handle, Result};
 
 impl Stream {
     /// The address that a kernel would get for the handle, to put in a struct or a table. It orders
     /// nothing: for launches of your own, use [`lend`](Self::lend) or [`expose`](Self::expose).
     pub fn device_ptr<H: Handle>(&self, handle: H) -> Result<DevicePtr<H::Target>> {
-        let mut state = self.core().lock()?;
-        state.schedule.shared = true;
-        Ok(DevicePtr::from_address(
-            state.address(&state.using(&handle.span(), false)?) + handle.start() as u64,
-        ))
+        let address = self.engine().share_address(&handle.span())?;
+        Ok(DevicePtr::from_address(address + handle.start() as u64))
     }
 
     /// Stores the address of `target` in `slot`: one pointer of a table, or a pointer variable from
-    /// [`Module::symbol`](crate::Module::symbol). Launches that use the slot's buffer, or the
-    /// variable's module, then count as writing `target`.
+    /// [`Module::symbol`](crate::Module::symbol). Launches that use the slot, a
+    /// [`copy`](Self::copy) of it, or the variable's module then count as writing `target`.
     pub fn store_address<H: Handle>(
         &self,
         slot: Buffer<DevicePtr<H::Target>>,
         target: H,
     ) -> Result<()> {
-        let address = self.address_of(&target.span())? + target.start() as u64;
-        self.write(slot, &[DevicePtr::from_address(address)])?;
-        self.link(&slot.span, target.span())
+        self.match_len(slot, "the address", 1)?;
+        let (mut claim, (to, address)) = self
+            .engine()
+            .acquire(self.place(), |uses| uses.address_slot(&slot.span, &target.span()))?;
+        let address = [address + target.start() as u64];
+        // SAFETY: the claim writes the slot, which holds one address.
+        unsafe { self.core().transfer.upload(&mut claim, to, 8, &[(0, Bytes::of(&address))]) }
     }
 
     /// Like `device_ptr`, for an address that goes only into the session's own buffers.
     pub(crate) fn address_of(&self, span: &Span) -> Result<u64> {
-        self.annotate(span, |entry| entry.address + span.offset as u64)
+        self.engine().inspect(span, |entry, _| entry.address + span.offset as u64)
     }
 
-    /// Notes that the first word of `slot` points into `target`.
-    pub(crate) fn link(&self, slot: &Span, target: Span) -> Result<()> {
-        let mut state = self.core().lock()?;
-        let key = state.buffers.resolve(slot)?;
-        state.buffers[key].extras().links.insert(slot.offset, target);
-        state.buffers.has_links = true;
-        Ok(())
+    /// Notes that the first word of `slot`, in a new buffer, points into `target`.
+    pub(crate) fn link(&self, slot: &Span, target: &Span) -> Result<()> {
+        self.engine().link(slot, target)
+    }
+
+    /// Notes that a new buffer holds pointers into itself, from the span's start on.
+    pub(crate) fn set_nested(&self, pointers: &Span) -> Result<()> {
+        self.engine().set_nested(pointers)
     }
 
     /// The buffer that a stored pointer leads to, or `None` for null and for foreign memory.
     pub(crate) fn buffer_at(&self, address: u64) -> Result<Option<Span>> {
-        let mut state = self.core().lock()?;
-        Ok(state.owner_of(address)?.map(|key| state.buffers.whole(key)))
-    }
-}
-
-impl State {
-    /// The buffer that `address` is in or just past, or `None` if it is not the session's memory.
-    pub fn owner_of(&mut self, address: u64) -> Result<Option<Key>> {
-        if address == 0 {
-            return Ok(None);
-        }
-        match self.buffers.find(address).or_else(|| self.buffers.find(address - 1)) {
-            None if self.device.pool.contains(address) => Err(Error::UnknownAddress { address }),
-            found => Ok(found),
-        }
+        self.engine().buffer_at(address)
     }
 }

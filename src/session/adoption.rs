@@ -1,9 +1,10 @@
 //! Uses memory and streams that other code owns.
 
-use super::{Session, Stream};
+use super::lifecycle::Session;
+use super::stream::Stream;
 use crate::backend::{Foreign, Raw};
-use crate::driver::Queue;
-use crate::tracking::registry::{Origin, Tag};
+use crate::driver::queue::Queue;
+use crate::tracking::registry::Tag;
 use crate::types::buffer::element_size;
 use crate::types::limits::byte_size;
 use crate::{Buffer, DevicePtr, Element, Error, Result};
@@ -31,23 +32,14 @@ impl Stream {
         }
         if bytes > 0 {
             // SAFETY: it is no stream.
-            self.core().driver.call(|backend| unsafe {
+            self.driver().call(|backend| unsafe {
                 backend.check_foreign(Foreign::Memory { address, bytes })
             })?;
         }
-        let mut state = self.core().lock()?;
-        let shares = |start: u64, size: usize| start.max(address) < end.min(start + size as u64);
-        if state.buffers.iter().any(|(_, entry)| shares(entry.address, entry.bytes))
-            || state.device.pool.contains(address)
-        {
-            return refuse("the session has some of it already; slice that buffer instead".into());
+        match self.engine().adopt(self.place(), address..end, Tag::of::<T>(), self.scope)? {
+            Some(span) => Ok(span.typed()),
+            None => refuse("the session has some of it already; slice that buffer instead".into()),
         }
-        let (span, key) = state.buffers.insert(address, bytes, Origin::Adopted, Tag::of::<T>());
-        let extras = state.buffers[key].extras();
-        (extras.exposed, extras.exposed_for_good) = (vec![self.index()], vec![self.index()]);
-        state.schedule.shared = true;
-        self.scope.iter().for_each(|scope| scope.add(span));
-        Ok(span.typed())
     }
 }
 
@@ -56,15 +48,15 @@ impl Session {
     /// CUDA's legacy stream.
     ///
     /// # Safety
-    /// It must be a live stream until the returned one is dropped or the session is closed.
+    /// It must be a live stream until the returned one is dropped or the session is closed. One that
+    /// is dropped while it is being captured must live until the session's next `synchronize`.
     pub unsafe fn adopt_stream(&self, stream: *mut c_void) -> Result<Stream> {
-        let core = self.core();
+        let driver = self.driver();
         // SAFETY: the caller's promise.
         let queue = unsafe {
-            core.driver.call(|backend| backend.check_foreign(Foreign::Stream(stream as Raw)))?;
-            Queue::adopt(stream as Raw)
+            driver.call(|backend| backend.check_foreign(Foreign::Stream(stream as Raw)))?;
+            Queue::adopt(driver, stream as Raw)
         };
-        core.lock()?.schedule.shared = true;
-        Stream::open(core, queue, self.scope.clone())
+        Stream::open(self.core(), queue, self.scope)
     }
 }

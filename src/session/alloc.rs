@@ -1,8 +1,9 @@
 //! The operations that make and end a buffer.
 
-use super::Stream;
 use super::check::Check;
-use crate::tracking::registry::{Entry, Origin, Tag};
+use super::stream::Stream;
+use crate::backend::Op;
+use crate::tracking::registry::Tag;
 use crate::types::buffer::{Span, element_size};
 use crate::types::limits::{NAME_BYTES, byte_size};
 use crate::{Buffer, Element, Handle, Result};
@@ -25,119 +26,77 @@ impl Stream {
     /// Frees a buffer, rows, a deep copy or an arena, or lets go of adopted memory.
     ///
     /// The handle and its slices die at once; work that is queued on the memory still finishes.
-    /// Blocks only for adopted memory, and while another thread copies the same buffer.
+    /// Blocks only for adopted memory, and while another thread is in a call on the same buffer.
     #[inline]
     pub fn free(&self, handle: impl Handle) -> Result<()> {
-        let span = handle.span();
-        if !self.core().give_warm(&span) {
-            return self.free_slowly(&span);
+        match self.core().check {
+            Check::Guards => self.free_guarded(&handle.span()),
+            _ => self.engine().free(self.place(), &handle.span()),
         }
-        if let Some(scope) = &self.scope {
-            scope.remove(&span);
-        }
-        Ok(())
     }
 
-    /// Moves the contents, as far as they fit, and the label to a new buffer of `len` elements, and
-    /// frees the old one. Added elements are unspecified. After an error the old handle still works.
+    /// Moves the contents, as far as they fit, the label and the scope to a new buffer of `len`
+    /// elements, and frees the old one. Added elements are unspecified. After an error the old handle
+    /// still works.
     #[track_caller]
     pub fn resize<T: Element>(&self, buffer: Buffer<T>, len: usize) -> Result<Buffer<T>> {
-        let (label, links) = {
-            let state = self.core().lock()?;
-            let extras = state.buffers[state.owned(&buffer.span)?].extras.as_ref();
-            extras.map(|extras| (extras.label.clone(), extras.links.clone())).unwrap_or_default()
-        };
+        let (old, guarded) = (&buffer.span, self.core().check == Check::Guards);
+        self.engine().check_owner(old)?;
+        if guarded {
+            self.check_guards(old, None)?;
+        }
         let resized = self.alloc::<T>(len)?;
         self.or_free(resized, || {
-            let kept = len.min(buffer.len());
-            self.copy(resized.slice(..kept)?, buffer.slice(..kept)?)?;
-            if label.is_some() || !links.is_empty() {
-                self.annotate(&resized.span, |entry| {
-                    (entry.extras().label, entry.extras().links) = (label, links)
-                })?;
+            let (new, bytes) = (&resized.span, old.bytes.min(resized.span.bytes));
+            // One claim covers the copy and the free, so that no write can come between them.
+            let (mut claim, (to, from)) = self.engine().acquire(self.place(), |uses| {
+                uses.last(old, guarded)?;
+                uses.copy(&new.part(0..bytes), &old.part(0..bytes))
+            })?;
+            if bytes > 0 {
+                // SAFETY: the claim has both ranges, which are in different buffers.
+                unsafe { claim.queue(Op::Copy { to, from, bytes }) }?;
             }
-            self.scope.iter().for_each(|scope| scope.replace(&buffer.span, resized.span));
-            self.free(buffer)
+            if guarded {
+                self.driver().defer(self.poison_freed(&mut claim, old));
+            }
+            claim.free(old, Some(new))
         })
     }
 
     /// Names an allocation in errors and reports.
     pub fn label(&self, handle: impl Handle, label: &str) -> Result<()> {
         NAME_BYTES.check(label.len())?;
-        self.annotate(&handle.span(), |entry| entry.extras().label = Some(label.into()))
+        self.engine().set_label(&handle.span(), label)
     }
 
-    pub(crate) fn annotate<R>(
-        &self,
-        span: &Span,
-        change: impl FnOnce(&mut Entry) -> R,
-    ) -> Result<R> {
-        let mut state = self.core().lock()?;
-        let key = state.buffers.resolve(span)?;
-        Ok(change(&mut state.buffers[key]))
-    }
-
-    /// Returns `handle` if `fill` succeeds, and frees it otherwise.
+    /// Returns `handle` if `fill` succeeds, and frees it after an error or a panic.
     pub(crate) fn or_free<H: Handle>(
         &self,
         handle: H,
         fill: impl FnOnce() -> Result<()>,
     ) -> Result<H> {
-        fill().map(|()| handle).inspect_err(|_| _ = self.free(handle))
+        struct Unfinished<'a, H: Handle>(&'a Stream, H);
+
+        impl<H: Handle> Drop for Unfinished<'_, H> {
+            fn drop(&mut self) {
+                // The caller is already getting an error or a panic.
+                _ = self.0.free(self.1);
+            }
+        }
+
+        let unfinished = Unfinished(self, handle);
+        fill()?;
+        std::mem::forget(unfinished);
+        Ok(handle)
     }
 
     #[inline]
     pub(crate) fn allocate(&self, bytes: usize, tag: Tag) -> Result<Span> {
-        let span = match self.core().take_warm(bytes, tag) {
-            Some((key, serial)) => Span::owning(self.core().id, key.get(), serial, 0, bytes),
-            None => self.allocate_slowly(bytes, tag)?,
-        };
-        if let Some(scope) = &self.scope {
-            scope.add(span);
+        let span = self.engine().allocate(self.place(), bytes, tag, self.scope)?;
+        if self.core().check == Check::Guards && bytes > 0 {
+            self.poison_new(&span)?;
         }
         Ok(span)
-    }
-
-    #[cold]
-    fn allocate_slowly(&self, bytes: usize, tag: Tag) -> Result<Span> {
-        let core = self.core();
-        let (mut state, span) = core.allocate_cold(bytes, tag)?;
-        if core.check == Check::Guards && bytes > 0 {
-            let key = state.buffers.resolve(&span)?;
-            self.poison_new(&mut state, key).inspect_err(|_| _ = state.unregister(key))?;
-        }
-        Ok(span)
-    }
-
-    #[cold]
-    fn free_slowly(&self, span: &Span) -> Result<()> {
-        let core = self.core();
-        let audit =
-            if core.check == Check::Guards { self.check_guards(span, None) } else { Ok(()) };
-        let mut state = core.lock()?;
-        let mut key = state.owned(span)?;
-        while state.claims.hold(key) {
-            core.await_claims(&mut state)?;
-            key = state.owned(span)?;
-        }
-        self.scope.iter().for_each(|scope| scope.remove(span));
-        let Entry { origin, address, bytes, .. } = state.buffers[key];
-        let poisoned = if let (Origin::Pool(_), Check::Guards) = (origin, core.check) {
-            self.poison_freed(&mut state, key)
-        } else {
-            Ok(())
-        };
-        let ticks = state.unregister(key);
-        let mut memory = None;
-        let waited = match origin {
-            Origin::Separate => {
-                memory = state.device.remove_separate(address, bytes);
-                core.wait_for_streams(&mut state)
-            }
-            _ => core.wait_for_all(&mut state, ticks),
-        };
-        drop(state);
-        drop(memory);
-        audit.and(poisoned).and(waited)
     }
 }

@@ -1,19 +1,17 @@
-//! A session's settings.
+//! Opening a session, and its settings.
 
-use super::Session;
 use super::check::Check;
-use super::device_pool::DeviceMemory;
-use super::pinned_pool::PinnedMemory;
-use super::schedule::Schedule;
-use super::staging::{Settings, Staging};
-use super::state::{Core, Shared, State};
+use super::core::Core;
+use super::lifecycle::Session;
 use super::stream::Stream;
 use crate::backend::{self, Backend};
-use crate::driver::{Driver, Queue};
-use crate::tracking::registry::Registry;
-use crate::types::buffer::SessionId;
+use crate::driver::Driver;
+use crate::driver::queue::Queue;
+use crate::engine::{self, Engine};
+use crate::transfer::{self, Transfer};
+use crate::types::fork::Shared;
+use crate::types::lock::{Lock, Rank};
 use crate::{Error, Result};
-use std::sync::Arc;
 
 #[derive(Debug, Clone, Copy)]
 enum Place {
@@ -34,8 +32,31 @@ pub struct Builder {
     place: Option<Place>,
     budget: Option<usize>,
     heap_size: Option<usize>,
-    staging: Settings,
+    staging: transfer::Settings,
     check: Option<Check>,
+}
+
+impl Session {
+    /// Opens GPU 0 in a build with the `cuda` feature, and the CPU backend otherwise.
+    /// `DEVSESSION_BACKEND=cpu` or `cuda` overrides that. It never falls back by itself.
+    pub fn new() -> Result<Self> {
+        Self::builder().open()
+    }
+
+    /// Opens the GPU with this number.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        Self::builder().cuda(ordinal).open()
+    }
+
+    /// Opens the CPU backend, which runs the same kernel source without a GPU.
+    pub fn cpu() -> Result<Self> {
+        Self::builder().cpu().open()
+    }
+
+    /// Settings for a session: its device, budget, heap, staging and checking.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
 }
 
 impl Builder {
@@ -92,32 +113,21 @@ impl Builder {
 
     pub(crate) fn open_on(self, backend: Box<dyn Backend>) -> Result<Session> {
         let check = self.check.map_or_else(Check::from_environment, Ok)?;
-        let (id, driver) = (SessionId::next(backend.device()), Driver::new(backend));
-        let staging = Staging::new(&driver, self.staging)?;
+        let driver = Driver::new(backend);
+        let transfer = Transfer::new(&driver, self.staging)?;
         if let Some(bytes) = self.heap_size {
             driver.call(|backend| backend.heap_size(bytes))?;
         }
-        let state = State {
-            buffers: Registry::new(id),
-            device: DeviceMemory::default(),
-            pinned: PinnedMemory::default(),
-            schedule: Schedule::new(&driver),
-            claims: Default::default(),
-            outbox: None,
-            closed: false,
-        };
-        let core = Shared(Arc::new(Core {
-            id,
-            check,
+        let settings = engine::Settings {
             budget: self.budget,
-            state: state.into(),
-            unclaimed: Default::default(),
-            growth: Default::default(),
-            staging,
-            builtin: Default::default(),
-            driver,
-        }));
-        Ok(Session { default: Stream::open(&core, Queue::new(&core.driver, true)?, None)? })
+            guard_bytes: check.guard_bytes(),
+            separate: check == Check::Separate,
+        };
+        let queue = Queue::new(&driver, true)?;
+        let engine = Shared::new(Engine::new(driver, settings));
+        let builtin = Lock::new(Rank::Builtin, None);
+        let core = Shared::new(Core { engine, check, transfer, builtin });
+        Ok(Session { default: Stream::open(&core, queue, None)? })
     }
 }
 

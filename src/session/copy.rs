@@ -1,8 +1,8 @@
 //! The typed copies.
 
-use super::Stream;
 use super::host_data::{Host, HostDestination, HostSource};
-use super::order::Uses;
+use super::pinned::Region;
+use super::stream::Stream;
 use crate::backend::Op;
 use crate::host::bytes::{Bytes, zeroed};
 use crate::host::pages;
@@ -26,7 +26,7 @@ impl Stream {
     /// slice, and at once for [`Pinned`](crate::Pinned) memory.
     pub fn write<T: Element>(&self, to: Buffer<T>, from: impl HostSource<T>) -> Result<()> {
         let values = match from.source() {
-            Host::Pinned(region) if region.core.id == self.core().id => {
+            Host::Pinned(region) if region.engine.id() == self.engine().id() => {
                 self.match_len(to, "the pinned memory", region.bytes / size_of::<T>())?;
                 return self.copy_pinned(&to.span, &region, true);
             }
@@ -57,7 +57,7 @@ impl Stream {
         mut to: impl HostDestination<T>,
     ) -> Result<()> {
         let values = match to.destination() {
-            Host::Pinned(region) if region.core.id == self.core().id => {
+            Host::Pinned(region) if region.engine.id() == self.engine().id() => {
                 self.match_len(from, "the pinned memory", region.bytes / size_of::<T>())?;
                 return self.copy_pinned(&from.span, &region, false);
             }
@@ -97,50 +97,83 @@ impl Stream {
         source: &Stream,
         from: Buffer<T>,
     ) -> Result<()> {
-        let (ours, theirs) = (self.core(), source.core());
+        let (ours, theirs) = (self.engine(), source.engine());
         source.name(&from.span)?;
         self.match_len(to, "the source", from.len())?;
-        if ours.id == theirs.id {
+        if ours.id() == theirs.id() {
             return self.copy(to, from).and_then(|()| self.synchronize());
         }
         if to.is_empty() || self.device().is_gpu() != source.device().is_gpu() {
             return self.write(to, &source.download(from)?).and_then(|()| self.synchronize());
         }
         // Always in the same order, so that two copies in opposite directions can't deadlock.
-        let (writing, reading) = if ours.id < theirs.id {
-            (self.claim(&to.span, true)?, source.claim(&from.span, false)?)
+        let write = || ours.acquire(self.place(), |uses| uses.buffer(&to.span, true));
+        let read = || theirs.acquire(source.place(), |uses| uses.buffer(&from.span, false));
+        let ((mut writing, target), (mut reading, origin)) = if ours.id() < theirs.id() {
+            (write()?, read()?)
         } else {
-            let reading = source.claim(&from.span, false)?;
-            (self.claim(&to.span, true)?, reading)
+            let reading = read()?;
+            (write()?, reading)
         };
         reading.wait()?;
-        let op = Op::Copy { to: writing.address, from: reading.address, bytes: to.span.bytes };
         // SAFETY: both ranges stay claimed until the copy has been waited for.
-        unsafe { ours.driver.enqueue(self.queue().raw, op) }?;
-        ours.driver.drain(self.queue())?;
-        writing.finished().and(reading.finished())
+        unsafe { writing.queue(Op::Copy { to: target, from: origin, bytes: to.span.bytes }) }?;
+        writing.drain()?;
+        writing.end().and(reading.end())
+    }
+
+    /// Copies what `parts` lay out to the span. It is done with them on return.
+    pub(crate) fn upload_pageable(&self, span: &Span, parts: &[(usize, Bytes<'_>)]) -> Result<()> {
+        let (mut claim, to) =
+            self.engine().acquire(self.place(), |uses| uses.buffer(span, true))?;
+        // SAFETY: the claim writes the span, and no more is gathered from the parts than that holds.
+        unsafe { self.core().transfer.upload(&mut claim, to, span.bytes, parts) }
+    }
+
+    /// Copies the span to `to`, and blocks until it has arrived.
+    ///
+    /// # Safety
+    /// `to` is writable for the span's size.
+    pub(super) unsafe fn download_pageable(&self, span: &Span, to: *mut u8) -> Result<()> {
+        let (mut claim, from) =
+            self.engine().acquire(self.place(), |uses| uses.buffer(span, false))?;
+        // SAFETY: the caller's promise; the claim reads the span.
+        unsafe { self.core().transfer.download(&mut claim, from, span.bytes, to) }
+    }
+
+    /// Queues a copy between the span and this session's pinned memory of the same size.
+    fn copy_pinned(&self, span: &Span, host: &Region<'_>, upload: bool) -> Result<()> {
+        let (start, bytes) = (host.start(), span.bytes);
+        // SAFETY: it touches the two uses, and the host can touch or reuse the pinned range only
+        // after waiting for its use.
+        unsafe {
+            self.engine().submit(self.place(), |uses| {
+                let address = uses.buffer(span, upload)?;
+                uses.pinned(host.key, host.range(), !upload);
+                let op = match upload {
+                    true => Op::Upload { to: address, from: start, bytes, pinned: true },
+                    false => Op::Download { to: start, from: address, bytes },
+                };
+                Ok((bytes > 0).then(|| op.into()))
+            })
+        }
     }
 
     /// Both have the same size.
     pub(super) fn copy_spans(&self, to: &Span, from: &Span) -> Result<()> {
-        let mut state = self.core().lock()?;
-        let mut uses = Uses::new();
-        self.core().admit_all(&mut state, &mut uses, |state, uses| {
-            uses.extend([state.using(to, true)?, state.using(from, false)?]);
-            Ok(())
-        })?;
-        let (target, source, bytes) = (state.address(&uses[0]), state.address(&uses[1]), to.bytes);
-        if bytes == 0 || target == source {
+        let (bytes, distance) = (to.bytes, to.offset.abs_diff(from.offset));
+        let same_buffer = (to.session, to.serial) == (from.session, from.serial);
+        let apart = !same_buffer || distance >= bytes;
+        // SAFETY: it touches the two uses, and only if they are apart.
+        unsafe {
+            self.engine().submit(self.place(), |uses| {
+                let (to, from) = uses.copy(to, from)?;
+                Ok((apart && bytes > 0).then(|| Op::Copy { to, from, bytes }.into()))
+            })
+        }?;
+        if apart || distance == 0 {
             return Ok(());
         }
-        if target.abs_diff(source) >= bytes as u64 {
-            // SAFETY: it touches the two ranges, which are apart.
-            return unsafe {
-                state.run(self.index(), &uses, Op::Copy { to: target, from: source, bytes })
-            }
-            .map(drop);
-        }
-        drop(state);
         self.scope(|stream| {
             let between = stream.allocate(bytes, Tag::BYTES)?;
             stream.copy_spans(&between, from)?;
@@ -175,7 +208,7 @@ impl Stream {
 
     /// How an error refers to a handle, if it is a good one.
     fn name(&self, span: &Span) -> Result<String> {
-        self.annotate(span, |entry| match span.bytes == entry.bytes {
+        self.engine().inspect(span, |entry, _| match span.bytes == entry.bytes {
             true => entry.name(),
             false => format!("a slice of {}", entry.name()),
         })

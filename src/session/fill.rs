@@ -1,6 +1,6 @@
 //! Sets every element of a buffer, without a kernel.
 
-use super::Stream;
+use super::stream::Stream;
 use crate::backend::Op;
 use crate::host::bytes::{Blob, Bytes};
 use crate::types::buffer::Span;
@@ -19,43 +19,38 @@ impl Stream {
 
     /// Repeats `value`, whose size divides the span's.
     fn repeat(&self, span: &Span, value: &[u8]) -> Result<()> {
-        let (driver, queue) = (&self.core().driver, self.queue().raw);
-        let claim = self.claim(span, true)?;
-        let (to, bytes) = (claim.address, span.bytes);
+        let (engine, bytes) = (self.engine(), span.bytes);
         let repeats = |&width: &usize| {
-            to.is_multiple_of(width as u64)
+            span.misalignment(width) == 0
                 && value.chunks(width).all(|part| Some(part) == value.get(..width))
         };
-        match [1, 2, 4].into_iter().find(repeats) {
-            _ if bytes == 0 => {}
-            Some(width) => {
-                let pattern = u32::from_le_bytes(std::array::from_fn(|byte| value[byte % width]));
-                // SAFETY: the range is claimed and aligned, and `width` divides its size.
-                unsafe { driver.enqueue(queue, Op::Fill { to, bytes, pattern, width }) }?;
+        if let Some(width) = [1, 2, 4].into_iter().find(repeats) {
+            let pattern = u32::from_le_bytes(std::array::from_fn(|byte| value[byte % width]));
+            // SAFETY: it writes its use, which is aligned to `width`, and `width` divides its size.
+            return unsafe {
+                engine.submit(self.place(), |uses| {
+                    let to = uses.buffer(span, true)?;
+                    Ok((bytes > 0).then(|| Op::Fill { to, bytes, pattern, width }.into()))
+                })
+            };
+        }
+        let (mut claim, to) = engine.acquire(self.place(), |uses| uses.buffer(span, true))?;
+        let seed = value.repeat(bytes.min(SEED_BYTES).div_ceil(value.len()));
+        let mut done = seed.len();
+        // SAFETY: the range is claimed, and each copy reads what is before what it writes.
+        unsafe {
+            if done > 0 {
+                claim.queue(Op::Upload { to, from: seed.as_ptr(), bytes: done, pinned: false })?;
             }
-            None => {
-                let seed = value.repeat(bytes.min(SEED_BYTES).div_ceil(value.len()));
-                let mut done = seed.len();
-                // SAFETY: the range is claimed, and each copy reads what is before what it writes.
-                unsafe {
-                    driver.enqueue(
-                        queue,
-                        Op::Upload { to, from: seed.as_ptr(), bytes: done, pinned: false },
-                    )?;
-                    while done < bytes {
-                        driver.enqueue(
-                            queue,
-                            Op::Copy {
-                                to: to + done as u64,
-                                from: to,
-                                bytes: done.min(bytes - done),
-                            },
-                        )?;
-                        done *= 2;
-                    }
-                }
+            while done < bytes {
+                claim.queue(Op::Copy {
+                    to: to + done as u64,
+                    from: to,
+                    bytes: done.min(bytes - done),
+                })?;
+                done *= 2;
             }
         }
-        claim.queued()
+        claim.end()
     }
 }

@@ -1,7 +1,7 @@
 //! The kinds of host memory that a copy can read and write.
 
-use super::pinned::Region;
-use crate::{Element, Pinned, PinnedSlice, PinnedSliceMut};
+use super::pinned::{Pinned, PinnedSlice, PinnedSliceMut, Region};
+use crate::Element;
 
 /// Host memory to upload: a reference to a slice, an array, a `Vec` or [`Pinned`] memory, or a
 /// range of the last.

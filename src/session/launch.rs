@@ -1,16 +1,16 @@
 //! Checks a launch against the kernel's signature, finds what it touches, and queues it.
 
-use super::Stream;
 use super::arg::{Arg, Args, Given};
 use super::check::Check;
 use super::module::{Kernel, Signature};
-use super::order::{Use, Uses};
-use super::state::State;
+use super::stream::Stream;
 use crate::backend::Op;
+use crate::engine::{Command, Uses};
 use crate::types::limits::ARGUMENTS;
 use crate::types::shape::{Kind, Type};
 use crate::{Error, Grid, Result};
 use smallvec::SmallVec;
+use std::cell::Cell;
 use std::ffi::c_void;
 
 type PerArgument<T> = SmallVec<[T; 16]>;
@@ -37,60 +37,66 @@ impl Stream {
     /// # Safety
     /// As for `launch`.
     unsafe fn launch_list(&self, kernel: &Kernel, grid: &Grid, args: &[Arg<'_>]) -> Result<()> {
-        let (core, signature) = (self.core(), kernel.signature());
-        let Signature { name, function, .. } = signature;
-        let mut state = core.lock()?;
-        core.id.admit(kernel.program.core.id)?;
-        ARGUMENTS.check(args.len())?;
+        let (engine, program) = (self.engine(), &*kernel.program);
+        let Signature { name, function, .. } = kernel.signature();
+        // A session that takes no work says so before anything else is wrong.
+        let refuse = |error| engine.check_open().and(Err(error));
+        if let Err(error) = engine.id().admit(program.engine.id()).and(ARGUMENTS.check(args.len()))
+        {
+            return refuse(error);
+        }
         let (expected, given) = (function.params.len(), passed(args).count());
         if given != expected {
-            return Err(Error::ArgumentCount { kernel: name.to_string(), expected, given });
+            return refuse(Error::ArgumentCount { kernel: name.to_string(), expected, given });
         }
         let Some(geometry) = grid.fit(function.max_threads, function.max_shared) else {
             let reason = grid.misfit(function.max_threads, function.max_shared);
-            return Err(Error::BadGrid { kernel: name.to_string(), grid: Box::new(*grid), reason });
+            return refuse(Error::BadGrid {
+                kernel: name.to_string(),
+                grid: Box::new(*grid),
+                reason,
+            });
         };
 
-        let (mut uses, mut addresses) = (Uses::new(), PerArgument::new());
-        core.admit_all(&mut state, &mut uses, |state, uses| {
-            addresses.clear();
-            for (index, (arg, param)) in passed(args).zip(&function.params).enumerate() {
-                addresses.push(
-                    bind(state, arg, param, uses)
-                        .map_err(|refusal| refusal.into_error(name, index))?,
-                );
-            }
-            for arg in args {
-                if let Given::Indirect { span, write } = &arg.0 {
-                    uses.push(state.using(span, *write)?);
-                }
-            }
-            kernel.program.uses.iter().for_each(|used| uses.push(used.clone()));
-            state.follow_links(uses);
-            Ok(())
-        })?;
-        if geometry.is_empty() {
-            return Ok(());
-        }
-
-        let mut arguments = PerArgument::<*const c_void>::new();
+        // The addresses of handles are filled in once the engine has checked them.
+        let (mut addresses, mut arguments) =
+            (PerArgument::new(), PerArgument::<*const c_void>::new());
+        addresses.resize(given, Cell::new(0u64));
         for (arg, address) in passed(args).zip(&addresses) {
             arguments.push(match &arg.0 {
                 Given::Value { bytes, .. } => bytes.start().cast(),
-                _ => std::ptr::from_ref(address).cast(),
+                _ => address.as_ptr().cast_const().cast(),
             });
         }
-        let op = Op::Launch { function: function.raw, geometry, arguments: &arguments };
-        state.before(self.index(), &uses)?;
-        state.schedule.suspect(self.index(), name);
-        // SAFETY: the arguments match the parameters, the launch follows all work that conflicts
-        // with `uses`, and the caller promises that it touches no more than those.
-        let tick = unsafe { state.schedule.submit(self.index(), op) }?;
-        state.after(tick, &uses)?;
-        if core.check != Check::Off {
-            return self.check_work(state, &uses, &format!("kernel `{name}`"));
-        }
-        Ok(())
+        let (checking, mut checked) = (self.core().check != Check::Off, None);
+        let declare = |uses: &mut Uses<'_>| {
+            for (index, (arg, param)) in passed(args).zip(&function.params).enumerate() {
+                let address =
+                    bind(uses, arg, param).map_err(|refusal| refusal.into_error(name, index));
+                addresses[index].set(address?);
+            }
+            if given < args.len() {
+                for arg in args {
+                    if let Given::Indirect { span, write } = &arg.0 {
+                        uses.buffer(span, *write)?;
+                    }
+                }
+            }
+            program.declare(uses);
+            uses.follow_links(checking);
+            if geometry.is_empty() {
+                return Ok(None);
+            }
+            if checking {
+                checked = (!uses.is_captured()).then(|| uses.spans());
+            }
+            let op = Op::Launch { function: function.raw, geometry, arguments: &arguments };
+            Ok(Some(Command { op, kernel: Some(name) }))
+        };
+        // SAFETY: the arguments match the parameters, and the caller promises that the kernel
+        // touches no more than what was declared.
+        unsafe { engine.submit(self.place(), declare) }?;
+        checked.map_or(Ok(()), |used| self.check_work(&used, &format!("kernel `{name}`")))
     }
 }
 
@@ -123,14 +129,9 @@ impl Refusal {
     }
 }
 
-/// Checks one argument and adds what it reaches to `uses`. Returns the address to pass for a handle.
+/// Checks one argument and declares what it reaches. Returns the address to pass for a handle.
 #[inline(always)]
-fn bind(
-    state: &mut State,
-    arg: &Arg<'_>,
-    param: &Type,
-    uses: &mut Uses,
-) -> std::result::Result<u64, Refusal> {
+fn bind(uses: &mut Uses<'_>, arg: &Arg<'_>, param: &Type) -> std::result::Result<u64, Refusal> {
     let fits = match arg.0 {
         Given::Value { of: Some(of), .. } | Given::Memory { of, .. } => param.accepts(of),
         Given::Value { bytes, .. } => param.shape().size == bytes.len(),
@@ -142,22 +143,19 @@ fn bind(
     match &arg.0 {
         Given::Memory { span, start, of, read_only } => {
             let write = !read_only && !param.pointee().constant;
-            let key = state.key_for(span, write)?;
-            let address = state.buffers[key].address + (span.offset + start) as u64;
-            let align = param.pointee().align as u64;
+            let base = match of.pointee().kind {
+                Kind::Pointer | Kind::Struct | Kind::Unknown => {
+                    uses.pointers(span, write, !read_only && !param.only_reads())?
+                }
+                _ => uses.buffer(span, write)?,
+            };
+            let (address, align) = (base + *start as u64, param.pointee().align as u64);
             if address & (align - 1) != 0 && span.bytes > 0 {
                 let given = format!("{} bytes past such an address", address % align);
                 return Err(Refusal::Mismatch {
                     expected: format!("{param} at a multiple of {align} bytes"),
                     given,
                 });
-            }
-            let may_hold_pointers =
-                matches!(of.pointee().kind, Kind::Pointer | Kind::Struct | Kind::Unknown);
-            if may_hold_pointers && state.buffers[key].is_nested() {
-                uses.push(state.using_whole(key, !read_only && !param.only_reads()));
-            } else {
-                uses.push(Use::new(key, span, write));
             }
             Ok(address)
         }
@@ -166,11 +164,8 @@ fn bind(
             pointers(0, &mut |offset| {
                 // SAFETY: the element has a `DevicePtr` at this offset.
                 let address = unsafe { bytes.start().add(offset).cast::<u64>().read_unaligned() };
-                match state.owner_of(address) {
-                    Ok(key) => {
-                        uses.extend(key.map(|key| state.using_whole(key, !param.only_reads())))
-                    }
-                    Err(error) => outcome = Err(error.into()),
+                if let Err(error) = uses.pointer(address, !param.only_reads()) {
+                    outcome = Err(error.into());
                 }
             });
             outcome

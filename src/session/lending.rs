@@ -1,15 +1,13 @@
 //! Lends buffers and streams to other code, whose work then counts as the session's own.
 
-use super::Stream;
 use super::check::Check;
-use super::order::{Use, Uses};
-use super::state::Locked;
+use super::stream::Stream;
 use crate::types::buffer::Span;
 use crate::{DevicePtr, Error, Handle, Result};
 use std::ffi::c_void;
 
 /// What [`lend`](Stream::lend) takes: a [`Handle`], a tuple of them, or a slice of them.
-pub trait Lend: Loan {
+pub trait Lend: Spans {
     /// A [`DevicePtr`] for each handle, in the same shape.
     type Addresses;
 
@@ -17,7 +15,7 @@ pub trait Lend: Loan {
     fn addresses(&self, stream: &Stream) -> Result<Self::Addresses>;
 }
 
-pub trait Loan {
+pub trait Spans {
     fn spans(&self, spans: &mut Vec<Span>);
 }
 
@@ -29,7 +27,7 @@ impl<H: Handle> Lend for H {
     }
 }
 
-impl<H: Handle> Loan for H {
+impl<H: Handle> Spans for H {
     fn spans(&self, spans: &mut Vec<Span>) {
         spans.push(self.span());
     }
@@ -43,7 +41,7 @@ impl<H: Handle> Lend for &[H] {
     }
 }
 
-impl<H: Handle> Loan for &[H] {
+impl<H: Handle> Spans for &[H] {
     fn spans(&self, spans: &mut Vec<Span>) {
         spans.extend(self.iter().map(H::span));
     }
@@ -59,7 +57,7 @@ macro_rules! lend_tuple {
             }
         }
 
-        impl<$($item: Loan),*> Loan for ($($item,)*) {
+        impl<$($item: Spans),*> Spans for ($($item,)*) {
             fn spans(&self, spans: &mut Vec<Span>) {
                 $(self.$index.spans(spans);)*
             }
@@ -68,49 +66,13 @@ macro_rules! lend_tuple {
 }
 crate::types::tuples::for_each_tuple!(lend_tuple);
 
-/// Takes back what `lend` lent, on a panic too.
-struct Return<'a> {
-    stream: &'a Stream,
-    lent: Vec<(Span, Use)>,
-}
-
-impl Return<'_> {
-    fn take_back(&mut self) -> Result<()> {
-        let (stream, core) = (self.stream.index(), self.stream.core());
-        let (lent, mut state) = (std::mem::take(&mut self.lent), core.lock()?);
-        let alive = lent.into_iter().filter(|(span, _)| state.buffers.resolve(span).is_ok());
-        let uses: Vec<_> = alive.map(|(_, used)| used).collect();
-        for used in &uses {
-            let exposed = &mut state.buffers[used.key].extras().exposed;
-            exposed
-                .iter()
-                .position(|&other| other == stream)
-                .map(|place| exposed.swap_remove(place));
-        }
-        let tick = state.schedule.timeline.advance(stream);
-        state.after(tick, &uses)?;
-        if core.check == Check::Off {
-            Ok(())
-        } else {
-            self.stream.check_work(state, &uses, "the code that borrowed it")
-        }
-    }
-}
-
-impl Drop for Return<'_> {
-    fn drop(&mut self) {
-        if !self.lent.is_empty() {
-            _ = self.take_back();
-        }
-    }
-}
-
 impl Stream {
     /// Runs `work` with the addresses of one or several buffers and this stream's `CUstream`. What
     /// it queues on that stream counts as one operation that may write all of them.
     ///
-    /// It fails if the thread's current device is not the session's. On the CPU backend it blocks
-    /// first, and `work` gets host addresses and a null stream.
+    /// It fails if the thread's current device is not the session's. While `work` runs, the session's
+    /// context is current. On the CPU backend it blocks first, and `work` gets host addresses and a
+    /// null stream.
     ///
     /// ```
     /// # let session = devsession::Session::new()?;
@@ -126,16 +88,19 @@ impl Stream {
     ) -> Result<R> {
         let (addresses, mut spans) = (handles.addresses(self)?, vec![]);
         handles.spans(&mut spans);
-        let (mut state, uses) = self.hand_over(&spans)?;
-        let mut loan = Return { stream: self, lent: vec![] };
-        for used in uses {
-            state.buffers[used.key].extras().exposed.push(self.index());
-            loan.lent.push((state.buffers.whole(used.key), used));
-        }
-        drop(state);
+        self.check_device()?;
+        let raw = self.raw()?;
+        let mut loan = self.engine().lend(self.place(), &spans)?;
         self.wait_on_the_cpu_backend()?;
-        let result = work(addresses, self.raw()?);
-        loan.take_back().map(|()| result)
+        let (mut call, mut result) = (Some(move || work(addresses, raw)), None);
+        self.driver()
+            .call(|backend| backend.in_context(&mut || result = call.take().map(|call| call())))?;
+        if let (Some(used), Check::Guards | Check::Separate) =
+            (loan.take_back()?, self.core().check)
+        {
+            self.check_work(&used, "the code that borrowed it")?;
+        }
+        Ok(result.expect("the backend has run the work"))
     }
 
     /// Lends a buffer for the rest of its life. Other code may use the address at any time, in work
@@ -145,61 +110,25 @@ impl Stream {
     /// [`lend`](Self::lend) overlaps better. It fails, and blocks, as that does.
     pub fn expose<H: Handle>(&self, handle: H) -> Result<DevicePtr<H::Target>> {
         let address = self.device_ptr(handle)?;
-        let whole = {
-            let state = self.core().lock()?;
-            state.buffers.whole(state.buffers.resolve(&handle.span())?)
-        };
-        let (mut state, uses) = self.hand_over(&[whole])?;
-        for used in uses {
-            let extras = state.buffers[used.key].extras();
-            if !extras.exposed_for_good.contains(&self.index()) {
-                extras.exposed_for_good.push(self.index());
-                extras.exposed.push(self.index());
-            }
-        }
-        drop(state);
+        self.check_device()?;
+        self.engine().expose(self.place(), &handle.span())?;
         self.wait_on_the_cpu_backend().map(|()| address)
     }
 
     /// The `CUstream`, which is also a `cudaStream_t`. It is null on the CPU backend.
     pub fn raw(&self) -> Result<*mut c_void> {
-        let mut state = self.core().lock()?;
-        state.schedule.shared = true;
-        state.schedule.prepare(self.index())?;
-        Ok(if self.device().is_gpu() {
-            self.queue().raw as *mut c_void
-        } else {
-            std::ptr::null_mut()
-        })
+        let raw = self.engine().share_stream(self.place())?;
+        Ok(if self.device().is_gpu() { raw as *mut c_void } else { std::ptr::null_mut() })
     }
 
-    /// Puts the stream behind all work on the spans, and on what they link to.
-    fn hand_over(&self, spans: &[Span]) -> Result<(Locked<'_>, Uses)> {
-        let core = self.core();
-        if let (Some(current), Some(session)) =
-            (core.driver.call(|backend| backend.caller_device())?, self.device().ordinal)
-            && current != session
-        {
-            return Err(Error::WrongDevice { current, session });
-        }
-        let mut state = core.lock()?;
-        let mut uses = Uses::new();
-        core.admit_all(&mut state, &mut uses, |state, uses| {
-            for span in spans {
-                let used =
-                    state.using(span, false).map(|read| state.using(span, true).unwrap_or(read))?;
-                uses.push(if state.buffers[used.key].is_nested() {
-                    state.using_whole(used.key, true)
-                } else {
-                    used
-                });
+    /// Fails if the calling thread's own launches would run on another GPU.
+    fn check_device(&self) -> Result<()> {
+        match (self.driver().call(|backend| backend.caller_device())?, self.device().ordinal) {
+            (Some(current), Some(session)) if current != session => {
+                Err(Error::WrongDevice { current, session })
             }
-            state.follow_links(uses);
-            Ok(())
-        })?;
-        state.before(self.index(), &uses)?;
-        state.schedule.prepare(self.index())?;
-        Ok((state, uses))
+            _ => Ok(()),
+        }
     }
 
     /// There, other code has no stream to queue on, and follows the address at once.

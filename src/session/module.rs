@@ -1,30 +1,31 @@
 //! Compiled code: its kernels and its variables.
 
-use super::order::Use;
-use super::state::Shared;
-use super::{Session, Stream};
 use crate::backend::{Function, Resource};
-use crate::driver::Owned;
+use crate::driver::owned::Owned;
+use crate::engine::{Engine, Uses};
 use crate::source::image::{Image, VariableDecl};
-use crate::source::{Source, cache, names};
-use crate::tracking::registry::{Origin, Tag};
-use crate::tracking::usage::Access;
+use crate::source::names;
+use crate::tracking::access::Key;
 use crate::types::buffer::Span;
+use crate::types::fork::Shared;
 use crate::types::limits::{ARGUMENT_BYTES, ARGUMENTS, NAME_BYTES};
 use crate::types::shape::{Kind, Type};
-use crate::{Buffer, CompileOptions, Element, Error, Result};
+use crate::{Buffer, Element, Error, Result};
 use std::fmt;
-use std::path::Path;
 use std::sync::Arc;
 
 pub(super) struct Program {
+    /// The entry that stands for the module itself.
+    key: Key,
     kernels: Vec<Signature>,
     overloaded: Vec<String>,
     variables: Vec<(VariableDecl, Span)>,
-    /// What any of its kernels may do to its variables.
-    pub uses: Vec<Use>,
-    _module: Owned,
-    pub core: Shared,
+    /// The entry of each variable, and whether kernels may write it.
+    uses: Vec<(Key, bool)>,
+    has_hidden_variables: bool,
+    /// `None` only while it is dropped.
+    module: Option<Owned>,
+    pub engine: Shared<Engine>,
 }
 
 pub(super) struct Signature {
@@ -38,108 +39,59 @@ pub(super) struct Signature {
 #[derive(Clone)]
 pub struct Module(Arc<Program>);
 
-/// A `__global__` function, ready to [`launch`](Stream::launch).
+/// A `__global__` function, ready to [`launch`](crate::Stream::launch).
 #[derive(Clone)]
 pub struct Kernel {
     pub(super) program: Arc<Program>,
     index: usize,
 }
 
-impl Session {
-    /// Compiles and loads CUDA C++ source: with NVRTC on a GPU, and with the system's C++ compiler
-    /// on the CPU backend. The process compiles unchanged source once.
-    pub fn compile(&self, source: &str) -> Result<Module> {
-        self.compile_with(source, &CompileOptions::new())
-    }
-
-    /// Like [`compile`](Self::compile), with defines, include folders and template instances.
-    pub fn compile_with(&self, source: &str, options: &CompileOptions) -> Result<Module> {
-        self.build(&Source::from_text(source, options)?)
-    }
-
-    /// Like [`compile_with`](Self::compile_with), for a file, which can include those beside it.
-    pub fn compile_file(&self, path: impl AsRef<Path>, options: &CompileOptions) -> Result<Module> {
-        self.build(&Source::from_file(path.as_ref(), options)?)
-    }
-
-    /// Loads PTX or a cubin, which needs a GPU but no NVRTC. Launches are checked for the number
-    /// and the sizes of their arguments, since compiled code keeps no more of their types.
-    pub fn load(&self, image: impl AsRef<[u8]>) -> Result<Module> {
-        let image = Image::parse(image.as_ref())?;
-        if !self.device().is_gpu() {
-            let reason = "the CPU backend runs source only; use `compile`, or a GPU".into();
-            return Err(Error::Unsupported { what: "loading PTX or a cubin", reason });
+impl Program {
+    /// Declares what any of its kernels may do besides using its arguments.
+    #[inline(always)]
+    pub fn declare(&self, uses: &mut Uses<'_>) {
+        self.uses.iter().for_each(|&(key, write)| uses.entry(key, write));
+        // A graph keeps the module loaded by this use.
+        if self.has_hidden_variables || uses.is_captured() {
+            uses.entry(self.key, self.has_hidden_variables);
         }
-        self.install(&image)
-    }
-}
-
-impl Stream {
-    /// The module of the library's own kernels, loaded on first use.
-    pub(crate) fn builtin(&self, source: &str, ptx: &str) -> Result<Module> {
-        drop(self.core().lock()?);
-        let mut builtin = self.core().builtin.lock();
-        if let Some(module) = &*builtin {
-            return Ok(module.clone());
-        }
-        let module = match self.device().is_gpu() {
-            true => self.install(&Image::parse(ptx.as_bytes())?)?,
-            false => self.build(&Source::from_text(source, &CompileOptions::new())?)?,
-        };
-        Ok(builtin.insert(module).clone())
-    }
-
-    /// The size of the heap behind kernels' `malloc`.
-    pub(crate) fn heap_size(&self) -> Result<usize> {
-        self.core().driver.call(|backend| backend.heap_size(0))
-    }
-
-    fn build(&self, source: &Source) -> Result<Module> {
-        let driver = &self.core().driver;
-        driver.health()?;
-        let compile = || driver.call(|backend| backend.compile(source));
-        self.install(&*cache::get_or_compile(self.device().ordinal, source, compile)?)
-    }
-
-    fn install(&self, image: &Image) -> Result<Module> {
-        for params in image.kernels.iter().filter_map(|kernel| kernel.params.as_ref()) {
-            ARGUMENTS.check(params.len())?;
-            ARGUMENT_BYTES.check(params.iter().map(|param| param.shape().size).sum())?;
-        }
-        let core = self.core();
-        let loaded = core.driver.call(|backend| backend.load(image))?;
-        // SAFETY: it was just made, and `Program` waits for the work on its variables when dropped.
-        let module = unsafe { Owned::new(&core.driver, Resource::Module(loaded.raw)) };
-        let kernels = image.kernels.iter().zip(loaded.functions).map(|(kernel, function)| {
-            Signature { name: kernel.name.as_str().into(), symbol: kernel.symbol.clone(), function }
-        });
-
-        let (mut state, mut variables, mut uses) = (core.lock()?, vec![], vec![]);
-        for (variable, place) in image.variables.iter().zip(loaded.variables) {
-            let Some((address, bytes)) = place else { continue };
-            let read_only = variable.element.shape().constant;
-            let (span, key) =
-                state.buffers.insert(address, bytes, Origin::Variable { read_only }, Tag::BYTES);
-            state.buffers[key].extras().label = Some(variable.name.clone());
-            uses.push(Use {
-                key,
-                access: Access { range: 0..bytes, write: !read_only && !variable.constant_space },
-            });
-            variables.push((variable.clone(), span));
-        }
-        let (kernels, overloaded) = (kernels.collect(), image.overloaded.clone());
-        Ok(Module(Arc::new(Program {
-            kernels,
-            overloaded,
-            variables,
-            uses,
-            _module: module,
-            core: core.clone(),
-        })))
     }
 }
 
 impl Module {
+    pub(super) fn load(engine: &Shared<Engine>, image: &Image) -> Result<Self> {
+        for params in image.kernels.iter().filter_map(|kernel| kernel.params.as_ref()) {
+            ARGUMENTS.check(params.len())?;
+            ARGUMENT_BYTES.check(params.iter().map(|param| param.shape().size).sum())?;
+        }
+        engine.wait_for_running_kernels()?;
+        let loaded = engine.driver().call(|backend| backend.load(image))?;
+        // SAFETY: it was just made, and once it has been used, the engine decides when it is dropped.
+        let module = unsafe { Owned::new(engine.driver(), Resource::Module(loaded.raw)) };
+        let kernels = image.kernels.iter().zip(loaded.functions).map(|(kernel, function)| {
+            Signature { name: kernel.name.as_str().into(), symbol: kernel.symbol.clone(), function }
+        });
+        let mut program = Program {
+            key: engine.register_module()?,
+            kernels: kernels.collect(),
+            overloaded: image.overloaded.clone(),
+            variables: vec![],
+            uses: vec![],
+            has_hidden_variables: image.has_hidden_variables,
+            module: Some(module),
+            engine: engine.clone(),
+        };
+        for (variable, place) in image.variables.iter().zip(loaded.variables) {
+            let Some((address, bytes)) = place else { continue };
+            let read_only = variable.element.shape().constant;
+            let (span, key) =
+                engine.register_variable(&variable.name, address, bytes, read_only)?;
+            program.uses.push((key, !variable.constant_space));
+            program.variables.push((variable.clone(), span));
+        }
+        Ok(Self(Arc::new(program)))
+    }
+
     /// The kernel with this name, as the source writes it: `add5`, `blas::axpy` or `scale<float>`.
     /// A mangled symbol works too.
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
@@ -217,17 +169,10 @@ impl Kernel {
 
 impl Drop for Program {
     fn drop(&mut self) {
-        let Ok(mut state) = self.core.lock_anyway() else { return };
-        let mut ticks = vec![];
-        for (_, span) in &self.variables {
-            while state.buffers.resolve(span).is_ok_and(|key| state.claims.hold(key)) {
-                self.core.unclaimed.wait(&mut state);
-            }
-            if let Ok(key) = state.buffers.resolve(span) {
-                ticks.extend(state.unregister(key));
-            }
+        let entries: Vec<_> = self.uses.iter().map(|&(key, _)| key).chain([self.key]).collect();
+        if let Some(module) = self.module.take() {
+            self.engine.driver().defer(self.engine.unload(module, &entries));
         }
-        self.core.driver.defer(self.core.wait_for_all(&mut state, ticks));
     }
 }
 

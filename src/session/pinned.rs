@@ -1,11 +1,12 @@
 //! Typed views of page-locked host memory, which wait for the copies that use it.
 
-use super::Stream;
-use super::pinned_pool::{self, PinKey};
-use super::state::{Core, Shared};
+use super::stream::Stream;
+use crate::driver::pages::pin;
+use crate::engine::Engine;
 use crate::host::memcpy;
-use crate::tracking::usage::Access;
+use crate::tracking::access::{Access, Key};
 use crate::types::buffer::{element_size, resolve};
+use crate::types::fork::Shared;
 use crate::types::limits::byte_size;
 use crate::{Element, Result};
 use std::fmt;
@@ -15,32 +16,36 @@ use std::ops::{Range, RangeBounds};
 /// Part of one pinned allocation.
 #[derive(Clone, Copy)]
 pub struct Region<'a> {
-    pub(super) core: &'a Core,
-    pub(super) key: PinKey,
-    pub(super) start: *mut u8,
+    pub(super) engine: &'a Engine,
+    pub(super) key: Key,
+    /// The address of the whole allocation.
+    base: usize,
+    offset: usize,
     pub(super) bytes: usize,
 }
 
-// SAFETY: the types that hold a region give it the rules of `&[T]` or `&mut [T]`, for elements.
-unsafe impl Send for Region<'_> {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Region<'_> {}
-
 impl<'a> Region<'a> {
     pub(super) fn range(&self) -> Range<usize> {
-        self.start as usize..self.start as usize + self.bytes
+        self.offset..self.offset + self.bytes
+    }
+
+    pub(super) fn start(&self) -> *mut u8 {
+        (self.base + self.offset) as *mut u8
     }
 
     fn part<T>(self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = resolve(range, self.bytes / element_size::<T>(), "the pinned memory")?;
-        let start = self.start.wrapping_add(range.start * size_of::<T>());
-        Ok(Self { start, bytes: range.len() * size_of::<T>(), ..self })
+        let offset = self.offset + range.start * size_of::<T>();
+        Ok(Self { offset, bytes: range.len() * size_of::<T>(), ..self })
     }
 
     /// Waits until the host may read the elements, or write them too.
     pub(super) fn settled<T>(self, write: bool) -> Result<*mut [T]> {
-        self.core.settle(self.key, &Access { range: self.range(), write })?;
-        Ok(std::ptr::slice_from_raw_parts_mut(self.start.cast(), self.bytes / element_size::<T>()))
+        self.engine.settle(self.key, &Access { range: self.range(), write })?;
+        Ok(std::ptr::slice_from_raw_parts_mut(
+            self.start().cast(),
+            self.bytes / element_size::<T>(),
+        ))
     }
 }
 
@@ -60,8 +65,8 @@ impl<'a> Region<'a> {
 /// # devsession::Result::Ok(())
 /// ```
 pub struct Pinned<T> {
-    core: Shared,
-    key: PinKey,
+    engine: Shared<Engine>,
+    key: Key,
     start: usize,
     bytes: usize,
     element: PhantomData<T>,
@@ -76,7 +81,27 @@ pub struct PinnedSliceMut<'a, T>(Region<'a>, PhantomData<&'a mut [T]>);
 
 impl<T> Pinned<T> {
     pub(super) fn region(&self) -> Region<'_> {
-        Region { core: &self.core, key: self.key, start: self.start as *mut u8, bytes: self.bytes }
+        Region {
+            engine: &self.engine,
+            key: self.key,
+            base: self.start,
+            offset: 0,
+            bytes: self.bytes,
+        }
+    }
+}
+
+#[cfg(feature = "capi")]
+impl<T> Pinned<T> {
+    /// Like `slice_mut`, for C, whose threads may each use a range of their own.
+    ///
+    /// # Safety
+    /// No other thread reads or writes the range through a slice while this one is used.
+    pub(crate) unsafe fn slice_mut_unchecked(
+        &self,
+        range: Range<usize>,
+    ) -> Result<PinnedSliceMut<'_, T>> {
+        Ok(PinnedSliceMut(self.region().part::<T>(range)?, PhantomData))
     }
 }
 
@@ -148,9 +173,7 @@ writable!(Pinned<T>, PinnedSliceMut<'_, T>);
 
 impl<T> Drop for Pinned<T> {
     fn drop(&mut self) {
-        if !self.core.driver.process.has_forked() {
-            self.core.driver.defer(self.core.release_pinned(self.key));
-        }
+        self.engine.driver().defer(self.engine.free_pinned(self.key));
     }
 }
 
@@ -159,11 +182,11 @@ impl Stream {
     /// so the session keeps what is dropped for reuse. Blocks if nothing that it kept fits.
     pub fn pinned<T: Element>(&self, len: usize) -> Result<Pinned<T>> {
         let bytes = byte_size(len, element_size::<T>())?;
-        let (key, start) = self.core().allocate_pinned(bytes)?;
+        let (key, start) = self.engine().allocate_pinned(bytes, self.core().transfer.crew())?;
         // An earlier user may have left padding here.
         memcpy::freeze(start);
         Ok(Pinned {
-            core: self.core().clone(),
+            engine: self.engine().clone(),
             key,
             start: start as usize,
             bytes,
@@ -171,7 +194,8 @@ impl Stream {
         })
     }
 
-    /// Pins the caller's own memory while `work` runs, then blocks until its copies are done.
+    /// Pins the caller's own memory while `work` runs, then blocks until its copies are done. On a
+    /// GPU, unpinning also waits for every kernel that is running.
     ///
     /// ```
     /// # let session = devsession::Session::new()?;
@@ -185,21 +209,24 @@ impl Stream {
         host: &mut [T],
         work: impl FnOnce(PinnedSliceMut<'_, T>) -> R,
     ) -> Result<R> {
-        let (core, start, bytes) = (self.core(), host.as_mut_ptr().cast::<u8>(), size_of_val(host));
+        let (engine, start, bytes) =
+            (self.engine(), host.as_mut_ptr().cast::<u8>(), size_of_val(host));
         // SAFETY: the slice is borrowed until after the pin is dropped, and `owner`, which is
         // dropped before that, on a panic too, waits for the copies.
-        let _pin = (bytes > 0)
-            .then(|| unsafe { pinned_pool::pin(&core.driver, start, bytes) })
-            .transpose()?;
-        let key = core.lock()?.pinned.register(None);
+        let pin = (bytes > 0).then(|| unsafe { pin(engine.driver(), start, bytes) }).transpose()?;
+        let key = engine.register_pinned(start, bytes)?;
         let owner = Pinned::<T> {
-            core: core.clone(),
+            engine: engine.clone(),
             key,
             start: start as usize,
             bytes,
             element: PhantomData,
         };
         let result = work(PinnedSliceMut(owner.region(), PhantomData));
-        core.release_pinned(key).map(|()| result)
+        engine.free_pinned(key)?;
+        if pin.is_some() {
+            engine.wait_for_running_kernels()?;
+        }
+        Ok(result)
     }
 }

@@ -1,6 +1,6 @@
 //! C-style copies between addresses, whose direction follows from their types.
 
-use super::Stream;
+use super::stream::Stream;
 use crate::host::bytes::Bytes;
 use crate::types::buffer::{Span, element_size};
 use crate::types::limits::byte_size;
@@ -80,7 +80,7 @@ impl Stream {
         len: usize,
     ) -> Result<()> {
         if len == 0 {
-            return self.core().lock().map(drop);
+            return self.engine().check_open();
         }
         // SAFETY: the caller's promise.
         unsafe { to.copy(from, len, self) }
@@ -89,19 +89,17 @@ impl Stream {
     fn locate<T>(&self, pointer: DevicePtr<T>, len: usize) -> Result<Span> {
         let (address, size) = (pointer.address(), element_size::<T>());
         let bytes = byte_size(len, size)?;
-        let mut state = self.core().lock()?;
-        let key = state.buffers.find(address).ok_or(Error::UnknownAddress { address })?;
-        let entry = &state.buffers[key];
-        let offset = (address - entry.address) as usize;
-        if offset + bytes > entry.bytes {
-            let start = offset.div_ceil(size);
+        let (whole, offset) = self.engine().locate(address)?;
+        if offset + bytes > whole.bytes {
+            let (what, start) =
+                (self.engine().inspect(&whole, |entry, _| entry.name())?, offset.div_ceil(size));
             return Err(Error::OutOfBounds {
-                what: entry.name(),
+                what,
                 start,
                 end: start + len,
-                len: entry.bytes / size,
+                len: whole.bytes / size,
             });
         }
-        Ok(state.buffers.whole(key).part(offset..offset + bytes))
+        Ok(whole.part(offset..offset + bytes))
     }
 }

@@ -1,36 +1,11 @@
 //! Frees a wrapper's temporaries, however it ends.
 
-use super::{Session, Stream};
+use super::lifecycle::Session;
+use super::pinned::Pinned;
+use super::stream::Stream;
+use crate::tracking::registry::ScopeId;
 use crate::types::buffer::Span;
-use crate::{Buffer, Element, Error, Pinned, Result};
-use parking_lot::Mutex;
-use std::collections::BTreeMap;
-use std::sync::Arc;
-
-pub(super) struct Scope {
-    /// The live allocations, by serial.
-    spans: Mutex<BTreeMap<u64, Span>>,
-    outer: Option<Arc<Scope>>,
-}
-
-impl Scope {
-    pub fn add(&self, span: Span) {
-        self.spans.lock().insert(span.serial, span);
-    }
-
-    pub fn remove(&self, span: &Span) {
-        self.spans.lock().remove(&span.serial);
-    }
-
-    /// Gives `new` the lifetime of `old`, which may belong to an outer scope or to none.
-    pub fn replace(&self, old: &Span, new: Span) {
-        self.remove(&new);
-        let mut scopes = std::iter::successors(Some(self), |scope| scope.outer.as_deref());
-        scopes
-            .find(|scope| scope.spans.lock().contains_key(&old.serial))
-            .inspect(|scope| scope.add(new));
-    }
-}
+use crate::{Buffer, Element, Error, Result};
 
 /// What a [`scope`](Stream::scope) can return: a value that names the handles in it, so that they
 /// outlive the scope. A [`DevicePtr`](crate::DevicePtr) keeps nothing.
@@ -93,16 +68,25 @@ macro_rules! keep_tuple {
 }
 crate::types::tuples::for_each_tuple!(keep_tuple);
 
-/// Frees what is left in the scope of `inner`, on a panic too.
+/// Ends a scope, on a panic too.
 struct Exit<'a> {
     outer: &'a Stream,
-    scope: Arc<Scope>,
+    /// `None` once it has ended.
+    scope: Option<ScopeId>,
 }
 
 impl Exit<'_> {
-    fn free_all(&self) -> Result<()> {
+    /// Frees the scope's buffers, but hands those that are `kept` to the outer scope.
+    fn end(&mut self, kept: &[Span]) -> Result<()> {
+        let Some(scope) = self.scope.take() else { return Ok(()) };
+        let [temporaries, kept] = self.outer.engine().end_scope(scope, kept, self.outer.scope)?;
+        // If the caller gets an error in place of the result, nothing can be kept.
+        self.free_all(temporaries).inspect_err(|_| _ = self.free_all(kept))
+    }
+
+    fn free_all(&self, spans: Vec<Span>) -> Result<()> {
         let mut outcome = Ok(());
-        for span in std::mem::take(&mut *self.scope.spans.lock()).into_values() {
+        for span in spans {
             match self.outer.free(span.typed::<u8>()) {
                 Err(Error::Freed) => {}
                 freed => outcome = outcome.and(freed),
@@ -114,8 +98,8 @@ impl Exit<'_> {
 
 impl Drop for Exit<'_> {
     fn drop(&mut self) {
-        // Something is left only if the caller is already getting an error or a panic.
-        _ = self.free_all();
+        // It has not ended only if the caller is already getting an error or a panic.
+        _ = self.end(&[]);
     }
 }
 
@@ -140,21 +124,11 @@ impl Stream {
     }
 
     fn in_scope<R: Keep>(&self, work: impl FnOnce(Stream) -> Result<R>) -> Result<R> {
-        let scope = Arc::new(Scope { spans: Mutex::default(), outer: self.scope.clone() });
-        let exit = Exit { outer: self, scope: scope.clone() };
-        let result = work(Stream { inner: self.inner.clone(), scope: Some(scope.clone()) })?;
-
+        let mut exit = Exit { outer: self, scope: Some(self.engine().open_scope()?) };
+        let result = work(Stream { inner: self.inner.clone(), scope: exit.scope })?;
         let mut keeper = Keeper(vec![]);
         result.keep(&mut keeper);
-        let ours = keeper.0.iter().filter(|span| span.session == self.core().id);
-        let kept: Vec<_> =
-            ours.filter_map(|span| scope.spans.lock().remove(&span.serial)).collect();
-        let freed = exit.free_all();
-        // If the caller gets an error in place of the result, nothing can be kept.
-        let heir = if freed.is_ok() { self.scope.as_ref() } else { Some(&scope) };
-        heir.inspect(|heir| kept.into_iter().for_each(|span| heir.add(span)));
-        freed?;
-        Ok(result)
+        exit.end(&keeper.0).map(|()| result)
     }
 }
 

@@ -1,7 +1,7 @@
 //! What a session holds.
 
-use super::Session;
-use super::state::State;
+use super::lifecycle::Session;
+use super::stream::Stream;
 use crate::Result;
 use crate::tracking::registry::Entry;
 use crate::types::buffer::Span;
@@ -66,34 +66,31 @@ impl fmt::Display for BufferInfo {
     }
 }
 
-impl State {
-    /// Oldest first.
-    pub fn live_buffers(&self) -> Vec<(Span, BufferInfo)> {
-        let owned = self.buffers.iter().filter(|(_, entry)| entry.origin.is_owned());
-        let mut live: Vec<_> =
-            owned.map(|(key, entry)| (self.buffers.whole(key), BufferInfo::of(entry))).collect();
+impl Stream {
+    /// The allocations that have not been freed, oldest first.
+    pub(super) fn live(&self) -> Result<Vec<(Span, BufferInfo)>> {
+        let mut live = self.engine().inspect_all(|entry, span| (span, BufferInfo::of(entry)))?;
         live.sort_by_key(|(span, _)| span.serial);
-        live
+        Ok(live)
     }
 }
 
 impl Session {
     /// How much memory the session holds.
     pub fn stats(&self) -> Result<Stats> {
-        let state = self.core().lock()?;
+        let totals = self.engine().totals()?;
         Ok(Stats {
-            live_buffers: state.device.live_buffers,
-            live_bytes: state.device.live_bytes,
-            peak_bytes: state.device.peak_bytes,
-            reserved_bytes: state.device.reserved(),
-            pinned_bytes: state.pinned.reserved(),
-            staging_bytes: self.core().staging.bytes()
-                + state.outbox.as_ref().map_or(0, |_| super::outbox::BYTES),
+            live_buffers: totals.live_buffers,
+            live_bytes: totals.live,
+            peak_bytes: totals.peak,
+            reserved_bytes: totals.reserved,
+            pinned_bytes: totals.pinned,
+            staging_bytes: self.core().transfer.bytes(),
         })
     }
 
     /// The allocations that have not been freed, oldest first.
     pub fn live_buffers(&self) -> Result<Vec<BufferInfo>> {
-        Ok(self.core().lock()?.live_buffers().into_iter().map(|(_, info)| info).collect())
+        Ok(self.live()?.into_iter().map(|(_, info)| info).collect())
     }
 }

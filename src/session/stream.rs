@@ -1,8 +1,11 @@
 //! A queue of work, through which every operation goes.
 
-use super::scope::Scope;
-use super::state::{Core, Shared};
-use crate::driver::Queue;
+use super::core::Core;
+use crate::driver::Driver;
+use crate::driver::queue::Queue;
+use crate::engine::{Engine, OpenStream};
+use crate::tracking::registry::ScopeId;
+use crate::types::fork::Shared;
 use crate::{Device, Result};
 use std::fmt;
 use std::sync::Arc;
@@ -19,75 +22,61 @@ use std::sync::Arc;
 pub struct Stream {
     pub(super) inner: Arc<StreamInner>,
     /// Where allocations through this handle are noted.
-    pub(super) scope: Option<Arc<Scope>>,
+    pub(super) scope: Option<ScopeId>,
 }
 
-/// A stream's place in the session's schedule.
 pub(super) struct StreamInner {
-    index: usize,
-    queue: Arc<Queue>,
-    core: Shared,
+    open: OpenStream,
+    core: Shared<Core>,
 }
 
 impl Stream {
-    pub(super) fn open(core: &Shared, queue: Queue, scope: Option<Arc<Scope>>) -> Result<Self> {
-        let queue = Arc::new(queue);
-        let index = core.lock()?.schedule.open(queue.clone())?;
-        Ok(Self { inner: Arc::new(StreamInner { index, queue, core: core.clone() }), scope })
+    pub(super) fn open(core: &Shared<Core>, queue: Queue, scope: Option<ScopeId>) -> Result<Self> {
+        let open = core.engine.open_stream(queue)?;
+        Ok(Self { inner: Arc::new(StreamInner { open, core: core.clone() }), scope })
     }
 
-    #[inline]
-    pub(super) fn core(&self) -> &Shared {
+    #[inline(always)]
+    pub(super) fn core(&self) -> &Shared<Core> {
         &self.inner.core
     }
 
-    #[inline]
-    pub(super) fn index(&self) -> usize {
-        self.inner.index
+    #[inline(always)]
+    pub(super) fn engine(&self) -> &Shared<Engine> {
+        &self.core().engine
     }
 
-    #[inline]
-    pub(super) fn queue(&self) -> &Queue {
-        &self.inner.queue
+    #[inline(always)]
+    pub(super) fn driver(&self) -> &Arc<Driver> {
+        self.engine().driver()
+    }
+
+    /// How the engine knows it.
+    #[inline(always)]
+    pub(super) fn place(&self) -> &OpenStream {
+        &self.inner.open
     }
 
     /// The device that the work runs on.
     pub fn device(&self) -> &Device {
-        self.core().driver.device()
+        self.driver().device()
     }
 
     /// Blocks until everything queued on this stream has run.
     pub fn synchronize(&self) -> Result<()> {
-        let mut state = self.core().lock()?;
-        let end = state.schedule.end(self.index());
-        self.core().wait_for(&mut state, end)
-    }
-}
-
-impl Core {
-    fn retire(&self, stream: usize) -> Result<()> {
-        let mut state = self.lock_anyway()?;
-        if !state.schedule.is_open(stream) {
-            return Ok(());
-        }
-        // Other streams may add waits to it while the lock is released, but no work.
-        let end = state.schedule.end(stream);
-        let outcome = self.wait_for(&mut state, end);
-        state.schedule.retire(stream);
-        outcome
+        self.engine().synchronize_stream(self.place())
     }
 }
 
 impl Drop for StreamInner {
     fn drop(&mut self) {
-        if !self.core.driver.process.has_forked() {
-            self.core.driver.defer(self.core.retire(self.index));
-        }
+        let engine = &self.core.engine;
+        engine.driver().defer(engine.close_stream(&self.open));
     }
 }
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Stream({} of {})", self.index(), self.core().id)
+        write!(f, "Stream({} of {})", self.place().index(), self.engine().id())
     }
 }

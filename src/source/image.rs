@@ -13,6 +13,8 @@ pub(crate) struct Image {
     pub variables: Vec<VariableDecl>,
     /// Names that several kernels share.
     pub overloaded: Vec<String>,
+    /// Whether kernels may write a variable that is not listed, such as a function's `static`.
+    pub has_hidden_variables: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -75,6 +77,6 @@ impl Image {
         names.sort();
         let shared = names.chunk_by(|one, other| one == other).filter(|run| run.len() > 1);
         let overloaded = shared.map(|run| run[0].clone()).collect();
-        Self { code, kernels, variables, overloaded }
+        Self { code, kernels, variables, overloaded, has_hidden_variables: false }
     }
 }

@@ -1,9 +1,16 @@
-//! Bookkeeping: which handles live, which bytes are free, and which stream waits for which.
-//! Nothing here touches a device.
+//! Bookkeeping: which handles live, which bytes are free, and which work must wait for which.
+//! Nothing here touches a device or takes a lock.
 
 #![forbid(unsafe_code)]
 
+pub(crate) mod access;
+mod bins;
+mod links;
 pub(crate) mod pool;
+pub(crate) mod reach;
 pub(crate) mod registry;
+pub(crate) mod reuse;
 pub(crate) mod timeline;
+pub(crate) mod turns;
 pub(crate) mod usage;
+mod use_index;

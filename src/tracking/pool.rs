@@ -1,15 +1,18 @@
 //! Carves requests out of large blocks, in constant time however many blocks there are.
 //!
-//! Free pieces of all blocks sit in bins by size, 32 bins to each power of two, under two levels
-//! of bitmaps (a two-level segregated fit). A request takes the head of the first bin that is sure
-//! to fit, and the rest of that piece goes back. A returned piece merges with its free neighbours,
-//! so no two free pieces ever touch, and a block with nothing taken is one piece. That is put off
-//! for the piece returned last, since a wrapper that is called again wants the same size again.
+//! Each free piece is on a shelf: the common one, or one that the pool's user keeps for somebody.
+//! A request takes the head of the first bin that is sure to fit, on its own shelf or else on the
+//! common one, and the rest of that piece goes back. A returned piece merges with its free
+//! neighbours on the same shelf. That is put off for the piece returned last, since a wrapper that
+//! is called again wants the same size again.
 //!
 //! Small and large requests use separate blocks, so that a small buffer never keeps a large block
 //! from being returned.
 
+use super::bins::{Bins, NONE, bin_of};
 use crate::types::buffer::ALIGNMENT;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 /// The driver's own granule, and a huge page.
 const GRANULE: usize = 2 << 20;
@@ -17,10 +20,9 @@ const MAX_SMALL_REQUEST: usize = 4 << 20;
 const MAX_SHARED_BLOCK: usize = 256 << 20;
 /// An idle large block is not cut for a request this many times smaller.
 const WORST_FIT: usize = 8;
-const STEP_BITS: u32 = 5;
-const STEPS: usize = 1 << STEP_BITS;
-const LEVELS: usize = usize::BITS as usize;
-const NONE: u32 = u32::MAX;
+
+/// The shelf that serves everybody.
+pub(crate) const COMMON: usize = 0;
 
 /// Part of a block, in the hands of whoever took it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,16 +30,20 @@ pub(crate) struct Piece(u32);
 
 /// Memory that the pool was given, with whatever its user keeps per block.
 pub(crate) struct Block<B> {
-    pub address: u64,
+    address: u64,
     pub bytes: usize,
     pub payload: B,
     first: u32,
+    /// Whether it is in `maybe_idle`.
+    listed: bool,
 }
 
 #[derive(Clone, Copy)]
 struct Node {
     address: u64,
     bytes: usize,
+    /// The highest stamp that any of it was returned with.
+    stamp: u64,
     block: u32,
     /// Neighbours in the block.
     before: u32,
@@ -45,23 +51,32 @@ struct Node {
     /// Neighbours in the bin, while free.
     previous: u32,
     next: u32,
+    shelf: u16,
     free: bool,
     large: bool,
 }
 
-struct Bins {
-    levels: u64,
-    steps: [u32; LEVELS],
-    heads: Vec<u32>,
-    reserved: usize,
+#[derive(Default)]
+struct Shelf {
+    /// For small requests, then for large ones.
+    bins: [Bins; 2],
+    pieces: usize,
+    /// The pieces by size, from the first time that the bins were not exact enough.
+    by_size: Option<BTreeSet<(usize, u32)>>,
 }
 
 pub(crate) struct Pool<B> {
     nodes: Vec<Node>,
     spare_nodes: Vec<u32>,
     blocks: Vec<Option<Block<B>>>,
-    /// For small requests, then for large ones.
-    bins: [Bins; 2],
+    spare_blocks: Vec<u32>,
+    /// Each block's size, by its address.
+    extents: BTreeMap<u64, usize>,
+    /// Includes every block that is one free piece.
+    maybe_idle: Vec<u32>,
+    shelves: Vec<Shelf>,
+    /// In blocks for small requests, then for large ones.
+    reserved: [usize; 2],
     /// The piece returned last, which is in no bin yet.
     recent: Option<Piece>,
 }
@@ -70,120 +85,146 @@ fn is_large(bytes: usize) -> bool {
     bytes > MAX_SMALL_REQUEST
 }
 
-/// The bin whose sizes include `bytes`, which is at least `ALIGNMENT`.
-#[inline]
-fn bin_of(bytes: usize) -> usize {
-    let level = bytes.ilog2();
-    level as usize * STEPS + (bytes >> (level - STEP_BITS)) % STEPS
-}
-
-impl Bins {
-    fn new() -> Self {
-        Self { levels: 0, steps: [0; LEVELS], heads: vec![NONE; LEVELS * STEPS], reserved: 0 }
-    }
-
-    /// The head of the first bin above `bin` that holds anything.
-    #[inline]
-    fn first_above(&self, bin: usize) -> Option<u32> {
-        let mut level = bin / STEPS;
-        let mut steps = self.steps[level] & (!1 << (bin % STEPS));
-        if steps == 0 {
-            level = (self.levels & (!1 << level)).trailing_zeros() as usize;
-            steps = *self.steps.get(level)?;
-        }
-        Some(self.heads[level * STEPS + steps.trailing_zeros() as usize])
-    }
-}
-
 impl<B> Default for Pool<B> {
     fn default() -> Self {
         Self {
             nodes: vec![],
             spare_nodes: vec![],
             blocks: vec![],
-            bins: [Bins::new(), Bins::new()],
+            spare_blocks: vec![],
+            extents: BTreeMap::new(),
+            maybe_idle: vec![],
+            shelves: vec![Shelf::default()],
+            reserved: [0; 2],
             recent: None,
         }
     }
 }
 
 impl<B> Pool<B> {
+    /// Makes sure that there is such a shelf.
+    pub fn add_shelf(&mut self, shelf: usize) {
+        self.shelves.resize_with(self.shelves.len().max(shelf + 1), Shelf::default);
+    }
+
     /// Takes `bytes`, a positive multiple of `ALIGNMENT`, from a piece that suits it.
     #[inline]
-    pub fn take(&mut self, bytes: usize) -> Option<Piece> {
-        if let Some(piece) =
-            self.recent.take_if(|piece| self.nodes[piece.0 as usize].bytes == bytes)
-        {
+    pub fn take(&mut self, bytes: usize, shelf: usize) -> Option<Piece> {
+        let suits = |piece: &mut Piece| {
+            let node = &self.nodes[piece.0 as usize];
+            let on = usize::from(node.shelf);
+            node.bytes == bytes && (on == shelf || on == COMMON && self.shelves[shelf].pieces == 0)
+        };
+        if let Some(piece) = self.recent.take_if(suits) {
             return Some(piece);
         }
         self.merge_recent();
-        let (bins, bin) = (&self.bins[usize::from(is_large(bytes))], bin_of(bytes));
-        let head = bins.heads[bin];
-        let fits = head != NONE && self.nodes[head as usize].bytes >= bytes;
-        let index = if fits { head } else { bins.first_above(bin)? };
-        let node = &self.nodes[index as usize];
-        if node.large && node.is_whole() && node.bytes / WORST_FIT > bytes {
-            return None;
-        }
+        let index = self.find(bytes, shelf).or_else(|| self.find(bytes, COMMON))?;
         Some(self.cut(index, bytes))
     }
 
-    /// Takes `bytes` from any piece that holds them, in time linear in the number of pieces: the
-    /// last resort before running out of memory.
-    pub fn scavenge(&mut self, bytes: usize) -> Option<Piece> {
+    #[inline(always)]
+    fn find(&self, bytes: usize, shelf: usize) -> Option<u32> {
+        let (bins, bin) = (&self.shelves[shelf].bins[usize::from(is_large(bytes))], bin_of(bytes));
+        let head = bins.head(bin);
+        let fits = head != NONE && self.nodes[head as usize].bytes >= bytes;
+        let index = if fits { head } else { bins.first_above(bin)? };
+        let node = &self.nodes[index as usize];
+        (!(node.large && node.is_whole() && node.bytes / WORST_FIT > bytes)).then_some(index)
+    }
+
+    /// Takes `bytes` from the shelf's smallest piece that holds them, whatever its block is for:
+    /// the last resort before running out of memory.
+    pub fn scavenge(&mut self, bytes: usize, shelf: usize) -> Option<Piece> {
         self.merge_recent();
-        let fitting = (0..).zip(&self.nodes).filter(|(_, node)| node.free && node.bytes >= bytes);
-        let (index, _) = fitting.min_by_key(|(_, node)| node.bytes)?;
+        if self.shelves[shelf].by_size.is_none() {
+            let sizes =
+                self.pieces_on(shelf).map(|index| (self.nodes[index as usize].bytes, index));
+            self.shelves[shelf].by_size = Some(sizes.collect());
+        }
+        let &(_, index) = self.shelves[shelf].by_size.as_ref()?.range((bytes, 0)..).next()?;
         Some(self.cut(index, bytes))
     }
 
     /// The size of the block to add when `take` fails. Shared blocks grow by an eighth of what is
     /// reserved, which bounds both their number and the unused part of the last.
     pub fn block_size(&self, bytes: usize) -> usize {
-        let shared = if is_large(bytes) { 0 } else { self.bins[0].reserved / 8 };
+        let shared = if is_large(bytes) { 0 } else { self.reserved[0] / 8 };
         bytes.max(shared.min(MAX_SHARED_BLOCK)).next_multiple_of(GRANULE)
     }
 
-    /// Adds a block and takes its first `taken` bytes.
-    pub fn add(&mut self, address: u64, bytes: usize, payload: B, taken: usize) -> Piece {
-        let slot = self.blocks.iter().position(Option::is_none).unwrap_or(self.blocks.len());
-        if slot == self.blocks.len() {
-            self.blocks.push(None);
-        }
+    /// Adds a block, takes its first `taken` bytes, and puts the rest on `shelf`.
+    pub fn add(&mut self, addresses: Range<u64>, payload: B, taken: usize, shelf: usize) -> Piece {
+        let (address, bytes) = (addresses.start, (addresses.end - addresses.start) as usize);
+        let block = self.spare_blocks.pop().unwrap_or(self.blocks.len() as u32);
+        self.blocks.resize_with(self.blocks.len().max(block as usize + 1), || None);
         let large = is_large(taken);
-        let (before, after, previous, next) = (NONE, NONE, NONE, NONE);
-        let block = slot as u32;
-        let first = self.insert(Node {
+        let first = self.store(Node {
             address,
             bytes,
+            stamp: 0,
             block,
-            before,
-            after,
-            previous,
-            next,
-            free: true,
+            before: NONE,
+            after: NONE,
+            previous: NONE,
+            next: NONE,
+            shelf: shelf as u16,
+            free: false,
             large,
         });
-        self.blocks[slot] = Some(Block { address, bytes, payload, first });
-        self.bins[usize::from(large)].reserved += bytes;
+        self.blocks[block as usize] = Some(Block { address, bytes, payload, first, listed: false });
+        self.extents.insert(address, bytes);
+        self.reserved[usize::from(large)] += bytes;
+        self.link(first);
         self.cut(first, taken)
     }
 
     #[inline]
-    pub fn give(&mut self, piece: Piece) {
+    pub fn give(&mut self, piece: Piece, shelf: usize, stamp: u64) {
         self.merge_recent();
+        let node = &mut self.nodes[piece.0 as usize];
+        (node.shelf, node.stamp) = (shelf as u16, stamp);
         self.recent = Some(piece);
+    }
+
+    /// Moves to the common shelf each piece that `moves` accepts, given its stamp and its block's
+    /// payload.
+    pub fn share(&mut self, shelf: usize, mut moves: impl FnMut(u64, &mut B) -> bool) {
+        self.merge_recent();
+        for index in self.pieces_on(shelf).collect::<Vec<_>>() {
+            if moves(self.nodes[index as usize].stamp, self.payload(Piece(index))) {
+                self.unlink(index);
+                self.give(Piece(index), COMMON, 0);
+            }
+        }
+        self.merge_recent();
+    }
+
+    /// The number of free pieces on a shelf.
+    pub fn pieces(&mut self, shelf: usize) -> usize {
+        self.merge_recent();
+        self.shelves[shelf].pieces
+    }
+
+    fn pieces_on(&self, shelf: usize) -> impl Iterator<Item = u32> {
+        let next =
+            |&index: &u32| Some(self.nodes[index as usize].next).filter(|&next| next != NONE);
+        let heads = self.shelves[shelf].bins.iter().flat_map(Bins::heads);
+        heads.flat_map(move |head| std::iter::successors(Some(head), next))
     }
 
     #[inline]
     fn merge_recent(&mut self) {
         let Some(Piece(mut index)) = self.recent.take() else { return };
-        let Node { before, after, .. } = self.nodes[index as usize];
-        if after != NONE && self.nodes[after as usize].free {
+        let Node { before, after, shelf, .. } = self.nodes[index as usize];
+        let joins = |nodes: &[Node], other: u32| {
+            nodes.get(other as usize).is_some_and(|other| other.free && other.shelf == shelf)
+        };
+        if joins(&self.nodes, after) {
             self.unlink(after);
             self.absorb(index, after);
         }
-        if before != NONE && self.nodes[before as usize].free {
+        if joins(&self.nodes, before) {
             self.unlink(before);
             self.absorb(before, index);
             index = before;
@@ -196,39 +237,62 @@ impl<B> Pool<B> {
         self.nodes[piece.0 as usize].address
     }
 
+    /// The shelf that a piece was taken from, and the stamp that it had there.
+    #[inline]
+    pub fn taken_from(&self, piece: Piece) -> (usize, u64) {
+        let node = &self.nodes[piece.0 as usize];
+        (node.shelf.into(), node.stamp)
+    }
+
     /// What the user keeps for the piece's block.
     #[inline]
     pub fn payload(&mut self, piece: Piece) -> &mut B {
-        let block = self.blocks[self.nodes[piece.0 as usize].block as usize].as_mut();
-        &mut block.expect("a block outlives the pieces taken from it").payload
+        &mut self.block(self.nodes[piece.0 as usize].block).payload
+    }
+
+    #[inline]
+    fn block(&mut self, block: u32) -> &mut Block<B> {
+        self.blocks[block as usize].as_mut().expect("a block outlives its pieces")
     }
 
     pub fn reserved(&self) -> usize {
-        self.bins[0].reserved + self.bins[1].reserved
+        self.reserved[0] + self.reserved[1]
     }
 
-    pub fn contains(&self, address: u64) -> bool {
-        let mut blocks = self.blocks.iter().flatten();
-        blocks.any(|block| address.wrapping_sub(block.address) < block.bytes as u64)
+    /// Whether a block holds some of the addresses, of which there is at least one.
+    pub fn overlaps(&self, addresses: Range<u64>) -> bool {
+        let last = self.extents.range(..addresses.end).next_back();
+        last.is_some_and(|(&start, &bytes)| start + bytes as u64 > addresses.start)
     }
 
-    /// Removes the blocks from which nothing is taken.
-    pub fn remove_idle(&mut self) -> Vec<Block<B>> {
+    /// The size of the blocks that `remove_idle` would remove.
+    pub fn idle_bytes(&mut self) -> usize {
         self.merge_recent();
+        let (mut listed, mut bytes) = (std::mem::take(&mut self.maybe_idle), 0);
+        listed.retain(|&block| {
+            let first = self.block(block).first;
+            let first = self.nodes[first as usize];
+            let idle = first.free && first.is_whole();
+            self.block(block).listed = idle;
+            bytes += if idle { first.bytes } else { 0 };
+            idle
+        });
+        self.maybe_idle = listed;
+        bytes
+    }
+
+    /// Removes the blocks that are one free piece.
+    pub fn remove_idle(&mut self) -> Vec<Block<B>> {
+        self.idle_bytes();
         let mut idle = vec![];
-        for slot in 0..self.blocks.len() {
-            let nodes = &self.nodes;
-            let is_idle = |block: &mut Block<B>| {
-                let first = &nodes[block.first as usize];
-                first.free && first.is_whole()
-            };
-            if let Some(block) = self.blocks[slot].take_if(is_idle) {
-                self.unlink(block.first);
-                self.spare_nodes.push(block.first);
-                self.bins[usize::from(self.nodes[block.first as usize].large)].reserved -=
-                    block.bytes;
-                idle.push(block);
-            }
+        for index in std::mem::take(&mut self.maybe_idle) {
+            let Some(block) = self.blocks[index as usize].take() else { continue };
+            self.unlink(block.first);
+            self.spare_nodes.push(block.first);
+            self.spare_blocks.push(index);
+            self.extents.remove(&block.address);
+            self.reserved[usize::from(self.nodes[block.first as usize].large)] -= block.bytes;
+            idle.push(block);
         }
         idle
     }
@@ -242,7 +306,8 @@ impl<B> Pool<B> {
         if node.bytes > bytes {
             let address = node.address + bytes as u64;
             let rest =
-                self.insert(Node { address, bytes: node.bytes - bytes, before: index, ..node });
+                self.store(Node { address, bytes: node.bytes - bytes, before: index, ..node });
+            self.link(rest);
             if node.after != NONE {
                 self.nodes[node.after as usize].before = rest;
             }
@@ -255,59 +320,61 @@ impl<B> Pool<B> {
     /// Joins `second` to the piece just before it. Neither is in a bin.
     #[inline(always)]
     fn absorb(&mut self, first: u32, second: u32) {
-        let Node { bytes, after, .. } = self.nodes[second as usize];
-        self.nodes[first as usize].bytes += bytes;
-        self.nodes[first as usize].after = after;
+        let Node { bytes, after, stamp, .. } = self.nodes[second as usize];
+        let node = &mut self.nodes[first as usize];
+        node.bytes += bytes;
+        (node.after, node.stamp) = (after, node.stamp.max(stamp));
         if after != NONE {
             self.nodes[after as usize].before = first;
         }
         self.spare_nodes.push(second);
     }
 
-    /// Stores a new free piece.
     #[inline(always)]
-    fn insert(&mut self, node: Node) -> u32 {
+    fn store(&mut self, node: Node) -> u32 {
         let index = self.spare_nodes.pop().unwrap_or(self.nodes.len() as u32);
         match self.nodes.get_mut(index as usize) {
             Some(spare) => *spare = node,
             None => self.nodes.push(node),
         }
-        self.link(index);
         index
     }
 
     #[inline(always)]
     fn link(&mut self, index: u32) {
         let node = &mut self.nodes[index as usize];
-        let (bins, bin) = (&mut self.bins[usize::from(node.large)], bin_of(node.bytes));
-        let head = std::mem::replace(&mut bins.heads[bin], index);
+        let shelf = &mut self.shelves[usize::from(node.shelf)];
+        let head = shelf.bins[usize::from(node.large)].set_head(bin_of(node.bytes), index);
         (node.free, node.previous, node.next) = (true, NONE, head);
+        shelf.pieces += 1;
+        if let Some(by_size) = &mut shelf.by_size {
+            by_size.insert((node.bytes, index));
+        }
+        let (whole, block) = (node.is_whole(), node.block);
         if head != NONE {
             self.nodes[head as usize].previous = index;
         }
-        bins.steps[bin / STEPS] |= 1 << (bin % STEPS);
-        bins.levels |= 1 << (bin / STEPS);
+        if whole && !std::mem::replace(&mut self.block(block).listed, true) {
+            self.maybe_idle.push(block);
+        }
     }
 
     #[inline(always)]
     fn unlink(&mut self, index: u32) {
         let node = &mut self.nodes[index as usize];
         node.free = false;
-        let Node { previous, next, bytes, large, .. } = *node;
+        let Node { previous, next, bytes, large, shelf, .. } = *node;
+        let shelf = &mut self.shelves[usize::from(shelf)];
+        shelf.pieces -= 1;
+        if let Some(by_size) = &mut shelf.by_size {
+            by_size.remove(&(bytes, index));
+        }
         if next != NONE {
             self.nodes[next as usize].previous = previous;
         }
-        if previous != NONE {
-            self.nodes[previous as usize].next = next;
-            return;
-        }
-        let (bins, bin) = (&mut self.bins[usize::from(large)], bin_of(bytes));
-        bins.heads[bin] = next;
-        if next == NONE {
-            bins.steps[bin / STEPS] &= !(1 << (bin % STEPS));
-            if bins.steps[bin / STEPS] == 0 {
-                bins.levels &= !(1 << (bin / STEPS));
-            }
+        match previous {
+            NONE => shelf.bins[usize::from(large)].drop_head(bin_of(bytes), next),
+            _ => self.nodes[previous as usize].next = next,
         }
     }
 }
@@ -321,14 +388,13 @@ impl Node {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use std::collections::BTreeMap;
 
     /// Takes from the pool, growing it at addresses that leave a gap after each block.
     fn take(pool: &mut Pool<()>, top: &mut u64, bytes: usize) -> Piece {
-        pool.take(bytes).unwrap_or_else(|| {
+        pool.take(bytes, 1).unwrap_or_else(|| {
             let size = pool.block_size(bytes);
             *top += (size + GRANULE) as u64;
-            pool.add(*top - size as u64, size, (), bytes)
+            pool.add(*top - size as u64..*top, (), bytes, COMMON)
         })
     }
 
@@ -337,28 +403,31 @@ mod tests {
         for seed in 0..20 {
             let mut random = fastrand::Rng::with_seed(seed);
             let (mut pool, mut top) = (Pool::default(), 0);
+            pool.add_shelf(2);
             let (mut live, mut ends) = (vec![], BTreeMap::new());
             for _ in 0..2000 {
                 if live.is_empty() || random.u8(..5) < 3 {
                     let bits = random.u32(1..18);
                     let bytes = random.usize(1..1 << bits) * ALIGNMENT;
-                    let scavenged = if random.bool() { pool.scavenge(bytes) } else { None };
+                    let scavenged = if random.bool() { pool.scavenge(bytes, COMMON) } else { None };
                     let piece = scavenged.unwrap_or_else(|| take(&mut pool, &mut top, bytes));
                     let (start, end) = (pool.address(piece), pool.address(piece) + bytes as u64);
-                    assert!(pool.contains(start) && pool.contains(end - 1));
+                    assert!(pool.overlaps(start..start + 1) && pool.overlaps(end - 1..end));
                     assert!(ends.range(..end).next_back().is_none_or(|(_, &last)| last <= start));
                     ends.insert(start, end);
                     live.push(piece);
                 } else {
                     let piece = live.swap_remove(random.usize(..live.len()));
                     ends.remove(&pool.address(piece));
-                    pool.give(piece);
+                    pool.give(piece, random.usize(..3), random.u64(..10));
                     if random.u8(..50) == 0 {
+                        pool.share(random.usize(1..3), |stamp, _| stamp < 5);
                         pool.remove_idle();
                     }
                 }
             }
-            live.into_iter().for_each(|piece| pool.give(piece));
+            live.into_iter().for_each(|piece| pool.give(piece, COMMON, 0));
+            (1..3).for_each(|shelf| pool.share(shelf, |_, _| true));
             pool.remove_idle();
             assert_eq!(pool.reserved(), 0);
         }
@@ -368,11 +437,12 @@ mod tests {
     fn churn_reserves_little_more_than_is_live() {
         let mut random = fastrand::Rng::with_seed(1);
         let (mut pool, mut top) = (Pool::default(), 0);
+        pool.add_shelf(2);
         let (mut live, mut bytes, mut peak) = (vec![], 0, 0);
         for _ in 0..200_000 {
             if live.len() == 10_000 {
                 let (piece, size) = live.swap_remove(random.usize(..10_000));
-                pool.give(piece);
+                pool.give(piece, COMMON, 0);
                 bytes -= size;
             }
             let size = random.usize(1..=4096) * ALIGNMENT;
@@ -387,10 +457,10 @@ mod tests {
     fn a_large_block_serves_its_own_size_again_but_no_small_request() {
         let mut pool = Pool::default();
         let bytes = (1 << 30) + 3 * ALIGNMENT;
-        let piece = pool.add(0, bytes, (), bytes);
-        pool.give(piece);
-        assert_eq!(pool.take(ALIGNMENT), None);
-        assert_eq!(pool.take(8 << 20), None);
-        assert_eq!(pool.take(bytes), Some(piece));
+        let piece = pool.add(0..bytes as u64, (), bytes, COMMON);
+        pool.give(piece, COMMON, 0);
+        assert_eq!(pool.take(ALIGNMENT, COMMON), None);
+        assert_eq!(pool.take(8 << 20, COMMON), None);
+        assert_eq!(pool.take(bytes, COMMON), Some(piece));
     }
 }

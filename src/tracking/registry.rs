@@ -1,35 +1,56 @@
 //! The live buffers of a session, and the check that every handle passes.
+//!
+//! Entries lie side by side, so listing them costs nothing for those that were freed. A buffer from
+//! the pool enters the index of addresses only when its address is asked for, so that allocation
+//! does not pay for an index that most programs never use.
 
+use super::access::{Key, Use};
+use super::links::Links;
 use super::pool::Piece;
+use super::turns::Turns;
 use super::usage::Usage;
 use crate::types::buffer::{SessionId, Span, element_size};
+use crate::types::graph::Graph;
 use crate::{Error, Result};
-use slotmap::{DefaultKey, Key as _, KeyData, SlotMap};
+use slotmap::{DenseSlotMap, Key as _, KeyData};
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
+use std::ops::Range;
 use std::panic::Location;
 
-pub(crate) type Key = DefaultKey;
-
-/// Where a buffer's memory came from, and so where it goes.
+/// Where an entry's memory came from, and so where it goes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Origin {
     Empty,
-    Pool(Piece),
+    /// With the stream that allocated it.
+    Pool(Piece, u16),
     /// A driver allocation of its own.
     Separate,
     Adopted,
     Variable {
         read_only: bool,
     },
+    /// One byte that stands for a module's code, and for its variables that have no handle.
+    Module,
+    /// Pinned host memory, with its piece unless it is empty or the caller's own.
+    Pinned(Option<Piece>),
 }
 
 impl Origin {
-    /// Whether the session allocated it.
+    /// Whether it is device memory that the session allocated.
     #[inline]
     pub fn is_owned(self) -> bool {
-        matches!(self, Self::Empty | Self::Pool(_) | Self::Separate)
+        matches!(self, Self::Empty | Self::Pool(..) | Self::Separate)
+    }
+
+    #[inline(always)]
+    pub fn is_read_only(self) -> bool {
+        matches!(self, Self::Variable { read_only: true })
     }
 }
+
+/// Names a scope, and is never reused in a session.
+pub(crate) type ScopeId = NonZeroU64;
 
 /// What reports say about a buffer.
 #[derive(Clone, Copy)]
@@ -56,14 +77,17 @@ impl Tag {
 #[derive(Default)]
 pub(crate) struct Extras {
     pub label: Option<String>,
-    /// The buffers whose addresses are stored in this one, by the offset of the address.
-    pub links: BTreeMap<usize, Span>,
+    pub(super) links: Option<Links>,
+    /// The table whose group it is in.
+    pub(super) grouped_in: Option<Key>,
     /// Streams on which foreign code may queue work on this buffer now, once for each loan.
     pub exposed: Vec<usize>,
     /// Those among them whose loan never ends.
     pub exposed_for_good: Vec<usize>,
-    /// Whether it holds pointers into itself, through which a kernel may reach all of it.
-    pub nested: bool,
+    /// The offset from which on it may hold pointers into itself, which reach all of it.
+    pub nested_from: Option<usize>,
+    /// The graphs that have captured work on it.
+    pub graphs: Vec<Graph>,
 }
 
 pub(crate) struct Entry {
@@ -71,9 +95,14 @@ pub(crate) struct Entry {
     pub address: u64,
     pub bytes: usize,
     pub origin: Origin,
-    pub tag: Tag,
-    pub usage: Usage,
     pub extras: Option<Box<Extras>>,
+    pub turns: Turns,
+    pub usage: Usage,
+    pub tag: Tag,
+    /// The scope that frees it, which may have ended, and its place in that scope's list.
+    scope: Option<ScopeId>,
+    place_in_scope: u32,
+    indexed: bool,
 }
 
 impl Entry {
@@ -90,9 +119,18 @@ impl Entry {
         self.extras.as_ref().map_or(&[], |extras| &extras.exposed)
     }
 
+    pub fn scope(&self) -> Option<ScopeId> {
+        self.scope
+    }
+
     #[inline]
     pub fn is_nested(&self) -> bool {
-        self.extras.as_ref().is_some_and(|extras| extras.nested)
+        self.points_into_itself(&(0..usize::MAX))
+    }
+
+    #[inline]
+    pub(super) fn points_into_itself(&self, range: &Range<usize>) -> bool {
+        self.extras.as_ref().and_then(|extras| extras.nested_from).is_some_and(|at| range.end > at)
     }
 
     /// How an error refers to it.
@@ -103,41 +141,71 @@ impl Entry {
             (None, _) => "the buffer".into(),
         }
     }
-
-    fn holds(&self, address: u64) -> bool {
-        address.wrapping_sub(self.address) < self.bytes as u64
-    }
 }
 
 pub(crate) struct Registry {
     session: SessionId,
-    entries: SlotMap<Key, Entry>,
+    entries: DenseSlotMap<Key, Entry>,
     last_serial: u64,
-    /// Whether any entry has ever had a link.
-    pub has_links: bool,
-    /// Earlier answers of `find`, by start address. They may be stale, so allocation and `free`
-    /// never touch this.
-    found: BTreeMap<u64, Key>,
+    /// Entries by their first byte.
+    by_address: BTreeMap<u64, Key>,
+    /// Whether that has every entry of device memory, and gets each new one.
+    indexes_all: bool,
+    scopes: BTreeMap<ScopeId, Vec<Key>>,
+    last_scope: ScopeId,
 }
 
 impl Registry {
     pub fn new(session: SessionId) -> Self {
         Self {
             session,
-            entries: SlotMap::new(),
+            entries: DenseSlotMap::new(),
             last_serial: 0,
-            has_links: false,
-            found: BTreeMap::new(),
+            by_address: BTreeMap::new(),
+            indexes_all: false,
+            scopes: BTreeMap::new(),
+            last_scope: ScopeId::MIN,
         }
     }
 
     #[inline(always)]
     pub fn insert(&mut self, address: u64, bytes: usize, origin: Origin, tag: Tag) -> (Span, Key) {
         self.last_serial += 1;
-        let (serial, usage) = (self.last_serial, Usage::default());
-        let key =
-            self.entries.insert(Entry { serial, address, bytes, origin, tag, usage, extras: None });
+        let serial = self.last_serial;
+        let key = self.entries.insert(Entry {
+            serial,
+            address,
+            bytes,
+            origin,
+            extras: None,
+            turns: Turns::default(),
+            usage: Usage::default(),
+            tag,
+            scope: None,
+            place_in_scope: 0,
+            indexed: false,
+        });
+        if self.indexes_all || !matches!(origin, Origin::Pool(..)) {
+            self.index_address(key);
+        }
         (Span::owning(self.session, key.data().as_ffi(), serial, address, bytes), key)
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, key: Key) {
+        let entry = &self.entries[key];
+        if entry.indexed {
+            self.by_address.remove(&entry.address);
+        }
+        self.set_scope(key, None);
+        self.entries.remove(key);
+    }
+
+    /// Removes everything but pinned memory, which may outlive its session.
+    pub fn clear_device_memory(&mut self) {
+        self.entries.retain(|_, entry| matches!(entry.origin, Origin::Pinned(_)));
+        self.by_address.clear();
+        self.scopes.clear();
     }
 
     /// The owning handle of a live entry.
@@ -145,6 +213,22 @@ impl Registry {
     pub fn whole(&self, key: Key) -> Span {
         let Entry { serial, bytes, address, .. } = self.entries[key];
         Span::owning(self.session, key.data().as_ffi(), serial, address, bytes)
+    }
+
+    /// Uses all of an entry, for writing if it can be written.
+    pub fn whole_use(&self, key: Key, write: bool) -> Use {
+        let entry = &self.entries[key];
+        Use::new(key, 0..entry.bytes, write && !entry.origin.is_read_only())
+    }
+
+    #[inline(always)]
+    pub fn entry(&self, key: Key) -> Option<&Entry> {
+        self.entries.get(key)
+    }
+
+    #[inline(always)]
+    pub fn entry_mut(&mut self, key: Key) -> Option<&mut Entry> {
+        self.entries.get_mut(key)
     }
 
     /// The entry that a handle names, if the handle is this session's, alive and in bounds.
@@ -165,7 +249,7 @@ impl Registry {
     }
 
     #[cold]
-    fn refusal(&self, span: &Span) -> Error {
+    pub fn refusal(&self, span: &Span) -> Error {
         match (self.session.admit(span.session), self.get(&Span { offset: 0, bytes: 0, ..*span })) {
             (Err(foreign), _) => foreign,
             (_, Some(_)) => Error::ForgedHandle,
@@ -173,38 +257,79 @@ impl Registry {
         }
     }
 
-    #[inline]
-    pub fn remove(&mut self, key: Key) {
-        self.entries.remove(key);
-    }
-
-    pub fn clear(&mut self) {
-        self.entries.clear();
-    }
-
-    /// The entry that holds `address`. The first search for a buffer takes linear time.
-    pub fn find(&mut self, address: u64) -> Option<Key> {
-        let remembered = self.found.range(..=address).next_back().map(|(_, &key)| key);
-        if remembered
-            .and_then(|key| self.entries.get(key))
-            .is_some_and(|entry| entry.holds(address))
-        {
-            return remembered;
+    /// Like `resolve`, for freeing or resizing.
+    pub fn resolve_owner(&self, span: &Span) -> Result<Key> {
+        let key = self.resolve(span)?;
+        match (&self[key], span.owner) {
+            (entry @ Entry { origin: Origin::Variable { .. }, .. }, _) => {
+                Err(Error::NotOwner { what: entry.name() })
+            }
+            (entry, false) => Err(Error::NotOwner { what: format!("a slice of {}", entry.name()) }),
+            _ => Ok(key),
         }
-        let (key, entry) = self.entries.iter().find(|(_, entry)| entry.holds(address))?;
-        if self.found.len() > 2 * self.entries.len() + 64 {
-            self.found.clear();
-        }
-        // A stale answer that starts inside this buffer would hide it from later searches.
-        while let Some((&stale, _)) = self.found.range(entry.address..=address).next() {
-            self.found.remove(&stale);
-        }
-        self.found.insert(entry.address, key);
-        Some(key)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Key, &Entry)> {
         self.entries.iter()
+    }
+
+    /// Lets `find` see an entry.
+    pub fn index_address(&mut self, key: Key) {
+        let entry = &mut self.entries[key];
+        let on_device = !matches!(entry.origin, Origin::Module | Origin::Pinned(_));
+        // A compiler may give equal constants one address. The first keeps it.
+        if !entry.indexed && on_device && entry.bytes > 0 {
+            entry.indexed = *self.by_address.entry(entry.address).or_insert(key) == key;
+        }
+    }
+
+    /// Lets `find` see every entry, now and from now on. Only the first call takes time.
+    pub fn index_all_addresses(&mut self) {
+        if !std::mem::replace(&mut self.indexes_all, true) {
+            let keys: Vec<_> = self.entries.keys().collect();
+            keys.into_iter().for_each(|key| self.index_address(key));
+        }
+    }
+
+    /// An indexed entry that holds some of the addresses, of which there is at least one.
+    pub fn find(&self, addresses: Range<u64>) -> Option<Key> {
+        let (&start, &key) = self.by_address.range(..addresses.end).next_back()?;
+        (start + self.entries[key].bytes as u64 > addresses.start).then_some(key)
+    }
+
+    pub fn open_scope(&mut self) -> ScopeId {
+        self.last_scope = self.last_scope.saturating_add(1);
+        self.scopes.insert(self.last_scope, vec![]);
+        self.last_scope
+    }
+
+    /// Returns the scope's buffers. What is given to it later belongs to no scope.
+    pub fn end_scope(&mut self, scope: ScopeId) -> Vec<Span> {
+        let keys = self.scopes.remove(&scope).unwrap_or_default();
+        keys.into_iter().map(|key| self.whole(key)).collect()
+    }
+
+    #[inline(always)]
+    pub fn set_scope(&mut self, key: Key, scope: Option<ScopeId>) {
+        if self.entries[key].scope != scope {
+            self.move_to_scope(key, scope);
+        }
+    }
+
+    fn move_to_scope(&mut self, key: Key, scope: Option<ScopeId>) {
+        let Entry { scope: old, place_in_scope: place, .. } = self.entries[key];
+        if let Some(members) = old.and_then(|old| self.scopes.get_mut(&old)) {
+            members.swap_remove(place as usize);
+            if let Some(&moved) = members.get(place as usize) {
+                self.entries[moved].place_in_scope = place;
+            }
+        }
+        let entry = &mut self.entries[key];
+        entry.scope = scope;
+        if let Some(members) = scope.and_then(|scope| self.scopes.get_mut(&scope)) {
+            entry.place_in_scope = members.len() as u32;
+            members.push(key);
+        }
     }
 }
 
@@ -245,14 +370,27 @@ mod tests {
     }
 
     #[test]
-    fn a_remembered_address_follows_its_memory_to_the_next_owner() {
+    fn an_address_follows_its_memory_to_the_next_owner() {
         let mut registry = registry();
-        registry.insert(1024, 100, Origin::Adopted, Tag::BYTES);
-        let old = registry.find(1123).unwrap();
-        assert_eq!(registry.find(1124), None);
+        let (_, old) = registry.insert(1024, 100, Origin::Adopted, Tag::BYTES);
+        assert_eq!([1023, 1123, 1124].map(|at| registry.find(at..at + 1)), [None, Some(old), None]);
+        assert_eq!(registry.find(0..5000), Some(old));
         registry.remove(old);
-        assert_eq!(registry.find(1123), None);
-        let (new, _) = registry.insert(512, 1000, Origin::Adopted, Tag::BYTES);
-        assert_eq!(registry.find(1123), registry.resolve(&new).ok());
+        assert_eq!(registry.find(1123..1124), None);
+        let (_, new) = registry.insert(512, 1000, Origin::Adopted, Tag::BYTES);
+        assert_eq!(registry.find(1123..1124), Some(new));
+    }
+
+    #[test]
+    fn a_scope_lists_exactly_its_live_buffers() {
+        let mut registry = registry();
+        let [outer, inner] = [(); 2].map(|()| registry.open_scope());
+        let made = [(); 4].map(|()| registry.insert(0, 0, Origin::Empty, Tag::BYTES));
+        made.iter().for_each(|&(_, key)| registry.set_scope(key, Some(inner)));
+        registry.remove(made[0].1);
+        registry.set_scope(made[3].1, Some(outer));
+        assert_eq!(registry.end_scope(inner), [made[2].0, made[1].0]);
+        registry.remove(made[1].1);
+        assert_eq!(registry.end_scope(outer), [made[3].0]);
     }
 }

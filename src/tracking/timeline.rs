@@ -4,6 +4,7 @@
 //! not known to be done, and not covered by an earlier wait. Only then is an event needed, and one
 //! that was recorded anyway is used if it covers the tick.
 
+use smallvec::SmallVec;
 use std::collections::VecDeque;
 
 /// The marks kept per stream. Forgetting one makes a later wait less exact, never wrong.
@@ -13,6 +14,17 @@ const MAX_MARKS: usize = 256;
 pub(crate) struct Tick {
     pub stream: usize,
     pub count: u64,
+}
+
+pub(crate) type Ticks = SmallVec<[Tick; 2]>;
+
+/// Keeps only each stream's latest tick, which follows its others.
+#[inline]
+pub(crate) fn keep_latest(ticks: &mut Ticks) {
+    if ticks.len() > 1 {
+        ticks.sort_unstable_by_key(|tick| (tick.stream, std::cmp::Reverse(tick.count)));
+        ticks.dedup_by_key(|tick| tick.stream);
+    }
 }
 
 struct Clock<E> {
@@ -87,13 +99,13 @@ impl<E> Timeline<E> {
         seen[tick.stream] = seen[tick.stream].max(tick.count);
     }
 
-    /// Keeps an event that was just recorded on `stream`.
-    pub fn mark(&mut self, stream: usize, event: E) {
-        let clock = &mut self.0[stream];
-        if clock.marks.len() == MAX_MARKS {
-            clock.marks.pop_front();
+    /// Keeps an event that was recorded after `tick` was queued.
+    pub fn mark(&mut self, tick: Tick, event: E) {
+        let marks = &mut self.0[tick.stream].marks;
+        if marks.len() == MAX_MARKS {
+            marks.pop_front();
         }
-        clock.marks.push_back((clock.issued, event));
+        marks.insert(marks.partition_point(|&(count, _)| count <= tick.count), (tick.count, event));
     }
 
     pub fn forget_marks(&mut self, stream: usize) {
@@ -136,10 +148,10 @@ mod tests {
         let mut timeline = two_streams();
         let first = timeline.advance(0);
         let second = timeline.advance(0);
-        timeline.mark(0, 'a');
+        timeline.mark(second, 'a');
         let third = timeline.advance(0);
         assert_eq!(timeline.mark_after(third), None);
-        timeline.mark(0, 'b');
+        timeline.mark(third, 'b');
         assert_eq!(timeline.mark_after(first), Some((second, &'a')));
         assert_eq!(timeline.mark_after(third), Some((third, &'b')));
     }

@@ -1,105 +1,118 @@
-//! What is still being done to a buffer: a bounded list of byte ranges, each with the tick that
-//! last read or wrote it.
+//! What is still being done to a buffer: byte ranges, each with the tick that last read or wrote it.
 //!
-//! When the list is full, two entries of one stream merge into one that covers both and has the
-//! later tick. That can cause a needless wait, but never a missing one.
+//! An access replaces the earlier ones that it covers and is known to follow. The few that most
+//! buffers are left with are kept in a list, and more in an index.
 
-use super::timeline::{Tick, Timeline};
+use super::access::Access;
+use super::timeline::{Tick, Ticks, Timeline};
+use super::use_index::UseIndex;
 use smallvec::SmallVec;
-use std::ops::Range;
 
-const MAX_USES: usize = 64;
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Access {
-    pub range: Range<usize>,
-    pub write: bool,
-}
-
-impl Access {
-    /// Whether the order of the two matters.
-    #[inline]
-    pub fn conflicts(&self, other: &Self) -> bool {
-        let overlap = self.range.start.max(other.range.start) < self.range.end.min(other.range.end);
-        overlap && (self.write || other.write)
-    }
-
-    #[inline]
-    fn covers(&self, other: &Self) -> bool {
-        self.range.start <= other.range.start && other.range.end <= self.range.end
-    }
-
-    #[inline]
-    fn union(&self, other: &Self) -> Self {
-        let range = self.range.start.min(other.range.start)..self.range.end.max(other.range.end);
-        Self { range, write: self.write || other.write }
-    }
-}
+const MAX_LISTED: usize = 16;
 
 #[derive(Default)]
-pub(crate) struct Usage(SmallVec<[(Access, Tick); 1]>);
+pub(crate) struct Usage {
+    /// Empty while there is an index.
+    listed: SmallVec<[(Access, Tick); 1]>,
+    index: Option<Box<UseIndex>>,
+}
 
 impl Usage {
-    /// The ticks that `access` must run after.
+    /// Visits the unfinished ticks that `access` must run after.
     #[inline]
-    pub fn hazards(&self, access: &Access) -> impl Iterator<Item = Tick> {
-        self.0.iter().filter(|(earlier, _)| earlier.conflicts(access)).map(|&(_, tick)| tick)
+    pub fn hazards<E>(
+        &mut self,
+        access: &Access,
+        timeline: &Timeline<E>,
+        mut visit: impl FnMut(Tick),
+    ) {
+        let mut visit_unfinished = |tick| (!timeline.is_done(tick)).then(|| visit(tick)).is_some();
+        match &mut self.index {
+            Some(_) if access.range.is_empty() => {}
+            Some(index) => index.retain_conflicting(access, |_, tick| visit_unfinished(tick)),
+            None => {
+                for (_, tick) in self.listed.iter().filter(|(earlier, _)| earlier.conflicts(access))
+                {
+                    visit_unfinished(*tick);
+                }
+            }
+        }
     }
 
-    #[inline]
-    pub fn ticks(&self) -> impl Iterator<Item = Tick> {
-        self.0.iter().map(|&(_, tick)| tick)
+    /// Adds all of its ticks that are not done.
+    #[inline(always)]
+    pub fn add_unfinished<E>(&self, timeline: &Timeline<E>, ticks: &mut Ticks) {
+        let mut add = |tick| {
+            if !timeline.is_done(tick) {
+                ticks.push(tick);
+            }
+        };
+        self.listed.iter().for_each(|&(_, tick)| add(tick));
+        self.index.iter().for_each(|index| index.iter().for_each(|(_, tick)| add(tick)));
     }
 
     /// Adds an access that is not known to follow the others.
     #[inline]
     pub fn inherit(&mut self, access: Access, tick: Tick) {
-        self.0.push((access, tick));
-    }
-
-    /// Like `record`, but cheaper and less exact, for a session that has only ever had one stream.
-    #[inline]
-    pub fn record_merged(&mut self, access: Access, tick: Tick) {
-        match self.0.first_mut() {
-            Some((earlier, when)) => (*earlier, *when) = (earlier.union(&access), tick),
-            None => self.0.push((access, tick)),
+        match &mut self.index {
+            _ if access.range.is_empty() => {}
+            None if self.listed.len() < MAX_LISTED => self.listed.push((access, tick)),
+            None => self.make_index().insert(&access, tick),
+            Some(index) => index.insert(&access, tick),
         }
     }
 
-    pub fn forget(&mut self, ticks: &[Tick]) {
-        self.0.retain(|(_, tick)| !ticks.contains(tick));
+    #[cold]
+    fn make_index(&mut self) -> &mut UseIndex {
+        let index = self.index.get_or_insert_default();
+        let listed = self.listed.drain(..).filter(|(access, _)| !access.range.is_empty());
+        listed.for_each(|(access, tick)| index.insert(&access, tick));
+        index
+    }
+
+    /// Like `record`, but cheaper and less exact, for a session that has only ever had one stream.
+    #[inline(always)]
+    pub fn record_merged(&mut self, access: &Access, tick: Tick) {
+        match self.listed.first_mut() {
+            Some((earlier, when)) => (*earlier, *when) = (earlier.union(access), tick),
+            None => self.inherit(access.clone(), tick),
+        }
     }
 
     /// Adds an access that was queued after all of its hazards.
     #[inline]
-    pub fn record<E>(&mut self, access: Access, tick: Tick, timeline: &Timeline<E>) {
-        self.0.retain(|(earlier, when)| {
-            let replaced = access.write || (!earlier.write && when.stream == tick.stream);
-            !(replaced && access.covers(earlier) || timeline.is_done(*when))
+    pub fn record<E>(&mut self, access: &Access, tick: Tick, timeline: &Timeline<E>) {
+        if self.index.is_some() {
+            return self.record_in_index(access, tick, timeline);
+        }
+        self.listed.retain(|(earlier, when)| {
+            let follows = access.write || (!earlier.write && when.stream == tick.stream);
+            !(follows && access.covers(&earlier.range) || timeline.is_done(*when))
         });
-        self.0.push((access, tick));
-        if self.0.len() > MAX_USES {
-            self.merge_two();
+        self.inherit(access.clone(), tick);
+    }
+
+    fn record_in_index<E>(&mut self, access: &Access, tick: Tick, timeline: &Timeline<E>) {
+        let Some(index) = self.index.as_mut().filter(|_| !access.range.is_empty()) else { return };
+        index.insert(access, tick);
+        if access.write {
+            index.retain_conflicting(access, |earlier, when| {
+                when == tick || !access.covers(&earlier)
+            });
+        }
+        index.compact_if_doubled(timeline);
+        if index.len() <= MAX_LISTED / 4 {
+            self.listed.extend(index.iter());
+            self.index = None;
         }
     }
 
-    /// Merges the shortest entry that shares its stream with another into the nearest such one.
-    fn merge_two(&mut self) {
-        let uses = &self.0;
-        let partners = |index: usize| {
-            (0..uses.len()).filter(move |&other| {
-                other != index && uses[other].1.stream == uses[index].1.stream
-            })
-        };
-        let paired = (0..uses.len()).filter(|&index| partners(index).next().is_some());
-        let Some(shortest) = paired.min_by_key(|&index| uses[index].0.range.len()) else { return };
-        let union = |other: usize| uses[other].0.union(&uses[shortest].0);
-        let Some(nearest) = partners(shortest).min_by_key(|&other| union(other).range.len()) else {
-            return;
-        };
-        let count = uses[shortest].1.count.max(uses[nearest].1.count);
-        self.0[nearest] = (union(nearest), Tick { count, ..uses[nearest].1 });
-        self.0.remove(shortest);
+    /// Drops the accesses that conflict with `access`.
+    pub fn forget(&mut self, access: &Access) {
+        self.listed.retain(|(earlier, _)| !earlier.conflicts(access));
+        if let (Some(index), false) = (&mut self.index, access.range.is_empty()) {
+            index.retain_conflicting(access, |_, _| false);
+        }
     }
 }
 
@@ -113,20 +126,33 @@ mod tests {
         timeline
     }
 
+    fn hazards(usage: &mut Usage, timeline: &Timeline<()>, access: &Access) -> Vec<Tick> {
+        let mut found = vec![];
+        usage.hazards(access, timeline, |tick| found.push(tick));
+        found
+    }
+
+    fn len(usage: &Usage) -> usize {
+        usage.index.as_ref().map_or(usage.listed.len(), |index| index.len())
+    }
+
     /// Keeps, for each stream, how far it is ordered after every other, and checks against the full
     /// history that waiting for the reported hazards orders every conflicting pair.
     #[test]
-    fn merging_never_loses_a_hazard() {
-        for seed in 0..20 {
+    fn neither_replacing_nor_merging_loses_a_hazard() {
+        for seed in 0..10 {
             let mut random = fastrand::Rng::with_seed(seed);
             let (mut timeline, mut usage) = (timeline(4), Usage::default());
             let mut history: Vec<(Access, Tick, [u64; 4])> = vec![];
             let mut clocks = [[0; 4]; 4];
-            for _ in 0..600 {
-                let (stream, start) = (random.usize(..4), random.usize(..2000));
-                let access =
-                    Access { range: start..start + random.usize(1..30), write: random.bool() };
-                for hazard in usage.hazards(&access) {
+            for step in 0..3000 {
+                let (stream, start) = (random.usize(..4), random.usize(..200_000));
+                let range = match step % 1000 {
+                    999 => 0..300_000,
+                    _ => start..start + (random.usize(..4000) >> random.u32(..8)),
+                };
+                let access = Access { range, write: random.bool() };
+                for hazard in hazards(&mut usage, &timeline, &access) {
                     let (_, _, known) =
                         history.iter().find(|(_, tick, _)| *tick == hazard).unwrap();
                     clocks[stream] = std::array::from_fn(|s| clocks[stream][s].max(known[s]));
@@ -138,22 +164,30 @@ mod tests {
                 }
                 let tick = timeline.advance(stream);
                 clocks[stream][stream] = tick.count;
-                history.push((access.clone(), tick, clocks[stream]));
-                usage.record(access, tick, &timeline);
-                assert!(usage.0.len() <= MAX_USES);
+                usage.record(&access, tick, &timeline);
+                history.push((access, tick, clocks[stream]));
+                assert!(len(&usage) <= 1025, "two kinds of 64 ranges for each stream, doubled");
             }
         }
     }
 
     #[test]
-    fn disjoint_writes_and_shared_reads_are_no_hazard() {
-        let (mut timeline, mut usage) = (timeline(2), Usage::default());
-        let (write, read) = (timeline.advance(0), timeline.advance(1));
-        usage.record(Access { range: 0..10, write: true }, write, &timeline);
-        usage.record(Access { range: 10..20, write: false }, read, &timeline);
-        let hazards = |range, write| usage.hazards(&Access { range, write }).collect::<Vec<_>>();
-        assert_eq!(hazards(10..30, false), []);
-        assert_eq!(hazards(9..30, false), [write]);
-        assert_eq!(hazards(10..30, true), [read]);
+    fn disjoint_writes_and_shared_reads_are_no_hazard_among_any_number_of_streams() {
+        for readers in [1, 1000] {
+            let (mut timeline, mut usage) = (timeline(readers + 1), Usage::default());
+            let write = timeline.advance(0);
+            usage.record(&Access { range: 0..10, write: true }, write, &timeline);
+            for stream in (1..=readers).chain(1..=readers) {
+                let read = timeline.advance(stream);
+                usage.record(&Access { range: 10..20, write: false }, read, &timeline);
+            }
+            let reads: Vec<_> = (1..=readers).map(|stream| timeline.latest(stream)).collect();
+            let mut hazards =
+                |range, write| hazards(&mut usage, &timeline, &Access { range, write });
+            assert_eq!(hazards(10..30, false), []);
+            assert_eq!(hazards(20..30, true), []);
+            assert_eq!(hazards(9..30, false), [write]);
+            assert_eq!(hazards(10..30, true), reads);
+        }
     }
 }

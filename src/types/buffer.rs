@@ -85,6 +85,12 @@ impl Span {
         self.offset..self.offset + self.bytes
     }
 
+    /// How far past a multiple of `align` it starts, for a power of two up to `ALIGNMENT`.
+    #[inline]
+    pub(crate) fn misalignment(&self, align: usize) -> usize {
+        (self.offset + usize::from(self.skew)) & (align - 1)
+    }
+
     /// The part at `bytes`, which must lie inside.
     pub(crate) fn part(self, bytes: Range<usize>) -> Self {
         Self { offset: self.offset + bytes.start, bytes: bytes.len(), owner: false, ..self }

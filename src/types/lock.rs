@@ -27,7 +27,7 @@ pub(crate) enum Rank {
     IdleStaging,
     CrewHelpers,
     CrewJobs,
-    /// A session's bookkeeping.
+    /// A session's bookkeeping. The backend is never called under it.
     Engine,
     Queues,
     Suspects,
@@ -47,6 +47,12 @@ thread_local! {
 }
 
 impl Rank {
+    /// Checks, in debug builds, that the thread holds no lock of this rank.
+    #[inline(always)]
+    pub fn assert_not_held(self) {
+        debug_assert!(HELD.get() & 1 << self as u32 == 0, "the {self:?} lock is held");
+    }
+
     #[inline(always)]
     fn enter(self) {
         if cfg!(debug_assertions) {

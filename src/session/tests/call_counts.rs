@@ -1,10 +1,10 @@
 //! What reaches the backend and the allocator, counted rather than timed.
 
+use super::probe::Mutex;
 use super::probe::{Log, Probe};
 use super::{MAKERS, WRAPPERS};
 use crate::backend::cpu::Cpu;
 use crate::*;
-use parking_lot::Mutex;
 use std::sync::Arc;
 
 /// The calls that `work` makes once the pool has grown to suit it.
@@ -89,7 +89,7 @@ fn a_large_copy_goes_on_with_whatever_is_left_of_the_ring() -> Result<()> {
     let session = Session::builder().staging_chunk(4096).open()?;
     let rows: Vec<Vec<u32>> = (0..300).map(|row| (row..2 * row).collect()).collect();
     for taken in [15, 16] {
-        let _others = session.core().staging.borrow(taken, false)?;
+        let _others = session.core().transfer.occupy(taken)?;
         assert!(session.download(session.upload(&rows.concat())?)? == rows.concat());
         assert!(session.download_rows(session.upload_rows(&rows)?)?.to_vecs() == rows);
         assert_eq!(session.stats()?.staging_bytes, 16 * 4096);

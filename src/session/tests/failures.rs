@@ -1,10 +1,10 @@
 //! Fails each backend call in turn, in a run that uses every feature.
 
+use super::probe::Mutex;
 use super::probe::{INJECTED, Log, Probe};
 use super::{MAKERS, WRAPPERS};
 use crate::backend::cpu::Cpu;
 use crate::*;
-use parking_lot::Mutex;
 use std::sync::Arc;
 
 const LARGE: usize = 3000;

@@ -1,10 +1,10 @@
 //! Random programs over several streams and threads equal running their calls one by one.
 
 use super::WRAPPERS;
+use super::probe::Mutex;
 use super::probe::{Log, Probe};
 use crate::backend::cpu::Cpu;
 use crate::*;
-use parking_lot::Mutex;
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::{Config, RngSeed, TestRunner};

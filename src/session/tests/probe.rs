@@ -6,10 +6,23 @@ use crate::source::Source;
 use crate::source::image::Image;
 use crate::types::graph::Graph;
 use crate::{Builder, Device, Error, Result, Session};
-use parking_lot::Mutex;
+
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
+
+/// The log is locked in the middle of the library's calls, so it has no rank among their locks.
+pub struct Mutex<T>(std::sync::Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub fn new(value: T) -> Self {
+        Self(value.into())
+    }
+
+    pub fn lock(&self) -> std::sync::MutexGuard<'_, T> {
+        self.0.lock().unwrap()
+    }
+}
 
 #[derive(Default)]
 pub struct Log {
@@ -81,14 +94,14 @@ impl Backend for Probe {
         self.inner.create_event(timed).inspect(|&raw| self.made(Resource::Event(raw)))
     }
 
-    /// A release and a wait take effect even if they report a failure.
+    /// A release takes effect even if it reports a failure. A wait that fails has not waited.
     unsafe fn release(&self, resource: Resource) -> Result<()> {
         assert!(self.log.lock().live.remove(&resource), "{resource:?} was released twice");
         self.note("release").and(unsafe { self.inner.release(resource) })
     }
 
     unsafe fn wait(&self, goal: Goal) -> Result<()> {
-        self.note("wait").and(unsafe { self.inner.wait(goal) })
+        self.note("wait").and_then(|()| unsafe { self.inner.wait(goal) })
     }
 
     unsafe fn is_reached(&self, goal: Goal) -> Result<bool> {

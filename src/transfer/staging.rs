@@ -1,14 +1,16 @@
 //! The pinned memory, streams and threads that pageable copies borrow. All are made when first
 //! needed, and the memory is bounded whatever a copy's size.
 
-use super::pinned_pool::PinnedPages;
-use crate::driver::{Driver, Queue};
+use crate::backend::wait_out;
+use crate::driver::Driver;
+use crate::driver::pages::PinnedPages;
+use crate::driver::queue::Queue;
 use crate::host::cores;
 use crate::host::crew::Crew;
 use crate::host::pages::PAGE;
 use crate::types::limits::STAGING_CHUNK;
+use crate::types::lock::{Lock, Rank};
 use crate::{Error, Result};
-use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -16,25 +18,28 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 const DEFAULT_CHUNK: usize = 4 << 20;
 const MAX_THREADS: usize = 12;
 const MAX_CHUNKS: usize = 16;
-const MAX_BYTES: usize = (64 << 20) - super::outbox::BYTES;
+const MAX_BYTES: usize = (64 << 20) - super::slots::BYTES;
 
 /// The builder's choices.
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Settings {
+pub(crate) struct Settings {
     pub threads: Option<usize>,
     pub chunk: Option<usize>,
+}
+
+#[derive(Default)]
+pub(super) struct Idle {
+    /// The longest idle first.
+    chunks: VecDeque<PinnedPages>,
+    queues: Vec<Queue>,
 }
 
 pub(super) struct Staging {
     pub crew: Crew,
     /// A power of two.
     pub chunk: usize,
-    /// The longest idle first.
-    idle_chunks: Mutex<VecDeque<PinnedPages>>,
-    idle_queues: Mutex<Vec<Queue>>,
+    idle: Lock<Idle>,
     chunks: AtomicUsize,
-    /// Held while the outbox is made.
-    pub opening: Mutex<()>,
     pub driver: Arc<Driver>,
 }
 
@@ -61,14 +66,11 @@ impl Staging {
                 format!("{threads} is not from 1 to 256"),
             ));
         }
-        let (idle_chunks, idle_queues, chunks, opening) = Default::default();
         Ok(Self {
             crew: Crew::new(threads),
             chunk,
-            idle_chunks,
-            idle_queues,
-            chunks,
-            opening,
+            idle: Lock::new(Rank::IdleStaging, Idle::default()),
+            chunks: AtomicUsize::new(0),
             driver: driver.clone(),
         })
     }
@@ -77,14 +79,11 @@ impl Staging {
         self.chunks.load(Ordering::Relaxed) * self.chunk
     }
 
-    pub fn release_idle(&self) {
-        let idle = (
-            std::mem::take(&mut *self.idle_chunks.lock()),
-            std::mem::take(&mut *self.idle_queues.lock()),
-        );
-        let count = idle.0.len();
-        drop(idle);
-        self.chunks.fetch_sub(count, Ordering::Relaxed);
+    /// What no copy has now, if that is anything.
+    pub fn take_idle(&self) -> Option<Idle> {
+        let idle = std::mem::take(&mut *self.idle.lock());
+        self.chunks.fetch_sub(idle.chunks.len(), Ordering::Relaxed);
+        (!idle.chunks.is_empty() || !idle.queues.is_empty()).then_some(idle)
     }
 
     /// Up to `wanted` chunks, or `None` if other copies have them all. Never waits for one.
@@ -95,7 +94,7 @@ impl Staging {
         let mut borrowed = Borrowed { staging: self, chunks: Default::default() };
         while borrowed.chunks.len() < wanted {
             let new = if cold { self.new_chunk()? } else { None };
-            let found = new.or_else(|| self.idle_chunks.lock().pop_front());
+            let found = new.or_else(|| self.idle.lock().chunks.pop_front());
             let Some(chunk) = found.map_or_else(|| self.new_chunk(), |chunk| Ok(Some(chunk)))?
             else {
                 break;
@@ -117,16 +116,16 @@ impl Staging {
 
     /// Runs `work` with a stream that nothing else uses, and blocks until that stream is idle.
     pub fn on_own_queue(&self, work: impl FnOnce(&Queue) -> Result<()>) -> Result<()> {
-        let idle = self.idle_queues.lock().pop();
+        let idle = self.idle.lock().queues.pop();
         let queue = idle.map_or_else(|| Queue::new(&self.driver, false), Ok)?;
-        let outcome = work(&queue).and(self.driver.drain(&queue));
-        self.idle_queues.lock().push(queue);
+        let outcome = work(&queue).and(wait_out(|| queue.drain()));
+        self.idle.lock().queues.push(queue);
         outcome
     }
 }
 
 impl Drop for Borrowed<'_> {
     fn drop(&mut self) {
-        self.staging.idle_chunks.lock().extend(self.chunks.drain(..));
+        self.staging.idle.lock().chunks.extend(self.chunks.drain(..));
     }
 }

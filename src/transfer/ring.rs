@@ -7,7 +7,8 @@
 
 use super::staging::{Borrowed, Staging};
 use crate::backend::Op;
-use crate::driver::{Fence, Queue};
+use crate::driver::fence::Fence;
+use crate::driver::queue::Queue;
 use crate::host::bytes::{self, Bytes};
 use crate::host::memcpy;
 use crate::host::pages::{self, HUGE_PAGE};
@@ -49,7 +50,6 @@ struct Cell {
 }
 
 struct Ring<'a> {
-    staging: &'a Staging,
     queue: &'a Queue,
     host: Host<'a>,
     device: u64,
@@ -108,18 +108,7 @@ impl Staging {
             (cells.collect::<Result<_>>()?, skew..skew + bytes, Default::default());
 
         self.on_own_queue(|queue| {
-            let ring = Ring {
-                staging: self,
-                queue,
-                host,
-                device,
-                span,
-                piece,
-                unit,
-                cells,
-                next,
-                failure,
-            };
+            let ring = Ring { queue, host, device, span, piece, unit, cells, next, failure };
             if let Host::To(_) = host {
                 // SAFETY: the caller's promise; the cells are not in use yet.
                 (0..ring.cells.len()).try_for_each(|piece| unsafe { ring.transfer(piece) })?;
@@ -212,7 +201,7 @@ impl Ring<'_> {
             Host::To(_) => (Op::Download { to: staged, from: device, bytes }, true),
         };
         // SAFETY: the caller's promise; the piece lies inside the copy and fits its cell.
-        unsafe { self.staging.driver.enqueue(self.queue.raw, op) }?;
+        unsafe { self.queue.enqueue(op) }?;
         if awaited {
             self.cell(piece).fence.record(self.queue)?;
             self.cell(piece).queued.store(piece + 1, Ordering::Release);

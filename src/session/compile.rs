@@ -1,0 +1,69 @@
+//! Compiles and loads code.
+
+use super::lifecycle::Session;
+use super::module::Module;
+use super::stream::Stream;
+use crate::source::image::Image;
+use crate::source::{CompileOptions, Source, cache};
+use crate::{Error, Result};
+use std::path::Path;
+
+impl Session {
+    /// Compiles and loads CUDA C++ source: with NVRTC on a GPU, and with the system's C++ compiler
+    /// on the CPU backend. The process compiles unchanged source once.
+    pub fn compile(&self, source: &str) -> Result<Module> {
+        self.compile_with(source, &CompileOptions::new())
+    }
+
+    /// Like [`compile`](Self::compile), with defines, include folders and template instances.
+    pub fn compile_with(&self, source: &str, options: &CompileOptions) -> Result<Module> {
+        self.build(&Source::from_text(source, options)?)
+    }
+
+    /// Like [`compile_with`](Self::compile_with), for a file, which can include those beside it.
+    pub fn compile_file(&self, path: impl AsRef<Path>, options: &CompileOptions) -> Result<Module> {
+        self.build(&Source::from_file(path.as_ref(), options)?)
+    }
+
+    /// Loads PTX or a cubin, which needs a GPU but no NVRTC. Launches are checked for the number
+    /// and the sizes of their arguments, since compiled code keeps no more of their types.
+    pub fn load(&self, image: impl AsRef<[u8]>) -> Result<Module> {
+        let image = Image::parse(image.as_ref())?;
+        if !self.device().is_gpu() {
+            let reason = "the CPU backend runs source only; use `compile`, or a GPU".into();
+            return Err(Error::Unsupported { what: "loading PTX or a cubin", reason });
+        }
+        Module::load(self.engine(), &image)
+    }
+}
+
+impl Stream {
+    /// The module of the library's own kernels, loaded on first use.
+    pub(crate) fn builtin(&self, source: &str, ptx: &str) -> Result<Module> {
+        self.engine().check_open()?;
+        let mut builtin = self.core().builtin.lock();
+        if let Some(module) = &*builtin {
+            return Ok(module.clone());
+        }
+        let module = match self.device().is_gpu() {
+            true => Module::load(self.engine(), &Image::parse(ptx.as_bytes())?)?,
+            false => self.build(&Source::from_text(source, &CompileOptions::new())?)?,
+        };
+        Ok(builtin.insert(module).clone())
+    }
+
+    /// The size of the heap behind kernels' `malloc`.
+    pub(crate) fn heap_size(&self) -> Result<usize> {
+        self.driver().call(|backend| backend.heap_size(0))
+    }
+
+    fn build(&self, source: &Source) -> Result<Module> {
+        let driver = self.driver();
+        driver.health()?;
+        let compile = || driver.call(|backend| backend.compile(source));
+        Module::load(
+            self.engine(),
+            &*cache::get_or_compile(self.device().ordinal, source, compile)?,
+        )
+    }
+}

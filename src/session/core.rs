@@ -1,0 +1,17 @@
+//! What a session's streams share.
+
+use super::check::Check;
+use super::module::Module;
+use crate::engine::Engine;
+use crate::transfer::Transfer;
+use crate::types::fork::Shared;
+use crate::types::lock::Lock;
+
+pub(super) struct Core {
+    /// Modules, events and pinned memory have shares in it too.
+    pub engine: Shared<Engine>,
+    pub check: Check,
+    pub transfer: Transfer,
+    /// The library's own kernels, once they are needed.
+    pub builtin: Lock<Option<Module>>,
+}

@@ -1,0 +1,131 @@
+//! What the checking modes do: paint and inspect guard zones, poison memory, and list leaks.
+
+use super::check::{Check, GUARD_BYTES, report};
+use super::stats::BufferInfo;
+use super::stream::Stream;
+use crate::backend::Op;
+use crate::engine::Claim;
+use crate::tracking::registry::Origin;
+use crate::types::buffer::Span;
+use crate::{Error, Result};
+
+const GUARD: u8 = 0xa5;
+/// Reads as NaN in any float, and as -1 in any signed integer.
+const NEW: u8 = 0xff;
+const FREED: u8 = 0xdd;
+
+fn paint(to: u64, bytes: usize, byte: u8) -> Op<'static> {
+    Op::Fill { to, bytes, pattern: byte.into(), width: 1 }
+}
+
+impl Stream {
+    /// Paints a new buffer and its guards, and frees it if that fails.
+    #[cold]
+    pub(super) fn poison_new(&self, span: &Span) -> Result<()> {
+        let poison = || {
+            let (mut claim, address) =
+                self.engine().acquire(self.place(), |uses| uses.buffer(span, true))?;
+            // SAFETY: the guards belong to the buffer's piece, and are ordered with all of the buffer.
+            unsafe {
+                claim.queue(paint(
+                    address - GUARD_BYTES as u64,
+                    span.bytes + 2 * GUARD_BYTES,
+                    GUARD,
+                ))?;
+                claim.queue(paint(address, span.bytes, NEW))?;
+            }
+            claim.end()
+        };
+        poison().inspect_err(|_| _ = self.engine().free(self.place(), span))
+    }
+
+    /// The claim writes all of the buffer.
+    pub(super) fn poison_freed(&self, claim: &mut Claim<'_>, span: &Span) -> Result<()> {
+        match self.engine().inspect(span, |entry, _| (entry.origin, entry.address))? {
+            // SAFETY: it writes exactly the buffer.
+            (Origin::Pool(..), address) => unsafe {
+                claim.queue(paint(address, span.bytes, FREED))
+            },
+            _ => Ok(()),
+        }
+    }
+
+    /// Frees the buffer, whatever is found in its guards.
+    #[cold]
+    pub(super) fn free_guarded(&self, span: &Span) -> Result<()> {
+        self.engine().check_owner(span)?;
+        let audit = self.check_guards(span, None);
+        let freed = match self.engine().acquire(self.place(), |uses| uses.last(span, true)) {
+            Ok((mut claim, _)) => self.poison_freed(&mut claim, span).and(claim.free(span, None)),
+            Err(error) => self.engine().free(self.place(), span).and(Err(error)),
+        };
+        audit.and(freed)
+    }
+
+    /// Waits for the stream, then looks at the guards of what `culprit` used.
+    pub(super) fn check_work(&self, used: &[Span], culprit: &str) -> Result<()> {
+        self.synchronize()?;
+        self.check_all(used, Some(culprit))
+    }
+
+    /// Looks at every guard, so that all are repaired, and returns the first finding.
+    fn check_all(&self, spans: &[Span], culprit: Option<&str>) -> Result<()> {
+        let mut outcome = Ok(());
+        for span in spans {
+            match self.check_guards(span, culprit) {
+                Err(Error::Freed) => {}
+                found => outcome = outcome.and(found),
+            }
+        }
+        outcome
+    }
+
+    /// Reports a damaged guard of the span's buffer once, and repairs it.
+    pub(super) fn check_guards(&self, span: &Span, culprit: Option<&str>) -> Result<()> {
+        let (whole, origin, info) = self
+            .engine()
+            .inspect(span, |entry, whole| (whole, entry.origin, BufferInfo::of(entry)))?;
+        if !matches!(origin, Origin::Pool(..)) {
+            return Ok(());
+        }
+        let (mut claim, address) =
+            self.engine().acquire(self.place(), |uses| uses.buffer(&whole, true))?;
+        let zones = [address + whole.bytes as u64, address - GUARD_BYTES as u64];
+        let mut found = [[0u8; GUARD_BYTES]; 2];
+        let queued = zones.iter().zip(&mut found).try_for_each(|(&from, to)| {
+            // SAFETY: the claim keeps the piece, and `found` is not touched until after the wait.
+            unsafe { claim.queue(Op::Download { to: to.as_mut_ptr(), from, bytes: GUARD_BYTES }) }
+        });
+        claim.drain().and(queued)?;
+
+        let damaged = |byte: &u8| *byte != GUARD;
+        let after = found[0].iter().rposition(damaged).map(|last| (last + 1, "past the end"));
+        let before = found[1]
+            .iter()
+            .position(damaged)
+            .map(|first| (GUARD_BYTES - first, "before the start"));
+        let Some((reach, side)) = after.or(before) else { return claim.end() };
+        for zone in zones {
+            // SAFETY: the claim keeps the piece.
+            unsafe { claim.queue(paint(zone, GUARD_BYTES, GUARD)) }?;
+        }
+        claim.end()?;
+        let culprit = culprit.unwrap_or("a foreign or undeclared kernel");
+        let amount = match reach {
+            1 => "1 byte".into(),
+            GUARD_BYTES => format!("{GUARD_BYTES} bytes or more"),
+            _ => format!("{reach} bytes"),
+        };
+        Err(Error::Overrun { report: format!("{culprit} wrote {amount} {side} of {info}") })
+    }
+
+    /// Lists what was never freed, and looks at its guards a last time.
+    pub(super) fn audit(&self) -> Result<()> {
+        if self.core().check == Check::Off {
+            return Ok(());
+        }
+        let live = self.live()?;
+        live.iter().for_each(|(_, info)| report(format_args!("never freed: {info}")));
+        self.check_all(&live.into_iter().map(|(span, _)| span).collect::<Vec<_>>(), None)
+    }
+}

@@ -1,0 +1,11 @@
+//! Pageable host memory to and from the device: a choice of route, then the slots or the ring. All
+//! staging memory and the helper threads are here.
+
+mod pageable;
+mod ring;
+mod route;
+mod slots;
+mod staging;
+
+pub(crate) use pageable::Transfer;
+pub(crate) use staging::Settings;
