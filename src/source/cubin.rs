@@ -2,6 +2,7 @@
 //! image's length, and would read past the end of a truncated one.
 
 use super::image::{Image, KernelDecl, VariableDecl};
+use super::names;
 use crate::{Error, Result};
 use object::LittleEndian as Le;
 use object::elf::{FileHeader64, SHT_SYMTAB, STT_FUNC, STT_OBJECT};
@@ -32,6 +33,7 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Image> {
 
     let symbols = sections.symbols(Le, bytes, SHT_SYMTAB).map_err(damaged)?;
     let (mut kernels, mut variables) = (vec![], vec![]);
+    let mut has_hidden_variables = false;
     for (index, symbol) in symbols.enumerate() {
         let Some(section) = symbols.symbol_section(Le, symbol, index).map_err(damaged)? else {
             continue;
@@ -48,10 +50,15 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Image> {
             STT_OBJECT | STT_CUDA_OBJECT
                 if constant_space || section.starts_with(b".nv.global") =>
             {
-                variables.extend(VariableDecl::untyped(&name, constant_space));
+                let variable = VariableDecl::untyped(&name, constant_space);
+                has_hidden_variables |= variable.is_none()
+                    && !(constant_space
+                        || names::is_compiler_constant(&name)
+                        || names::is_library_constant(&name));
+                variables.extend(variable);
             }
             _ => {}
         }
     }
-    Ok(Image::new(bytes.to_vec(), kernels, variables))
+    Ok(Image { has_hidden_variables, ..Image::new(bytes.to_vec(), kernels, variables) })
 }

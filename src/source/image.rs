@@ -71,6 +71,10 @@ impl Image {
         ptx::parse(text)
     }
 
+    pub fn has_variable(&self, name: &str) -> bool {
+        self.variables.iter().any(|variable| variable.name == name)
+    }
+
     /// Notes the names that several kernels share.
     pub fn new(code: Vec<u8>, kernels: Vec<KernelDecl>, variables: Vec<VariableDecl>) -> Self {
         let mut names: Vec<_> = kernels.iter().map(|kernel| &kernel.name).collect();

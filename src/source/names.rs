@@ -32,8 +32,24 @@ pub(crate) fn variable(symbol: &str) -> Option<String> {
     let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "_:".contains(c));
     let reserved =
         name.split("::").any(|part| part.starts_with("__") || part.starts_with("devsession_"));
-    let library = name.split_once("::").is_some_and(|(first, _)| LIBRARIES.contains(&first));
-    (plain && !reserved && !library && name != "warpSize").then_some(name)
+    (plain && !reserved && !is_in_library(&name) && name != "warpSize").then_some(name)
+}
+
+/// Whether the symbol is data that a compiler made and no kernel writes: a string, a virtual table,
+/// an array's initialiser, or a table of the maths library.
+pub(crate) fn is_compiler_constant(symbol: &str) -> bool {
+    ["$", "_ZT", "__const$", "__const_$", "__cudart_", "__unnamed_"]
+        .iter()
+        .any(|start| symbol.starts_with(start))
+}
+
+/// Whether the symbol looks like one of the constants that the toolkit's headers define.
+pub(crate) fn is_library_constant(symbol: &str) -> bool {
+    symbol.contains("_INTERNAL_") && !symbol.starts_with("_ZZ") && is_in_library(&demangle(symbol))
+}
+
+fn is_in_library(name: &str) -> bool {
+    name.split_once("::").is_some_and(|(first, _)| LIBRARIES.contains(&first))
 }
 
 #[cfg(test)]

@@ -2,14 +2,17 @@
 //! Whether the rest is valid is for the driver to say.
 
 use super::image::{Image, KernelDecl, VariableDecl};
+use super::names;
 use super::text::without_comments;
 use crate::types::shape::{Kind, Type};
 use crate::{Error, Result};
+use std::collections::HashSet;
 
 pub(crate) fn parse(text: &str) -> Result<Image> {
     let code = without_comments(text, false);
     let mut tokens = tokens(&code);
     let (mut kernels, mut variables) = (vec![], vec![]);
+    let mut unlisted = HashSet::new();
     let (mut depth, mut external) = (0usize, false);
     while let Some(token) = tokens.next() {
         match token {
@@ -38,8 +41,15 @@ pub(crate) fn parse(text: &str) -> Result<Image> {
                 let name = tokens.find(|word| {
                     !word.starts_with(|c: char| ".()".contains(c) || c.is_ascii_digit())
                 });
-                variables
-                    .extend(name.and_then(|name| VariableDecl::untyped(name, token == ".const")));
+                match name.map(|name| (name, VariableDecl::untyped(name, token == ".const"))) {
+                    Some((_, Some(variable))) => variables.push(variable),
+                    Some((name, None))
+                        if token == ".global" && !names::is_compiler_constant(name) =>
+                    {
+                        unlisted.insert(name);
+                    }
+                    _ => {}
+                }
             }
             _ => {}
         }
@@ -48,7 +58,13 @@ pub(crate) fn parse(text: &str) -> Result<Image> {
     // A kernel may be declared before it is defined.
     kernels.sort_by(|one, other| one.symbol.cmp(&other.symbol));
     kernels.dedup_by(|one, other| one.symbol == other.symbol);
-    Ok(Image::new([text.as_bytes(), b"\0"].concat(), kernels, variables))
+    // The toolkit's headers define many constants that nothing refers to.
+    let mentions = self::tokens(&code).filter(|token| unlisted.contains(token));
+    let has_hidden_variables = !unlisted.is_empty() && mentions.count() > unlisted.len();
+    Ok(Image {
+        has_hidden_variables,
+        ..Image::new([text.as_bytes(), b"\0"].concat(), kernels, variables)
+    })
 }
 
 /// Words, and each punctuation mark by itself. A dot starts a new word.
@@ -105,5 +121,17 @@ mod tests {
         let variables: Vec<_> =
             image.variables.iter().map(|v| (&*v.name, v.constant_space)).collect();
         assert_eq!(variables, [("ns::v", false), ("c", true)]);
+    }
+
+    #[test]
+    fn an_unlisted_variable_is_hidden_only_if_a_kernel_may_write_it() {
+        let hidden = |name: &str, body: &str| {
+            let text =
+                format!(".version 8.0 .global .u32 {name}; .entry k() {{ {body} {name};\n}}");
+            super::parse(&text).unwrap().has_hidden_variables
+        };
+        assert!(hidden("_ZZ3getvE1v", "mov.u64 %rd1,") && hidden("__v", "mov.u64 %rd1,"));
+        assert!(!hidden("$str", "mov.u64 %rd1,") && !hidden("listed", "mov.u64 %rd1,"));
+        assert!(!hidden("_ZN4cuda3__420memory_order_relaxedE", "//"));
     }
 }

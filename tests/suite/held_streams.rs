@@ -63,6 +63,28 @@ fn disjoint_slices_and_shared_reads_overlap() {
 }
 
 #[test]
+fn a_modules_constants_do_not_keep_its_kernels_from_overlapping() {
+    with_gate(|session, gate| {
+        let source = format!(
+            "#include <algorithm>\n{HOLD}
+            __global__ void wave(float* x, int i) {{
+                const int table[5] = {{1, 2, 3, 9, 7}};
+                assert(i < 5);
+                if (i < 0) printf(\"never\");
+                *x = sinf(*x) + table[i]; }}"
+        );
+        let module = session.compile(&source)?;
+        let (held, data, x) =
+            (session.stream()?, session.zeros::<i32>(2)?, session.zeros::<f32>(1)?);
+        let args = (gate.address, data.slice(..1)?, data.slice(1..)?);
+        unsafe { held.launch(&module.kernel("hold")?, Grid::new(1, 1), args) }?;
+        unsafe { session.launch(&module.kernel("wave")?, Grid::new(1, 1), (x, 3)) }?;
+        assert_eq!(session.get(x, 0)?, 9.0);
+        gate.open(session)
+    });
+}
+
+#[test]
 fn pinned_copies_return_at_once_and_a_look_waits_for_its_own_only() {
     with_gate(|session, gate| {
         let (data, mut host) = (session.upload(&[10, 0])?, session.pinned::<i32>(3)?);

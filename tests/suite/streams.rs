@@ -2,7 +2,9 @@
 //! failed to wait for it would get there first.
 
 use crate::support::*;
-use devsession::{Arg, Args, DevicePtr, Grid, Module, Result, Session, Stream, element};
+use devsession::{
+    Arg, Args, CompileOptions, DevicePtr, Grid, Module, Result, Session, Stream, element,
+};
 
 pub const SOURCE: &str = "
     __device__ void dawdle() { for (const long long start = clock64(); clock64() - start < 20000000;) {} }
@@ -69,6 +71,31 @@ fn buffers_behind_tables_structs_rows_and_symbols_are_ordered() -> Outcome {
     once(&one, &module, "slow_stored", ())?;
     session.set(module.symbol("amount")?, 0, 6)?;
     assert_eq!(two.get(stored, 0)?, 5);
+    Ok(())
+}
+
+#[test]
+fn variables_that_have_no_handle_are_ordered_too() -> Outcome {
+    let (session, _, [one, two]) = rig()?;
+    let declarations = [
+        "__device__ int& get() { static int v; return v; }\n#define V get()",
+        "template <class U> __device__ U v;\n#define V v<T>",
+        "namespace cuda { static __device__ int v; }\n#define V cuda::v",
+        "__device__ int __v;\n#define V __v",
+        "static __device__ int v;\n#define V v",
+    ];
+    for declaration in declarations {
+        let source = format!(
+            "{SOURCE}\n{declaration}
+            template <class T> __global__ void put() {{ dawdle(); V = 7; }}
+            template <class T> __global__ void take(int* out) {{ *out = V; }}"
+        );
+        let options = CompileOptions::new().instance("put<int>").instance("take<int>");
+        let (module, out) = (session.compile_with(&source, &options)?, two.zeros::<i32>(1)?);
+        once(&one, &module, "put<int>", ())?;
+        once(&two, &module, "take<int>", (out,))?;
+        assert_eq!(two.get(out, 0)?, 7, "{declaration}");
+    }
     Ok(())
 }
 

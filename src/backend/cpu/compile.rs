@@ -45,6 +45,7 @@ pub(super) fn compile(source: &Source) -> Result<Image> {
     survey::complete(source, found.image, |image, probes| {
         let appendix = format!("{probes}{}", exports(image, &found.dynamic_shared));
         image.code = run(source, folder, &appendix, SECOND_PASS)?;
+        image.has_hidden_variables = object_file::has_hidden_variables(image)?;
         object_file::symbols(&image.code)
     })
 }

@@ -27,6 +27,22 @@ pub(super) fn symbols(bytes: &[u8]) -> Result<Vec<String>> {
     Ok(parse(bytes)?.symbols().filter_map(|symbol| symbol.name().ok().map(String::from)).collect())
 }
 
+/// Whether the image's code has writable data besides the variables that the image lists.
+pub(super) fn has_hidden_variables(image: &Image) -> Result<bool> {
+    let file = parse(&image.code)?;
+    let mut writable = file.symbols().filter(|symbol| {
+        let section = symbol.section_index().and_then(|index| file.section_by_index(index).ok());
+        symbol.size() > 0
+            && section.is_some_and(|section| matches!(section.name(), Ok(".data" | ".bss")))
+    });
+    Ok(writable.any(|symbol| {
+        let symbol = symbol.name().unwrap_or_default();
+        // The C runtime's start files bring these two.
+        let is_runtime = symbol.starts_with("completed.") || symbol == "__dso_handle";
+        !is_runtime && !names::variable(symbol).is_some_and(|name| image.has_variable(&name))
+    }))
+}
+
 /// Reads the first pass, in which the qualifiers leave the marks that `runtime.h` describes.
 pub(super) fn survey(source: &Source, bytes: &[u8]) -> Result<Survey> {
     let file = parse(bytes)?;

@@ -1,7 +1,7 @@
 //! Compiles CUDA source with NVRTC, which needs no GPU.
 
 use super::nvrtc::Nvrtc;
-use crate::source::image::Image;
+use crate::source::image::{Image, VariableDecl};
 use crate::source::{Source, diagnosis, headers, ptx, survey, text};
 use crate::types::limits::SOURCE_BYTES;
 use crate::{Error, Result};
@@ -60,6 +60,10 @@ pub(super) fn compile(source: &Source, capability: c_int) -> Result<Image> {
                 variable.symbol.clone_from(&now.symbol);
             }
         }
+        // A template's instance may bring variables that the first pass did not see.
+        let is_new = |now: &VariableDecl| !now.constant_space && !image.has_variable(&now.name);
+        image.has_hidden_variables =
+            declared.has_hidden_variables || declared.variables.iter().any(is_new);
         image.code = if output.cubin.is_empty() { declared.code } else { output.cubin };
         Ok(declared.kernels.into_iter().map(|kernel| kernel.symbol).collect())
     })
