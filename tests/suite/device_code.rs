@@ -159,14 +159,18 @@ fn printf_reaches_standard_output() {
 fn a_launch_ends_while_another_thread_holds_a_c_stream() {
     unsafe extern "C" {
         fn flockfile(file: *mut libc::FILE);
+        fn funlockfile(file: *mut libc::FILE);
     }
     in_child(&[], || {
         let session = Session::cpu()?;
         let nothing = kernel(&session, "__global__ void nothing() {}", "nothing")?;
         // `getchar` holds this lock for as long as it waits.
-        unsafe { flockfile(libc::fopen(c"/dev/null".as_ptr(), c"r".as_ptr())) };
+        let file = unsafe { libc::fopen(c"/dev/null".as_ptr(), c"r".as_ptr()) };
+        unsafe { flockfile(file) };
         let launch =
             move || unsafe { session.launch(&nothing, Grid::new(1, 1), ()) }.and(session.close());
-        Ok(within_a_minute(launch)?)
+        let launched = within_a_minute(launch);
+        unsafe { funlockfile(file) };
+        Ok(launched?)
     });
 }

@@ -76,9 +76,12 @@ fn a_modules_constants_do_not_keep_its_kernels_from_overlapping() {
         let module = session.compile(&source)?;
         let (held, data, x) =
             (session.stream()?, session.zeros::<i32>(2)?, session.zeros::<f32>(1)?);
+        let wave = || unsafe { session.launch(&module.kernel("wave")?, Grid::new(1, 1), (x, 3)) };
+        // A GPU sets up `printf` and local memory at the first launch, and waits for others to do so.
+        wave().and_then(|()| session.set(x, 0, 0.0))?;
         let args = (gate.address, data.slice(..1)?, data.slice(1..)?);
         unsafe { held.launch(&module.kernel("hold")?, Grid::new(1, 1), args) }?;
-        unsafe { session.launch(&module.kernel("wave")?, Grid::new(1, 1), (x, 3)) }?;
+        wave()?;
         assert_eq!(session.get(x, 0)?, 9.0);
         gate.open(session)
     });
