@@ -60,6 +60,36 @@ fn so_is_a_trap() {
 }
 
 gpu_tests! {
+    fn a_device_reset_ends_the_open_sessions_and_new_ones_work() -> Outcome {
+        in_child(&[], || {
+            for round in 0..2 {
+                let session = Session::cuda(0)?;
+                let (data, stream, pinned) = (session.upload(&[round])?, session.stream()?, session.pinned::<u8>(1)?);
+                let innocent = kernel(&session, SOURCE, "innocent")?;
+                assert_eq!(session.get(data, 0)?, round);
+                unsafe { cudarc::driver::sys::cuDevicePrimaryCtxReset_v2(0) }.result()?;
+                // This starts the context again, under the same handle.
+                let _next = (round == 1).then(|| Session::cuda(0)).transpose()?;
+                assert_error!(unsafe { stream.launch(&innocent, Grid::new(1, 1), (data,)) }, Fault, "reset the device");
+                drop((stream, pinned, innocent));
+                assert_error!(session.close(), Fault, "cudaDeviceReset");
+            }
+            let session = Session::cuda(0)?;
+            assert_eq!(session.download(session.upload(&[1, 2])?)?, [1, 2]);
+            Ok(session.close()?)
+        });
+        Ok(())
+    }
+
+    fn a_child_is_told_of_the_fork_when_another_library_started_the_driver() -> Outcome {
+        in_child(&[], || {
+            cudarc::driver::result::init()?;
+            assert!(holds_in_a_fork(|| Session::cuda(0).err() == Some(Error::Forked)));
+            Ok(())
+        });
+        Ok(())
+    }
+
     fn so_is_an_illegal_address() -> Outcome {
         in_child(&[("DEVSESSION_BACKEND", "cuda")], || {
             survives("strays", "700")?;

@@ -11,6 +11,7 @@ mod support;
 mod arenas;
 mod bad_input;
 mod c_programs;
+mod captures;
 mod checking;
 mod collecting;
 mod compiling;

@@ -152,14 +152,19 @@ gpu_tests! {
         Ok(())
     }
 
-    fn the_callers_context_is_left_as_it_was() -> Outcome {
+    fn a_borrower_gets_our_context_and_the_callers_is_left_as_it_was() -> Outcome {
         let use_everything = || -> devsession::Result<()> {
             let before = peers::current_context();
             let session = Session::cuda(0)?;
             let (stream, data, mut pinned) = (session.stream()?, session.upload(&vec![1; 1 << 20])?, session.pinned(1 << 20)?);
             Wrappers::new(&session)?.run(&stream, "add5", data)?;
             session.download_into(data, &mut pinned)?;
-            assert_eq!((stream.lend(data, |_, _| peers::current_context())?, pinned.as_slice()?[0]), (before, 6));
+            assert_eq!(pinned.as_slice()?[0], 6);
+            let clear = |at: DevicePtr<i32>, raw: *mut std::ffi::c_void| unsafe {
+                cudarc::driver::result::memset_d8_async(at.address(), 0, 4, raw.cast()).map(|()| peers::current_context())
+            };
+            assert!(![0, before].contains(&stream.lend(data, clear)?.unwrap()), "the session's context is current in a loan");
+            assert_eq!((session.get(data, 0)?, peers::current_context()), (0, before));
             drop((stream.record()?, pinned, stream));
             session.close()?;
             assert_eq!(peers::current_context(), before);
