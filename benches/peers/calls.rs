@@ -105,7 +105,7 @@ fn launches(rig @ Rig { session, cust, cudarc, .. }: &Rig) -> Outcome {
 
     Race::new("A launch with three buffers", |clock| without_a_context(|| checked(clock)))
         .beside("devsession, context current", None, checked)
-        .beside("cust", 1.0 / 1.08, |clock| {
+        .beside("cust", 0.95, |clock| {
             launching(
                 clock,
                 &mut || Ok(unsafe { launch!(function<<<1, 1, 0, cust>>>(a, b, sum)) }?),

@@ -17,6 +17,7 @@ mod nested;
 mod pipelines;
 mod race;
 mod rig;
+mod scaling;
 mod table;
 
 use race::Outcome;
@@ -32,6 +33,7 @@ const GROUPS: &[Group] = &[
     ("copies", copies::on_all_cores),
     ("copies-on-2-cores", copies::on_two_cores),
     ("calls", calls::run),
+    ("scaling", scaling::run),
     ("c", c_calls::run),
     ("rows", nested::rows),
     ("arena", nested::arena),

@@ -1,0 +1,169 @@
+//! What a launch costs beside other threads, and in a session that holds a great deal.
+
+use crate::race::{Clock, Outcome, Race};
+use crate::rig::*;
+use cudarc::driver::result as driver;
+use cust::memory::DeviceBox;
+use devsession::{Buffer, DevicePtr, Grid, Result, Session, Stream, element};
+use std::sync::Barrier;
+
+const SOURCE: &str = "
+    struct Holder { int* sum; };
+    __global__ void bump(int* sum) { *sum += 1; }
+    __global__ void by_pointer(Holder holder) { *holder.sum += 1; }
+    __global__ void by_table(int* const* table) { *table[0] += 1; }
+    __global__ void weigh(const int* weight, int* sum) { *sum += *weight; }";
+
+const REPEATS: usize = 2000;
+const ROUNDS: usize = 15;
+/// What a counter reaches when every launch of every round, and of the warm-up, has added 1.
+const TOTAL: i32 = (REPEATS * (ROUNDS + 1)) as i32;
+
+element! { struct Holder { sum: DevicePtr<i32> } }
+
+pub fn run() -> Outcome {
+    threads(&Rig::new(Session::cuda(0)?)?)?;
+    pointers()?;
+    readers()?;
+    tables()
+}
+
+fn one() -> Grid {
+    Grid::new(1, 1)
+}
+
+fn threads(rig: &Rig) -> Outcome {
+    const THREADS: usize = 16;
+    /// Times `work` on all threads at once.
+    fn together(clock: &mut Clock, work: &(dyn Fn(usize) + Sync)) -> Outcome {
+        let (start, end) = (&Barrier::new(THREADS + 1), &Barrier::new(THREADS + 1));
+        std::thread::scope(|scope| {
+            for thread in 0..THREADS {
+                scope.spawn(move || (start.wait(), work(thread), end.wait()));
+            }
+            clock.time(|| {
+                start.wait();
+                end.wait();
+                Ok(())
+            })
+        })
+    }
+    let session = &rig.session;
+    let kernel = session.compile(SOURCE)?.kernel("bump")?;
+    let ours = (0..THREADS).map(|_| Ok((session.stream()?, session.zeros::<i32>(1)?)));
+    let ours = ours.collect::<Result<Vec<_>>>()?;
+
+    let (module, context) = (cust_module(SOURCE)?, rig.cudarc.context());
+    let function = module.get_function("bump")?.to_raw() as usize;
+    let sums =
+        (0..THREADS).map(|_| DeviceBox::new(&0)).collect::<std::result::Result<Vec<_>, _>>()?;
+    let theirs = sums.iter().map(|sum| {
+        let stream = driver::stream::create(driver::stream::StreamKind::NonBlocking)?;
+        Ok((stream as usize, sum.as_device_ptr().as_raw()))
+    });
+    let theirs = theirs.collect::<Outcome<Vec<_>>>()?;
+
+    Race::new("A launch from each of 16 threads, on its own stream", |clock| {
+        together(clock, &|thread| {
+            let (stream, sum) = &ours[thread];
+            (0..REPEATS).for_each(|_| unsafe { stream.launch(&kernel, one(), (*sum,)) }.unwrap());
+            stream.synchronize().unwrap();
+        })
+    })
+    .beside("driver", 0.85, |clock| {
+        together(clock, &|thread| unsafe {
+            let (stream, mut sum) = theirs[thread];
+            let (mut args, shape) = ([(&raw mut sum).cast()], (1, 1, 1));
+            context.bind_to_thread().unwrap();
+            for _ in 0..REPEATS {
+                driver::launch_kernel(function as _, shape, shape, 0, stream as _, &mut args)
+                    .unwrap();
+            }
+            driver::stream::synchronize(stream as _).unwrap();
+        })
+    })
+    .repeats(THREADS * REPEATS)
+    .run(ROUNDS)?;
+    for ((_, ours), theirs) in ours.iter().zip(&sums) {
+        check([session.get(*ours, 0)?, theirs.as_host_value()?] == [TOTAL; 2])?;
+    }
+    Ok(())
+}
+
+/// Times launches and the wait for them, and checks in the last round that `count` has seen all.
+fn contender<'a>(
+    session: &'a Session,
+    mut launch: impl FnMut(usize) -> Result<()> + 'a,
+    count: impl Fn() -> Result<i32> + 'a,
+) -> impl FnMut(&mut Clock) -> Outcome + 'a {
+    let mut launched = 0;
+    move |clock| {
+        clock.time(|| Ok((0..REPEATS).try_for_each(&mut launch).and(session.synchronize())?))?;
+        launched += REPEATS as i32;
+        check(launched < TOTAL || count()? == TOTAL)
+    }
+}
+
+fn pointers() -> Outcome {
+    let [many, few] = [Session::cuda(0)?, Session::cuda(0)?];
+    let among = |session, buffers| -> Outcome<_> {
+        let session: &Session = session;
+        let kernel = session.compile(SOURCE)?.kernel("by_pointer")?;
+        let all = (0..buffers).map(|_| session.alloc::<i32>(1)).collect::<Result<Vec<_>>>()?;
+        let mut random = fastrand::Rng::with_seed(1);
+        let used: Vec<_> = random.choose_multiple(all, REPEATS);
+        used.iter().try_for_each(|&sum| session.fill(sum, 0))?;
+        let counted = used.clone();
+        let launch = move |index: usize| {
+            let sum = session.device_ptr(used[index % used.len()])?;
+            unsafe { session.launch(&kernel, one(), (Holder { sum },)) }
+        };
+        Ok(contender(session, launch, move || counted.iter().map(|&sum| session.get(sum, 0)).sum()))
+    };
+    Race::new("A launch with a DevicePtr, among a million buffers", among(&many, 1_000_000)?)
+        .beside("among 100", 0.5, among(&few, 100)?)
+        .repeats(REPEATS)
+        .run(ROUNDS)?;
+    Ok(())
+}
+
+fn readers() -> Outcome {
+    let [many, few] = [Session::cuda(0)?, Session::cuda(0)?];
+    let among = |session, streams| -> Outcome<_> {
+        let session: &Session = session;
+        let (kernel, weight) = (session.compile(SOURCE)?.kernel("weigh")?, session.upload(&[1])?);
+        let lanes = (0..streams).map(|_| Ok((session.stream()?, session.zeros::<i32>(1)?)));
+        let lanes: Vec<(Stream, Buffer<i32>)> = lanes.collect::<Result<_>>()?;
+        let sums: Vec<_> = lanes.iter().map(|&(_, sum)| sum).collect();
+        let launch = move |index: usize| {
+            let (stream, sum) = &lanes[index % lanes.len()];
+            unsafe { stream.launch(&kernel, one(), (weight, *sum)) }
+        };
+        Ok(contender(session, launch, move || sums.iter().map(|&sum| session.get(sum, 0)).sum()))
+    };
+    Race::new("A launch among 1,000 streams that read one buffer", among(&many, 1000)?)
+        .beside("one stream", 0.5, among(&few, 1)?)
+        .repeats(REPEATS)
+        .run(ROUNDS)?;
+    Ok(())
+}
+
+fn tables() -> Outcome {
+    let [many, few] = [Session::cuda(0)?, Session::cuda(0)?];
+    let with = |session, addresses| -> Outcome<_> {
+        let session: &Session = session;
+        let kernel = session.compile(SOURCE)?.kernel("by_table")?;
+        let (table, sum) = (session.alloc(addresses)?, session.zeros::<i32>(1)?);
+        for slot in 0..addresses {
+            let target = if slot == 0 { sum } else { session.alloc(1)? };
+            session.store_address(table.slice(slot..=slot)?, target)?;
+        }
+        let launch = move |_| unsafe { session.launch(&kernel, one(), (table,)) };
+        Ok(contender(session, launch, move || session.get(sum, 0)))
+    };
+    Race::new("A launch on a table of 100,000 stored addresses", with(&many, 100_000)?)
+        .beside("of 10", 0.5, with(&few, 10)?)
+        .repeats(REPEATS)
+        .run(ROUNDS)?;
+    Ok(())
+}
