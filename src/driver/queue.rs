@@ -50,10 +50,15 @@ impl Queue {
         self.raw
     }
 
-    /// The graph that it is being captured into.
     #[inline(always)]
+    pub fn is_shared(&self) -> bool {
+        self.shared.load(Ordering::Relaxed)
+    }
+
+    /// The graph that it is being captured into.
+    #[inline]
     pub fn capture(&self) -> Result<Option<Graph>> {
-        if !self.shared.load(Ordering::Relaxed) {
+        if !self.is_shared() {
             return Ok(None);
         }
         // SAFETY: the stream is alive.
@@ -93,10 +98,11 @@ impl Queue {
         self.driver.call(|backend| unsafe { backend.is_reached(Goal::Stream(self.raw)) })
     }
 
-    /// Notes a kernel that is about to be launched with this tick count, in case it faults.
+    /// Notes a kernel that is about to be launched with this tick count, by the session's call of
+    /// this number, in case it faults.
     #[inline(always)]
-    pub fn suspect(&self, kernel: &Arc<str>, count: u64) {
-        self.suspects.add(kernel, count);
+    pub fn suspect(&self, kernel: &Arc<str>, count: u64, call: u64) {
+        self.suspects.add(kernel, count, call);
     }
 
     /// Notes that the launches up to this tick count have ended well.

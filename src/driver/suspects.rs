@@ -1,45 +1,64 @@
 //! The kernels that a fault names: those that were launched and that no wait has cleared.
 //!
-//! Each queue has its own list, so that launches on different streams share no lock here.
+//! Each queue remembers the last few kernels that it has run. Launching one of those again, and
+//! clearing them, takes no lock. Threads that race on one queue can at worst blur the list.
 
 use crate::types::lock::{Lock, Rank};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 
 /// A fault names at most this many kernels, the latest.
 const MAX_SUSPECTS: usize = 32;
 
+#[derive(Default)]
 struct Suspect {
-    name: Arc<str>,
-    /// Orders the suspects of all queues.
-    since: u64,
+    /// The address of its name, or 0.
+    name: AtomicUsize,
     /// The tick count of its last launch.
-    count: u64,
+    count: AtomicU64,
+    /// The number of the call that made it a suspect, which orders those of all queues.
+    since: AtomicU64,
 }
 
-pub(super) struct QueueSuspects(Lock<Vec<Suspect>>);
+pub(super) struct QueueSuspects {
+    /// Launches up to this tick count have ended well.
+    cleared: AtomicU64,
+    suspects: [Suspect; MAX_SUSPECTS],
+    /// In the same order.
+    names: Lock<Vec<Arc<str>>>,
+}
 
 impl QueueSuspects {
     #[inline(always)]
-    pub fn add(&self, name: &Arc<str>, count: u64) {
-        static ADDED: AtomicU64 = AtomicU64::new(0);
-        let mut list = self.0.lock();
-        if let Some(known) = list.iter_mut().rfind(|known| Arc::ptr_eq(&known.name, name)) {
-            known.count = count.max(known.count);
-            return;
+    pub fn add(&self, name: &Arc<str>, count: u64, call: u64) {
+        let is_it = |suspect: &&Suspect| suspect.name.load(Relaxed) == name.as_ptr() as usize;
+        let suspect = self.suspects.iter().find(is_it).unwrap_or_else(|| self.make_room(name));
+        if suspect.count.load(Relaxed) <= self.cleared.load(Relaxed) {
+            suspect.since.store(call, Relaxed);
         }
-        if list.len() == MAX_SUSPECTS {
-            list.remove(0);
+        suspect.count.store(count, Relaxed);
+    }
+
+    /// Gives the kernel a new place, or that of the one that has not run for longest.
+    #[cold]
+    fn make_room(&self, name: &Arc<str>) -> &Suspect {
+        let mut names = self.names.lock();
+        let oldest =
+            (0..MAX_SUSPECTS).min_by_key(|&place| self.suspects[place].count.load(Relaxed));
+        let place = oldest.filter(|_| names.len() == MAX_SUSPECTS).unwrap_or(names.len());
+        match names.get_mut(place) {
+            Some(replaced) => *replaced = name.clone(),
+            None => names.push(name.clone()),
         }
-        list.push(Suspect {
-            name: name.clone(),
-            since: ADDED.fetch_add(1, Ordering::Relaxed),
-            count,
-        });
+        let suspect = &self.suspects[place];
+        suspect.name.store(name.as_ptr() as usize, Relaxed);
+        suspect.count.store(0, Relaxed);
+        suspect
     }
 
     pub fn clear_up_to(&self, count: u64) {
-        self.0.lock().retain(|suspect| suspect.count > count);
+        self.cleared.store(count.max(self.cleared.load(Relaxed)), Relaxed);
     }
 }
 
@@ -51,28 +70,36 @@ impl Suspects {
     }
 
     pub fn for_new_queue(&self) -> Arc<QueueSuspects> {
-        let (list, mut lists) =
-            (Arc::new(QueueSuspects(Lock::new(Rank::Suspects, vec![]))), self.0.lock());
-        if lists.len() == lists.capacity() {
-            lists.retain(|list| list.strong_count() > 0);
-            let live = lists.len();
-            lists.reserve(live);
+        let new = Arc::new(QueueSuspects {
+            cleared: AtomicU64::new(0),
+            suspects: Default::default(),
+            names: Lock::new(Rank::Suspects, vec![]),
+        });
+        let mut queues = self.0.lock();
+        if queues.len() == queues.capacity() {
+            queues.retain(|queue| queue.strong_count() > 0);
+            let live = queues.len();
+            queues.reserve(live);
         }
-        lists.push(Arc::downgrade(&list));
-        list
+        queues.push(Arc::downgrade(&new));
+        new
     }
 
     /// Oldest first, and each name once.
     pub fn names(&self) -> Vec<String> {
         let mut all = vec![];
-        for list in self.0.lock().iter().filter_map(Weak::upgrade) {
-            all.extend(list.0.lock().iter().map(|suspect| (suspect.since, suspect.name.clone())));
+        for queue in self.0.lock().iter().filter_map(Weak::upgrade) {
+            for (suspect, name) in queue.suspects.iter().zip(&*queue.names.lock()) {
+                if suspect.count.load(Relaxed) > queue.cleared.load(Relaxed) {
+                    all.push((suspect.since.load(Relaxed), name.to_string()));
+                }
+            }
         }
         all.sort();
-        let mut names: Vec<String> = vec![];
-        for (_, name) in &all[all.len().saturating_sub(MAX_SUSPECTS)..] {
-            if names.iter().all(|known| known != &**name) {
-                names.push(name.to_string());
+        let mut names = vec![];
+        for (_, name) in all.drain(all.len().saturating_sub(MAX_SUSPECTS)..) {
+            if !names.contains(&name) {
+                names.push(name);
             }
         }
         names

@@ -52,7 +52,9 @@ impl Engine {
         }
         let piece = state.memory.device.take(bytes.next_multiple_of(ALIGNMENT), stream)?;
         let (span, key) = state.register_piece(piece, stream, 0, bytes, tag);
-        state.buffers.set_scope(key, scope);
+        if scope.is_some() {
+            state.buffers.set_scope(key, scope);
+        }
         Some((NonZeroU64::new(span.key)?, span.serial))
     }
 
@@ -214,10 +216,7 @@ impl Engine {
 impl State {
     #[inline(always)]
     fn register(&mut self, address: u64, bytes: usize, origin: Origin, tag: Tag) -> (Span, Key) {
-        let memory = &mut self.memory;
-        memory.live_buffers += 1;
-        memory.live_bytes += bytes;
-        memory.peak_bytes = memory.peak_bytes.max(memory.live_bytes);
+        self.memory.count_allocation(bytes);
         self.buffers.insert(address, bytes, origin, tag)
     }
 

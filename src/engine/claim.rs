@@ -12,7 +12,8 @@ use super::state::{Engine, LockedState, State};
 use super::streams::OpenStream;
 use super::uses::Uses;
 use crate::backend::{Op, wait_out};
-use crate::tracking::access::{Role, UseList};
+use crate::tracking::access::{Role, Use};
+use crate::tracking::claims::CallId;
 use crate::tracking::reach::Stored;
 use crate::tracking::registry::Origin;
 use crate::tracking::timeline::{Tick, Ticks, keep_latest};
@@ -20,17 +21,36 @@ use crate::types::graph::Graph;
 use crate::{Error, Result};
 use std::sync::Arc;
 
-/// One operation for a stream.
-pub(crate) struct Command<'a> {
-    pub op: Op<'a>,
+/// One operation with its uses.
+pub(crate) trait Command {
+    /// Runs again whenever the call has had to wait, since a buffer may be gone by then.
+    fn declare(&mut self, uses: &mut Uses<'_>) -> Result<()>;
+
+    /// What to queue, if anything, once the uses have been declared.
+    fn op(&self) -> Option<Op<'_>>;
+
     /// The name of the kernel that it launches.
-    pub kernel: Option<&'a Arc<str>>,
+    fn kernel(&self) -> Option<&Arc<str>> {
+        None
+    }
 }
 
-impl<'a> From<Op<'a>> for Command<'a> {
-    fn from(op: Op<'a>) -> Self {
-        Self { op, kernel: None }
+/// The command of a function that declares its uses and returns its operation.
+pub(crate) fn command(
+    declare: impl FnMut(&mut Uses<'_>) -> Result<Option<Op<'static>>>,
+) -> impl Command {
+    struct Declared<F>(F, Option<Op<'static>>);
+
+    impl<F: FnMut(&mut Uses<'_>) -> Result<Option<Op<'static>>>> Command for Declared<F> {
+        fn declare(&mut self, uses: &mut Uses<'_>) -> Result<()> {
+            self.0(uses).map(|op| self.1 = op)
+        }
+
+        fn op(&self) -> Option<Op<'_>> {
+            self.1
+        }
     }
+    Declared(declare, None)
 }
 
 /// While it lasts, its memory stays allocated, no other call uses that in a way that conflicts, and
@@ -38,10 +58,11 @@ impl<'a> From<Op<'a>> for Command<'a> {
 pub(crate) struct Claim<'a> {
     pub(super) engine: &'a Engine,
     pub(super) stream: &'a OpenStream,
-    pub(super) uses: UseList,
     stored: Option<Stored>,
-    /// `None` before it is granted, and after it has ended.
-    ticket: Option<u64>,
+    /// `None` before it has arrived, and after it has ended.
+    pub(super) call: Option<CallId>,
+    /// Its number among the session's calls.
+    ticket: u64,
     /// Follows all that was on the stream before the claim, and all that it must wait for.
     start: Tick,
     pub(super) graph: Option<Graph>,
@@ -55,27 +76,23 @@ pub(crate) struct Claim<'a> {
 }
 
 impl Engine {
-    /// Queues the command that `declare` returns, if any, in order with the uses that it declares.
-    /// `declare` runs again whenever the call has had to wait, since a buffer may be gone by then.
+    /// Queues a command in order with its uses.
     ///
     /// # Safety
-    /// The command is valid, and touches nothing but those uses, in the way that they say.
+    /// Its operation is valid, and touches nothing but those uses, in the way that they say.
     #[inline(always)]
-    pub unsafe fn submit<'c>(
-        &self,
-        stream: &OpenStream,
-        declare: impl FnMut(&mut Uses<'_>) -> Result<Option<Command<'c>>>,
-    ) -> Result<()> {
+    pub unsafe fn submit(&self, stream: &OpenStream, command: &mut impl Command) -> Result<()> {
         let mut claim = Claim::new(self, stream);
-        claim.graph = stream.queue.capture()?;
-        if let Some(Command { op, kernel }) = claim.admit(declare)? {
+        claim.notice_capture()?;
+        claim.admit(|uses| command.declare(uses))?;
+        if let Some(op) = command.op() {
             // A graph would replay any other with host memory that is long gone.
             let replayable = matches!(op, Op::Launch { .. } | Op::Copy { .. } | Op::Fill { .. });
             if claim.graph.is_some() && !replayable {
                 return Err(Error::captured());
             }
-            if let Some(kernel) = kernel {
-                stream.queue.suspect(kernel, claim.start.count + 1);
+            if let Some(kernel) = command.kernel() {
+                stream.queue.suspect(kernel, claim.start.count + 1, claim.ticket);
             }
             // SAFETY: the caller's promise.
             unsafe { claim.queue(op) }?;
@@ -84,7 +101,7 @@ impl Engine {
     }
 
     /// Claims the uses that `declare` declares, for work that takes long or has several steps.
-    /// `declare` may run several times, as for `submit`.
+    /// `declare` may run several times, as a command's does.
     #[inline(always)]
     pub fn acquire<'a, R>(
         &'a self,
@@ -106,9 +123,9 @@ impl<'a> Claim<'a> {
         Self {
             engine,
             stream,
-            uses: UseList::new(),
             stored: None,
-            ticket: None,
+            call: None,
+            ticket: 0,
             start: Tick { stream: stream.index, count: 0 },
             graph: None,
             queued: false,
@@ -130,6 +147,19 @@ impl<'a> Claim<'a> {
     /// Whether the session has ever had another stream.
     pub fn has_other_streams(&self) -> bool {
         self.has_other_streams
+    }
+
+    #[inline(always)]
+    pub(super) fn notice_capture(&mut self) -> Result<()> {
+        if self.stream.queue.is_shared() {
+            self.graph = self.stream.queue.capture()?;
+        }
+        Ok(())
+    }
+
+    /// Its uses.
+    pub(super) fn uses(&self, state: &State) -> Vec<Use> {
+        self.call.map_or(vec![], |call| state.claims.uses(call).to_vec())
     }
 
     /// Steps 1 and 2.
@@ -158,72 +188,53 @@ impl<'a> Claim<'a> {
         state: &mut LockedState<'_>,
         mut declare: impl FnMut(&mut Uses<'_>) -> Result<R>,
     ) -> Result<R> {
-        state.last_ticket += 1;
-        let (ticket, mut awaited) = (state.last_ticket, None::<Box<UseList>>);
+        let (call, mut awaited) = (state.claims.arrive(), None);
+        (self.call, self.ticket) = (Some(call), state.claims.last_ticket());
         loop {
+            let State { buffers, memory, claims, .. } = &mut **state;
             let mut uses = Uses {
-                state,
-                list: &mut self.uses,
+                buffers,
+                pool: &memory.device,
+                list: claims.uses_mut(call),
                 stored: &mut self.stored,
                 captured: self.graph.is_some(),
                 any_extras: false,
             };
-            let declared = declare(&mut uses);
+            let declared = match declare(&mut uses) {
+                Ok(declared) => declared,
+                Err(error) => {
+                    self.give_up(state);
+                    return Err(error);
+                }
+            };
             if uses.any_extras {
-                state.buffers.add_groups(&mut self.uses);
+                uses.buffers.add_groups(uses.list);
             }
-            // Later calls may be waiting behind uses that this one has given up.
-            if awaited.as_ref().is_some_and(|awaited| declared.is_err() || **awaited != self.uses) {
+            // Later calls may be waiting behind uses that this one no longer has.
+            if awaited.as_ref().is_some_and(|awaited| awaited != uses.list) {
                 self.engine.changed.notify_all();
             }
-            let declared = declared?;
-            if self.enter(state, ticket) {
+            if claims.try_claim(call) {
                 return Ok(declared);
             }
-            awaited = Some(self.await_turn(state, ticket)?);
+            awaited = Some(self.await_turn(state, call)?);
         }
-    }
-
-    /// Claims all of the uses if it may, and otherwise gets in line for them.
-    #[inline(always)]
-    fn enter(&mut self, state: &mut State, ticket: u64) -> bool {
-        let buffers = &mut state.buffers;
-        let granted = self.uses.iter().all(|used| buffers[used.key].turns.may_claim(ticket, used));
-        self.uses.iter().for_each(|used| buffers[used.key].turns.enter(ticket, used, granted));
-        if granted {
-            state.claims += 1;
-            self.ticket = Some(ticket);
-        }
-        granted
     }
 
     /// Blocks until something has changed, and returns the uses that it waited for.
     #[cold]
-    fn await_turn(&mut self, state: &mut LockedState<'_>, ticket: u64) -> Result<Box<UseList>> {
+    fn await_turn(&mut self, state: &mut LockedState<'_>, call: CallId) -> Result<Vec<Use>> {
         self.engine.changed.wait(state);
-        self.leave_turns(state, ticket);
+        self.engine.driver.health().and(state.check_open())?;
         self.stored = None;
-        if let Err(error) = self.engine.driver.health().and(state.check_open()) {
-            self.engine.changed.notify_all();
-            return Err(error);
-        }
-        Ok(Box::new(std::mem::take(&mut self.uses)))
-    }
-
-    #[inline(always)]
-    fn leave_turns(&self, state: &mut State, ticket: u64) {
-        for used in &self.uses {
-            if let Some(entry) = state.buffers.entry_mut(used.key) {
-                entry.turns.leave(ticket);
-            }
-        }
+        Ok(state.claims.withdraw(call))
     }
 
     /// Step 2.
     fn wait_for_hazards(&self, state: &mut LockedState<'_>) -> Result<()> {
         let (stream, mut hazards) = (self.stream.index, Ticks::new());
-        let State { buffers, schedule, .. } = &mut **state;
-        for used in &self.uses {
+        let State { buffers, schedule, claims, .. } = &mut **state;
+        for used in self.call.map_or(&[][..], |call| claims.uses(call)) {
             let entry = &mut buffers[used.key];
             entry.usage.hazards(&used.access, &schedule.timeline, |tick| {
                 if !schedule.timeline.follows(stream, tick) {
@@ -283,33 +294,44 @@ impl<'a> Claim<'a> {
     #[inline(always)]
     pub fn end(&mut self) -> Result<()> {
         let mut state = self.engine.lock_anyway()?;
-        let outcome = self.record_uses(&mut state);
+        if let Some(tick) = self.record_plain_uses(&mut state) {
+            return self.end_unusual(state, tick);
+        }
+        self.give_up(&mut state);
+        Ok(())
+    }
+
+    #[cold]
+    fn end_unusual(&mut self, mut state: LockedState<'_>, tick: Tick) -> Result<()> {
+        let outcome = self.record_the_rest(&mut state, tick);
         self.give_up(&mut state);
         outcome
     }
 
     #[inline(always)]
     pub(super) fn give_up(&mut self, state: &mut State) {
-        if let Some(ticket) = self.ticket.take() {
-            self.leave_turns(state, ticket);
-            state.claims -= 1;
+        if let Some(call) = self.call.take() {
+            state.claims.leave(call);
             self.engine.changed.notify_all();
         }
     }
 
-    #[inline(always)]
     pub(super) fn record_uses(&mut self, state: &mut LockedState<'_>) -> Result<()> {
-        let State { buffers, schedule, .. } = &mut **state;
+        self.record_plain_uses(state).map_or(Ok(()), |tick| self.record_the_rest(state, tick))
+    }
+
+    /// Returns the work's tick if there is more to record.
+    #[inline(always)]
+    fn record_plain_uses(&mut self, state: &mut State) -> Option<Tick> {
+        let State { buffers, schedule, claims, .. } = state;
         if self.drained {
             schedule.complete(self.start);
         }
-        if !std::mem::take(&mut self.queued) {
-            return Ok(());
-        }
+        let call = self.call.filter(|_| std::mem::take(&mut self.queued))?;
         let tick = schedule.advance(self.stream.index);
         self.recorded = Some(tick);
         let mut unusual = self.wants_fence || self.stored.is_some() || self.graph.is_some();
-        for used in &self.uses {
+        for used in claims.uses(call) {
             // The table of a group that is only read may have been freed meanwhile.
             let Some(entry) = buffers.entry_mut(used.key) else { continue };
             // The host waits for the exact ranges of pinned memory, however many streams there are.
@@ -321,14 +343,14 @@ impl<'a> Claim<'a> {
             }
             unusual |= is_pinned || entry.extras.is_some();
         }
-        if unusual { self.record_the_rest(state, tick) } else { Ok(()) }
+        unusual.then_some(tick)
     }
 
     /// What few operations need: links, graphs, a fence, and order with foreign work.
     fn record_the_rest(&mut self, state: &mut LockedState<'_>, tick: Tick) -> Result<()> {
-        let State { buffers, schedule, .. } = &mut **state;
+        let State { buffers, schedule, claims, .. } = &mut **state;
         let mut exposed_on = smallvec::SmallVec::<[usize; 4]>::new();
-        for used in &self.uses {
+        for used in self.call.map_or(&[][..], |call| claims.uses(call)) {
             let Some(entry) = buffers.entry_mut(used.key) else { continue };
             self.wants_fence |= matches!(entry.origin, Origin::Pinned(_));
             match (used.role, &self.graph) {
@@ -371,7 +393,7 @@ impl Drop for Claim<'_> {
             // The caller is already returning the error that cut its work short.
             _ = claim.end();
         }
-        if self.ticket.is_some() {
+        if self.call.is_some() {
             end_early(self);
         }
     }

@@ -1,11 +1,11 @@
 //! What is asked of the registry, and noted in it, without any work on a stream.
 
-use super::state::{Engine, State};
+use super::state::Engine;
 use super::streams::OpenStream;
 use crate::tracking::access::Key;
 use crate::tracking::reach::Stored;
 use crate::tracking::registry::{Entry, Origin, ScopeId, Tag};
-use crate::types::buffer::{ALIGNMENT, Span};
+use crate::types::buffer::Span;
 use crate::{Error, Result};
 
 /// A session's memory, in bytes unless it says otherwise.
@@ -75,8 +75,11 @@ impl Engine {
 
     /// The buffer that a pointer leads to, or `None` for null and for foreign memory.
     pub fn buffer_at(&self, address: u64) -> Result<Option<Span>> {
-        let mut state = self.lock()?;
-        Ok(state.owner_of(address)?.map(|key| state.buffers.whole(key)))
+        let state = &mut *self.lock()?;
+        Ok(state
+            .buffers
+            .owner_of(address, state.memory.device.pool())?
+            .map(|key| state.buffers.whole(key)))
     }
 
     /// The span's address, for use outside the session's own buffers.
@@ -90,8 +93,11 @@ impl Engine {
 
     /// The whole of the buffer that holds `address`, and how far into it that is.
     pub fn locate(&self, address: u64) -> Result<(Span, usize)> {
-        let mut state = self.lock()?;
-        let key = state.holder_of(address).ok_or(Error::UnknownAddress { address })?;
+        let state = &mut *self.lock()?;
+        let key = state
+            .buffers
+            .holder_of(address, state.memory.device.pool())
+            .ok_or(Error::UnknownAddress { address })?;
         Ok((state.buffers.whole(key), (address - state.buffers[key].address) as usize))
     }
 
@@ -160,32 +166,5 @@ impl Engine {
             }
         }
         Ok([buffers.end_scope(scope), moved])
-    }
-}
-
-impl State {
-    fn holder_of(&mut self, address: u64) -> Option<Key> {
-        let byte = address..address.checked_add(1)?;
-        self.buffers.find(byte.clone()).or_else(|| {
-            self.memory
-                .device
-                .pool()
-                .overlaps(byte.clone())
-                .then(|| self.buffers.index_all_addresses())?;
-            self.buffers.find(byte)
-        })
-    }
-
-    /// The buffer that `address` is in or just past, or `None` if it is not the session's memory.
-    pub(super) fn owner_of(&mut self, address: u64) -> Result<Option<Key>> {
-        let Some(before) = address.checked_sub(1) else { return Ok(None) };
-        // No buffer of the pool starts at such an address, so the one before it has the last word.
-        let unaligned = !address.is_multiple_of(ALIGNMENT as u64);
-        let in_pool = self.memory.device.pool().overlaps(address..address.saturating_add(1));
-        let found = match unaligned && in_pool {
-            true => self.holder_of(before),
-            false => self.holder_of(address).or_else(|| self.holder_of(before)),
-        };
-        if found.is_none() && in_pool { Err(Error::UnknownAddress { address }) } else { Ok(found) }
     }
 }

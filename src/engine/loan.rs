@@ -26,8 +26,8 @@ impl Engine {
     pub fn lend<'a>(&'a self, stream: &'a OpenStream, spans: &[Span]) -> Result<Loan<'a>> {
         let lent = self.hand_over(stream, false, |uses| {
             for span in spans {
-                let key = uses.state.buffers.resolve(span)?;
-                let writable = !uses.state.buffers[key].origin.is_read_only();
+                let key = uses.buffers.resolve(span)?;
+                let writable = !uses.buffers[key].origin.is_read_only();
                 uses.pointers(span, writable, true)?;
             }
             Ok(())
@@ -38,7 +38,7 @@ impl Engine {
     /// Like `lend`, for all of a buffer and the rest of its life.
     pub fn expose(&self, stream: &OpenStream, span: &Span) -> Result<()> {
         let declare =
-            |uses: &mut Uses<'_>| uses.state.buffers.resolve(span).map(|key| uses.entry(key, true));
+            |uses: &mut Uses<'_>| uses.buffers.resolve(span).map(|key| uses.entry(key, true));
         self.hand_over(stream, true, declare).map(drop)
     }
 
@@ -49,10 +49,10 @@ impl Engine {
         mut declare: impl FnMut(&mut Uses<'_>) -> Result<()>,
     ) -> Result<Vec<(Span, Use)>> {
         let mut claim = Claim::new(self, stream);
-        claim.graph = stream.queue.capture()?;
+        claim.notice_capture()?;
         claim.admit(|uses| declare(uses).map(|()| uses.follow_links(true)))?;
         let (state, mut lent) = (&mut *self.lock_anyway()?, vec![]);
-        for used in claim.uses.iter().filter(|used| used.role != Role::Group) {
+        for used in claim.uses(state).into_iter().filter(|used| used.role != Role::Group) {
             // A claim on no bytes does not keep its buffer from being freed.
             if state.buffers.entry(used.key).is_none() {
                 continue;
@@ -63,7 +63,7 @@ impl Engine {
                 extras.exposed.push(stream.index);
                 extras.exposed_for_good.extend(for_good.then_some(stream.index));
             }
-            lent.push((state.buffers.whole(used.key), used.clone()));
+            lent.push((state.buffers.whole(used.key), used));
         }
         claim.give_up(state);
         Ok(lent)
@@ -76,16 +76,16 @@ impl Loan<'_> {
     pub fn take_back(&mut self) -> Result<Option<Vec<Span>>> {
         let (lent, mut claim) =
             (std::mem::take(&mut self.lent), Claim::new(self.engine, self.stream));
-        claim.graph = self.stream.queue.capture()?;
+        claim.notice_capture()?;
         claim.admit(|uses| {
-            let alive = lent.iter().filter(|(span, _)| uses.state.buffers.get(span).is_some());
+            let alive = lent.iter().filter(|(span, _)| uses.buffers.get(span).is_some());
             uses.list.extend(alive.map(|(_, used)| used.clone()));
             Ok(())
         })?;
         claim.queued = true;
         let mut state = self.engine.lock_anyway()?;
         let recorded = claim.record_uses(&mut state);
-        for used in &claim.uses {
+        for used in claim.uses(&state) {
             let Some(entry) = state.buffers.entry_mut(used.key) else { continue };
             let exposed = &mut entry.extras().exposed;
             if let Some(place) = exposed.iter().position(|&other| other == self.stream.index) {

@@ -61,6 +61,19 @@ impl Memory {
         self.device.pool().reserved() + self.unpooled_bytes
     }
 
+    #[inline(always)]
+    pub fn count_allocation(&mut self, bytes: usize) {
+        self.live_buffers += 1;
+        self.live_bytes += bytes;
+        self.peak_bytes = self.peak_bytes.max(self.live_bytes);
+    }
+
+    #[inline(always)]
+    pub fn count_free(&mut self, bytes: usize) {
+        self.live_buffers -= 1;
+        self.live_bytes -= bytes;
+    }
+
     /// For something that no graph uses, and that is not device memory.
     pub fn retire(&mut self, resource: impl Send + 'static) {
         self.retired.push(Retired {

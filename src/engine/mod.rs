@@ -19,7 +19,7 @@ mod streams;
 mod uses;
 mod waits;
 
-pub(crate) use claim::{Claim, Command};
+pub(crate) use claim::{Claim, Command, command};
 pub(crate) use memory::Settings;
 pub(crate) use state::Engine;
 pub(crate) use streams::OpenStream;

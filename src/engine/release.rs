@@ -36,13 +36,14 @@ impl Engine {
         let Entry { origin: Origin::Pool(piece, taker), extras: None, .. } = *entry else {
             return false;
         };
-        if state.closed || !entry.turns.is_empty() {
+        if state.closed || state.claims.involve(key) {
             return false;
         }
         let mut unfinished = Ticks::new();
         entry.usage.add_unfinished(&state.schedule.timeline, &mut unfinished);
         state.memory.device.give(piece, taker.into(), &mut unfinished, &state.schedule.timeline);
-        state.unregister(key);
+        state.memory.count_free(entry.bytes);
+        state.buffers.remove(key);
         true
     }
 
@@ -128,7 +129,7 @@ impl Engine {
         let mut state = self.lock_anyway()?;
         let was_open = !std::mem::replace(&mut state.closed, true);
         self.changed.notify_all();
-        while state.claims > 0 {
+        while state.claims.len() > 0 {
             self.changed.wait(&mut state);
         }
         Ok(was_open)
@@ -228,9 +229,9 @@ impl Claim<'_> {
 
 impl State {
     /// Whether a call has claimed or waits for the entry, or the group that it is in.
-    fn is_claimed(&self, key: Key) -> bool {
-        let has_turns = |key| self.buffers.entry(key).is_some_and(|entry| !entry.turns.is_empty());
-        has_turns(key) || self.buffers.table_of(key).is_some_and(has_turns)
+    fn is_claimed(&mut self, key: Key) -> bool {
+        self.claims.involve(key)
+            || self.buffers.table_of(key).is_some_and(|table| self.claims.involve(table))
     }
 
     /// Takes an entry out of every group, and returns the work that may still use its memory.
@@ -252,16 +253,12 @@ impl State {
         graphs.into_iter().filter(Graph::is_alive).collect()
     }
 
-    #[inline(always)]
     fn unregister(&mut self, key: Key) {
         let entry = &self.buffers[key];
         if entry.origin.is_owned() {
-            self.memory.live_buffers -= 1;
-            self.memory.live_bytes -= entry.bytes;
+            self.memory.count_free(entry.bytes);
         }
-        if entry.extras.is_some() {
-            self.buffers.dissolve_group(key, &self.schedule.timeline);
-        }
+        self.buffers.dissolve_group(key, &self.schedule.timeline);
         self.buffers.remove(key);
     }
 }

@@ -3,6 +3,7 @@
 use super::memory::{Memory, Settings};
 use super::schedule::Schedule;
 use crate::driver::Driver;
+use crate::tracking::claims::Claims;
 use crate::tracking::registry::Registry;
 use crate::types::buffer::SessionId;
 use crate::types::lock::{Lock, Locked, Rank, Signal};
@@ -22,9 +23,7 @@ pub(super) struct State {
     pub buffers: Registry,
     pub memory: Memory,
     pub schedule: Schedule,
-    pub last_ticket: u64,
-    /// The claims that have been granted and not ended.
-    pub claims: usize,
+    pub claims: Claims,
     pub closed: bool,
 }
 
@@ -37,8 +36,7 @@ impl Engine {
             buffers: Registry::new(id),
             memory: Memory::default(),
             schedule: Schedule::new(),
-            last_ticket: 0,
-            claims: 0,
+            claims: Claims::default(),
             closed: false,
         };
         Self {

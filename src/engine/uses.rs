@@ -1,8 +1,10 @@
 //! How an operation tells the engine what it touches.
 
-use super::state::State;
-use crate::tracking::access::{Key, Role, Use, UseList};
+use crate::driver::owned::Owned;
+use crate::tracking::access::{Key, Role, Use};
 use crate::tracking::reach::Stored;
+use crate::tracking::registry::Registry;
+use crate::tracking::reuse::StreamPool;
 use crate::types::buffer::Span;
 use crate::{Error, Result};
 use std::ops::Range;
@@ -11,8 +13,9 @@ use std::ops::Range;
 /// whoever is given it must neither block nor call the engine. A method that returns an address
 /// gives that of the span's start.
 pub(crate) struct Uses<'a> {
-    pub(super) state: &'a mut State,
-    pub(super) list: &'a mut UseList,
+    pub(super) buffers: &'a mut Registry,
+    pub(super) pool: &'a StreamPool<Owned>,
+    pub(super) list: &'a mut Vec<Use>,
     pub(super) stored: &'a mut Option<Stored>,
     /// Whether the stream is being captured into a graph.
     pub(super) captured: bool,
@@ -23,8 +26,9 @@ pub(crate) struct Uses<'a> {
 impl Uses<'_> {
     #[inline(always)]
     fn add(&mut self, span: &Span, write: bool) -> Result<(Key, u64)> {
-        let buffers = &self.state.buffers;
-        let Some((key, entry)) = buffers.get(span) else { return Err(buffers.refusal(span)) };
+        let Some((key, entry)) = self.buffers.get(span) else {
+            return Err(self.buffers.refusal(span));
+        };
         if write && entry.origin.is_read_only() {
             return Err(Error::ReadOnly { what: entry.name() });
         }
@@ -42,7 +46,7 @@ impl Uses<'_> {
     /// it is used, and written if `write_through`.
     pub fn pointers(&mut self, span: &Span, write: bool, write_through: bool) -> Result<u64> {
         let (key, address) = self.add(span, write)?;
-        if self.state.buffers[key].is_nested() {
+        if self.buffers[key].is_nested() {
             self.list.pop();
             self.entry(key, write_through);
         }
@@ -52,21 +56,24 @@ impl Uses<'_> {
     /// All of a live entry, for writing if it can be written.
     pub fn entry(&mut self, key: Key, write: bool) {
         // A module's entries go only when the module or the session does.
-        if let Some(entry) = self.state.buffers.entry(key) {
+        if let Some(entry) = self.buffers.entry(key) {
             self.any_extras |= entry.extras.is_some();
-            self.list.push(self.state.buffers.whole_use(key, write));
+            self.list.push(self.buffers.whole_use(key, write));
         }
     }
 
     /// All of the buffer that a pointer leads into, if that is one of the session's.
     pub fn pointer(&mut self, address: u64, write: bool) -> Result<()> {
-        self.state.owner_of(address)?.into_iter().for_each(|key| self.entry(key, write));
+        self.buffers
+            .owner_of(address, self.pool.pool())?
+            .into_iter()
+            .for_each(|key| self.entry(key, write));
         Ok(())
     }
 
     /// A buffer that the claim will free.
     pub fn last(&mut self, span: &Span, write: bool) -> Result<u64> {
-        self.state.buffers.resolve_owner(span)?;
+        self.buffers.resolve_owner(span)?;
         let address = self.buffer(span, write)?;
         self.list.last_mut().into_iter().for_each(|used| used.role = Role::Last);
         Ok(address)
@@ -80,7 +87,7 @@ impl Uses<'_> {
     /// Both sides of a copy, which takes along the addresses that the source is known to hold.
     pub fn copy(&mut self, to: &Span, from: &Span) -> Result<(u64, u64)> {
         let ((table, target), (source, origin)) = (self.add(to, true)?, self.add(from, false)?);
-        if self.state.buffers.holds_addresses(source, &from.range()) {
+        if self.buffers.holds_addresses(source, &from.range()) {
             *self.stored =
                 Some(Stored::Copy { table, offset: to.offset, source, range: from.range() });
         }
@@ -89,10 +96,10 @@ impl Uses<'_> {
 
     /// A slot that gets the address of `target`. Returns the addresses of both.
     pub fn address_slot(&mut self, slot: &Span, target: &Span) -> Result<(u64, u64)> {
-        let target_key = self.state.buffers.resolve(target)?;
+        let target_key = self.buffers.resolve(target)?;
         let (table, address) = self.add(slot, true)?;
         *self.stored = Some(Stored::Address { table, offset: slot.offset, target: target_key });
-        Ok((address, self.state.buffers[target_key].address + target.offset as u64))
+        Ok((address, self.buffers[target_key].address + target.offset as u64))
     }
 
     /// Adds what the addresses in the buffers so far lead to. Unless `each`, a table's targets may
@@ -101,7 +108,7 @@ impl Uses<'_> {
     pub fn follow_links(&mut self, each: bool) {
         if self.any_extras {
             // A graph keeps alive only the buffers that it is told of.
-            self.state.buffers.follow_links(self.list, !each && !self.captured);
+            self.buffers.follow_links(self.list, !each && !self.captured);
         }
     }
 
@@ -112,6 +119,6 @@ impl Uses<'_> {
 
     /// The whole of each buffer so far.
     pub fn spans(&self) -> Vec<Span> {
-        self.list.iter().map(|used| self.state.buffers.whole(used.key)).collect()
+        self.list.iter().map(|used| self.buffers.whole(used.key)).collect()
     }
 }

@@ -4,6 +4,7 @@ use super::host_data::{Host, HostDestination, HostSource};
 use super::pinned::Region;
 use super::stream::Stream;
 use crate::backend::Op;
+use crate::engine::command;
 use crate::host::bytes::{Bytes, zeroed};
 use crate::host::pages;
 use crate::tracking::registry::Tag;
@@ -147,15 +148,18 @@ impl Stream {
         // SAFETY: it touches the two uses, and the host can touch or reuse the pinned range only
         // after waiting for its use.
         unsafe {
-            self.engine().submit(self.place(), |uses| {
-                let address = uses.buffer(span, upload)?;
-                uses.pinned(host.key, host.range(), !upload);
-                let op = match upload {
-                    true => Op::Upload { to: address, from: start, bytes, pinned: true },
-                    false => Op::Download { to: start, from: address, bytes },
-                };
-                Ok((bytes > 0).then(|| op.into()))
-            })
+            self.engine().submit(
+                self.place(),
+                &mut command(|uses| {
+                    let address = uses.buffer(span, upload)?;
+                    uses.pinned(host.key, host.range(), !upload);
+                    let op = match upload {
+                        true => Op::Upload { to: address, from: start, bytes, pinned: true },
+                        false => Op::Download { to: start, from: address, bytes },
+                    };
+                    Ok((bytes > 0).then_some(op))
+                }),
+            )
         }
     }
 
@@ -166,10 +170,13 @@ impl Stream {
         let apart = !same_buffer || distance >= bytes;
         // SAFETY: it touches the two uses, and only if they are apart.
         unsafe {
-            self.engine().submit(self.place(), |uses| {
-                let (to, from) = uses.copy(to, from)?;
-                Ok((apart && bytes > 0).then(|| Op::Copy { to, from, bytes }.into()))
-            })
+            self.engine().submit(
+                self.place(),
+                &mut command(|uses| {
+                    let (to, from) = uses.copy(to, from)?;
+                    Ok((apart && bytes > 0).then_some(Op::Copy { to, from, bytes }))
+                }),
+            )
         }?;
         if apart || distance == 0 {
             return Ok(());

@@ -4,7 +4,7 @@ use super::stream::Stream;
 use crate::Result;
 use crate::backend::{Goal, Op, Raw, Resource};
 use crate::driver::owned::Owned;
-use crate::engine::Engine;
+use crate::engine::{Engine, command};
 use crate::types::fork::Shared;
 use std::fmt;
 use std::time::Duration;
@@ -32,7 +32,7 @@ impl Stream {
         // SAFETY: it was just made, and an event can be released at any time.
         let owned = unsafe { Owned::new(driver, Resource::Event(raw)) };
         // SAFETY: the event is alive, and no memory is named.
-        unsafe { engine.submit(self.place(), |_| Ok(Some(Op::Record(raw).into()))) }?;
+        unsafe { engine.submit(self.place(), &mut command(|_| Ok(Some(Op::Record(raw))))) }?;
         Ok(Event { raw, _owned: owned, engine: engine.clone() })
     }
 }

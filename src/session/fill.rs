@@ -2,6 +2,7 @@
 
 use super::stream::Stream;
 use crate::backend::Op;
+use crate::engine::command;
 use crate::host::bytes::{Blob, Bytes};
 use crate::types::buffer::Span;
 use crate::{Buffer, Element, Result};
@@ -28,10 +29,13 @@ impl Stream {
             let pattern = u32::from_le_bytes(std::array::from_fn(|byte| value[byte % width]));
             // SAFETY: it writes its use, which is aligned to `width`, and `width` divides its size.
             return unsafe {
-                engine.submit(self.place(), |uses| {
-                    let to = uses.buffer(span, true)?;
-                    Ok((bytes > 0).then(|| Op::Fill { to, bytes, pattern, width }.into()))
-                })
+                engine.submit(
+                    self.place(),
+                    &mut command(|uses| {
+                        let to = uses.buffer(span, true)?;
+                        Ok((bytes > 0).then_some(Op::Fill { to, bytes, pattern, width }))
+                    }),
+                )
             };
         }
         let (mut claim, to) = engine.acquire(self.place(), |uses| uses.buffer(span, true))?;

@@ -2,18 +2,73 @@
 
 use super::arg::{Arg, Args, Given};
 use super::check::Check;
-use super::module::{Kernel, Signature};
+use super::module::{Kernel, Program, Signature};
 use super::stream::Stream;
 use crate::backend::Op;
 use crate::engine::{Command, Uses};
+use crate::types::buffer::Span;
+use crate::types::grid::Geometry;
 use crate::types::limits::ARGUMENTS;
 use crate::types::shape::{Kind, Type};
 use crate::{Error, Grid, Result};
-use smallvec::SmallVec;
 use std::cell::Cell;
 use std::ffi::c_void;
+use std::fmt::Arguments;
+use std::sync::Arc;
 
-type PerArgument<T> = SmallVec<[T; 16]>;
+/// A launch with up to this many arguments keeps them on the stack.
+const MAX_ON_STACK: usize = 16;
+
+/// A launch whose number of arguments and whose grid have been checked.
+struct Launch<'a> {
+    program: &'a Program,
+    signature: &'a Signature,
+    geometry: Geometry,
+    args: &'a [Arg<'a>],
+    /// For each parameter: the address, if it is given a handle, and where its value is.
+    addresses: &'a [Cell<u64>],
+    values: &'a mut [*const c_void],
+    checking: bool,
+    /// The buffers whose guards to look at afterwards.
+    checked: Option<Vec<Span>>,
+}
+
+impl Command for Launch<'_> {
+    #[inline(always)]
+    fn declare(&mut self, uses: &mut Uses<'_>) -> Result<()> {
+        let Signature { name, function, .. } = self.signature;
+        let mut index = 0;
+        for arg in self.args {
+            if let Given::Indirect { span, write } = &arg.0 {
+                uses.buffer(span, *write)?;
+                continue;
+            }
+            self.addresses[index].set(bind(uses, arg, &function.params[index], name, index)?);
+            self.values[index] = match &arg.0 {
+                Given::Value { bytes, .. } => bytes.start().cast(),
+                _ => self.addresses[index].as_ptr().cast_const().cast(),
+            };
+            index += 1;
+        }
+        self.program.declare(uses);
+        uses.follow_links(self.checking);
+        if self.checking && !self.geometry.is_empty() && !uses.is_captured() {
+            self.checked = Some(uses.spans());
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn op(&self) -> Option<Op<'_>> {
+        let (function, geometry) = (self.signature.function.raw, self.geometry);
+        (!geometry.is_empty()).then_some(Op::Launch { function, geometry, arguments: self.values })
+    }
+
+    #[inline(always)]
+    fn kernel(&self) -> Option<&Arc<str>> {
+        Some(&self.signature.name)
+    }
+}
 
 impl Stream {
     /// Queues a kernel, after checking the grid and each argument against its real signature. Does
@@ -37,108 +92,86 @@ impl Stream {
     /// # Safety
     /// As for `launch`.
     unsafe fn launch_list(&self, kernel: &Kernel, grid: &Grid, args: &[Arg<'_>]) -> Result<()> {
-        let (engine, program) = (self.engine(), &*kernel.program);
-        let Signature { name, function, .. } = kernel.signature();
-        // A session that takes no work says so before anything else is wrong.
-        let refuse = |error| engine.check_open().and(Err(error));
-        if let Err(error) = engine.id().admit(program.engine.id()).and(ARGUMENTS.check(args.len()))
-        {
-            return refuse(error);
-        }
-        let (expected, given) = (function.params.len(), passed(args).count());
-        if given != expected {
-            return refuse(Error::ArgumentCount { kernel: name.to_string(), expected, given });
-        }
-        let Some(geometry) = grid.fit(function.max_threads, function.max_shared) else {
-            let reason = grid.misfit(function.max_threads, function.max_shared);
-            return refuse(Error::BadGrid {
-                kernel: name.to_string(),
-                grid: Box::new(*grid),
-                reason,
-            });
+        let (engine, program, signature) = (self.engine(), &*kernel.program, kernel.signature());
+        let Signature { name, function, .. } = signature;
+        let expected = function.params.len();
+        let given = args.iter().filter(|arg| !matches!(arg.0, Given::Indirect { .. })).count();
+        let geometry = grid.fit(function.max_threads, function.max_shared);
+        let fits =
+            engine.id() == program.engine.id() && args.len() <= ARGUMENTS.max && given == expected;
+        let Some(geometry) = geometry.filter(|_| fits) else {
+            return self.refuse_launch(kernel, grid, args.len(), given);
         };
 
-        // The addresses of handles are filled in once the engine has checked them.
-        let (mut addresses, mut arguments) =
-            (PerArgument::new(), PerArgument::<*const c_void>::new());
-        addresses.resize(given, Cell::new(0u64));
-        for (arg, address) in passed(args).zip(&addresses) {
-            arguments.push(match &arg.0 {
-                Given::Value { bytes, .. } => bytes.start().cast(),
-                _ => address.as_ptr().cast_const().cast(),
-            });
-        }
-        let (checking, mut checked) = (self.core().check != Check::Off, None);
-        let declare = |uses: &mut Uses<'_>| {
-            for (index, (arg, param)) in passed(args).zip(&function.params).enumerate() {
-                let address =
-                    bind(uses, arg, param).map_err(|refusal| refusal.into_error(name, index));
-                addresses[index].set(address?);
-            }
-            if given < args.len() {
-                for arg in args {
-                    if let Given::Indirect { span, write } = &arg.0 {
-                        uses.buffer(span, *write)?;
-                    }
-                }
-            }
-            program.declare(uses);
-            uses.follow_links(checking);
-            if geometry.is_empty() {
-                return Ok(None);
-            }
-            if checking {
-                checked = (!uses.is_captured()).then(|| uses.spans());
-            }
-            let op = Op::Launch { function: function.raw, geometry, arguments: &arguments };
-            Ok(Some(Command { op, kernel: Some(name) }))
+        let mut few = ([0; MAX_ON_STACK], [std::ptr::null(); MAX_ON_STACK]);
+        let mut many;
+        let (addresses, values) = if given <= MAX_ON_STACK {
+            (&mut few.0[..given], &mut few.1[..given])
+        } else {
+            many = (vec![0; given], vec![std::ptr::null(); given]);
+            (&mut many.0[..], &mut many.1[..])
+        };
+        let addresses = Cell::from_mut(addresses).as_slice_of_cells();
+        let checking = self.core().check != Check::Off;
+        let mut launch = Launch {
+            program,
+            signature,
+            geometry,
+            args,
+            addresses,
+            values,
+            checking,
+            checked: None,
         };
         // SAFETY: the arguments match the parameters, and the caller promises that the kernel
         // touches no more than what was declared.
-        unsafe { engine.submit(self.place(), declare) }?;
-        checked.map_or(Ok(()), |used| self.check_work(&used, &format!("kernel `{name}`")))
-    }
-}
-
-/// The arguments that stand for a parameter.
-#[inline]
-fn passed<'a, 'b>(args: &'a [Arg<'b>]) -> impl Iterator<Item = &'a Arg<'b>> {
-    args.iter().filter(|arg| !matches!(arg.0, Given::Indirect { .. }))
-}
-
-enum Refusal {
-    Mismatch { expected: String, given: String },
-    Other(Error),
-}
-
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Self {
-        Self::Other(error)
-    }
-}
-
-impl Refusal {
-    #[cold]
-    fn into_error(self, kernel: &str, index: usize) -> Error {
-        match self {
-            Self::Mismatch { expected, given } => {
-                Error::ArgumentType { kernel: kernel.into(), position: index + 1, expected, given }
-            }
-            Self::Other(error) => error,
+        unsafe { engine.submit(self.place(), &mut launch) }?;
+        match launch.checked {
+            Some(used) => self.check_work(&used, &format!("kernel `{name}`")),
+            None => Ok(()),
         }
     }
+
+    /// The first thing that is wrong with a launch of `args` arguments, `given` of them for
+    /// parameters.
+    #[cold]
+    fn refuse_launch(&self, kernel: &Kernel, grid: &Grid, args: usize, given: usize) -> Result<()> {
+        self.engine().check_open()?;
+        self.engine().id().admit(kernel.program.engine.id())?;
+        ARGUMENTS.check(args)?;
+        let (function, kernel) = (&kernel.signature().function, kernel.name().to_owned());
+        Err(match function.params.len() {
+            expected if given != expected => Error::ArgumentCount { kernel, expected, given },
+            _ => {
+                let reason = grid.misfit(function.max_threads, function.max_shared);
+                Error::BadGrid { kernel, grid: Box::new(*grid), reason }
+            }
+        })
+    }
+}
+
+#[cold]
+fn mismatch(kernel: &str, index: usize, expected: Arguments<'_>, given: Arguments<'_>) -> Error {
+    let (expected, given) = (expected.to_string(), given.to_string());
+    Error::ArgumentType { kernel: kernel.into(), position: index + 1, expected, given }
 }
 
 /// Checks one argument and declares what it reaches. Returns the address to pass for a handle.
 #[inline(always)]
-fn bind(uses: &mut Uses<'_>, arg: &Arg<'_>, param: &Type) -> std::result::Result<u64, Refusal> {
+fn bind(
+    uses: &mut Uses<'_>,
+    arg: &Arg<'_>,
+    param: &Type,
+    kernel: &str,
+    index: usize,
+) -> Result<u64> {
     let fits = match arg.0 {
         Given::Value { of: Some(of), .. } | Given::Memory { of, .. } => param.accepts(of),
         Given::Value { bytes, .. } => param.shape().size == bytes.len(),
         Given::Null | Given::Indirect { .. } => param.accepts(&Type::UNKNOWN.behind(Kind::Pointer)),
     };
     if !fits {
-        return Err(Refusal::Mismatch { expected: param.to_string(), given: format!("{arg:?}") });
+        return Err(mismatch(kernel, index, format_args!("{param}"), format_args!("{arg:?}")));
     }
     match &arg.0 {
         Given::Memory { span, start, of, read_only } => {
@@ -151,11 +184,13 @@ fn bind(uses: &mut Uses<'_>, arg: &Arg<'_>, param: &Type) -> std::result::Result
             };
             let (address, align) = (base + *start as u64, param.pointee().align as u64);
             if address & (align - 1) != 0 && span.bytes > 0 {
-                let given = format!("{} bytes past such an address", address % align);
-                return Err(Refusal::Mismatch {
-                    expected: format!("{param} at a multiple of {align} bytes"),
-                    given,
-                });
+                let past = address % align;
+                return Err(mismatch(
+                    kernel,
+                    index,
+                    format_args!("{param} at a multiple of {align} bytes"),
+                    format_args!("{past} bytes past such an address"),
+                ));
             }
             Ok(address)
         }
@@ -165,7 +200,7 @@ fn bind(uses: &mut Uses<'_>, arg: &Arg<'_>, param: &Type) -> std::result::Result
                 // SAFETY: the element has a `DevicePtr` at this offset.
                 let address = unsafe { bytes.start().add(offset).cast::<u64>().read_unaligned() };
                 if let Err(error) = uses.pointer(address, !param.only_reads()) {
-                    outcome = Err(error.into());
+                    outcome = Err(error);
                 }
             });
             outcome

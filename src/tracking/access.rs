@@ -1,6 +1,5 @@
 //! What an operation does to memory.
 
-use smallvec::SmallVec;
 use std::ops::Range;
 
 /// Names an entry of the registry.
@@ -49,8 +48,6 @@ pub(crate) struct Use {
     pub access: Access,
     pub role: Role,
 }
-
-pub(crate) type UseList = SmallVec<[Use; 8]>;
 
 impl Use {
     #[inline(always)]

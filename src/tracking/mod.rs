@@ -4,13 +4,14 @@
 #![forbid(unsafe_code)]
 
 pub(crate) mod access;
+mod addresses;
 mod bins;
+pub(crate) mod claims;
 mod links;
 pub(crate) mod pool;
 pub(crate) mod reach;
 pub(crate) mod registry;
 pub(crate) mod reuse;
 pub(crate) mod timeline;
-pub(crate) mod turns;
 pub(crate) mod usage;
 mod use_index;

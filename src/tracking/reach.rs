@@ -8,7 +8,7 @@
 //! A buffer is in at most one group, and in none while it is lent or is a table itself. A launch
 //! costs time for the targets that are not in its table's group, and for those in a slice of it.
 
-use super::access::{Access, Key, Role, Use, UseList};
+use super::access::{Access, Key, Role, Use};
 use super::links::Links;
 use super::registry::Registry;
 use super::timeline::{Ticks, Timeline};
@@ -43,7 +43,7 @@ impl Registry {
 
     /// Adds the buffers whose addresses are stored in the ones used, and so on from there. Unless
     /// `by_groups`, each gets a use of its own.
-    pub fn follow_links(&self, uses: &mut UseList, by_groups: bool) {
+    pub fn follow_links(&self, uses: &mut Vec<Use>, by_groups: bool) {
         let mut seen = BTreeSet::new();
         let mut next = 0;
         while let Some(used) = uses.get(next).cloned() {
@@ -68,7 +68,7 @@ impl Registry {
     }
 
     /// Adds a read of each group that one of the used buffers is in.
-    pub fn add_groups(&self, uses: &mut UseList) {
+    pub fn add_groups(&self, uses: &mut Vec<Use>) {
         for index in 0..uses.len() {
             let group = self.table_of(uses[index].key).map(|table| self.group_use(table, false));
             let new = group.filter(|group| uses.last() != Some(group));

@@ -1,18 +1,17 @@
 //! The live buffers of a session, and the check that every handle passes.
 //!
-//! Entries lie side by side, so listing them costs nothing for those that were freed. A buffer from
-//! the pool enters the index of addresses only when its address is asked for, so that allocation
-//! does not pay for an index that most programs never use.
+//! Each entry is in one list, its scope's or the session's own, so going through them costs nothing
+//! for those that were freed. A buffer from the pool enters the index of addresses only when its
+//! address is asked for, so that allocation does not pay for an index that most programs never use.
 
 use super::access::{Key, Use};
 use super::links::Links;
 use super::pool::Piece;
-use super::turns::Turns;
 use super::usage::Usage;
 use crate::types::buffer::{SessionId, Span, element_size};
 use crate::types::graph::Graph;
 use crate::{Error, Result};
-use slotmap::{DenseSlotMap, Key as _, KeyData};
+use slotmap::{Key as _, KeyData, SlotMap};
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 use std::ops::Range;
@@ -96,12 +95,11 @@ pub(crate) struct Entry {
     pub bytes: usize,
     pub origin: Origin,
     pub extras: Option<Box<Extras>>,
-    pub turns: Turns,
     pub usage: Usage,
     pub tag: Tag,
-    /// The scope that frees it, which may have ended, and its place in that scope's list.
+    /// The scope that frees it.
     scope: Option<ScopeId>,
-    place_in_scope: u32,
+    place_in_list: u32,
     indexed: bool,
 }
 
@@ -145,12 +143,13 @@ impl Entry {
 
 pub(crate) struct Registry {
     session: SessionId,
-    entries: DenseSlotMap<Key, Entry>,
+    entries: SlotMap<Key, Entry>,
     last_serial: u64,
     /// Entries by their first byte.
     by_address: BTreeMap<u64, Key>,
     /// Whether that has every entry of device memory, and gets each new one.
     indexes_all: bool,
+    unscoped: Vec<Key>,
     scopes: BTreeMap<ScopeId, Vec<Key>>,
     last_scope: ScopeId,
 }
@@ -159,10 +158,11 @@ impl Registry {
     pub fn new(session: SessionId) -> Self {
         Self {
             session,
-            entries: DenseSlotMap::new(),
+            entries: SlotMap::new(),
             last_serial: 0,
             by_address: BTreeMap::new(),
             indexes_all: false,
+            unscoped: vec![],
             scopes: BTreeMap::new(),
             last_scope: ScopeId::MIN,
         }
@@ -178,13 +178,13 @@ impl Registry {
             bytes,
             origin,
             extras: None,
-            turns: Turns::default(),
             usage: Usage::default(),
             tag,
             scope: None,
-            place_in_scope: 0,
+            place_in_list: self.unscoped.len() as u32,
             indexed: false,
         });
+        self.unscoped.push(key);
         if self.indexes_all || !matches!(origin, Origin::Pool(..)) {
             self.index_address(key);
         }
@@ -193,19 +193,19 @@ impl Registry {
 
     #[inline(always)]
     pub fn remove(&mut self, key: Key) {
-        let entry = &self.entries[key];
-        if entry.indexed {
-            self.by_address.remove(&entry.address);
+        let Entry { indexed, address, scope, place_in_list, .. } = self.entries[key];
+        if indexed {
+            self.by_address.remove(&address);
         }
-        self.set_scope(key, None);
+        self.unlist(scope, place_in_list);
         self.entries.remove(key);
     }
 
     /// Removes everything but pinned memory, which may outlive its session.
     pub fn clear_device_memory(&mut self) {
-        self.entries.retain(|_, entry| matches!(entry.origin, Origin::Pinned(_)));
-        self.by_address.clear();
-        self.scopes.clear();
+        let on_device = self.iter().filter(|(_, entry)| !matches!(entry.origin, Origin::Pinned(_)));
+        let keys: Vec<_> = on_device.map(|(key, _)| key).collect();
+        keys.into_iter().for_each(|key| self.remove(key));
     }
 
     /// The owning handle of a live entry.
@@ -270,7 +270,8 @@ impl Registry {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Key, &Entry)> {
-        self.entries.iter()
+        let keys = self.unscoped.iter().chain(self.scopes.values().flatten());
+        keys.map(|&key| (key, &self.entries[key]))
     }
 
     /// Lets `find` see an entry.
@@ -286,7 +287,7 @@ impl Registry {
     /// Lets `find` see every entry, now and from now on. Only the first call takes time.
     pub fn index_all_addresses(&mut self) {
         if !std::mem::replace(&mut self.indexes_all, true) {
-            let keys: Vec<_> = self.entries.keys().collect();
+            let keys: Vec<_> = self.iter().map(|(key, _)| key).collect();
             keys.into_iter().for_each(|key| self.index_address(key));
         }
     }
@@ -306,29 +307,36 @@ impl Registry {
     /// Returns the scope's buffers. What is given to it later belongs to no scope.
     pub fn end_scope(&mut self, scope: ScopeId) -> Vec<Span> {
         let keys = self.scopes.remove(&scope).unwrap_or_default();
+        keys.iter().for_each(|&key| self.list(key, None));
         keys.into_iter().map(|key| self.whole(key)).collect()
     }
 
-    #[inline(always)]
     pub fn set_scope(&mut self, key: Key, scope: Option<ScopeId>) {
-        if self.entries[key].scope != scope {
-            self.move_to_scope(key, scope);
-        }
+        let Entry { scope: old, place_in_list, .. } = self.entries[key];
+        self.unlist(old, place_in_list);
+        self.list(key, scope.filter(|scope| self.scopes.contains_key(scope)));
     }
 
-    fn move_to_scope(&mut self, key: Key, scope: Option<ScopeId>) {
-        let Entry { scope: old, place_in_scope: place, .. } = self.entries[key];
-        if let Some(members) = old.and_then(|old| self.scopes.get_mut(&old)) {
-            members.swap_remove(place as usize);
-            if let Some(&moved) = members.get(place as usize) {
-                self.entries[moved].place_in_scope = place;
-            }
-        }
+    /// A scope that is given is open.
+    #[inline(always)]
+    fn members(&mut self, scope: Option<ScopeId>) -> &mut Vec<Key> {
+        scope.and_then(|scope| self.scopes.get_mut(&scope)).unwrap_or(&mut self.unscoped)
+    }
+
+    fn list(&mut self, key: Key, scope: Option<ScopeId>) {
+        let members = self.members(scope);
+        members.push(key);
+        let place = members.len() as u32 - 1;
         let entry = &mut self.entries[key];
-        entry.scope = scope;
-        if let Some(members) = scope.and_then(|scope| self.scopes.get_mut(&scope)) {
-            entry.place_in_scope = members.len() as u32;
-            members.push(key);
+        (entry.scope, entry.place_in_list) = (scope, place);
+    }
+
+    #[inline(always)]
+    fn unlist(&mut self, scope: Option<ScopeId>, place: u32) {
+        let members = self.members(scope);
+        members.swap_remove(place as usize);
+        if let Some(&moved) = members.get(place as usize) {
+            self.entries[moved].place_in_list = place;
         }
     }
 }
@@ -336,14 +344,14 @@ impl Registry {
 impl std::ops::Index<Key> for Registry {
     type Output = Entry;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, key: Key) -> &Entry {
         &self.entries[key]
     }
 }
 
 impl std::ops::IndexMut<Key> for Registry {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, key: Key) -> &mut Entry {
         &mut self.entries[key]
     }

@@ -47,8 +47,12 @@ impl Usage {
                 ticks.push(tick);
             }
         };
-        self.listed.iter().for_each(|&(_, tick)| add(tick));
-        self.index.iter().for_each(|index| index.iter().for_each(|(_, tick)| add(tick)));
+        for &(_, tick) in &self.listed {
+            add(tick);
+        }
+        if let Some(index) = &self.index {
+            index.iter().for_each(|(_, tick)| add(tick));
+        }
     }
 
     /// Adds an access that is not known to follow the others.

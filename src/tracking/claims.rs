@@ -1,0 +1,185 @@
+//! The calls that have claimed memory, and those that wait to.
+//!
+//! A call gets its claim when it conflicts with no claim and with no call that came earlier. So a
+//! writer is served as soon as the readers before it have left, however many more arrive.
+//!
+//! Uses are spread over many lists by their buffer, so a call seldom looks at one on another buffer.
+//! A call that is alone in its session is listed only once another arrives.
+
+use super::access::{Access, Key, Role, Use};
+use slotmap::Key as _;
+
+const LISTS: usize = 1024;
+
+/// Names a call from its arrival until it leaves.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct CallId(usize);
+
+#[derive(Default)]
+struct Call {
+    /// Calls are numbered as they arrive.
+    ticket: u64,
+    uses: Vec<Use>,
+    listed: bool,
+}
+
+/// One use of a call.
+struct Turn {
+    key: Key,
+    ticket: u64,
+    access: Access,
+    claimed: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Claims {
+    calls: Vec<Call>,
+    spare: Vec<CallId>,
+    /// Empty until the first call is listed.
+    turns: Vec<Vec<Turn>>,
+    /// The call that has a claim but is not listed.
+    alone: Option<CallId>,
+    last_ticket: u64,
+}
+
+fn list_of(key: Key) -> usize {
+    key.data().as_ffi() as usize % LISTS
+}
+
+fn wanted(used: &Use) -> Access {
+    Access { range: used.access.range.clone(), write: used.access.write || used.role == Role::Last }
+}
+
+impl Claims {
+    /// The number of calls that have arrived and not left.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.calls.len() - self.spare.len()
+    }
+
+    /// Starts a call with no uses.
+    #[inline(always)]
+    pub fn arrive(&mut self) -> CallId {
+        let id = self.spare.pop().unwrap_or_else(|| {
+            self.calls.push(Call::default());
+            CallId(self.calls.len() - 1)
+        });
+        self.last_ticket += 1;
+        self.calls[id.0].ticket = self.last_ticket;
+        id
+    }
+
+    /// The number of the call that arrived last.
+    #[inline(always)]
+    pub fn last_ticket(&self) -> u64 {
+        self.last_ticket
+    }
+
+    #[inline(always)]
+    pub fn uses(&self, id: CallId) -> &[Use] {
+        &self.calls[id.0].uses
+    }
+
+    /// For a call that is neither in line nor has its claim.
+    #[inline(always)]
+    pub fn uses_mut(&mut self, id: CallId) -> &mut Vec<Use> {
+        &mut self.calls[id.0].uses
+    }
+
+    /// Claims all of the call's uses if it may, and otherwise puts it in line for them.
+    #[inline(always)]
+    pub fn try_claim(&mut self, id: CallId) -> bool {
+        if self.len() == 1 {
+            self.alone = Some(id);
+            return true;
+        }
+        self.claim_among_others(id)
+    }
+
+    fn claim_among_others(&mut self, id: CallId) -> bool {
+        self.list_the_lone_call();
+        let Call { ticket, uses, .. } = &self.calls[id.0];
+        let granted = uses.iter().all(|used| {
+            let turns = self.turns[list_of(used.key)].iter().filter(|turn| turn.key == used.key);
+            let mut ahead = turns.filter(|turn| turn.claimed || turn.ticket < *ticket);
+            !ahead.any(|turn| turn.access.conflicts(&wanted(used)))
+        });
+        self.list(id, granted);
+        granted
+    }
+
+    fn list_the_lone_call(&mut self) {
+        self.turns.resize_with(LISTS, Vec::new);
+        self.alone.take().into_iter().for_each(|alone| self.list(alone, true));
+    }
+
+    fn list(&mut self, id: CallId, claimed: bool) {
+        let Call { ticket, uses, listed } = &mut self.calls[id.0];
+        *listed = true;
+        for used in uses.iter() {
+            self.turns[list_of(used.key)].push(Turn {
+                key: used.key,
+                ticket: *ticket,
+                access: wanted(used),
+                claimed,
+            });
+        }
+    }
+
+    /// Takes a call out of line and returns its uses. It keeps its place for when it tries again.
+    pub fn withdraw(&mut self, id: CallId) -> Vec<Use> {
+        self.unlist(id);
+        std::mem::take(self.uses_mut(id))
+    }
+
+    fn unlist(&mut self, id: CallId) {
+        let Call { ticket, uses, listed } = &mut self.calls[id.0];
+        *listed = false;
+        for used in uses.iter() {
+            self.turns[list_of(used.key)].retain(|turn| turn.ticket != *ticket);
+        }
+    }
+
+    #[inline(always)]
+    pub fn leave(&mut self, id: CallId) {
+        if self.calls[id.0].listed {
+            self.unlist(id);
+        }
+        self.alone.take_if(|alone| *alone == id);
+        self.calls[id.0].uses.clear();
+        self.spare.push(id);
+    }
+
+    /// Whether a call has claimed, or waits for, any of the entry.
+    #[inline(always)]
+    pub fn involve(&mut self, key: Key) -> bool {
+        self.len() > 0 && {
+            self.list_the_lone_call();
+            self.turns[list_of(key)].iter().any(|turn| turn.key == key)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_waiting_writer_keeps_out_later_readers_of_its_bytes_only() {
+        let key = Key::default();
+        let mut claims = Claims::default();
+        let call = |claims: &mut Claims, used: Use| {
+            let id = claims.arrive();
+            claims.uses_mut(id).push(used);
+            (claims.try_claim(id), id)
+        };
+        let (true, reader) = call(&mut claims, Use::new(key, 0..10, false)) else { panic!() };
+        let (false, writer) = call(&mut claims, Use::new(key, 4..5, true)) else { panic!() };
+        assert!(!call(&mut claims, Use::new(key, 0..5, false)).0);
+        assert!(call(&mut claims, Use::new(key, 5..10, false)).0);
+        assert!(!call(&mut claims, Use { role: Role::Last, ..Use::new(key, 9..10, false) }).0);
+        claims.leave(reader);
+        *claims.uses_mut(writer) = claims.withdraw(writer);
+        assert!(claims.try_claim(writer) && claims.involve(key));
+    }
+}
