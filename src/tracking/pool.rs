@@ -188,16 +188,20 @@ impl<B> Pool<B> {
     }
 
     /// Moves to the common shelf each piece that `moves` accepts, given its stamp and its block's
-    /// payload.
-    pub fn share(&mut self, shelf: usize, mut moves: impl FnMut(u64, &mut B) -> bool) {
+    /// payload. Returns the size of the others.
+    pub fn share(&mut self, shelf: usize, mut moves: impl FnMut(u64, &mut B) -> bool) -> usize {
         self.merge_recent();
+        let mut left = 0;
         for index in self.pieces_on(shelf).collect::<Vec<_>>() {
             if moves(self.nodes[index as usize].stamp, self.payload(Piece(index))) {
                 self.unlink(index);
                 self.give(Piece(index), COMMON, 0);
+            } else {
+                left += self.bytes(Piece(index));
             }
         }
         self.merge_recent();
+        left
     }
 
     /// The number of free pieces on a shelf.
@@ -235,6 +239,11 @@ impl<B> Pool<B> {
     #[inline]
     pub fn address(&self, piece: Piece) -> u64 {
         self.nodes[piece.0 as usize].address
+    }
+
+    #[inline]
+    pub fn bytes(&self, piece: Piece) -> usize {
+        self.nodes[piece.0 as usize].bytes
     }
 
     /// The shelf that a piece was taken from, and the stamp that it had there.
@@ -427,7 +436,7 @@ mod tests {
                 }
             }
             live.into_iter().for_each(|piece| pool.give(piece, COMMON, 0));
-            (1..3).for_each(|shelf| pool.share(shelf, |_, _| true));
+            (1..3).for_each(|shelf| _ = pool.share(shelf, |_, _| true));
             pool.remove_idle();
             assert_eq!(pool.reserved(), 0);
         }

@@ -6,7 +6,7 @@
 //! then. So a new buffer does not wait for a stranger's kernel.
 //!
 //! Waiting is better than failing, though, and better than growing without bound. When there is no
-//! room, or when a stream keeps growing because its buffers end up with other streams, unfinished
+//! room, or when too much of what a stream allocated has strayed to others, unfinished
 //! memory is shared after all. Its block then remembers the work, and every buffer that is cut from
 //! the block's common pieces starts out waiting for it.
 //!
@@ -22,10 +22,10 @@ use std::ops::Range;
 
 /// How many streams, and how many unfinished parked pieces, one miss looks at.
 const MAX_LOOKS: usize = 8;
-/// How far a stream whose buffers end up with others may grow the pool before it waits for them:
-/// this many bytes, or this many of its requests if that is more.
-const MAX_AHEAD_BYTES: usize = 256 << 20;
-const MAX_AHEAD_REQUESTS: usize = 4;
+/// How much unfinished memory may lie with other streams than those that allocated it, before those
+/// take it back instead of growing: this many bytes, or this many requests if that is more.
+const MAX_STRAY_BYTES: usize = 256 << 20;
+const MAX_STRAY_REQUESTS: usize = 4;
 
 #[derive(Default)]
 struct StreamMemory {
@@ -35,12 +35,10 @@ struct StreamMemory {
     gives: usize,
     /// Whether it is in `keepers`.
     listed: bool,
-    /// Whether its shelf has memory that another stream allocated.
-    has_strays: bool,
-    /// Whether memory that it allocated has ended up elsewhere since its last miss.
-    lost_memory: bool,
-    /// What it has grown the pool by, for that reason, since any came back.
-    ahead: usize,
+    /// At least the bytes on its shelf that other streams allocated.
+    stray_bytes: usize,
+    /// The last period with strays in which some of them were its own.
+    lost_memory_in: Option<u64>,
 }
 
 /// `B` is what the user keeps for each block.
@@ -50,6 +48,10 @@ pub(crate) struct StreamPool<B> {
     /// Includes every stream whose shelf has a piece. They take turns to be looked at.
     keepers: VecDeque<usize>,
     parked: VecDeque<(Piece, Ticks)>,
+    /// On all shelves, and parked.
+    stray_bytes: usize,
+    /// Counts the times that those have fallen to none.
+    period: u64,
 }
 
 fn shelf_of(stream: usize) -> usize {
@@ -66,7 +68,14 @@ impl<B> Default for StreamPool<B> {
         let first = StreamMemory { listed: true, ..StreamMemory::default() };
         let mut pool = Pool::default();
         pool.add_shelf(shelf_of(0));
-        Self { pool, streams: vec![first], keepers: [0].into(), parked: VecDeque::new() }
+        Self {
+            pool,
+            streams: vec![first],
+            keepers: [0].into(),
+            parked: VecDeque::new(),
+            stray_bytes: 0,
+            period: 0,
+        }
     }
 }
 
@@ -136,7 +145,7 @@ impl<B> StreamPool<B> {
             // Its latest tick also follows the waits by which it follows the others.
             Some(last) => self.keep(piece, taker, timeline.latest(last.stream)),
             None => {
-                self.streams[taker].lost_memory = true;
+                self.add_stray(piece, taker);
                 self.parked.push_back((piece, ticks.clone()));
             }
         }
@@ -152,9 +161,34 @@ impl<B> StreamPool<B> {
             self.keepers.push_back(tick.stream);
         }
         if taker != tick.stream {
-            keeper.has_strays = true;
-            self.streams[taker].lost_memory = true;
+            self.streams[tick.stream].stray_bytes += self.add_stray(piece, taker);
         }
+    }
+
+    /// Returns its size.
+    fn add_stray(&mut self, piece: Piece, taker: usize) -> usize {
+        self.stray_bytes += self.pool.bytes(piece);
+        self.streams[taker].lost_memory_in = Some(self.period);
+        self.pool.bytes(piece)
+    }
+
+    fn drop_strays(&mut self, bytes: usize) {
+        self.stray_bytes -= bytes;
+        self.period += u64::from(self.stray_bytes == 0);
+    }
+
+    fn unpark(&mut self, piece: Piece) {
+        self.drop_strays(self.pool.bytes(piece));
+        self.pool.give(piece, COMMON, 0);
+    }
+
+    /// Shares the pieces of a stream's shelf that `moves` accepts.
+    fn share(&mut self, stream: usize, moves: impl FnMut(u64, &mut (Ticks, B)) -> bool) {
+        let left = self.pool.share(shelf_of(stream), moves);
+        let keeper = &mut self.streams[stream];
+        let gone = keeper.stray_bytes.saturating_sub(left);
+        (keeper.stray_bytes, keeper.gives) = (keeper.stray_bytes - gone, 0);
+        self.drop_strays(gone);
     }
 
     /// The work that keeps the next `reclaim` from sharing all that it looks at.
@@ -181,10 +215,9 @@ impl<B> StreamPool<B> {
         for _ in 0..self.keepers.len().min(looks) {
             let Some(stream) = self.keepers.pop_front() else { break };
             let is_done = |count| timeline.is_done(Tick { stream, count });
-            let StreamMemory { latest, gives, .. } = &mut self.streams[stream];
-            if all || is_done(*latest) || 2 * *gives >= self.pool.pieces(shelf_of(stream)) {
-                *gives = 0;
-                self.pool.share(shelf_of(stream), |count, _| is_done(count));
+            let StreamMemory { latest, gives, .. } = self.streams[stream];
+            if all || is_done(latest) || 2 * gives >= self.pool.pieces(shelf_of(stream)) {
+                self.share(stream, |count, _| is_done(count));
             }
             self.relist(stream);
         }
@@ -192,7 +225,7 @@ impl<B> StreamPool<B> {
         while unfinished < looks.min(self.parked.len()) {
             let Some((piece, ticks)) = self.parked.pop_front() else { break };
             if ticks.iter().all(|&tick| timeline.is_done(tick)) {
-                self.pool.give(piece, COMMON, 0);
+                self.unpark(piece);
             } else {
                 self.parked.push_back((piece, ticks));
                 unfinished += 1;
@@ -204,7 +237,6 @@ impl<B> StreamPool<B> {
     fn relist(&mut self, stream: usize) {
         let keeper = &mut self.streams[stream];
         keeper.listed = self.pool.pieces(shelf_of(stream)) > 0;
-        keeper.has_strays &= keeper.listed;
         self.keepers.extend(keeper.listed.then_some(stream));
     }
 
@@ -216,17 +248,12 @@ impl<B> StreamPool<B> {
         timeline: &Timeline<E>,
     ) -> Option<Piece> {
         self.reclaim(false, timeline);
-        let reclaimed = self.take(bytes, stream);
-        let StreamMemory { lost_memory, ahead, .. } = &mut self.streams[stream];
-        if !std::mem::take(lost_memory) || reclaimed.is_some() {
-            *ahead = if reclaimed.is_some() { 0 } else { *ahead };
-            return reclaimed;
+        let too_many =
+            self.stray_bytes > MAX_STRAY_BYTES.max(bytes.saturating_mul(MAX_STRAY_REQUESTS));
+        match too_many && self.streams[stream].lost_memory_in == Some(self.period) {
+            true => self.take_unfinished(bytes, stream, true, timeline),
+            false => self.take(bytes, stream),
         }
-        if *ahead < MAX_AHEAD_BYTES.max(bytes.saturating_mul(MAX_AHEAD_REQUESTS)) {
-            *ahead += self.pool.block_size(bytes);
-            return None;
-        }
-        self.take_unfinished(bytes, stream, true, timeline)
     }
 
     /// Shares memory that work is still queued on, until the request fits or none is left.
@@ -249,13 +276,13 @@ impl<B> StreamPool<B> {
             }
             if let Some((piece, ticks)) = self.parked.pop_front() {
                 remember(&mut self.pool.payload(piece).0, &ticks);
-                self.pool.give(piece, COMMON, 0);
+                self.unpark(piece);
                 continue;
             }
             keepers = keepers.checked_sub(1)?;
             let keeper = self.keepers.pop_front()?;
-            if !strays_only || self.streams[keeper].has_strays {
-                self.pool.share(shelf_of(keeper), |count, (ticks, _)| {
+            if !strays_only || self.streams[keeper].stray_bytes > 0 {
+                self.share(keeper, |count, (ticks, _)| {
                     remember(ticks, &[Tick { stream: keeper, count }]);
                     true
                 });
