@@ -7,8 +7,8 @@ pub(crate) mod cuda;
 
 use crate::source::Source;
 use crate::source::image::Image;
-use crate::types::graph::Graph;
 use crate::types::grid::Geometry;
+use crate::types::hold::Hold;
 use crate::types::shape::Type;
 use crate::{Device, Error, Result};
 use std::ffi::c_void;
@@ -140,7 +140,7 @@ pub(crate) trait Backend: Send + Sync {
     ///
     /// # Safety
     /// See the trait.
-    unsafe fn capture(&self, stream: Raw) -> Result<Option<Graph>>;
+    unsafe fn capture(&self, stream: Raw) -> Result<Option<Hold>>;
 
     /// Zero if `end` came first.
     ///

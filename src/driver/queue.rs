@@ -7,7 +7,7 @@ use super::Driver;
 use super::owned::Owned;
 use super::suspects::QueueSuspects;
 use crate::backend::{Goal, Op, Raw, Resource};
-use crate::types::graph::Graph;
+use crate::types::hold::Hold;
 use crate::{Error, Result};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -57,7 +57,7 @@ impl Queue {
 
     /// The graph that it is being captured into.
     #[inline]
-    pub fn capture(&self) -> Result<Option<Graph>> {
+    pub fn capture(&self) -> Result<Option<Hold>> {
         if !self.is_shared() {
             return Ok(None);
         }

@@ -16,8 +16,8 @@ use crate::types::buffer::{ALIGNMENT, Span};
 use crate::{Error, Result};
 use std::num::NonZeroU64;
 
-/// How many pieces that graphs have used one miss looks at.
-const MAX_CAPTURED_LOOKS: usize = 16;
+/// How many held pieces one miss looks at.
+const MAX_HELD_LOOKS: usize = 16;
 
 impl Engine {
     #[inline]
@@ -117,7 +117,7 @@ impl Engine {
         }
         state.check_open()?;
         let State { memory, schedule, .. } = &mut **state;
-        memory.reclaim_captured(MAX_CAPTURED_LOOKS, &schedule.timeline);
+        memory.reclaim_held(MAX_HELD_LOOKS, &schedule.timeline);
         if let Some(piece) = memory.device.take_after_miss(bytes, stream, &schedule.timeline) {
             return Ok(Some(piece));
         }
@@ -126,7 +126,7 @@ impl Engine {
                 return Ok(Some(piece));
             }
             let State { memory, schedule, .. } = &mut **state;
-            memory.reclaim_captured(usize::MAX, &schedule.timeline);
+            memory.reclaim_held(usize::MAX, &schedule.timeline);
             if let Some(piece) =
                 memory.device.take_unfinished(bytes, stream, false, &schedule.timeline)
             {

@@ -6,18 +6,17 @@
 //! 4. Give the work a tick, record that for each use, and end the claim.
 //!
 //! So a tick always stands for work that is already queued, and a call that fails before step 3
-//! leaves no trace. No thread holds two claims in one session, so claims can't deadlock.
+//! leaves no trace.
 
 use super::state::{Engine, LockedState, State};
 use super::streams::OpenStream;
+use super::turn::Turn;
 use super::uses::Uses;
 use crate::backend::{Op, wait_out};
-use crate::tracking::access::{Role, Use};
-use crate::tracking::claims::CallId;
-use crate::tracking::reach::Stored;
+use crate::tracking::access::Role;
 use crate::tracking::registry::Origin;
 use crate::tracking::timeline::{Tick, Ticks, keep_latest};
-use crate::types::graph::Graph;
+use crate::types::hold::Hold;
 use crate::{Error, Result};
 use std::sync::Arc;
 
@@ -56,16 +55,13 @@ pub(crate) fn command(
 /// While it lasts, its memory stays allocated, no other call uses that in a way that conflicts, and
 /// work that is queued through it is in order. Dropping it records that work.
 pub(crate) struct Claim<'a> {
-    pub(super) engine: &'a Engine,
+    pub(super) turn: Turn<'a>,
     pub(super) stream: &'a OpenStream,
-    stored: Option<Stored>,
-    /// `None` before it has arrived, and after it has ended.
-    pub(super) call: Option<CallId>,
-    /// Its number among the session's calls.
+    /// Orders it among the session's calls.
     ticket: u64,
     /// Follows all that was on the stream before the claim, and all that it must wait for.
     start: Tick,
-    pub(super) graph: Option<Graph>,
+    pub(super) graph: Option<Hold>,
     /// Whether there is work to record.
     pub(super) queued: bool,
     /// Whether the stream has been drained since the claim was granted.
@@ -121,10 +117,8 @@ impl<'a> Claim<'a> {
     #[inline(always)]
     pub(super) fn new(engine: &'a Engine, stream: &'a OpenStream) -> Self {
         Self {
-            engine,
+            turn: Turn::new(engine),
             stream,
-            stored: None,
-            call: None,
             ticket: 0,
             start: Tick { stream: stream.index, count: 0 },
             graph: None,
@@ -137,7 +131,7 @@ impl<'a> Claim<'a> {
     }
 
     pub fn engine(&self) -> &'a Engine {
-        self.engine
+        self.turn.engine
     }
 
     pub fn stream(&self) -> usize {
@@ -157,100 +151,47 @@ impl<'a> Claim<'a> {
         Ok(())
     }
 
-    /// Its uses.
-    pub(super) fn uses(&self, state: &State) -> Vec<Use> {
-        self.call.map_or(vec![], |call| state.claims.uses(call).to_vec())
-    }
-
     /// Steps 1 and 2.
     #[inline(always)]
     pub(super) fn admit<R>(
         &mut self,
         declare: impl FnMut(&mut Uses<'_>) -> Result<R>,
     ) -> Result<R> {
-        let mut state = self.engine.lock()?;
-        let declared = self.take_turn(&mut state, declare)?;
+        let mut state = self.turn.engine.lock()?;
+        let declared = self.turn.take(&mut state, self.graph.is_some(), declare)?;
+        self.ticket = state.claims.last_ticket();
         self.has_other_streams = !state.schedule.timeline.has_one_stream();
         if self.has_other_streams {
             self.wait_for_hazards(&mut state)?;
         }
         if self.graph.is_none() {
-            self.engine.record_wanted_fence(&mut state, self.stream.index)?;
+            self.turn.engine.record_wanted_fence(&mut state, self.stream.index)?;
         }
         self.start = state.schedule.end(self.stream.index);
         Ok(declared)
-    }
-
-    /// Step 1.
-    #[inline(always)]
-    pub(super) fn take_turn<R>(
-        &mut self,
-        state: &mut LockedState<'_>,
-        mut declare: impl FnMut(&mut Uses<'_>) -> Result<R>,
-    ) -> Result<R> {
-        let (call, mut awaited) = (state.claims.arrive(), None);
-        (self.call, self.ticket) = (Some(call), state.claims.last_ticket());
-        loop {
-            let State { buffers, memory, claims, .. } = &mut **state;
-            let mut uses = Uses {
-                buffers,
-                pool: &memory.device,
-                list: claims.uses_mut(call),
-                stored: &mut self.stored,
-                captured: self.graph.is_some(),
-                any_extras: false,
-            };
-            let declared = match declare(&mut uses) {
-                Ok(declared) => declared,
-                Err(error) => {
-                    self.give_up(state);
-                    return Err(error);
-                }
-            };
-            if uses.any_extras {
-                uses.buffers.add_groups(uses.list);
-            }
-            // Later calls may be waiting behind uses that this one no longer has.
-            if awaited.as_ref().is_some_and(|awaited| awaited != uses.list) {
-                self.engine.changed.notify_all();
-            }
-            if claims.try_claim(call) {
-                return Ok(declared);
-            }
-            awaited = Some(self.await_turn(state, call)?);
-        }
-    }
-
-    /// Blocks until something has changed, and returns the uses that it waited for.
-    #[cold]
-    fn await_turn(&mut self, state: &mut LockedState<'_>, call: CallId) -> Result<Vec<Use>> {
-        self.engine.changed.wait(state);
-        self.engine.driver.health().and(state.check_open())?;
-        self.stored = None;
-        Ok(state.claims.withdraw(call))
     }
 
     /// Step 2.
     fn wait_for_hazards(&self, state: &mut LockedState<'_>) -> Result<()> {
         let (stream, mut hazards) = (self.stream.index, Ticks::new());
         let State { buffers, schedule, claims, .. } = &mut **state;
-        for used in self.call.map_or(&[][..], |call| claims.uses(call)) {
+        for used in self.turn.call.map_or(&[][..], |call| claims.uses(call)) {
             let entry = &mut buffers[used.key];
             entry.usage.hazards(&used.access, &schedule.timeline, |tick| {
                 if !schedule.timeline.follows(stream, tick) {
                     hazards.push(tick);
                 }
             });
-            if used.role != Role::Group {
-                let others = entry.exposed().iter().filter(|&&other| other != stream);
-                others.for_each(|&other| hazards.push(schedule.end(other)));
-            }
+            let others = entry.exposed_on(&used.access.range).filter(|&other| other != stream);
+            others.for_each(|other| hazards.push(schedule.end(other)));
         }
         keep_latest(&mut hazards);
         match self.graph {
             // A graph can't wait for work from outside it, so the host does, before any replay.
-            Some(_) => self.engine.wait_for_all(state, &hazards),
-            None => hazards.iter().try_for_each(|&tick| self.engine.follow(state, stream, tick)),
+            Some(_) => self.turn.engine.wait_for_all(state, &hazards),
+            None => {
+                hazards.iter().try_for_each(|&tick| self.turn.engine.follow(state, stream, tick))
+            }
         }
     }
 
@@ -269,7 +210,7 @@ impl<'a> Claim<'a> {
 
     /// Blocks until the memory may be touched from outside the stream.
     pub fn wait(&self) -> Result<()> {
-        self.engine.wait_for(&mut self.engine.lock_anyway()?, self.start)
+        self.turn.engine.wait_for(&mut self.turn.engine.lock_anyway()?, self.start)
     }
 
     /// Blocks until the work that was queued has run. After an error, too, it touches no more
@@ -293,27 +234,19 @@ impl<'a> Claim<'a> {
     /// Step 4. After an error, too, the work has been recorded.
     #[inline(always)]
     pub fn end(&mut self) -> Result<()> {
-        let mut state = self.engine.lock_anyway()?;
+        let mut state = self.turn.engine.lock_anyway()?;
         if let Some(tick) = self.record_plain_uses(&mut state) {
             return self.end_unusual(state, tick);
         }
-        self.give_up(&mut state);
+        self.turn.give_up(&mut state);
         Ok(())
     }
 
     #[cold]
     fn end_unusual(&mut self, mut state: LockedState<'_>, tick: Tick) -> Result<()> {
         let outcome = self.record_the_rest(&mut state, tick);
-        self.give_up(&mut state);
+        self.turn.give_up(&mut state);
         outcome
-    }
-
-    #[inline(always)]
-    pub(super) fn give_up(&mut self, state: &mut State) {
-        if let Some(call) = self.call.take() {
-            state.claims.leave(call);
-            self.engine.changed.notify_all();
-        }
     }
 
     pub(super) fn record_uses(&mut self, state: &mut LockedState<'_>) -> Result<()> {
@@ -327,10 +260,10 @@ impl<'a> Claim<'a> {
         if self.drained {
             schedule.complete(self.start);
         }
-        let call = self.call.filter(|_| std::mem::take(&mut self.queued))?;
+        let call = self.turn.call.filter(|_| std::mem::take(&mut self.queued))?;
         let tick = schedule.advance(self.stream.index);
         self.recorded = Some(tick);
-        let mut unusual = self.wants_fence || self.stored.is_some() || self.graph.is_some();
+        let mut unusual = self.wants_fence || self.turn.stored.is_some() || self.graph.is_some();
         for used in claims.uses(call) {
             // The table of a group that is only read may have been freed meanwhile.
             let Some(entry) = buffers.entry_mut(used.key) else { continue };
@@ -350,21 +283,17 @@ impl<'a> Claim<'a> {
     fn record_the_rest(&mut self, state: &mut LockedState<'_>, tick: Tick) -> Result<()> {
         let State { buffers, schedule, claims, .. } = &mut **state;
         let mut exposed_on = smallvec::SmallVec::<[usize; 4]>::new();
-        for used in self.call.map_or(&[][..], |call| claims.uses(call)) {
+        for used in self.turn.call.map_or(&[][..], |call| claims.uses(call)) {
             let Some(entry) = buffers.entry_mut(used.key) else { continue };
             self.wants_fence |= matches!(entry.origin, Origin::Pinned(_));
             match (used.role, &self.graph) {
                 (Role::Group, _) if used.access.write => buffers.fill_group(used.key),
                 (Role::Group, _) => {}
-                (_, Some(graph)) => {
-                    let graphs = &mut entry.extras().graphs;
-                    graphs.retain(|known| known.is_alive() && !known.0.ptr_eq(&graph.0));
-                    graphs.push(graph.clone());
-                }
-                (_, None) => exposed_on.extend_from_slice(entry.exposed()),
+                (_, Some(graph)) => entry.extras().add_hold(graph),
+                (_, None) => exposed_on.extend(entry.exposed_on(&used.access.range)),
             }
         }
-        if let Some(stored) = self.stored.take() {
+        if let Some(stored) = self.turn.stored.take() {
             buffers.store(stored, &schedule.timeline);
         }
 
@@ -373,12 +302,12 @@ impl<'a> Claim<'a> {
             open.wants_fence = true;
             // Foreign work may come next, and would not record it.
             if open.has_foreign_work {
-                outcome = self.engine.record_wanted_fence(state, tick.stream);
+                outcome = self.turn.engine.record_wanted_fence(state, tick.stream);
             }
         }
         for other in exposed_on {
             if state.schedule.stream(other).is_some_and(|open| !open.closing) {
-                outcome = outcome.and(self.engine.follow(state, other, tick));
+                outcome = outcome.and(self.turn.engine.follow(state, other, tick));
             }
         }
         outcome
@@ -393,7 +322,7 @@ impl Drop for Claim<'_> {
             // The caller is already returning the error that cut its work short.
             _ = claim.end();
         }
-        if self.call.is_some() {
+        if self.turn.call.is_some() {
             end_early(self);
         }
     }

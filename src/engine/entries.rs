@@ -4,7 +4,7 @@ use super::state::Engine;
 use super::streams::OpenStream;
 use crate::tracking::access::Key;
 use crate::tracking::reach::Stored;
-use crate::tracking::registry::{Entry, Origin, ScopeId, Tag};
+use crate::tracking::registry::{Entry, Exposure, Origin, ScopeId, Tag};
 use crate::types::buffer::Span;
 use crate::{Error, Result};
 
@@ -118,8 +118,8 @@ impl Engine {
             return Ok(None);
         }
         let (span, key) = state.buffers.insert(start, bytes, Origin::Adopted, tag);
-        let extras = state.buffers[key].extras();
-        (extras.exposed, extras.exposed_for_good) = (vec![stream.index], vec![stream.index]);
+        let exposure = Exposure { stream: stream.index, range: 0..bytes, for_good: true };
+        state.buffers[key].extras().exposures.push(exposure);
         state.buffers.set_scope(key, scope);
         state.schedule.expect_foreign_work(0);
         Ok(Some(span))

@@ -1,30 +1,36 @@
 //! Buffers that foreign code may queue work on.
 //!
-//! Such work has no ticks. So while a buffer is exposed on a stream, a use on another stream waits
-//! for all that is on that one, and makes that one wait for it in turn. A loan keeps no claim, since
-//! the borrower may call the session with the same buffers.
+//! Such work has no ticks. So while bytes are exposed on a stream, a use of them on another stream
+//! waits for all that is on that one, and makes that one wait for it in turn.
+//!
+//! A loan also keeps its claim for the borrower's thread, and holds its memory, so that a buffer
+//! which is freed before the loan ends is not reused until then.
 
 use super::claim::Claim;
-use super::state::Engine;
+use super::state::{Engine, State};
 use super::streams::OpenStream;
 use super::uses::Uses;
 use crate::Result;
 use crate::tracking::access::{Role, Use};
+use crate::tracking::registry::Exposure;
 use crate::types::buffer::Span;
+use crate::types::hold::Hold;
+use std::sync::Arc;
 
 /// Takes back what was lent when it is dropped.
 pub(crate) struct Loan<'a> {
-    engine: &'a Engine,
-    stream: &'a OpenStream,
+    claim: Claim<'a>,
     /// Each use, with the whole of its buffer.
     lent: Vec<(Span, Use)>,
+    /// The other end of its hold.
+    life: Arc<()>,
 }
 
 impl Engine {
     /// Puts the stream behind all work on the spans and on what they link to, and exposes those on
     /// it until the loan ends.
     pub fn lend<'a>(&'a self, stream: &'a OpenStream, spans: &[Span]) -> Result<Loan<'a>> {
-        let lent = self.hand_over(stream, false, |uses| {
+        let (claim, lent) = self.hand_over(stream, false, |uses| {
             for span in spans {
                 let key = uses.buffers.resolve(span)?;
                 let writable = !uses.buffers[key].origin.is_read_only();
@@ -32,7 +38,20 @@ impl Engine {
             }
             Ok(())
         })?;
-        Ok(Loan { engine: self, stream, lent })
+        let loan = Loan { claim, lent, life: Arc::new(()) };
+        let (mut state, hold) = (self.lock_anyway()?, loan.hold());
+        for (_, used) in &loan.lent {
+            state
+                .buffers
+                .entry_mut(used.key)
+                .into_iter()
+                .for_each(|entry| entry.extras().add_hold(&hold));
+        }
+        loan.claim.turn.call.into_iter().for_each(|call| state.claims.keep(call, true));
+        // Those who are waiting already must now count the time.
+        self.changed.notify_all();
+        drop(state);
+        Ok(loan)
     }
 
     /// Like `lend`, for all of a buffer and the rest of its life.
@@ -42,40 +61,51 @@ impl Engine {
         self.hand_over(stream, true, declare).map(drop)
     }
 
-    fn hand_over(
-        &self,
-        stream: &OpenStream,
+    fn hand_over<'a>(
+        &'a self,
+        stream: &'a OpenStream,
         for_good: bool,
         mut declare: impl FnMut(&mut Uses<'_>) -> Result<()>,
-    ) -> Result<Vec<(Span, Use)>> {
+    ) -> Result<(Claim<'a>, Vec<(Span, Use)>)> {
         let mut claim = Claim::new(self, stream);
         claim.notice_capture()?;
         claim.admit(|uses| declare(uses).map(|()| uses.follow_links(true)))?;
-        let (state, mut lent) = (&mut *self.lock_anyway()?, vec![]);
-        for used in claim.uses(state).into_iter().filter(|used| used.role != Role::Group) {
+        // On the CPU backend other code has no stream to queue on, and follows an address at once.
+        if !self.driver.device().is_gpu() {
+            claim.wait()?;
+        }
+        let (mut state, mut lent) = (self.lock_anyway()?, vec![]);
+        let State { buffers, schedule, claims, .. } = &mut *state;
+        for used in claim.turn.call.map_or(&[][..], |call| claims.uses(call)) {
             // A claim on no bytes does not keep its buffer from being freed.
-            if state.buffers.entry(used.key).is_none() {
+            if used.role == Role::Group || buffers.entry(used.key).is_none() {
                 continue;
             }
-            state.buffers.leave_group(used.key, &state.schedule.timeline);
-            let extras = state.buffers[used.key].extras();
-            if !(for_good && extras.exposed_for_good.contains(&stream.index)) {
-                extras.exposed.push(stream.index);
-                extras.exposed_for_good.extend(for_good.then_some(stream.index));
+            buffers.leave_group(used.key, &schedule.timeline);
+            let exposure =
+                Exposure { stream: stream.index, range: used.access.range.clone(), for_good };
+            let exposures = &mut buffers[used.key].extras().exposures;
+            if !(for_good && exposures.contains(&exposure)) {
+                exposures.push(exposure);
             }
-            lent.push((state.buffers.whole(used.key), used));
+            lent.push((buffers.whole(used.key), used.clone()));
         }
-        claim.give_up(state);
-        Ok(lent)
+        drop(state);
+        Ok((claim, lent))
     }
 }
 
 impl Loan<'_> {
+    fn hold(&self) -> Hold {
+        Hold(Arc::downgrade(&self.life))
+    }
+
     /// Counts what the borrower has queued as one operation. Returns the buffers if that work will
     /// run now, and not in a graph. After an error they stay exposed.
     pub fn take_back(&mut self) -> Result<Option<Vec<Span>>> {
-        let (lent, mut claim) =
-            (std::mem::take(&mut self.lent), Claim::new(self.engine, self.stream));
+        let (engine, stream) = (self.claim.engine(), self.claim.stream);
+        let (lent, mut claim) = (std::mem::take(&mut self.lent), Claim::new(engine, stream));
+        self.follow_freed(&lent)?;
         claim.notice_capture()?;
         claim.admit(|uses| {
             let alive = lent.iter().filter(|(span, _)| uses.buffers.get(span).is_some());
@@ -83,18 +113,39 @@ impl Loan<'_> {
             Ok(())
         })?;
         claim.queued = true;
-        let mut state = self.engine.lock_anyway()?;
+        let mut state = engine.lock_anyway()?;
         let recorded = claim.record_uses(&mut state);
-        for used in claim.uses(&state) {
-            let Some(entry) = state.buffers.entry_mut(used.key) else { continue };
-            let exposed = &mut entry.extras().exposed;
-            if let Some(place) = exposed.iter().position(|&other| other == self.stream.index) {
-                exposed.swap_remove(place);
+        for (span, used) in &lent {
+            let Some((key, _)) = state.buffers.get(span) else { continue };
+            let ended = Exposure {
+                stream: stream.index,
+                range: used.access.range.clone(),
+                for_good: false,
+            };
+            let exposures = &mut state.buffers[key].extras().exposures;
+            if let Some(place) = exposures.iter().position(|exposure| *exposure == ended) {
+                exposures.swap_remove(place);
             }
         }
-        claim.give_up(&mut state);
+        claim.turn.give_up(&mut state);
+        self.claim.turn.give_up(&mut state);
         recorded?;
         Ok(claim.graph.is_none().then(|| lent.into_iter().map(|(span, _)| span).collect()))
+    }
+
+    /// Makes the next user of memory that was freed during the loan wait for the borrower's work.
+    fn follow_freed(&self, lent: &[(Span, Use)]) -> Result<()> {
+        let (state, hold) = (&mut *self.claim.engine().lock_anyway()?, self.hold());
+        if lent.iter().any(|(span, _)| state.buffers.get(span).is_none()) {
+            let end = state.schedule.end(self.claim.stream.index);
+            let ours = state
+                .memory
+                .held
+                .iter_mut()
+                .filter(|held| held.holds.iter().any(|other| other.is(&hold)));
+            ours.for_each(|held| held.unfinished.push(end));
+        }
+        Ok(())
     }
 }
 

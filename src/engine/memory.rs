@@ -5,7 +5,7 @@ use crate::driver::pages::PinnedPages;
 use crate::tracking::pool::{COMMON, Piece, Pool};
 use crate::tracking::reuse::StreamPool;
 use crate::tracking::timeline::{Ticks, Timeline};
-use crate::types::graph::Graph;
+use crate::types::hold::Hold;
 use std::collections::{HashMap, VecDeque};
 
 /// How a session allocates.
@@ -18,19 +18,19 @@ pub(crate) struct Settings {
     pub separate: bool,
 }
 
-/// Something that nothing new can use, but that queued work or a graph still might.
+/// Something that nothing new can use, but that queued work or a hold still might.
 pub(super) struct Retired {
     pub _resource: Box<dyn Send>,
     pub device_bytes: usize,
-    pub graphs: Vec<Graph>,
+    pub holds: Vec<Hold>,
 }
 
-/// The piece of a freed buffer that graphs may still use.
-pub(super) struct CapturedPiece {
+/// The piece of a freed buffer that has holds on it.
+pub(super) struct HeldPiece {
     pub piece: Piece,
     pub taker: usize,
     pub unfinished: Ticks,
-    pub graphs: Vec<Graph>,
+    pub holds: Vec<Hold>,
 }
 
 #[derive(Default)]
@@ -38,7 +38,7 @@ pub(super) struct Memory {
     pub device: StreamPool<Owned>,
     /// By address.
     pub separate: HashMap<u64, Owned>,
-    pub captured: VecDeque<CapturedPiece>,
+    pub held: VecDeque<HeldPiece>,
     pub retired: Vec<Retired>,
     /// The device memory that is not in the pool: separate or retired.
     pub unpooled_bytes: usize,
@@ -74,28 +74,23 @@ impl Memory {
         self.live_bytes -= bytes;
     }
 
-    /// For something that no graph uses, and that is not device memory.
+    /// For something that has no holds and is not device memory.
     pub fn retire(&mut self, resource: impl Send + 'static) {
         self.retired.push(Retired {
             _resource: Box::new(resource),
             device_bytes: 0,
-            graphs: vec![],
+            holds: vec![],
         });
     }
 
-    /// Gives the pool the pieces whose graphs are gone, among the next `looks`.
-    pub fn reclaim_captured<E>(&mut self, looks: usize, timeline: &Timeline<E>) {
-        for _ in 0..looks.min(self.captured.len()) {
-            let Some(mut captured) = self.captured.pop_front() else { break };
-            if captured.graphs.iter().any(Graph::is_alive) {
-                self.captured.push_back(captured);
+    /// Gives the pool the pieces whose holds are gone, among the next `looks`.
+    pub fn reclaim_held<E>(&mut self, looks: usize, timeline: &Timeline<E>) {
+        for _ in 0..looks.min(self.held.len()) {
+            let Some(mut held) = self.held.pop_front() else { break };
+            if held.holds.iter().any(Hold::is_alive) {
+                self.held.push_back(held);
             } else {
-                self.device.give(
-                    captured.piece,
-                    captured.taker,
-                    &mut captured.unfinished,
-                    timeline,
-                );
+                self.device.give(held.piece, held.taker, &mut held.unfinished, timeline);
             }
         }
     }
@@ -104,7 +99,7 @@ impl Memory {
         for block in self.device.remove_idle() {
             self.unpooled_bytes += block.bytes;
             let device_bytes = block.bytes;
-            self.retired.push(Retired { _resource: Box::new(block), device_bytes, graphs: vec![] });
+            self.retired.push(Retired { _resource: Box::new(block), device_bytes, holds: vec![] });
         }
     }
 

@@ -16,6 +16,7 @@ mod release;
 mod schedule;
 mod state;
 mod streams;
+mod turn;
 mod uses;
 mod waits;
 
@@ -23,4 +24,5 @@ pub(crate) use claim::{Claim, Command, command};
 pub(crate) use memory::Settings;
 pub(crate) use state::Engine;
 pub(crate) use streams::OpenStream;
+pub(crate) use turn::Turn;
 pub(crate) use uses::Uses;

@@ -2,12 +2,14 @@
 //!
 //! Nothing goes to the driver while work may touch it. It is retired first, and released after a
 //! wait for every stream, since a kernel may have reached it in a way that was not declared. If that
-//! wait fails, or a graph still uses it, it stays retired until a later release.
+//! wait fails, or it has a hold on it, it stays retired until a later release.
 
 use super::claim::Claim;
-use super::memory::{CapturedPiece, Retired};
+use super::memory::{HeldPiece, Retired};
 use super::state::{Engine, LockedState, State};
 use super::streams::OpenStream;
+use super::turn::Turn;
+use super::uses::Uses;
 use super::waits::{both, unless_captured};
 use crate::Result;
 use crate::backend::is_over;
@@ -16,7 +18,7 @@ use crate::tracking::access::Key;
 use crate::tracking::registry::{Entry, Origin};
 use crate::tracking::timeline::{Ticks, keep_latest};
 use crate::types::buffer::{ALIGNMENT, Span};
-use crate::types::graph::Graph;
+use crate::types::hold::Hold;
 
 impl Engine {
     /// Kills the handle at once. Blocks only for a claim on the buffer, and for memory that is not
@@ -51,26 +53,34 @@ impl Engine {
     fn free_cold(&self, stream: &OpenStream, span: &Span) -> Result<()> {
         let mut claim = Claim::new(self, stream);
         let mut state = self.lock()?;
-        claim.take_turn(&mut state, |uses| uses.last(span, true))?;
+        claim.turn.take(&mut state, false, |uses| uses.last(span, true))?;
         claim.free_locked(&mut state, span, None)
     }
 
     /// Removes a module's entries, and unloads it once nothing can run it any more.
     pub fn unload(&self, module: Owned, entries: &[Key]) -> Result<()> {
+        let mut turn = Turn::new(self);
         let mut state = self.lock_anyway()?;
-        let (mut unfinished, mut graphs) = (Ticks::new(), vec![]);
+        let declare = |uses: &mut Uses<'_>| {
+            entries.iter().for_each(|&key| uses.last_of_entry(key));
+            Ok(())
+        };
+        // It fails only if the session is closing or has faulted, and the module then goes with it.
+        if turn.take(&mut state, false, declare).is_err() {
+            state.memory.retire(module);
+            return Ok(());
+        }
+        turn.give_up(&mut state);
+        let (mut unfinished, mut holds) = (Ticks::new(), vec![]);
         for &key in entries {
-            while state.is_claimed(key) {
-                self.changed.wait(&mut state);
-            }
             if state.buffers.entry(key).is_some() {
                 unfinished.extend(state.detach(key));
-                graphs.extend(state.take_graphs(key));
+                holds.extend(state.take_holds(key));
                 state.unregister(key);
             }
         }
         // The CPU backend keeps a module's code for as long as a launch needs it.
-        if !self.driver.device().is_gpu() && graphs.is_empty() {
+        if !self.driver.device().is_gpu() && holds.is_empty() {
             let waited = self.wait_for_all(&mut state, &unfinished);
             match is_over(&waited) {
                 true => state.unlocked(|| drop(module)),
@@ -78,7 +88,7 @@ impl Engine {
             }
             return waited;
         }
-        state.memory.retired.push(Retired { _resource: Box::new(module), device_bytes: 0, graphs });
+        state.memory.retired.push(Retired { _resource: Box::new(module), device_bytes: 0, holds });
         unless_captured(self.release_retired(&mut state).map(drop))
     }
 
@@ -91,7 +101,7 @@ impl Engine {
     pub fn trim(&self) -> Result<()> {
         let mut state = self.lock()?;
         let State { memory, schedule, .. } = &mut *state;
-        memory.reclaim_captured(usize::MAX, &schedule.timeline);
+        memory.reclaim_held(usize::MAX, &schedule.timeline);
         memory.device.reclaim(true, &schedule.timeline);
         if memory.device.keeps_any(&schedule.timeline) || !memory.unfinished_pinned.is_empty() {
             self.wait_for_streams(&mut state)?;
@@ -103,9 +113,9 @@ impl Engine {
         self.release_retired(&mut state).map(drop)
     }
 
-    /// Releases what is retired and in no graph. Returns whether that was anything.
+    /// Releases what is retired and has no hold on it. Returns whether that was anything.
     pub(super) fn release_retired(&self, state: &mut LockedState<'_>) -> Result<bool> {
-        let unused = |retired: &mut Retired| !retired.graphs.iter().any(Graph::is_alive);
+        let unused = |retired: &mut Retired| !retired.holds.iter().any(Hold::is_alive);
         let unused: Vec<_> = state.memory.retired.extract_if(.., unused).collect();
         if unused.is_empty() {
             return Ok(false);
@@ -129,14 +139,15 @@ impl Engine {
         let mut state = self.lock_anyway()?;
         let was_open = !std::mem::replace(&mut state.closed, true);
         self.changed.notify_all();
-        while state.claims.len() > 0 {
+        while state.claims.len() > state.claims.loans() {
             self.changed.wait(&mut state);
         }
         Ok(was_open)
     }
 
     /// Waits for the streams of a stopped session, and releases all but pinned memory that is in
-    /// use. If a stream can't be waited for, it releases nothing.
+    /// use. If a stream can't be waited for, or a borrower is still running, that is left until the
+    /// engine is dropped.
     pub fn close(&self) -> Result<()> {
         let mut state = self.lock_anyway()?;
         let streams = state.schedule.open_streams();
@@ -144,11 +155,11 @@ impl Engine {
             .into_iter()
             .map(|stream| self.end_stream(&mut state, stream))
             .fold(Ok(()), both);
-        if is_over(&waited) {
+        if is_over(&waited) && state.claims.loans() == 0 {
             let State { buffers, memory, schedule, .. } = &mut *state;
             buffers.clear_device_memory();
             memory.retire_idle_pinned_blocks(&schedule.timeline);
-            memory.captured.clear();
+            memory.held.clear();
             let device = (std::mem::take(&mut memory.device), std::mem::take(&mut memory.separate));
             let retired = std::mem::take(&mut memory.retired);
             state.unlocked(|| drop((device, retired)));
@@ -175,7 +186,7 @@ impl Claim<'_> {
     /// After an error but a fault, the buffer is still alive. What goes wrong once it is gone is
     /// kept for the session's next `synchronize`.
     pub fn free(&mut self, span: &Span, heir: Option<&Span>) -> Result<()> {
-        self.free_locked(&mut self.engine.lock_anyway()?, span, heir)
+        self.free_locked(&mut self.engine().lock_anyway()?, span, heir)
     }
 
     fn free_locked(
@@ -184,7 +195,7 @@ impl Claim<'_> {
         span: &Span,
         heir: Option<&Span>,
     ) -> Result<()> {
-        let engine = self.engine;
+        let engine = self.engine();
         engine.driver.defer(self.record_uses(state));
         // Two threads can both claim an empty buffer.
         let key = state.buffers.resolve(span)?;
@@ -193,7 +204,7 @@ impl Claim<'_> {
         if origin == Origin::Adopted && bytes > 0 {
             engine.wait_for_all(state, &unfinished)?;
         }
-        self.give_up(state);
+        self.turn.give_up(state);
 
         if let Some(heir) = heir.and_then(|heir| state.buffers.resolve(heir).ok()) {
             let scope = state.buffers[key].scope();
@@ -202,23 +213,20 @@ impl Claim<'_> {
                 state.buffers[heir].extras().label = Some(label);
             }
         }
-        let graphs = state.take_graphs(key);
+        let holds = state.take_holds(key);
         state.unregister(key);
         let State { memory, schedule, .. } = &mut **state;
         match origin {
-            Origin::Pool(piece, taker) if graphs.is_empty() => {
+            Origin::Pool(piece, taker) if holds.is_empty() => {
                 memory.device.give(piece, taker.into(), &mut unfinished, &schedule.timeline)
             }
-            Origin::Pool(piece, taker) => memory.captured.push_back(CapturedPiece {
-                piece,
-                taker: taker.into(),
-                unfinished,
-                graphs,
-            }),
+            Origin::Pool(piece, taker) => {
+                memory.held.push_back(HeldPiece { piece, taker: taker.into(), unfinished, holds })
+            }
             Origin::Separate => {
                 let _resource = Box::new(memory.separate.remove(&address));
                 let device_bytes = bytes.next_multiple_of(ALIGNMENT);
-                memory.retired.push(Retired { _resource, device_bytes, graphs });
+                memory.retired.push(Retired { _resource, device_bytes, holds });
                 engine.driver.defer(unless_captured(engine.release_retired(state).map(drop)));
             }
             _ => {}
@@ -228,29 +236,23 @@ impl Claim<'_> {
 }
 
 impl State {
-    /// Whether a call has claimed or waits for the entry, or the group that it is in.
-    fn is_claimed(&mut self, key: Key) -> bool {
-        self.claims.involve(key)
-            || self.buffers.table_of(key).is_some_and(|table| self.claims.involve(table))
-    }
-
     /// Takes an entry out of every group, and returns the work that may still use its memory.
     fn detach(&mut self, key: Key) -> Ticks {
         self.buffers.leave_group(key, &self.schedule.timeline);
         let (entry, mut unfinished) = (&self.buffers[key], Ticks::new());
         entry.usage.add_unfinished(&self.schedule.timeline, &mut unfinished);
-        for &stream in entry.exposed() {
-            let end = self.schedule.end(stream);
+        for exposure in entry.exposures() {
+            let end = self.schedule.end(exposure.stream);
             unfinished.extend((!self.schedule.timeline.is_done(end)).then_some(end));
         }
         keep_latest(&mut unfinished);
         unfinished
     }
 
-    fn take_graphs(&mut self, key: Key) -> Vec<Graph> {
+    fn take_holds(&mut self, key: Key) -> Vec<Hold> {
         let extras = self.buffers[key].extras.as_mut();
-        let graphs = extras.map(|extras| std::mem::take(&mut extras.graphs)).unwrap_or_default();
-        graphs.into_iter().filter(Graph::is_alive).collect()
+        let holds = extras.map(|extras| std::mem::take(&mut extras.holds)).unwrap_or_default();
+        holds.into_iter().filter(Hold::is_alive).collect()
     }
 
     fn unregister(&mut self, key: Key) {

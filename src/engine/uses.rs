@@ -79,6 +79,12 @@ impl Uses<'_> {
         Ok(address)
     }
 
+    /// Like `last`, for one of a module's entries.
+    pub(super) fn last_of_entry(&mut self, key: Key) {
+        self.entry(key, false);
+        self.list.last_mut().into_iter().for_each(|used| used.role = Role::Last);
+    }
+
     /// Bytes of an entry of pinned memory.
     pub fn pinned(&mut self, key: Key, range: Range<usize>, write: bool) {
         self.list.push(Use::new(key, range, write));

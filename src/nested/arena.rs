@@ -113,6 +113,7 @@ impl Stream {
                 "it belongs to a size query, which returns the rows itself",
             ));
         };
+        let _unchanged = self.keep_unchanged(&arena.span)?;
         let needed = self.inspect(arena)?;
         if needed > capacity {
             return Err(Error::ArenaFull { capacity, needed });
@@ -120,7 +121,7 @@ impl Stream {
         let rows = self.rows_from_lengths(&arena.lengths(), arena.rows, arena.unit)?;
         let pointers = Column::new(arena.slots().span, SLOT_BYTES, 0, Width::of::<u64>());
         self.or_free(rows, || {
-            // Another thread may have launched on the arena between the two readings.
+            // Foreign code may have launched on an exposed arena between the two readings.
             if rows.value_bytes != needed * arena.unit {
                 return Err(Error::invalid(
                     "arena",

@@ -50,7 +50,7 @@ impl Status {
 #[derive(Clone, Copy)]
 pub(super) struct Column {
     /// From the first entry's field to the table's end. `None` for a constant.
-    span: Option<Span>,
+    pub span: Option<Span>,
     /// Or the constant.
     pub stride: usize,
     pub width: Option<Width>,

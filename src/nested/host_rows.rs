@@ -149,6 +149,7 @@ impl Stream {
     /// Copies rows to the host, as their table has them now: a kernel may have permuted its pointers
     /// or shortened its lengths. Any other change is an error that names the row. Blocks.
     pub fn download_rows<T: Element, E: Element>(&self, rows: Rows<T, E>) -> Result<HostRows<T>> {
+        let _unchanged = self.keep_unchanged(&rows.span)?;
         let words =
             self.download(rows.span.part(rows.offsets_start()..rows.span.bytes).typed::<u64>())?;
         let reader = Reader::new(rows, self.address_of(&rows.span)?, 0, &words[..=rows.len()])?;
@@ -188,6 +189,8 @@ impl Stream {
                 len: rows.len(),
             });
         }
+        let _unchanged =
+            self.keep_unchanged(&rows.span.part(rows.offsets_start()..rows.span.bytes))?;
         let (base, words) = (self.address_of(&rows.span)?, rows.format.stride / 8);
         let entry =
             self.download(rows.table().span.typed::<u64>().slice(row * words..(row + 1) * words)?)?;

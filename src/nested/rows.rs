@@ -177,6 +177,7 @@ impl Stream {
         layout: RowLayout<DevicePtr<T>, F>,
     ) -> Result<Rows<T, F>> {
         let format = Format { unit: rows.format.unit, ..layout.0 }.validate::<T>()?;
+        let _unchanged = self.keep_unchanged(&rows.span)?;
         let copy = self.rows_at(rows.offsets(), rows.total(), format)?;
         self.or_free(copy, || self.copy(copy.values(), rows.values()))
     }

@@ -27,6 +27,7 @@ impl Stream {
     /// As `exclusive_scan`.
     #[track_caller]
     pub(super) fn offsets_of(&self, lengths: &Column, rows: usize) -> Result<(Buffer<u64>, usize)> {
+        let _unchanged = lengths.span.map(|span| self.keep_unchanged(&span)).transpose()?;
         let offsets = self.alloc::<u64>(rows + 1)?;
         let total = self.scope(|stream| {
             let status = stream.scan(lengths, offsets, stream.new_status()?)?;

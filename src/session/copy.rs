@@ -4,7 +4,7 @@ use super::host_data::{Host, HostDestination, HostSource};
 use super::pinned::Region;
 use super::stream::Stream;
 use crate::backend::Op;
-use crate::engine::command;
+use crate::engine::{Turn, command};
 use crate::host::bytes::{Bytes, zeroed};
 use crate::host::pages;
 use crate::tracking::registry::Tag;
@@ -78,12 +78,13 @@ impl Stream {
         Ok(value[0])
     }
 
-    /// Writes one element. Does not wait for the device.
+    /// Writes one element. It blocks as [`write`](Self::write) does, so not for one of up to 32 KiB.
     pub fn set<T: Element>(&self, buffer: Buffer<T>, index: usize, value: T) -> Result<()> {
         self.write(self.element(buffer, index)?, &[value])
     }
 
-    /// Copies between buffers of the same length, which may overlap. Does not block.
+    /// Copies between buffers of the same length, which may overlap: they then go through a temporary
+    /// buffer of that length. Does not block.
     pub fn copy<T: Element>(&self, to: Buffer<T>, from: Buffer<T>) -> Result<()> {
         self.match_len(to, "the source", from.len())
             .or_else(|mismatch| self.name(&from.span).and(Err(mismatch)))?;
@@ -181,11 +182,18 @@ impl Stream {
         if apart || distance == 0 {
             return Ok(());
         }
+        let _turn = self.engine().keep(|uses| uses.copy(to, from).map(drop))?;
         self.scope(|stream| {
             let between = stream.allocate(bytes, Tag::BYTES)?;
             stream.copy_spans(&between, from)?;
             stream.copy_spans(to, &between)
         })
+    }
+
+    /// Keeps other threads from writing the span until the result is dropped, so that several reads
+    /// of it agree. Meanwhile the caller uses no other buffer but ones that it makes.
+    pub(crate) fn keep_unchanged(&self, span: &Span) -> Result<Turn<'_>> {
+        self.engine().keep(|uses| uses.buffer(span, false).map(drop))
     }
 
     fn element<T: Element>(&self, buffer: Buffer<T>, index: usize) -> Result<Buffer<T>> {

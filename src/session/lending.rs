@@ -70,6 +70,10 @@ impl Stream {
     /// Runs `work` with the addresses of one or several buffers and this stream's `CUstream`. What
     /// it queues on that stream counts as one operation that may write all of them.
     ///
+    /// `work` may call the session. Other threads' calls on the same bytes wait for it, but only for
+    /// a second, in case it is waiting for them: they then count as made inside it. A buffer that is
+    /// freed meanwhile keeps its memory until `work` returns.
+    ///
     /// It fails if the thread's current device is not the session's. While `work` runs, the session's
     /// context is current. On the CPU backend it blocks first, and `work` gets host addresses and a
     /// null stream.
@@ -91,7 +95,6 @@ impl Stream {
         self.check_device()?;
         let raw = self.raw()?;
         let mut loan = self.engine().lend(self.place(), &spans)?;
-        self.wait_on_the_cpu_backend()?;
         let (mut call, mut result) = (Some(move || work(addresses, raw)), None);
         self.driver()
             .call(|backend| backend.in_context(&mut || result = call.take().map(|call| call())))?;
@@ -111,8 +114,7 @@ impl Stream {
     pub fn expose<H: Handle>(&self, handle: H) -> Result<DevicePtr<H::Target>> {
         let address = self.device_ptr(handle)?;
         self.check_device()?;
-        self.engine().expose(self.place(), &handle.span())?;
-        self.wait_on_the_cpu_backend().map(|()| address)
+        self.engine().expose(self.place(), &handle.span()).map(|()| address)
     }
 
     /// The `CUstream`, which is also a `cudaStream_t`. It is null on the CPU backend.
@@ -129,10 +131,5 @@ impl Stream {
             }
             _ => Ok(()),
         }
-    }
-
-    /// There, other code has no stream to queue on, and follows the address at once.
-    fn wait_on_the_cpu_backend(&self) -> Result<()> {
-        if self.device().is_gpu() { Ok(()) } else { self.synchronize() }
     }
 }

@@ -3,11 +3,14 @@
 //! A call gets its claim when it conflicts with no claim and with no call that came earlier. So a
 //! writer is served as soon as the readers before it have left, however many more arrive.
 //!
+//! A claim can be kept for a thread, whose own calls on those bytes then go ahead of everyone's.
+//!
 //! Uses are spread over many lists by their buffer, so a call seldom looks at one on another buffer.
 //! A call that is alone in its session is listed only once another arrives.
 
 use super::access::{Access, Key, Role, Use};
 use slotmap::Key as _;
+use std::thread::{self, ThreadId};
 
 const LISTS: usize = 1024;
 
@@ -23,8 +26,17 @@ struct Call {
     listed: bool,
 }
 
+/// A claim that is kept for a thread.
+struct Kept {
+    call: CallId,
+    ticket: u64,
+    thread: ThreadId,
+    /// Whether the thread is running other code.
+    is_loan: bool,
+}
+
 /// One use of a call.
-struct Turn {
+struct Listed {
     key: Key,
     ticket: u64,
     access: Access,
@@ -36,9 +48,10 @@ pub(crate) struct Claims {
     calls: Vec<Call>,
     spare: Vec<CallId>,
     /// Empty until the first call is listed.
-    turns: Vec<Vec<Turn>>,
+    lists: Vec<Vec<Listed>>,
     /// The call that has a claim but is not listed.
     alone: Option<CallId>,
+    kept: Vec<Kept>,
     last_ticket: u64,
 }
 
@@ -99,17 +112,25 @@ impl Claims {
     fn claim_among_others(&mut self, id: CallId) -> bool {
         self.list_the_lone_call();
         let Call { ticket, uses, .. } = &self.calls[id.0];
+        let thread = (!self.kept.is_empty()).then(|| thread::current().id());
+        let own = || self.kept.iter().filter(|kept| Some(kept.thread) == thread);
+        let is_ahead = |other: &&Listed| match own().next() {
+            None => other.claimed || other.ticket < *ticket,
+            // Those in line may be waiting for this thread.
+            Some(_) => other.claimed && own().all(|kept| kept.ticket != other.ticket),
+        };
         let granted = uses.iter().all(|used| {
-            let turns = self.turns[list_of(used.key)].iter().filter(|turn| turn.key == used.key);
-            let mut ahead = turns.filter(|turn| turn.claimed || turn.ticket < *ticket);
-            !ahead.any(|turn| turn.access.conflicts(&wanted(used)))
+            !self
+                .listed_for(used.key)
+                .filter(is_ahead)
+                .any(|other| other.access.conflicts(&wanted(used)))
         });
         self.list(id, granted);
         granted
     }
 
     fn list_the_lone_call(&mut self) {
-        self.turns.resize_with(LISTS, Vec::new);
+        self.lists.resize_with(LISTS, Vec::new);
         self.alone.take().into_iter().for_each(|alone| self.list(alone, true));
     }
 
@@ -117,7 +138,7 @@ impl Claims {
         let Call { ticket, uses, listed } = &mut self.calls[id.0];
         *listed = true;
         for used in uses.iter() {
-            self.turns[list_of(used.key)].push(Turn {
+            self.lists[list_of(used.key)].push(Listed {
                 key: used.key,
                 ticket: *ticket,
                 access: wanted(used),
@@ -126,7 +147,41 @@ impl Claims {
         }
     }
 
-    /// Takes a call out of line and returns its uses. It keeps its place for when it tries again.
+    /// Keeps a call's claim for the calling thread, until the call leaves.
+    pub fn keep(&mut self, call: CallId, is_loan: bool) {
+        let (ticket, thread) = (self.calls[call.0].ticket, thread::current().id());
+        self.list_the_lone_call();
+        self.kept.push(Kept { call, ticket, thread, is_loan });
+    }
+
+    pub fn loans(&self) -> usize {
+        self.kept.iter().filter(|kept| kept.is_loan).count()
+    }
+
+    /// The number of another thread's loan that conflicts with a call that is in line.
+    pub fn loan_in_the_way(&self, waiting: CallId) -> Option<u64> {
+        let thread = thread::current().id();
+        let loans = self.kept.iter().filter(|kept| kept.is_loan && kept.thread != thread);
+        loans.map(|loan| loan.ticket).find(|&ticket| {
+            self.uses(waiting).iter().any(|used| {
+                let mut lists = self.listed_for(used.key).filter(|other| other.ticket == ticket);
+                lists.any(|other| other.access.conflicts(&wanted(used)))
+            })
+        })
+    }
+
+    /// Makes the loan of this number stop keeping other threads out.
+    pub fn open_loan(&mut self, ticket: u64) {
+        if let Some(loan) = self.kept.iter().find(|kept| kept.ticket == ticket) {
+            self.unlist(loan.call);
+        }
+    }
+
+    fn listed_for(&self, key: Key) -> impl Iterator<Item = &Listed> {
+        self.lists[list_of(key)].iter().filter(move |other| other.key == key)
+    }
+
+    /// Takes a call out of line and relists its uses. It keeps its place for when it tries again.
     pub fn withdraw(&mut self, id: CallId) -> Vec<Use> {
         self.unlist(id);
         std::mem::take(self.uses_mut(id))
@@ -134,18 +189,20 @@ impl Claims {
 
     fn unlist(&mut self, id: CallId) {
         let Call { ticket, uses, listed } = &mut self.calls[id.0];
-        *listed = false;
+        if !std::mem::take(listed) {
+            return;
+        }
         for used in uses.iter() {
-            self.turns[list_of(used.key)].retain(|turn| turn.ticket != *ticket);
+            self.lists[list_of(used.key)].retain(|other| other.ticket != *ticket);
         }
     }
 
     #[inline(always)]
     pub fn leave(&mut self, id: CallId) {
-        if self.calls[id.0].listed {
+        if self.alone.take_if(|alone| *alone == id).is_none() {
             self.unlist(id);
+            self.kept.retain(|kept| kept.call != id);
         }
-        self.alone.take_if(|alone| *alone == id);
         self.calls[id.0].uses.clear();
         self.spare.push(id);
     }
@@ -155,7 +212,7 @@ impl Claims {
     pub fn involve(&mut self, key: Key) -> bool {
         self.len() > 0 && {
             self.list_the_lone_call();
-            self.turns[list_of(key)].iter().any(|turn| turn.key == key)
+            self.listed_for(key).next().is_some()
         }
     }
 }

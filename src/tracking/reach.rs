@@ -88,7 +88,7 @@ impl Registry {
             let joins = writable
                 && extras.grouped_in.is_none()
                 && extras.links.is_none()
-                && extras.exposed.is_empty();
+                && extras.exposures.is_empty();
             if joins {
                 extras.grouped_in = Some(table);
             }

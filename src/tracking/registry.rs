@@ -9,7 +9,7 @@ use super::links::Links;
 use super::pool::Piece;
 use super::usage::Usage;
 use crate::types::buffer::{SessionId, Span, element_size};
-use crate::types::graph::Graph;
+use crate::types::hold::Hold;
 use crate::{Error, Result};
 use slotmap::{Key as _, KeyData, SlotMap};
 use std::collections::BTreeMap;
@@ -79,14 +79,26 @@ pub(crate) struct Extras {
     pub(super) links: Option<Links>,
     /// The table whose group it is in.
     pub(super) grouped_in: Option<Key>,
-    /// Streams on which foreign code may queue work on this buffer now, once for each loan.
-    pub exposed: Vec<usize>,
-    /// Those among them whose loan never ends.
-    pub exposed_for_good: Vec<usize>,
+    pub exposures: Vec<Exposure>,
     /// The offset from which on it may hold pointers into itself, which reach all of it.
     pub nested_from: Option<usize>,
-    /// The graphs that have captured work on it.
-    pub graphs: Vec<Graph>,
+    pub holds: Vec<Hold>,
+}
+
+impl Extras {
+    pub fn add_hold(&mut self, hold: &Hold) {
+        self.holds.retain(|known| known.is_alive() && !known.is(hold));
+        self.holds.push(hold.clone());
+    }
+}
+
+/// Bytes of a buffer on which foreign code may queue work now, on one stream.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Exposure {
+    pub stream: usize,
+    pub range: Range<usize>,
+    /// Whether it lasts as long as the buffer, and not only as long as a loan.
+    pub for_good: bool,
 }
 
 pub(crate) struct Entry {
@@ -113,8 +125,17 @@ impl Entry {
     }
 
     #[inline]
-    pub fn exposed(&self) -> &[usize] {
-        self.extras.as_ref().map_or(&[], |extras| &extras.exposed)
+    pub fn exposures(&self) -> &[Exposure] {
+        self.extras.as_ref().map_or(&[], |extras| &extras.exposures)
+    }
+
+    /// The streams on which some of these bytes are exposed.
+    #[inline]
+    pub fn exposed_on(&self, bytes: &Range<usize>) -> impl Iterator<Item = usize> {
+        let overlaps = |exposure: &&Exposure| {
+            exposure.range.start.max(bytes.start) < exposure.range.end.min(bytes.end)
+        };
+        self.exposures().iter().filter(overlaps).map(|exposure| exposure.stream)
     }
 
     pub fn scope(&self) -> Option<ScopeId> {

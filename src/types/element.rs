@@ -89,7 +89,7 @@ unsafe impl<T: Element> Element for HeapPtr<T> {
 /// Declares structs that can be stored in buffers and passed to kernels by value.
 ///
 /// Each becomes `#[repr(C)]`, `Clone`, `Copy` and an [`Element`]. Its fields must be elements;
-/// padding between them is fine.
+/// padding between them is fine, and is copied with whatever bytes it happens to hold.
 ///
 /// ```
 /// use devsession::{DevicePtr, element};

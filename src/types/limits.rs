@@ -10,7 +10,8 @@ pub(crate) struct Limit {
 pub(crate) const SOURCE_BYTES: Limit = Limit { what: "the source's size in bytes", max: 16 << 20 };
 pub(crate) const IMAGE_BYTES: Limit = Limit { what: "the module's size in bytes", max: 1 << 30 };
 pub(crate) const INCLUDES: Limit = Limit { what: "the number of included files", max: 4096 };
-pub(crate) const NAME_BYTES: Limit = Limit { what: "the length of a name or define", max: 4096 };
+pub(crate) const NAME_BYTES: Limit =
+    Limit { what: "the length of a name, label or define", max: 4096 };
 pub(crate) const NESTING: Limit = Limit { what: "the source's bracket nesting", max: 256 };
 pub(crate) const ARGUMENTS: Limit = Limit { what: "the number of arguments", max: 4096 };
 pub(crate) const ARGUMENT_BYTES: Limit =

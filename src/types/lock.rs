@@ -9,6 +9,7 @@
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 /// Every lock, in the order in which they may be taken.
 #[derive(Debug, Clone, Copy)]
@@ -143,9 +144,14 @@ pub(crate) struct Signal {
 impl Signal {
     /// Blocks, with the lock released, until notified. It may return sooner.
     pub fn wait<T>(&self, locked: &mut Locked<'_, T>) {
+        self.wait_for(locked, Duration::MAX);
+    }
+
+    /// Like `wait`, but for no longer than `limit`.
+    pub fn wait_for<T>(&self, locked: &mut Locked<'_, T>, limit: Duration) {
         self.waiters.fetch_add(1, Ordering::Relaxed);
-        let woken = locked.guard.take().map(|guard| self.condvar.wait(guard));
-        locked.guard = woken.map(|guard| guard.unwrap_or_else(PoisonError::into_inner));
+        let woken = locked.guard.take().map(|guard| self.condvar.wait_timeout(guard, limit));
+        locked.guard = woken.map(|woken| woken.unwrap_or_else(PoisonError::into_inner).0);
         self.waiters.fetch_sub(1, Ordering::Relaxed);
     }
 

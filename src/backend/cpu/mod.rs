@@ -14,7 +14,7 @@ use crate::host::pages::{self, Pages};
 use crate::host::{cores, memcpy};
 use crate::source::Source;
 use crate::source::image::Image;
-use crate::types::graph::Graph;
+use crate::types::hold::Hold;
 use crate::types::lock::{Lock, Rank};
 use crate::{Device, Error, Result};
 use program::{CpuKernel, CpuModule};
@@ -235,7 +235,7 @@ impl Backend for Cpu {
         self.health().map(|()| reached)
     }
 
-    unsafe fn capture(&self, _: Raw) -> Result<Option<Graph>> {
+    unsafe fn capture(&self, _: Raw) -> Result<Option<Hold>> {
         Ok(None)
     }
 

@@ -1,7 +1,7 @@
 //! Notices that other code is capturing a stream into a graph, and learns when that graph is gone.
 
 use super::api::{self, call};
-use crate::types::graph::Graph;
+use crate::types::hold::Hold;
 use crate::types::lock::{Lock, Rank};
 use crate::{Error, Result};
 use cust::sys::{CUgraph, CUstream};
@@ -16,7 +16,7 @@ const NO_DESTRUCTOR_SYNC: c_uint = 1;
 const MOVE_REFERENCE: c_uint = 1;
 
 /// The graphs that have been seen, by the id of their capture.
-pub(super) struct Captures(Lock<HashMap<u64, Graph>>);
+pub(super) struct Captures(Lock<HashMap<u64, Hold>>);
 
 impl Captures {
     pub fn new() -> Self {
@@ -25,7 +25,7 @@ impl Captures {
 
     /// # Safety
     /// The stream is live.
-    pub unsafe fn of(&self, stream: CUstream) -> Result<Option<Graph>> {
+    pub unsafe fn of(&self, stream: CUstream) -> Result<Option<Hold>> {
         let (mut status, mut id, mut graph) = (NOT_CAPTURING, 0, null_mut());
         // SAFETY: the caller's promise; the outputs are locals, or null where that is allowed.
         let asked = unsafe {
@@ -55,7 +55,7 @@ impl Captures {
                 Ok(Some(seen.entry(id).or_insert(watched).clone()))
             }
             // The capture was spoilt, so it will give no graph.
-            _ => Ok(Some(Graph::default())),
+            _ => Ok(Some(Hold::default())),
         }
     }
 }
@@ -64,13 +64,13 @@ impl Captures {
 ///
 /// # Safety
 /// The graph is live.
-unsafe fn watch(graph: CUgraph) -> Result<Graph> {
+unsafe fn watch(graph: CUgraph) -> Result<Hold> {
     unsafe extern "C" fn destroy(life: *const ()) {
         // SAFETY: it came from `into_raw`, and the driver calls this once.
         drop(unsafe { Arc::from_raw(life) });
     }
     let (life, mut object) = (Arc::new(()), null_mut());
-    let watched = Graph(Arc::downgrade(&life));
+    let watched = Hold(Arc::downgrade(&life));
     // SAFETY: the caller's promise; the output is a local.
     unsafe {
         call!(cuUserObjectCreate(

@@ -13,8 +13,8 @@ pub(crate) use context::devices;
 use super::{Backend, Foreign, Goal, Loaded, Op, Raw, Resource, wait_out};
 use crate::source::Source;
 use crate::source::image::Image;
-use crate::types::graph::Graph;
 use crate::types::grid::Geometry;
+use crate::types::hold::Hold;
 use crate::types::limits;
 use crate::{Device, Error, Result};
 use api::call;
@@ -240,7 +240,7 @@ impl Backend for Cuda {
         if code == api::NOT_READY { Ok(false) } else { api::check(call, code).map(|()| true) }
     }
 
-    unsafe fn capture(&self, stream: Raw) -> Result<Option<Graph>> {
+    unsafe fn capture(&self, stream: Raw) -> Result<Option<Hold>> {
         // Only the legacy stream's name needs a context to mean something.
         let _context = match stream > PER_THREAD_STREAM {
             true => self.context.check().map(|()| None),

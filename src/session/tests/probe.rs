@@ -4,7 +4,7 @@
 use crate::backend::{Backend, Foreign, Goal, Loaded, Op, Raw, Resource};
 use crate::source::Source;
 use crate::source::image::Image;
-use crate::types::graph::Graph;
+use crate::types::hold::Hold;
 use crate::{Builder, Device, Error, Result, Session};
 
 use std::collections::HashSet;
@@ -108,7 +108,7 @@ impl Backend for Probe {
         self.note("is_reached").and_then(|()| unsafe { self.inner.is_reached(goal) })
     }
 
-    unsafe fn capture(&self, stream: Raw) -> Result<Option<Graph>> {
+    unsafe fn capture(&self, stream: Raw) -> Result<Option<Hold>> {
         self.note("capture").and_then(|()| unsafe { self.inner.capture(stream) })
     }
 

@@ -1,0 +1,137 @@
+//! Getting a claim: the first step of the ordering protocol.
+//!
+//! A thread never waits for a claim while it has one, unless that one is kept for it. The library
+//! keeps a claim only around steps that need no other bytes that anyone else has. A borrower may do
+//! anything, such as wait for a thread that needs the same bytes, so a call waits for a loan only so
+//! long. Hence claims can't deadlock.
+
+use super::state::{Engine, LockedState, State};
+use super::uses::Uses;
+use crate::Result;
+use crate::tracking::access::Use;
+use crate::tracking::claims::CallId;
+use crate::tracking::reach::Stored;
+use std::time::{Duration, Instant};
+
+/// How long a call waits for another thread's loan, before it goes ahead as if made inside that.
+const LOAN_PATIENCE: Duration = Duration::from_secs(1);
+
+/// A call's place in line, and then its claim. Dropping it gives up either.
+pub(crate) struct Turn<'a> {
+    pub(super) engine: &'a Engine,
+    /// `None` before it has arrived, and after it has left.
+    pub(super) call: Option<CallId>,
+    /// The addresses that the call's work stores.
+    pub(super) stored: Option<Stored>,
+}
+
+/// What a call has been waiting for.
+struct Waiting {
+    uses: Vec<Use>,
+    /// The loan that is in its way, and since when.
+    loan: Option<(u64, Instant)>,
+}
+
+impl Engine {
+    /// Keeps other threads' conflicting calls out until the turn is dropped, so that several calls
+    /// of this thread count as one. Those calls use nothing else but buffers that they made.
+    pub fn keep(&self, mut declare: impl FnMut(&mut Uses<'_>) -> Result<()>) -> Result<Turn<'_>> {
+        let mut turn = Turn::new(self);
+        let mut state = self.lock()?;
+        turn.take(&mut state, false, |uses| declare(uses).map(|()| uses.follow_links(false)))?;
+        turn.call.into_iter().for_each(|call| state.claims.keep(call, false));
+        drop(state);
+        Ok(turn)
+    }
+}
+
+impl<'a> Turn<'a> {
+    #[inline(always)]
+    pub(super) fn new(engine: &'a Engine) -> Self {
+        Self { engine, call: None, stored: None }
+    }
+
+    /// Blocks until the uses that `declare` declares are claimed. `captured` tells it whether the
+    /// work is for a graph.
+    #[inline(always)]
+    pub(super) fn take<R>(
+        &mut self,
+        state: &mut LockedState<'_>,
+        captured: bool,
+        mut declare: impl FnMut(&mut Uses<'_>) -> Result<R>,
+    ) -> Result<R> {
+        let (call, mut waiting) = (state.claims.arrive(), None::<Box<Waiting>>);
+        self.call = Some(call);
+        loop {
+            let State { buffers, memory, claims, .. } = &mut **state;
+            let (list, stored) = (claims.uses_mut(call), &mut self.stored);
+            let mut uses =
+                Uses { buffers, pool: &memory.device, list, stored, captured, any_extras: false };
+            let declared = match declare(&mut uses) {
+                Ok(declared) => declared,
+                Err(error) => {
+                    self.give_up(state);
+                    return Err(error);
+                }
+            };
+            if uses.any_extras {
+                uses.buffers.add_groups(uses.list);
+            }
+            // Later calls may be waiting behind uses that this one no longer has.
+            if waiting.as_ref().is_some_and(|waiting| waiting.uses != *uses.list) {
+                self.engine.changed.notify_all();
+            }
+            if claims.try_claim(call) {
+                return Ok(declared);
+            }
+            waiting = Some(self.wait(state, call, waiting.and_then(|waiting| waiting.loan))?);
+        }
+    }
+
+    /// Blocks until something has changed. `earlier` is the loan that it has been waiting for.
+    #[cold]
+    fn wait(
+        &mut self,
+        state: &mut LockedState<'_>,
+        call: CallId,
+        earlier: Option<(u64, Instant)>,
+    ) -> Result<Box<Waiting>> {
+        let engine = self.engine;
+        let loan = state.claims.loan_in_the_way(call).map(|loan| {
+            earlier.filter(|&(known, _)| known == loan).unwrap_or((loan, Instant::now()))
+        });
+        match loan.map(|(loan, since)| (loan, LOAN_PATIENCE.checked_sub(since.elapsed()))) {
+            None => engine.changed.wait(state),
+            Some((_, Some(left))) => engine.changed.wait_for(state, left),
+            Some((loan, None)) => {
+                state.claims.open_loan(loan);
+                engine.changed.notify_all();
+            }
+        }
+        if let Err(error) = engine.driver.health().and(state.check_open()) {
+            self.give_up(state);
+            return Err(error);
+        }
+        self.stored = None;
+        Ok(Box::new(Waiting { uses: state.claims.withdraw(call), loan }))
+    }
+
+    #[inline(always)]
+    pub(super) fn give_up(&mut self, state: &mut State) {
+        if let Some(call) = self.call.take() {
+            state.claims.leave(call);
+            self.engine.changed.notify_all();
+        }
+    }
+}
+
+impl Drop for Turn<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.call.is_some()
+            && let Ok(mut state) = self.engine.lock_anyway()
+        {
+            self.give_up(&mut state);
+        }
+    }
+}
