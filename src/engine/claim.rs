@@ -288,7 +288,7 @@ impl<'a> Claim<'a> {
             self.wants_fence |= matches!(entry.origin, Origin::Pinned(_));
             match (used.role, &self.graph) {
                 (Role::Group, _) if used.access.write => buffers.fill_group(used.key),
-                (Role::Group, _) => {}
+                (Role::Group | Role::BorrowedGroup, _) => {}
                 (_, Some(graph)) => entry.extras().add_hold(graph),
                 (_, None) => exposed_on.extend(entry.exposed_on(&used.access.range)),
             }

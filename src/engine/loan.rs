@@ -11,7 +11,7 @@ use super::state::{Engine, State};
 use super::streams::OpenStream;
 use super::uses::Uses;
 use crate::Result;
-use crate::tracking::access::{Role, Use};
+use crate::tracking::access::Use;
 use crate::tracking::registry::Exposure;
 use crate::types::buffer::Span;
 use crate::types::hold::Hold;
@@ -78,7 +78,7 @@ impl Engine {
         let State { buffers, schedule, claims, .. } = &mut *state;
         for used in claim.turn.call.map_or(&[][..], |call| claims.uses(call)) {
             // A claim on no bytes does not keep its buffer from being freed.
-            if used.role == Role::Group || buffers.entry(used.key).is_none() {
+            if used.role.is_for_group() || buffers.entry(used.key).is_none() {
                 continue;
             }
             buffers.leave_group(used.key, &schedule.timeline);

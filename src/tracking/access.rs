@@ -39,6 +39,16 @@ pub(crate) enum Role {
     Last,
     /// It stands for a table's group of targets, and touches none of the table's bytes.
     Group,
+    /// It stands for the group of a table that the operation was not given all of, or keeps that
+    /// table as it is.
+    BorrowedGroup,
+}
+
+impl Role {
+    #[inline]
+    pub fn is_for_group(self) -> bool {
+        matches!(self, Self::Group | Self::BorrowedGroup)
+    }
 }
 
 /// An access to one entry.

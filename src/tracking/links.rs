@@ -12,13 +12,32 @@ pub(crate) struct Links {
     unplaced: BTreeSet<Key>,
     /// How many links each target has.
     counts: HashMap<Key, usize>,
-    /// The targets that are not in the table's group.
+    /// The targets that are in neither its own group nor a borrowed one.
     pub(super) ungrouped: BTreeSet<Key>,
+    /// Other tables whose groups have many of its targets.
+    pub(super) borrowed: Vec<BorrowedGroup>,
+    /// How many targets it has lost since it last returned all of those.
+    lost: usize,
+    /// How many targets have left its group.
+    pub(super) departures: u64,
+}
+
+pub(super) struct BorrowedGroup {
+    pub table: Key,
+    /// That table's count when these were all in its group.
+    pub departures: u64,
+    pub targets: Vec<Key>,
 }
 
 impl Links {
     pub(super) fn targets(&self) -> impl Iterator<Item = Key> {
         self.counts.keys().copied()
+    }
+
+    /// Makes the targets that a borrowed group stood for ungrouped again.
+    pub(super) fn return_group(&mut self, index: usize) {
+        let targets = self.borrowed.swap_remove(index).targets.into_iter();
+        self.ungrouped.extend(targets.filter(|target| self.counts.contains_key(target)));
     }
 
     /// The links that `range` may hold, with their offsets.
@@ -61,6 +80,11 @@ impl Links {
         if was_last {
             self.counts.remove(&target);
             self.ungrouped.remove(&target);
+            self.lost += 1;
+            if 2 * self.lost > self.borrowed.iter().map(|group| group.targets.len()).sum() {
+                (0..self.borrowed.len()).rev().for_each(|index| self.return_group(index));
+                self.lost = 0;
+            }
         }
         was_last
     }

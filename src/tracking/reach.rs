@@ -6,14 +6,19 @@
 //! it. That orders the two kinds, and leaves the members free of each other.
 //!
 //! A buffer is in at most one group, and in none while it is lent or is a table itself. A launch
-//! costs time for the targets that are not in its table's group, and for those in a slice of it.
+//! visits the targets that are in no group, and a few that are in another table's. If many are, as
+//! after a copy of that table, it writes that whole group instead. Likewise a slice with many links
+//! counts as its whole table. Both can cause a needless wait, but never a missing one.
 
 use super::access::{Access, Key, Role, Use};
-use super::links::Links;
+use super::links::{BorrowedGroup, Links};
 use super::registry::Registry;
 use super::timeline::{Ticks, Timeline};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+
+/// Past this many, the links of a slice or into another group are not visited one by one.
+const MAX_VISITED: usize = 64;
 
 /// How an operation changes the addresses that a buffer holds.
 #[derive(Clone)]
@@ -43,27 +48,55 @@ impl Registry {
 
     /// Adds the buffers whose addresses are stored in the ones used, and so on from there. Unless
     /// `by_groups`, each gets a use of its own.
-    pub fn follow_links(&self, uses: &mut Vec<Use>, by_groups: bool) {
+    pub fn follow_links(&mut self, uses: &mut Vec<Use>, by_groups: bool) {
         let mut seen = BTreeSet::new();
         let mut next = 0;
-        while let Some(used) = uses.get(next).cloned() {
+        while let Some(Use { key, access, role }) = uses.get(next).cloned() {
             next += 1;
-            let Some(links) = self.links(used.key).filter(|_| used.role != Role::Group) else {
-                continue;
-            };
-            let whole = by_groups && used.access.covers(&(0..self[used.key].bytes));
-            if whole {
-                uses.push(self.group_use(used.key, true));
+            let Some(links) = self.links(key).filter(|_| !role.is_for_group()) else { continue };
+            let is_whole = access.covers(&(0..self[key].bytes));
+            let as_group = by_groups
+                && (is_whole || links.within(access.range.clone()).nth(MAX_VISITED).is_some());
+            if as_group {
+                self.return_changed_groups(key);
+            }
+            let Some(links) = self.links(key) else { continue };
+            if as_group {
+                let borrowed =
+                    links.borrowed.iter().map(|group| (group.table, Role::BorrowedGroup));
+                for (table, role) in borrowed.chain([(key, Role::Group)]) {
+                    uses.push(Use { role, ..self.group_use(table, true) });
+                    // Reading all of a table keeps its links, and so its group, as they are.
+                    if table != key || !is_whole {
+                        uses.push(Use {
+                            role: Role::BorrowedGroup,
+                            ..self.whole_use(table, false)
+                        });
+                    }
+                }
             }
             let add = |target| {
                 if self.entry(target).is_some() && seen.insert(target) {
                     uses.push(self.whole_use(target, true));
                 }
             };
-            match whole {
+            match as_group {
                 true => links.ungrouped.iter().copied().for_each(add),
-                false => links.within(used.access.range).map(|(_, target)| target).for_each(add),
+                false => links.within(access.range).map(|(_, target)| target).for_each(add),
             }
+        }
+    }
+
+    /// Stops a table from borrowing the groups that any target has left.
+    fn return_changed_groups(&mut self, table: Key) {
+        let is_changed = |registry: &Self, group: &BorrowedGroup| {
+            registry.links(group.table).is_none_or(|links| links.departures != group.departures)
+        };
+        while let Some(index) = self
+            .links(table)
+            .and_then(|links| links.borrowed.iter().position(|group| is_changed(self, group)))
+        {
+            self.links_mut(table).into_iter().for_each(|links| links.return_group(index));
         }
     }
 
@@ -81,20 +114,35 @@ impl Registry {
     pub fn fill_group(&mut self, table: Key) {
         let Some(links) = self.links_mut(table) else { return };
         let mut ungrouped = std::mem::take(&mut links.ungrouped);
+        let (mut elsewhere, many) =
+            (BTreeMap::<Key, Vec<Key>>::new(), ungrouped.len() > MAX_VISITED);
         ungrouped.retain(|&target| {
             let Some(entry) = self.entry_mut(target) else { return false };
             let writable = !entry.origin.is_read_only();
             let extras = entry.extras();
-            let joins = writable
-                && extras.grouped_in.is_none()
-                && extras.links.is_none()
-                && extras.exposures.is_empty();
-            if joins {
-                extras.grouped_in = Some(table);
+            if let Some(other) = extras.grouped_in.filter(|&other| other != table) {
+                if many {
+                    elsewhere.entry(other).or_default().push(target);
+                }
+                return true;
             }
+            let joins = writable && extras.links.is_none() && extras.exposures.is_empty();
+            extras.grouped_in = joins.then_some(table);
             !joins
         });
-        self[table].extras().links.get_or_insert_default().ungrouped = ungrouped;
+        elsewhere.retain(|_, targets| targets.len() > MAX_VISITED);
+        let borrowed: Vec<_> = (elsewhere.into_iter())
+            .filter_map(|(table, targets)| {
+                Some(BorrowedGroup { table, departures: self.links(table)?.departures, targets })
+            })
+            .collect();
+        borrowed
+            .iter()
+            .flat_map(|group| &group.targets)
+            .for_each(|target| _ = ungrouped.remove(target));
+        let links = self[table].extras().links.get_or_insert_default();
+        links.ungrouped = ungrouped;
+        links.borrowed.extend(borrowed);
     }
 
     /// Takes a buffer out of its group, if it is in one. The caller has claimed it or its table.
@@ -115,6 +163,7 @@ impl Registry {
         let whole = self.whole_use(key, true).access;
         ticks.into_iter().for_each(|tick| self[key].usage.inherit(whole.clone(), tick));
         self[key].extras().grouped_in = None;
+        self.links_mut(table).into_iter().for_each(|links| links.departures += 1);
     }
 
     /// Releases the members of a table's group, before the table is removed.
