@@ -58,6 +58,12 @@ impl Engine {
         &self.driver
     }
 
+    /// The calls that have a claim or wait for one.
+    #[cfg(test)]
+    pub fn calls_under_way(&self) -> usize {
+        self.state.lock().claims.len()
+    }
+
     /// Fails unless the session can take work.
     pub fn check_open(&self) -> Result<()> {
         self.lock().map(drop)

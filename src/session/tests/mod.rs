@@ -6,6 +6,8 @@ mod call_counts;
 mod failures;
 mod ordering;
 mod probe;
+mod tables;
+mod waiting;
 
 const WRAPPERS: &str = include_str!("../../../kernels/wrappers.cu");
 

@@ -6,7 +6,6 @@ use super::probe::{Log, Probe};
 use crate::backend::cpu::Cpu;
 use crate::*;
 use proptest::prelude::*;
-use proptest::strategy::ValueTree;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use std::sync::Arc;
 
@@ -54,8 +53,12 @@ fn builder() -> Builder {
     Session::builder().check(Check::Off).staging_chunk(4096).staging_threads(2)
 }
 
-/// Whether every read gave what the model has.
-fn agrees(session: &Session, streams: &[Stream], program: &[Call]) -> Result<bool> {
+/// What the buffers and the pinned memory hold at the end, if every read gave what the model has.
+fn outcome(
+    session: &Session,
+    streams: &[Stream],
+    program: &[Call],
+) -> Result<Option<Vec<Vec<i32>>>> {
     let (module, one) = (session.compile(&format!("{WRAPPERS}{SOURCE}"))?, Grid::new(1, 1));
     let (mut model, mut host_model, mut agreed) = (vec![vec![0; LEN]; BUFFERS], vec![0; LEN], true);
     let (mut buffers, mut host) = (
@@ -100,16 +103,18 @@ fn agrees(session: &Session, streams: &[Stream], program: &[Call]) -> Result<boo
                 unsafe { stream.launch(&module.kernel("through")?, one, (table, len)) }?;
                 stream.free(table).map(|()| expected.iter_mut().for_each(|value| *value ^= 9))?;
             }
-            _ => buffers[buffer] = stream.resize(buffers[buffer], LEN)?,
+            11 => buffers[buffer] = stream.resize(buffers[buffer], LEN)?,
+            _ => session.synchronize()?,
         }
     }
     // Late streams first, so that whatever is not ordered runs against the order of the calls.
     streams.iter().rev().try_for_each(Stream::synchronize)?;
-    for (buffer, expected) in buffers.into_iter().zip(model) {
-        agreed &= session.download(buffer)? == expected;
+    for (buffer, expected) in buffers.into_iter().zip(&model) {
+        agreed &= session.download(buffer)? == *expected;
         session.free(buffer)?;
     }
-    Ok(agreed && host.as_slice()? == host_model)
+    agreed &= host.as_slice()? == host_model;
+    Ok(agreed.then(|| [model, vec![host_model]].concat()))
 }
 
 /// Runs each program on a thread of its own, all on the same streams and pool.
@@ -118,7 +123,7 @@ fn all_agree(session: Session, programs: &[Vec<Call>]) -> bool {
     std::thread::scope(|scope| {
         let threads: Vec<_> = programs
             .iter()
-            .map(|program| scope.spawn(|| agrees(&session, &streams, program).unwrap()))
+            .map(|program| scope.spawn(|| outcome(&session, &streams, program).unwrap().is_some()))
             .collect();
         threads.into_iter().all(|thread| thread.join().unwrap())
     })
@@ -157,21 +162,40 @@ fn uploads_that_outrun_their_streams_keep_their_own_data() -> Result<()> {
     Ok(())
 }
 
+/// The tests above mean something only if a missing wait shows. So for every two calls on different
+/// streams whose order matters, this takes out the waits between them.
 #[test]
-fn but_not_once_a_single_wait_is_taken_out() {
-    let mut runner = runner(1);
-    let program = std::iter::repeat_with(|| programs().new_tree(&mut runner).unwrap().current())
-        .find(|program| program.len() > 120);
-    let programs = [program.unwrap()];
-    let run = |skipped_wait| {
-        let log = Arc::new(Mutex::new(Log { skipped_wait, ..Log::default() }));
-        let agreed = all_agree(
-            Probe::open(builder().staging_threads(1), Cpu::lazy(), &log).unwrap(),
-            &programs,
-        );
-        (agreed, log.lock().waits)
+fn but_never_once_a_wait_that_matters_is_taken_out() {
+    let call = |action, stream, buffer, value| Call {
+        action,
+        stream,
+        buffer,
+        starts: [0; 2],
+        len: 9,
+        value,
     };
-    let (agreed, waits) = run(None);
-    let caught = (0..waits).filter(|&wait| !run(Some(wait)).0).count();
-    assert!(agreed && caught > 0, "{caught} of {waits} missing waits were caught");
+    let mut setup: Vec<_> =
+        (0..BUFFERS).map(|buffer| call(0, STREAMS, buffer, 20 << buffer)).collect();
+    setup.extend([call(6, STREAMS, 0, 1000), call(12, STREAMS, 0, 0)]);
+    let run = |calls: &[Call], skipped_waits| {
+        let log = Arc::new(Mutex::new(Log { skipped_waits, ..Log::default() }));
+        let session = Probe::open(builder().staging_threads(1), Cpu::lazy(), &log).unwrap();
+        let streams = [session.stream().unwrap(), session.stream().unwrap()];
+        outcome(&session, &streams, &[&setup, calls].concat()).unwrap()
+    };
+    let (queued, mut mattered) = ([0, 1, 2, 3, 4, 7, 8, 10], 0);
+    for first in
+        queued.into_iter().flat_map(|action| [0, 1].map(|buffer| call(action, 0, buffer, 3)))
+    {
+        for second in
+            queued.into_iter().flat_map(|action| [0, 1].map(|buffer| call(action, 1, buffer, 4)))
+        {
+            let calls = [first.clone(), second.clone()];
+            let in_order = run(&calls, 0..0).expect("it is right with its waits");
+            let matters = run(&[second, first.clone()], 0..0) != Some(in_order);
+            assert_eq!(run(&calls, 0..usize::MAX).is_none(), matters, "{calls:?}");
+            mattered += usize::from(matters);
+        }
+    }
+    assert!(mattered > 100, "only {mattered} pairs");
 }

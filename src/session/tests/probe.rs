@@ -1,5 +1,5 @@
-//! A backend that watches another: it counts calls and resources, and can make one call fail or
-//! leave out one wait.
+//! A backend that watches another: it counts calls and resources, and can make calls fail, hold one
+//! up, or leave out waits.
 
 use crate::backend::{Backend, Foreign, Goal, Loaded, Op, Raw, Resource};
 use crate::source::Source;
@@ -8,7 +8,9 @@ use crate::types::hold::Hold;
 use crate::{Builder, Device, Error, Result, Session};
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 /// The log is locked in the middle of the library's calls, so it has no rank among their locks.
@@ -30,8 +32,12 @@ pub struct Log {
     pub live: HashSet<Resource>,
     /// The index in `calls` of the one that fails.
     pub failing: Option<usize>,
-    /// Which of the waits between streams is left out, counting from 0.
-    pub skipped_wait: Option<usize>,
+    /// Whether the host's waits fail, all of them.
+    pub waits_fail: bool,
+    /// Which of the waits between streams are left out, counting from 0.
+    pub skipped_waits: Range<usize>,
+    /// The next call of this name says that it has come, and then waits to be let go.
+    pub held: Option<(&'static str, Sender<()>, Receiver<()>)>,
     pub waits: usize,
 }
 
@@ -41,6 +47,27 @@ pub struct Probe {
 }
 
 pub const INJECTED: &str = "injected";
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Starts `held` on a thread of its own, and runs `meanwhile` while that is inside its first backend
+/// call of this name. `meanwhile` can let the call go early.
+pub fn while_held<R: Send>(
+    log: &Mutex<Log>,
+    call: &'static str,
+    held: impl FnOnce() -> R + Send,
+    meanwhile: impl FnOnce(&dyn Fn()) -> Result<()>,
+) -> Result<R> {
+    let ((came, has_come), (let_go, go)) = (channel(), channel());
+    log.lock().held = Some((call, came, go));
+    std::thread::scope(|scope| {
+        let thread = scope.spawn(held);
+        has_come.recv_timeout(PATIENCE).expect("the call was not made");
+        let let_go = || _ = let_go.send(());
+        let outcome = meanwhile(&let_go);
+        let_go();
+        outcome.map(|()| thread.join().unwrap())
+    })
+}
 
 impl Probe {
     pub fn open(
@@ -54,7 +81,13 @@ impl Probe {
     fn note(&self, call: &'static str) -> Result<()> {
         let mut log = self.log.lock();
         log.calls.push(call);
-        match log.failing == Some(log.calls.len() - 1) {
+        let fails = log.failing == Some(log.calls.len() - 1) || log.waits_fail && call == "wait";
+        if let Some((_, came, go)) = log.held.take_if(|(name, ..)| *name == call) {
+            drop(log);
+            came.send(()).unwrap();
+            assert!(go.recv_timeout(PATIENCE).is_ok(), "something waited for the held {call}");
+        }
+        match fails {
             true => Err(Error::Driver { call, code: -1, reason: INJECTED.into() }),
             false => Ok(()),
         }
@@ -125,7 +158,7 @@ impl Backend for Probe {
         if let Op::Wait(_) = op {
             let mut log = self.log.lock();
             log.waits += 1;
-            if log.skipped_wait == Some(log.waits - 1) {
+            if log.skipped_waits.contains(&(log.waits - 1)) {
                 return Ok(());
             }
         }

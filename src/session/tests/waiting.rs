@@ -1,0 +1,212 @@
+//! Who waits for whom, shown by holding one backend call in the middle.
+
+use super::WRAPPERS;
+use super::probe::{Log, Mutex, Probe, while_held};
+use crate::backend::cpu::Cpu;
+use crate::*;
+use std::sync::Arc;
+
+fn open(builder: Builder, backend: Cpu) -> (Session, Arc<Mutex<Log>>) {
+    let log = Arc::new(Mutex::new(Log::default()));
+    (Probe::open(builder.check(Check::Off), backend, &log).unwrap(), log)
+}
+
+fn until_calls_are(session: &Session, calls: usize) {
+    let start = std::time::Instant::now();
+    while session.engine().calls_under_way() != calls {
+        assert!(start.elapsed().as_secs() < 30, "a call did not wait");
+        std::thread::yield_now();
+    }
+}
+
+#[test]
+fn no_backend_call_holds_up_a_thread_that_has_its_own_stream_and_bytes() -> Result<()> {
+    let (session, log) = open(Session::builder().budget(64 << 20), Cpu::new());
+    let (add5, one) = (session.compile(WRAPPERS)?.kernel("add5")?, Grid::new(1, 1));
+    let (theirs, ours, data) = (session.stream()?, session.stream()?, session.zeros::<i32>(2)?);
+    let (their_half, our_half) = (data.slice(..1)?, data.slice(1..)?);
+    let calls: [(_, &(dyn Fn() -> Result<()> + Sync)); 8] = [
+        // As when the driver's queue is full.
+        ("launch", &|| unsafe { theirs.launch(&add5, one, (their_half, 1usize)) }),
+        ("copy", &|| theirs.fill(their_half, 1)),
+        ("event", &|| session.get(their_half, 0).map(drop)),
+        ("wait", &|| theirs.get(their_half, 0).map(drop)),
+        ("alloc", &|| theirs.free(theirs.alloc::<u8>(30 << 20)?)),
+        ("release", &|| theirs.free(theirs.alloc::<u8>(40 << 20)?)),
+        ("pin", &|| theirs.pinned::<u8>(8 << 20).map(drop)),
+        ("load", &|| session.compile(WRAPPERS).map(drop)),
+    ];
+    for (round, (call, held)) in (1..).zip(calls) {
+        while_held(&log, call, held, |_| {
+            ours.alloc::<u8>(2 << 20)?;
+            unsafe { ours.launch(&add5, one, (our_half, 1usize)) }?;
+            assert_eq!(ours.get(our_half, 0)?, 5 * round, "beside {call}");
+            Ok(())
+        })??;
+    }
+    Ok(())
+}
+
+#[test]
+fn calls_on_the_same_bytes_are_served_in_the_order_in_which_they_came() -> Result<()> {
+    let (session, log) = open(Session::builder(), Cpu::new());
+    let data = session.upload(&[1])?;
+    let first = while_held(
+        &log,
+        "wait",
+        || session.get(data, 0),
+        |let_go| {
+            std::thread::scope(|scope| {
+                let writer = scope.spawn(|| session.set(data, 0, 2));
+                until_calls_are(&session, 2);
+                let reader = scope.spawn(|| session.get(data, 0));
+                until_calls_are(&session, 3);
+                let freer = scope.spawn(|| session.free(data));
+                until_calls_are(&session, 4);
+                let late = scope.spawn(|| session.get(data, 0));
+                until_calls_are(&session, 5);
+                let_go();
+                assert_eq!(
+                    [reader, late].map(|thread| thread.join().unwrap()),
+                    [Ok(2), Err(Error::Freed)]
+                );
+                writer.join().unwrap().and(freer.join().unwrap())
+            })
+        },
+    )?;
+    assert_eq!(first, Ok(1));
+    Ok(())
+}
+
+#[test]
+fn no_write_comes_between_the_steps_of_one_call() -> Result<()> {
+    let (session, log) = open(Session::builder(), Cpu::new());
+    type Call<'a> = &'a (dyn Fn(Buffer<u32>) -> Result<Vec<u32>> + Sync);
+    let calls: [(_, Call<'_>, _); 3] = [
+        ("launch", &|data| Ok(vec![session.exclusive_scan(data)?.1 as u32]), (vec![6], Ok(()))),
+        (
+            "copy",
+            &|data| session.copy(data.slice(1..)?, data.slice(..2)?).map(|()| vec![]),
+            (vec![], Ok(())),
+        ),
+        (
+            "copy",
+            &|data| session.download(session.resize(data, 2)?),
+            (vec![1, 2], Err(Error::Freed)),
+        ),
+    ];
+    for (held, call, expected) in calls {
+        let (data, mut filled) = (session.upload(&[1, 2, 3])?, Ok(()));
+        let result = while_held(
+            &log,
+            held,
+            || call(data),
+            |let_go| {
+                let before = session.engine().calls_under_way();
+                std::thread::scope(|scope| {
+                    let writer = scope.spawn(|| session.fill(data, 9));
+                    until_calls_are(&session, before + 1);
+                    let_go();
+                    filled = writer.join().unwrap();
+                });
+                Ok(())
+            },
+        )??;
+        assert!(filled.is_err() || session.download(data)? == [9; 3]);
+        assert_eq!((result, filled), expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn memory_is_kept_for_as_long_as_waits_fail() -> Result<()> {
+    let (session, log) = open(Session::builder(), Cpu::lazy());
+    let (data, mut dropped, mut host) = (session.upload(&[7; 64])?, session.pinned(64)?, [0; 64]);
+    let adopted = unsafe { session.adopt(DevicePtr::from_address(host.as_mut_ptr() as u64), 64) }?;
+    let (stream, module) = (session.stream()?, session.compile("__device__ int v[64];")?);
+    stream.download_into(data, &mut dropped)?;
+    stream.copy(adopted, data)?;
+    stream.copy(module.symbol("v")?, data)?;
+    session.free(data)?;
+    let resources = log.lock().live.len();
+
+    log.lock().waits_fail = true;
+    assert!(dropped.as_slice().is_err());
+    drop((dropped, module, stream));
+    assert!(session.free(adopted).is_err() && session.trim().is_err());
+    let mut next = session.pinned::<i32>(64)?;
+    next.as_mut_slice()?.fill(-1);
+    assert!(log.lock().live.len() >= resources && !log.lock().calls.contains(&"release"));
+
+    log.lock().waits_fail = false;
+    session.free(adopted)?;
+    assert!(session.synchronize().is_err(), "a drop had an error to report");
+    assert_eq!((next.as_slice()?, host), (&[-1; 64][..], [7; 64]));
+    drop(next);
+    session.trim()?;
+    let stats = session.stats()?;
+    assert_eq!((stats.reserved_bytes, stats.pinned_bytes), (0, 0));
+    Ok(())
+}
+
+#[test]
+fn a_session_that_can_never_wait_leaks_what_its_work_uses() -> Result<()> {
+    let (session, log) = open(Session::builder(), Cpu::lazy());
+    session.zeros::<u8>(1)?;
+    log.lock().waits_fail = true;
+    assert!(session.close().is_err());
+    assert!(log.lock().live.iter().any(|left| matches!(left, backend::Resource::Memory(_))));
+    Ok(())
+}
+
+#[test]
+fn borrowed_memory_is_not_handed_back_after_a_failed_wait() -> Result<()> {
+    let (session, log) = open(Session::builder(), Cpu::lazy());
+    let (data, mut host) = (session.upload(&[7])?, [0]);
+    let outcome = session.pin(&mut host, |pinned| {
+        session.download_into(data, pinned).unwrap();
+        let mut log = log.lock();
+        log.failing = Some(log.calls.len());
+    });
+    assert!(matches!(outcome, Err(Error::Driver { call: "wait", .. })) && host == [7]);
+    Ok(())
+}
+
+#[test]
+fn a_stream_reuses_its_own_unfinished_memory_and_no_others() -> Result<()> {
+    let (session, log) = open(Session::builder(), Cpu::lazy());
+    let freed = |stream: &Stream| {
+        let buffer = stream.zeros::<u8>(1000)?;
+        stream.address_of(&buffer.span).and_then(|address| stream.free(buffer).map(|()| address))
+    };
+    let first = freed(&session)?;
+    let streams = [session.stream()?, session.stream()?];
+    let [second, third] = [freed(&streams[0])?, freed(&streams[1])?];
+    assert!(first != second && second != third && third != first);
+    assert_eq!(
+        [freed(&streams[0])?, freed(&session)?, freed(&streams[1])?],
+        [second, first, third]
+    );
+    assert_eq!(log.lock().waits, 0);
+    Ok(())
+}
+
+#[test]
+fn a_producer_that_runs_ahead_of_its_consumers_grows_the_pool_only_so_far() -> Result<()> {
+    for consumers in [1, 2] {
+        let (session, _) = open(Session::builder(), Cpu::lazy());
+        let streams = (0..consumers).map(|_| Ok((session.stream()?, session.alloc::<u8>(1)?)));
+        let streams = streams.collect::<Result<Vec<_>>>()?;
+        for round in 0..3000 {
+            let data = session.alloc::<u8>(1 << 20)?;
+            streams.iter().try_for_each(|(stream, out)| stream.copy(*out, data.slice(..1)?))?;
+            session.free(data)?;
+            if round % 700 == 0 {
+                session.synchronize()?;
+            }
+        }
+        let reserved = session.stats()?.reserved_bytes >> 20;
+        assert!((256..320).contains(&reserved), "{reserved} MiB for {consumers}");
+    }
+    Ok(())
+}
