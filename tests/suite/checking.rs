@@ -50,6 +50,18 @@ fn an_overrun_through_a_table_is_found_at_the_launch_if_declared_and_else_at_the
 }
 
 #[test]
+fn a_resize_that_finds_an_overrun_leaves_the_old_buffer_alive() -> Outcome {
+    let session = Session::builder().check(Check::Guards).open()?;
+    let old = session.upload(&[1.5f32])?;
+    let table = session.upload(&[session.device_ptr(old)?])?;
+    unsafe { session.launch(&kernel(&session, SOURCE, "hidden")?, Grid::new(1, 1), (table,)) }?;
+    assert_error!(session.resize(old, 2), Overrun);
+    let new = session.resize(old, 2)?;
+    assert_eq!(session.get(new, 0)?, 1.5);
+    Ok(session.free(new).and(session.free(table))?)
+}
+
+#[test]
 fn new_and_freed_memory_is_poisoned() -> Outcome {
     let session = Session::builder().check(Check::Guards).open()?;
     let (data, seen) = (session.alloc::<f32>(100)?, session.zeros::<u32>(1)?);

@@ -25,6 +25,7 @@ mod launches;
 mod memory;
 mod model;
 mod other_libraries;
+mod races;
 mod round_trips;
 mod rows;
 mod streams;

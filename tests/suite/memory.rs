@@ -158,6 +158,63 @@ fn a_scope_frees_its_temporaries_on_every_exit() -> Outcome {
 }
 
 #[test]
+fn a_buffer_keeps_its_scope_whichever_stream_resizes_or_frees_it() -> Outcome {
+    let session = Session::new()?;
+    let (outside, mut survivor) = (session.stream()?, None);
+    session.scope(|outer| {
+        outside.resize(outer.alloc::<u8>(8)?, 16)?;
+        let (freed, resized) = (outer.alloc::<u8>(1)?, outer.alloc::<u8>(1)?);
+        outer.scope(|inner| inner.free(freed).and(inner.resize(resized, 2).map(drop)))?;
+        assert_eq!(session.stats()?.live_bytes, 18);
+        outer.stream().map(|stream| survivor = Some(stream))
+    })?;
+    assert_eq!(session.stats()?.live_buffers, 0);
+    let late = survivor.unwrap().upload(&[1])?;
+    session.scope(|_| Ok(()))?;
+    assert_eq!(session.get(late, 0)?, 1);
+    Ok(())
+}
+
+#[test]
+fn a_panic_in_a_launching_closure_leaks_nothing() -> Outcome {
+    let session = Session::new()?;
+    let calls: [&dyn Fn() -> devsession::Result<devsession::Rows<i32>>; 3] = [
+        &|| session.with_arena(10, 100, |_| panic!("expected")),
+        &|| session.size_query(10, |_| panic!("expected")),
+        &|| {
+            session.size_query(
+                10,
+                |arena| if arena.is_counting() { Ok(()) } else { panic!("expected") },
+            )
+        },
+    ];
+    for call in calls {
+        assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(call)).is_err());
+        assert_eq!(session.stats()?.live_buffers, 0);
+    }
+    Ok(())
+}
+
+#[test]
+fn an_address_that_no_call_gave_out_is_found_all_the_same() -> Outcome {
+    let session = Session::builder().check(Check::Off).open()?;
+    let buffers =
+        (0..3).map(|value| session.upload(&[value; 64])).collect::<Result<Vec<_>, _>>()?;
+    let first = session.device_ptr(buffers[0])?;
+    let read = |index: usize| {
+        let mut value = -1;
+        unsafe { session.copy_raw(HostPtr::new(&raw mut value), first.wrapping_add(64 * index), 1) }
+            .map(|()| value)
+    };
+    assert_eq!([read(0)?, read(2)?], [0, 2]);
+    session.free(buffers[2])?;
+    assert_error!(read(2), UnknownAddress);
+    session.upload(&[5; 64])?;
+    assert_eq!(read(2)?, 5);
+    Ok(())
+}
+
+#[test]
 fn empty_buffers_work_everywhere() -> Outcome {
     let session = Session::new()?;
     let (empty, other) = (session.upload::<i32>(&[])?, session.zeros::<i32>(0)?);

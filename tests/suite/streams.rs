@@ -58,6 +58,12 @@ fn buffers_behind_tables_structs_rows_and_symbols_are_ordered() -> Outcome {
     once(&one, &module, "slow_table", (table,))?;
     assert_eq!(two.get(linked, 0)?, 1);
 
+    let copy = session.alloc(1)?;
+    session.copy(copy, table)?;
+    two.set(linked, 0, 0)?;
+    once(&one, &module, "slow_table", (session.resize(copy, 2)?,))?;
+    assert_eq!(two.get(linked, 0)?, 1);
+
     once(&one, &module, "slow_struct", (Holder { value: session.device_ptr(held)? },))?;
     assert_eq!(two.get(held, 0)?, 1);
 
@@ -101,14 +107,20 @@ fn variables_that_have_no_handle_are_ordered_too() -> Outcome {
 
 #[test]
 fn memory_that_was_freed_on_one_stream_is_reused_in_order_on_another() -> Outcome {
-    let session = Session::new()?;
-    let (module, old) = (session.compile(SOURCE)?, session.alloc::<i32>(1)?);
-    once(&session, &module, "slow_set", (old, 1))?;
-    session.free(old)?;
-    let stream = session.stream()?;
-    let new = stream.upload(&[2])?;
-    session.synchronize()?;
-    assert_eq!(stream.get(new, 0)?, 2);
+    // The budget leaves no other memory.
+    let session = Session::builder().budget(256).check(devsession::Check::Off).open()?;
+    let (module, stream) = (session.compile(SOURCE)?, session.stream()?);
+    for (first, second) in [(&*session, &stream), (&stream, &*session)] {
+        let old = first.alloc::<i32>(1)?;
+        let address = first.device_ptr(old)?;
+        once(first, &module, "slow_set", (old, 1))?;
+        first.free(old)?;
+        let new = second.upload(&[2])?;
+        assert_eq!(second.device_ptr(new)?, address);
+        session.synchronize()?;
+        assert_eq!(second.get(new, 0)?, 2);
+        second.free(new)?;
+    }
     Ok(())
 }
 

@@ -76,22 +76,74 @@ fn a_close_that_races_with_a_copy_gives_an_error_or_the_right_data() -> Outcome 
 fn sessions_copy_to_each_other_in_both_directions_at_once() -> Outcome {
     for other in [Session::new()?, Session::cpu()?] {
         let sessions = [Session::new()?, other];
-        let buffers = [sessions[0].upload(&[1; 5000])?, sessions[1].upload(&[2; 5000])?];
-        let push = |to: usize, from: usize| {
-            (0..50).try_for_each(|_| {
-                sessions[to].copy_from_session(buffers[to], &sessions[from], buffers[from])
-            })
+        // Each thread sends new values one way: through buffers of its own, and through these two,
+        // which the other thread copies in the opposite direction.
+        let buffers = [sessions[0].zeros::<i32>(5000)?, sessions[1].zeros::<i32>(5000)?];
+        let push = |to: usize, from: usize| -> Result<()> {
+            let (own, copy) = (sessions[from].alloc(5000)?, sessions[to].alloc(5000)?);
+            for round in 1..=100 {
+                let value = round * [1, -1][from];
+                sessions[from].fill(own, value)?;
+                sessions[to].copy_from_session(copy, &sessions[from], own)?;
+                assert!(sessions[to].download(copy)? == [value; 5000]);
+                sessions[from].copy(buffers[from], own)?;
+                sessions[to].copy_from_session(buffers[to], &sessions[from], buffers[from])?;
+                let arrived = sessions[to].download(buffers[to])?;
+                assert!(arrived == [arrived[0]; 5000], "a copy was torn");
+                assert_ne!(arrived[0], 0);
+            }
+            Ok(())
         };
-        push(0, 1)?;
         std::thread::scope(|scope| {
             scope.spawn(|| push(1, 0).unwrap());
             push(0, 1)
         })?;
-        assert_eq!(sessions[0].download(buffers[0])?, [2; 5000]);
         assert_error!(
             sessions[0].copy_from_session(buffers[0], &sessions[1], buffers[1].slice(1..)?),
             LengthMismatch
         );
     }
     Ok(())
+}
+
+#[test]
+fn loans_of_one_buffer_take_turns_and_keep_other_threads_out() -> Outcome {
+    let session = Session::cpu()?;
+    let pair = session.zeros::<i32>(2)?;
+    let bump = |at: devsession::DevicePtr<i32>, _| {
+        for value in [at, at.wrapping_add(1)].map(|at| at.address() as *mut i32) {
+            let old = unsafe { value.read_volatile() };
+            std::thread::yield_now();
+            unsafe { value.write_volatile(old + 1) };
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| (0..500).for_each(|_| session.lend(pair, bump).unwrap()));
+        }
+        for read in std::iter::repeat_with(|| session.download(pair).unwrap()).take(500) {
+            assert_eq!(read[0], read[1]);
+        }
+    });
+    assert_eq!(session.download(pair)?, [1000; 2]);
+    Ok(())
+}
+
+#[test]
+fn a_borrower_may_wait_for_a_thread_that_frees_its_buffer_or_closes_its_session() -> Outcome {
+    Ok(within_a_minute(|| -> Result<()> {
+        let session = Session::cpu()?;
+        let (stream, lent, other) =
+            (session.stream()?, session.upload(&[1])?, session.upload(&[2])?);
+        let write = |at: devsession::DevicePtr<i32>| unsafe { *(at.address() as *mut i32) = 666 };
+        let next = stream.lend(lent, |at, _| {
+            let free = || session.free(lent).and(session.trim()).and(stream.upload(&[7]));
+            let next = std::thread::scope(|scope| scope.spawn(free).join().unwrap());
+            stream.synchronize().map(|()| write(at)).and(next)
+        })??;
+        assert_eq!(session.get(next, 0)?, 7);
+        let closed = stream.lend(other, |at, _| session.close().map(|()| write(at)));
+        assert_eq!(closed, Err(Error::Closed));
+        Ok(())
+    })?)
 }
