@@ -71,7 +71,7 @@ fn without_a_context(work: impl FnOnce() -> Outcome) -> Outcome {
 
 fn launches(rig @ Rig { session, cust, cudarc, .. }: &Rig) -> Outcome {
     const REPEATS: usize = 500;
-    const ROUNDS: usize = 41;
+    const ROUNDS: usize = 201;
     let launching =
         |clock: &mut Clock, launch: &mut dyn FnMut() -> Outcome, wait: &dyn Fn() -> Outcome| {
             clock.time(|| (0..REPEATS).try_for_each(|_| launch()).and_then(|()| wait()))

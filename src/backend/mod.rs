@@ -120,7 +120,7 @@ pub(crate) trait Backend: Send + Sync {
 
     /// # Safety
     /// The memory that `op` names must stay valid, and free of races, until it has run.
-    unsafe fn enqueue(&self, stream: Raw, op: Op<'_>) -> Result<()>;
+    unsafe fn enqueue(&self, stream: Raw, op: &Op<'_>) -> Result<()>;
 
     /// Blocks until the goal is reached. After a `Fault`, too, that work touches no more memory,
     /// but after any other error it may still be running.

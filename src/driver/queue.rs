@@ -74,7 +74,7 @@ impl Queue {
     #[inline(always)]
     pub unsafe fn enqueue(&self, op: Op<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.driver.call(|backend| unsafe { backend.enqueue(self.raw, op) })
+        self.driver.call(|backend| unsafe { backend.enqueue(self.raw, &op) })
     }
 
     /// Blocks until everything on it has run.

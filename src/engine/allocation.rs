@@ -20,25 +20,11 @@ use std::num::NonZeroU64;
 const MAX_HELD_LOOKS: usize = 16;
 
 impl Engine {
-    #[inline]
-    pub fn allocate(
+    /// The usual allocation. It returns the key and the serial, which fit in registers, and leaves
+    /// every error and every other case to `allocate`.
+    pub fn allocate_warm(
         &self,
         stream: &OpenStream,
-        bytes: usize,
-        tag: Tag,
-        scope: Option<ScopeId>,
-    ) -> Result<Span> {
-        match self.allocate_warm(stream.index, bytes, tag, scope) {
-            Some((key, serial)) => Ok(Span::owning(self.id, key.get(), serial, 0, bytes)),
-            None => self.allocate_cold(stream.index, bytes, tag, scope),
-        }
-    }
-
-    /// The usual allocation. It returns the key and the serial, which fit in registers, and leaves
-    /// every error and every other case to `allocate_cold`.
-    fn allocate_warm(
-        &self,
-        stream: usize,
         bytes: usize,
         tag: Tag,
         scope: Option<ScopeId>,
@@ -46,7 +32,7 @@ impl Engine {
         if bytes == 0 || self.settings.guard_bytes > 0 || !self.driver.is_healthy() {
             return None;
         }
-        let state = &mut *self.state.lock();
+        let (state, stream) = (&mut *self.state.lock(), stream.index);
         if state.closed {
             return None;
         }
@@ -58,15 +44,14 @@ impl Engine {
         Some((NonZeroU64::new(span.key)?, span.serial))
     }
 
-    #[cold]
-    fn allocate_cold(
+    pub fn allocate(
         &self,
-        stream: usize,
+        stream: &OpenStream,
         bytes: usize,
         tag: Tag,
         scope: Option<ScopeId>,
     ) -> Result<Span> {
-        let (mut state, guard) = (self.lock()?, self.settings.guard_bytes);
+        let (mut state, stream, guard) = (self.lock()?, stream.index, self.settings.guard_bytes);
         let registered = if bytes == 0 {
             Some(state.register(0, 0, Origin::Empty, tag))
         } else if bytes > self.budget().min(self.driver.device().memory) {

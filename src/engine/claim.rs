@@ -270,7 +270,7 @@ impl<'a> Claim<'a> {
             // The host waits for the exact ranges of pinned memory, however many streams there are.
             let is_pinned = matches!(entry.origin, Origin::Pinned(_));
             if schedule.timeline.has_one_stream() && !is_pinned {
-                entry.usage.record_merged(&used.access, tick);
+                entry.usage.record_merged(&used.access, tick, &schedule.timeline);
             } else {
                 entry.usage.record(&used.access, tick, &schedule.timeline);
             }

@@ -28,9 +28,9 @@ impl Engine {
 
     /// Like `inspect`, for each buffer that the session has allocated.
     pub fn inspect_all<R>(&self, read: impl Fn(&Entry, Span) -> R) -> Result<Vec<R>> {
-        let state = self.lock()?;
-        let owned = state.buffers.iter().filter(|(_, entry)| entry.origin.is_owned());
-        Ok(owned.map(|(key, entry)| read(entry, state.buffers.whole(key))).collect())
+        let buffers = &mut self.lock()?.buffers;
+        let owned = buffers.keys().into_iter().filter(|&key| buffers[key].origin.is_owned());
+        Ok(owned.map(|key| read(&buffers[key], buffers.whole(key))).collect())
     }
 
     pub fn totals(&self) -> Result<Totals> {

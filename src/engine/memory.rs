@@ -86,11 +86,11 @@ impl Memory {
     /// Gives the pool the pieces whose holds are gone, among the next `looks`.
     pub fn reclaim_held<E>(&mut self, looks: usize, timeline: &Timeline<E>) {
         for _ in 0..looks.min(self.held.len()) {
-            let Some(mut held) = self.held.pop_front() else { break };
+            let Some(held) = self.held.pop_front() else { break };
             if held.holds.iter().any(Hold::is_alive) {
                 self.held.push_back(held);
             } else {
-                self.device.give(held.piece, held.taker, &mut held.unfinished, timeline);
+                self.device.give(held.piece, held.taker, held.unfinished, timeline);
             }
         }
     }

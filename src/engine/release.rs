@@ -41,9 +41,11 @@ impl Engine {
         if state.closed || state.claims.involve(key) {
             return false;
         }
-        let mut unfinished = Ticks::new();
-        entry.usage.add_unfinished(&state.schedule.timeline, &mut unfinished);
-        state.memory.device.give(piece, taker.into(), &mut unfinished, &state.schedule.timeline);
+        let (pool, timeline) = (&mut state.memory.device, &state.schedule.timeline);
+        match entry.usage.lone_unfinished(timeline) {
+            Some(tick) => pool.give_after(piece, taker.into(), tick, timeline),
+            None => pool.give(piece, taker.into(), entry.usage.unfinished(timeline), timeline),
+        }
         state.memory.count_free(entry.bytes);
         state.buffers.remove(key);
         true
@@ -199,7 +201,7 @@ impl Claim<'_> {
         engine.driver.defer(self.record_uses(state));
         // Two threads can both claim an empty buffer.
         let key = state.buffers.resolve(span)?;
-        let mut unfinished = state.detach(key);
+        let unfinished = state.detach(key);
         let Entry { origin, address, bytes, .. } = state.buffers[key];
         if origin == Origin::Adopted && bytes > 0 {
             engine.wait_for_all(state, &unfinished)?;
@@ -218,7 +220,7 @@ impl Claim<'_> {
         let State { memory, schedule, .. } = &mut **state;
         match origin {
             Origin::Pool(piece, taker) if holds.is_empty() => {
-                memory.device.give(piece, taker.into(), &mut unfinished, &schedule.timeline)
+                memory.device.give(piece, taker.into(), unfinished, &schedule.timeline)
             }
             Origin::Pool(piece, taker) => {
                 memory.held.push_back(HeldPiece { piece, taker: taker.into(), unfinished, holds })
@@ -239,8 +241,8 @@ impl State {
     /// Takes an entry out of every group, and returns the work that may still use its memory.
     fn detach(&mut self, key: Key) -> Ticks {
         self.buffers.leave_group(key, &self.schedule.timeline);
-        let (entry, mut unfinished) = (&self.buffers[key], Ticks::new());
-        entry.usage.add_unfinished(&self.schedule.timeline, &mut unfinished);
+        let entry = &self.buffers[key];
+        let mut unfinished = entry.usage.unfinished(&self.schedule.timeline);
         for exposure in entry.exposures() {
             let end = self.schedule.end(exposure.stream);
             unfinished.extend((!self.schedule.timeline.is_done(end)).then_some(end));

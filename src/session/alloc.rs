@@ -93,6 +93,16 @@ impl Stream {
 
     #[inline]
     pub(crate) fn allocate(&self, bytes: usize, tag: Tag) -> Result<Span> {
+        match self.engine().allocate_warm(self.place(), bytes, tag, self.scope) {
+            Some((key, serial)) => {
+                Ok(Span::owning(self.engine().id(), key.get(), serial, 0, bytes))
+            }
+            None => self.allocate_slowly(bytes, tag),
+        }
+    }
+
+    #[cold]
+    fn allocate_slowly(&self, bytes: usize, tag: Tag) -> Result<Span> {
         let span = self.engine().allocate(self.place(), bytes, tag, self.scope)?;
         if self.core().check == Check::Guards && bytes > 0 {
             self.poison_new(&span)?;

@@ -81,6 +81,11 @@ pub(crate) struct Pool<B> {
     recent: Option<Piece>,
 }
 
+#[cold]
+fn note_size(by_size: &mut BTreeSet<(usize, u32)>, piece: (usize, u32), free: bool) {
+    _ = if free { by_size.insert(piece) } else { by_size.remove(&piece) };
+}
+
 fn is_large(bytes: usize) -> bool {
     bytes > MAX_SMALL_REQUEST
 }
@@ -108,16 +113,17 @@ impl<B> Pool<B> {
     }
 
     /// Takes `bytes`, a positive multiple of `ALIGNMENT`, from a piece that suits it.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, bytes: usize, shelf: usize) -> Option<Piece> {
         let suits = |piece: &mut Piece| {
             let node = &self.nodes[piece.0 as usize];
             let on = usize::from(node.shelf);
             node.bytes == bytes && (on == shelf || on == COMMON && self.shelves[shelf].pieces == 0)
         };
-        if let Some(piece) = self.recent.take_if(suits) {
-            return Some(piece);
-        }
+        self.recent.take_if(suits).or_else(|| self.take_from_bins(bytes, shelf))
+    }
+
+    fn take_from_bins(&mut self, bytes: usize, shelf: usize) -> Option<Piece> {
         self.merge_recent();
         let index = self.find(bytes, shelf).or_else(|| self.find(bytes, COMMON))?;
         Some(self.cut(index, bytes))
@@ -179,7 +185,7 @@ impl<B> Pool<B> {
         self.cut(first, taken)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn give(&mut self, piece: Piece, shelf: usize, stamp: u64) {
         self.merge_recent();
         let node = &mut self.nodes[piece.0 as usize];
@@ -217,9 +223,14 @@ impl<B> Pool<B> {
         heads.flat_map(move |head| std::iter::successors(Some(head), next))
     }
 
-    #[inline]
+    #[inline(always)]
     fn merge_recent(&mut self) {
-        let Some(Piece(mut index)) = self.recent.take() else { return };
+        if let Some(piece) = self.recent.take() {
+            self.merge(piece);
+        }
+    }
+
+    fn merge(&mut self, Piece(mut index): Piece) {
         let Node { before, after, shelf, .. } = self.nodes[index as usize];
         let joins = |nodes: &[Node], other: u32| {
             nodes.get(other as usize).is_some_and(|other| other.free && other.shelf == shelf)
@@ -357,7 +368,7 @@ impl<B> Pool<B> {
         (node.free, node.previous, node.next) = (true, NONE, head);
         shelf.pieces += 1;
         if let Some(by_size) = &mut shelf.by_size {
-            by_size.insert((node.bytes, index));
+            note_size(by_size, (node.bytes, index), true);
         }
         let (whole, block) = (node.is_whole(), node.block);
         if head != NONE {
@@ -376,7 +387,7 @@ impl<B> Pool<B> {
         let shelf = &mut self.shelves[usize::from(shelf)];
         shelf.pieces -= 1;
         if let Some(by_size) = &mut shelf.by_size {
-            by_size.remove(&(bytes, index));
+            note_size(by_size, (bytes, index), false);
         }
         if next != NONE {
             self.nodes[next as usize].previous = previous;

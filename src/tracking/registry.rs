@@ -1,8 +1,8 @@
 //! The live buffers of a session, and the check that every handle passes.
 //!
-//! Each entry is in one list, its scope's or the session's own, so going through them costs nothing
-//! for those that were freed. A buffer from the pool enters the index of addresses only when its
-//! address is asked for, so that allocation does not pay for an index that most programs never use.
+//! Allocation does not pay for what most programs never ask. A buffer from the pool enters the index
+//! of addresses only when its address is asked for. Entries are listed, so that going through them
+//! costs nothing for those that were freed, only in scopes and from the first time that is done.
 
 use super::access::{Key, Use};
 use super::links::Links;
@@ -170,7 +170,8 @@ pub(crate) struct Registry {
     by_address: BTreeMap<u64, Key>,
     /// Whether that has every entry of device memory, and gets each new one.
     indexes_all: bool,
-    unscoped: Vec<Key>,
+    /// The entries that are in no scope, once they have been asked for.
+    unscoped: Option<Vec<Key>>,
     scopes: BTreeMap<ScopeId, Vec<Key>>,
     last_scope: ScopeId,
 }
@@ -183,7 +184,7 @@ impl Registry {
             last_serial: 0,
             by_address: BTreeMap::new(),
             indexes_all: false,
-            unscoped: vec![],
+            unscoped: None,
             scopes: BTreeMap::new(),
             last_scope: ScopeId::MIN,
         }
@@ -193,7 +194,7 @@ impl Registry {
     pub fn insert(&mut self, address: u64, bytes: usize, origin: Origin, tag: Tag) -> (Span, Key) {
         self.last_serial += 1;
         let serial = self.last_serial;
-        let key = self.entries.insert(Entry {
+        let key = self.entries.insert_with_key(|_| Entry {
             serial,
             address,
             bytes,
@@ -202,10 +203,12 @@ impl Registry {
             usage: Usage::default(),
             tag,
             scope: None,
-            place_in_list: self.unscoped.len() as u32,
+            place_in_list: 0,
             indexed: false,
         });
-        self.unscoped.push(key);
+        if self.unscoped.is_some() {
+            self.list(key, None);
+        }
         if self.indexes_all || !matches!(origin, Origin::Pool(..)) {
             self.index_address(key);
         }
@@ -218,13 +221,16 @@ impl Registry {
         if indexed {
             self.by_address.remove(&address);
         }
-        self.unlist(scope, place_in_list);
+        if scope.is_some() || self.unscoped.is_some() {
+            self.unlist(scope, place_in_list);
+        }
         self.entries.remove(key);
     }
 
     /// Removes everything but pinned memory, which may outlive its session.
     pub fn clear_device_memory(&mut self) {
-        let on_device = self.iter().filter(|(_, entry)| !matches!(entry.origin, Origin::Pinned(_)));
+        let on_device =
+            self.entries.iter().filter(|(_, entry)| !matches!(entry.origin, Origin::Pinned(_)));
         let keys: Vec<_> = on_device.map(|(key, _)| key).collect();
         keys.into_iter().for_each(|key| self.remove(key));
     }
@@ -290,9 +296,14 @@ impl Registry {
         }
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (Key, &Entry)> {
-        let keys = self.unscoped.iter().chain(self.scopes.values().flatten());
-        keys.map(|&key| (key, &self.entries[key]))
+    pub fn keys(&mut self) -> Vec<Key> {
+        if self.unscoped.is_none() {
+            self.unscoped = Some(vec![]);
+            let unscoped = self.entries.iter().filter(|(_, entry)| entry.scope.is_none());
+            let keys: Vec<_> = unscoped.map(|(key, _)| key).collect();
+            keys.into_iter().for_each(|key| self.list(key, None));
+        }
+        self.unscoped.iter().chain(self.scopes.values()).flatten().copied().collect()
     }
 
     /// Lets `find` see an entry.
@@ -308,7 +319,7 @@ impl Registry {
     /// Lets `find` see every entry, now and from now on. Only the first call takes time.
     pub fn index_all_addresses(&mut self) {
         if !std::mem::replace(&mut self.indexes_all, true) {
-            let keys: Vec<_> = self.iter().map(|(key, _)| key).collect();
+            let keys: Vec<_> = self.entries.keys().collect();
             keys.into_iter().for_each(|key| self.index_address(key));
         }
     }
@@ -339,22 +350,21 @@ impl Registry {
     }
 
     /// A scope that is given is open.
-    #[inline(always)]
-    fn members(&mut self, scope: Option<ScopeId>) -> &mut Vec<Key> {
-        scope.and_then(|scope| self.scopes.get_mut(&scope)).unwrap_or(&mut self.unscoped)
+    fn members(&mut self, scope: Option<ScopeId>) -> Option<&mut Vec<Key>> {
+        scope.map_or(self.unscoped.as_mut(), |scope| self.scopes.get_mut(&scope))
     }
 
     fn list(&mut self, key: Key, scope: Option<ScopeId>) {
-        let members = self.members(scope);
-        members.push(key);
-        let place = members.len() as u32 - 1;
+        let place = self.members(scope).map_or(0, |members| {
+            members.push(key);
+            members.len() as u32 - 1
+        });
         let entry = &mut self.entries[key];
         (entry.scope, entry.place_in_list) = (scope, place);
     }
 
-    #[inline(always)]
     fn unlist(&mut self, scope: Option<ScopeId>, place: u32) {
-        let members = self.members(scope);
+        let Some(members) = self.members(scope) else { return };
         members.swap_remove(place as usize);
         if let Some(&moved) = members.get(place as usize) {
             self.entries[moved].place_in_list = place;
@@ -417,9 +427,11 @@ mod tests {
         let made = [(); 4].map(|()| registry.insert(0, 0, Origin::Empty, Tag::BYTES));
         made.iter().for_each(|&(_, key)| registry.set_scope(key, Some(inner)));
         registry.remove(made[0].1);
+        assert_eq!(registry.keys().len(), 3);
         registry.set_scope(made[3].1, Some(outer));
         assert_eq!(registry.end_scope(inner), [made[2].0, made[1].0]);
         registry.remove(made[1].1);
         assert_eq!(registry.end_scope(outer), [made[3].0]);
+        assert_eq!(registry.keys(), [made[2].1, made[3].1]);
     }
 }

@@ -114,22 +114,32 @@ impl<B> StreamPool<B> {
     }
 
     /// Takes back a piece that `taker` allocated, and that the `unfinished` work may still use.
-    #[inline(always)]
     pub fn give<E>(
         &mut self,
         piece: Piece,
         taker: usize,
-        unfinished: &mut Ticks,
+        mut unfinished: Ticks,
         timeline: &Timeline<E>,
     ) {
-        keep_latest(unfinished);
-        match unfinished[..] {
-            [] if timeline.has_one_stream() => {
-                self.keep(piece, taker, Tick { stream: 0, count: 0 })
-            }
-            [] => self.pool.give(piece, COMMON, 0),
-            [tick] => self.keep(piece, taker, tick),
-            _ => self.give_shared(piece, taker, unfinished, timeline),
+        keep_latest(&mut unfinished);
+        match unfinished.len() {
+            0 | 1 => self.give_after(piece, taker, unfinished.pop(), timeline),
+            _ => self.give_shared(piece, taker, &unfinished, timeline),
+        }
+    }
+
+    /// Like `give`, for at most one tick.
+    #[inline(always)]
+    pub fn give_after<E>(
+        &mut self,
+        piece: Piece,
+        taker: usize,
+        unfinished: Option<Tick>,
+        timeline: &Timeline<E>,
+    ) {
+        match unfinished.or(timeline.has_one_stream().then_some(Tick { stream: 0, count: 0 })) {
+            Some(tick) => self.keep(piece, taker, tick),
+            None => self.pool.give(piece, COMMON, 0),
         }
     }
 

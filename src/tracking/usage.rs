@@ -6,18 +6,29 @@
 use super::access::Access;
 use super::timeline::{Tick, Ticks, Timeline};
 use super::use_index::UseIndex;
-use smallvec::SmallVec;
 
 const MAX_LISTED: usize = 16;
 
 #[derive(Default)]
-pub(crate) struct Usage {
-    /// Empty while there is an index.
-    listed: SmallVec<[(Access, Tick); 1]>,
-    index: Option<Box<UseIndex>>,
+pub(crate) enum Usage {
+    #[default]
+    Unused,
+    One((Access, Tick)),
+    Listed(Vec<(Access, Tick)>),
+    Indexed(Box<UseIndex>),
 }
 
 impl Usage {
+    /// Empty if it is indexed.
+    #[inline(always)]
+    fn listed(&self) -> &[(Access, Tick)] {
+        match self {
+            Self::One(only) => std::slice::from_ref(only),
+            Self::Listed(all) => all,
+            Self::Unused | Self::Indexed(_) => &[],
+        }
+    }
+
     /// Visits the unfinished ticks that `access` must run after.
     #[inline]
     pub fn hazards<E>(
@@ -27,95 +38,105 @@ impl Usage {
         mut visit: impl FnMut(Tick),
     ) {
         let mut visit_unfinished = |tick| (!timeline.is_done(tick)).then(|| visit(tick)).is_some();
-        match &mut self.index {
-            Some(_) if access.range.is_empty() => {}
-            Some(index) => index.retain_conflicting(access, |_, tick| visit_unfinished(tick)),
-            None => {
-                for (_, tick) in self.listed.iter().filter(|(earlier, _)| earlier.conflicts(access))
-                {
-                    visit_unfinished(*tick);
-                }
-            }
+        for (_, tick) in self.listed().iter().filter(|(earlier, _)| earlier.conflicts(access)) {
+            visit_unfinished(*tick);
+        }
+        if let (Self::Indexed(index), false) = (self, access.range.is_empty()) {
+            index.retain_conflicting(access, |_, tick| visit_unfinished(tick));
         }
     }
 
-    /// Adds all of its ticks that are not done.
+    /// Its only unfinished tick, if it has one. The outer `None` is for a usage that may have more.
     #[inline(always)]
-    pub fn add_unfinished<E>(&self, timeline: &Timeline<E>, ticks: &mut Ticks) {
-        let mut add = |tick| {
-            if !timeline.is_done(tick) {
-                ticks.push(tick);
-            }
+    pub fn lone_unfinished<E>(&self, timeline: &Timeline<E>) -> Option<Option<Tick>> {
+        match self {
+            Self::Unused => Some(None),
+            Self::One((_, tick)) => Some((!timeline.is_done(*tick)).then_some(*tick)),
+            _ => None,
+        }
+    }
+
+    /// All of its ticks that are not done.
+    pub fn unfinished<E>(&self, timeline: &Timeline<E>) -> Ticks {
+        let mut ticks: Ticks = match self {
+            Self::Indexed(index) => index.iter().map(|(_, tick)| tick).collect(),
+            _ => self.listed().iter().map(|&(_, tick)| tick).collect(),
         };
-        for &(_, tick) in &self.listed {
-            add(tick);
-        }
-        if let Some(index) = &self.index {
-            index.iter().for_each(|(_, tick)| add(tick));
-        }
+        ticks.retain(|tick| !timeline.is_done(*tick));
+        ticks
     }
 
     /// Adds an access that is not known to follow the others.
     #[inline]
     pub fn inherit(&mut self, access: Access, tick: Tick) {
-        match &mut self.index {
+        match self {
             _ if access.range.is_empty() => {}
-            None if self.listed.len() < MAX_LISTED => self.listed.push((access, tick)),
-            None => self.make_index().insert(&access, tick),
-            Some(index) => index.insert(&access, tick),
+            Self::Unused => *self = Self::One((access, tick)),
+            _ => self.add_to_others(access, tick),
         }
     }
 
-    #[cold]
-    fn make_index(&mut self) -> &mut UseIndex {
-        let index = self.index.get_or_insert_default();
-        let listed = self.listed.drain(..).filter(|(access, _)| !access.range.is_empty());
-        listed.for_each(|(access, tick)| index.insert(&access, tick));
-        index
+    fn add_to_others(&mut self, access: Access, tick: Tick) {
+        match self {
+            Self::Listed(all) if all.len() < MAX_LISTED => all.push((access, tick)),
+            Self::Indexed(index) => index.insert(&access, tick),
+            Self::Listed(all) => {
+                let mut index = Box::<UseIndex>::default();
+                all.iter().for_each(|(access, tick)| index.insert(access, *tick));
+                index.insert(&access, tick);
+                *self = Self::Indexed(index);
+            }
+            _ => *self = Self::Listed([self.listed(), &[(access, tick)]].concat()),
+        }
     }
 
     /// Like `record`, but cheaper and less exact, for a session that has only ever had one stream.
     #[inline(always)]
-    pub fn record_merged(&mut self, access: &Access, tick: Tick) {
-        match self.listed.first_mut() {
-            Some((earlier, when)) => (*earlier, *when) = (earlier.union(access), tick),
-            None => self.inherit(access.clone(), tick),
+    pub fn record_merged<E>(&mut self, access: &Access, tick: Tick, timeline: &Timeline<E>) {
+        match self {
+            Self::One((earlier, when)) => (*earlier, *when) = (earlier.union(access), tick),
+            _ => self.record(access, tick, timeline),
         }
     }
 
     /// Adds an access that was queued after all of its hazards.
-    #[inline]
     pub fn record<E>(&mut self, access: &Access, tick: Tick, timeline: &Timeline<E>) {
-        if self.index.is_some() {
-            return self.record_in_index(access, tick, timeline);
-        }
-        self.listed.retain(|(earlier, when)| {
+        let stays = |(earlier, when): &(Access, Tick)| {
             let follows = access.write || (!earlier.write && when.stream == tick.stream);
             !(follows && access.covers(&earlier.range) || timeline.is_done(*when))
-        });
-        self.inherit(access.clone(), tick);
-    }
-
-    fn record_in_index<E>(&mut self, access: &Access, tick: Tick, timeline: &Timeline<E>) {
-        let Some(index) = self.index.as_mut().filter(|_| !access.range.is_empty()) else { return };
-        index.insert(access, tick);
-        if access.write {
-            index.retain_conflicting(access, |earlier, when| {
-                when == tick || !access.covers(&earlier)
-            });
-        }
-        index.compact_if_doubled(timeline);
-        if index.len() <= MAX_LISTED / 4 {
-            self.listed.extend(index.iter());
-            self.index = None;
+        };
+        match self {
+            _ if access.range.is_empty() => {}
+            Self::One(only) if !stays(only) => *only = (access.clone(), tick),
+            Self::Listed(all) => {
+                all.retain(stays);
+                self.inherit(access.clone(), tick);
+            }
+            Self::Indexed(index) => {
+                index.insert(access, tick);
+                if access.write {
+                    index.retain_conflicting(access, |earlier, when| {
+                        when == tick || !access.covers(&earlier)
+                    });
+                }
+                index.compact_if_doubled(timeline);
+                if index.len() <= MAX_LISTED / 4 {
+                    *self = Self::Listed(index.iter().collect());
+                }
+            }
+            _ => self.inherit(access.clone(), tick),
         }
     }
 
     /// Drops the accesses that conflict with `access`.
     pub fn forget(&mut self, access: &Access) {
-        self.listed.retain(|(earlier, _)| !earlier.conflicts(access));
-        if let (Some(index), false) = (&mut self.index, access.range.is_empty()) {
-            index.retain_conflicting(access, |_, _| false);
+        match self {
+            _ if access.range.is_empty() => {}
+            Self::Indexed(index) => index.retain_conflicting(access, |_, _| false),
+            _ => {
+                let others = self.listed().iter().filter(|(earlier, _)| !earlier.conflicts(access));
+                *self = Self::Listed(others.cloned().collect());
+            }
         }
     }
 }
@@ -137,7 +158,7 @@ mod tests {
     }
 
     fn len(usage: &Usage) -> usize {
-        usage.index.as_ref().map_or(usage.listed.len(), |index| index.len())
+        if let Usage::Indexed(index) = usage { index.len() } else { usage.listed().len() }
     }
 
     /// Keeps, for each stream, how far it is ordered after every other, and checks against the full

@@ -97,7 +97,7 @@ impl Ranges {
 
 /// No range in it, or given to it, is empty.
 #[derive(Default)]
-pub(super) struct UseIndex {
+pub(crate) struct UseIndex {
     reads: Ranges,
     writes: Ranges,
     /// Its length when it was last compacted.

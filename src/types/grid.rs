@@ -55,8 +55,8 @@ impl Grid {
     /// The grid as the device takes it, if it is within a kernel's limits.
     #[inline(always)]
     pub(crate) fn fit(&self, max_threads: usize, max_shared: usize) -> Option<Geometry> {
-        let fits = outside(self.blocks, MAX_BLOCKS).is_none()
-            && outside(self.threads, MAX_THREADS).is_none()
+        let fits = outside(&self.blocks, MAX_BLOCKS).is_none()
+            && outside(&self.threads, MAX_THREADS).is_none()
             && self.threads_per_block() <= max_threads
             && self.shared_bytes <= max_shared;
         fits.then(|| Geometry {
@@ -72,7 +72,7 @@ impl Grid {
         for (what, counts, limits) in
             [("blocks", self.blocks, MAX_BLOCKS), ("threads", self.threads, MAX_THREADS)]
         {
-            if let Some(axis) = outside(counts, limits) {
+            if let Some(axis) = outside(&counts, limits) {
                 return format!(
                     "there can be 0 to {} {what} along {}",
                     limits[axis],
@@ -99,14 +99,16 @@ impl Grid {
 
 /// The first axis whose count is negative or past its limit.
 #[inline(always)]
-fn outside(counts: [i64; 3], limits: [i64; 3]) -> Option<usize> {
+fn outside(counts: &[i64; 3], limits: [i64; 3]) -> Option<usize> {
     (0..3).find(|&axis| counts[axis] as u64 > limits[axis] as u64)
 }
 
 impl Geometry {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.blocks.iter().chain(&self.threads).any(|&count| count == 0)
+        let ([bx, by, bz], [tx, ty, tz]) = (self.blocks, self.threads);
+        // Only the first can be large enough to overflow.
+        bx == 0 || by * bz == 0 || tx * ty * tz == 0
     }
 }
 
@@ -137,6 +139,7 @@ pub trait Count {
 macro_rules! counts {
     ($($integer:ty),*) => {$(
         impl Count for $integer {
+            #[inline]
             fn count(self) -> i64 {
                 i128::min(self as i128, i64::MAX.into()) as i64
             }

@@ -113,6 +113,9 @@ impl Type {
         if want.size != have.size {
             return false;
         }
+        if want.kind == Kind::Unknown {
+            return true;
+        }
         // Most arguments are buffers of exactly the parameter's numbers, or of no known type.
         let (to, from) = (self.pointee(), given.pointee());
         let same = (to.kind, to.size, to.lane) == (from.kind, from.size, from.lane)

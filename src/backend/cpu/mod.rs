@@ -171,12 +171,12 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    unsafe fn enqueue(&self, stream: Raw, op: Op<'_>) -> Result<()> {
+    unsafe fn enqueue(&self, stream: Raw, op: &Op<'_>) -> Result<()> {
         self.health()?;
         // SAFETY: the handles are live, and the caller keeps the memory valid until the task has run.
         unsafe {
             let worker = borrow::<Worker>(stream);
-            match op {
+            match *op {
                 Op::Upload { to, from, bytes, pinned: false } => {
                     let mut held = pages::reserve::<MaybeUninit<u8>>(bytes)?;
                     held.extend_from_slice(std::slice::from_raw_parts(from.cast(), bytes));

@@ -62,6 +62,42 @@ impl Cuda {
         Ok(Self { device, ordinal, context: Context::primary(ordinal)?, captures: Captures::new() })
     }
 
+    /// # Safety
+    /// As for `Backend::enqueue`.
+    #[inline(never)]
+    unsafe fn enqueue_in_context(&self, stream: Raw, op: &Op<'_>) -> Result<()> {
+        let (_context, stream) = (self.context.enter()?, stream as CUstream);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match *op {
+                Op::Upload { to, from, bytes, pinned } => {
+                    // The driver reads a plain slice at once, unless someone has pinned it.
+                    let read_later = !pinned && Self::locate(from as u64)?.memory_type != 0;
+                    call!(cuMemcpyHtoDAsync_v2(to, from, bytes, stream))?;
+                    if read_later {
+                        wait_out(|| call!(cuStreamSynchronize(stream)))
+                    } else {
+                        Ok(())
+                    }
+                }
+                Op::Download { to, from, bytes } => {
+                    call!(cuMemcpyDtoHAsync_v2(to, from, bytes, stream))
+                }
+                Op::Copy { to, from, bytes } => call!(cuMemcpyAsync(to, from, bytes, stream)),
+                Op::Fill { to, bytes, pattern, width } => match width {
+                    1 => call!(cuMemsetD8Async(to, pattern as u8, bytes, stream)),
+                    2 => call!(cuMemsetD16Async(to, pattern as u16, bytes / 2, stream)),
+                    _ => call!(cuMemsetD32Async(to, pattern, bytes / 4, stream)),
+                },
+                Op::Launch { function, geometry, arguments } => {
+                    api::check("cuLaunchKernel", launch(stream, function, &geometry, arguments))
+                }
+                Op::Record(event) => call!(cuEventRecord(event as CUevent, stream)),
+                Op::Wait(event) => call!(cuStreamWaitEvent(stream, event as CUevent, 0)),
+            }
+        }
+    }
+
     fn locate(address: u64) -> Result<Located> {
         const ATTRIBUTES: [c_int; 4] = [2, 9, 11, 12];
         let mut found = Located::default();
@@ -78,32 +114,22 @@ impl Cuda {
     }
 }
 
+/// Returns the driver's code.
+///
 /// # Safety
 /// As for `Backend::enqueue`.
 #[inline(always)]
 unsafe fn launch(
     stream: CUstream,
     function: Raw,
-    geometry: Geometry,
+    geometry: &Geometry,
     arguments: &[*const c_void],
-) -> Result<()> {
-    let Geometry { blocks: [bx, by, bz], threads: [tx, ty, tz], shared_bytes } = geometry;
+) -> c_int {
+    let Geometry { blocks: [bx, by, bz], threads: [tx, ty, tz], shared_bytes: shared } = *geometry;
     let (function, arguments) = (function as _, arguments.as_ptr());
     // SAFETY: the caller's promise.
     unsafe {
-        call!(cuLaunchKernel(
-            function,
-            bx,
-            by,
-            bz,
-            tx,
-            ty,
-            tz,
-            shared_bytes,
-            stream,
-            arguments,
-            null()
-        ))
+        api::cuLaunchKernel(function, bx, by, bz, tx, ty, tz, shared, stream, arguments, null())
     }
 }
 
@@ -172,7 +198,7 @@ impl Backend for Cuda {
         }
     }
 
-    unsafe fn enqueue(&self, stream: Raw, op: Op<'_>) -> Result<()> {
+    unsafe fn enqueue(&self, stream: Raw, op: &Op<'_>) -> Result<()> {
         // Recent drivers take a launch's context from its stream, which spares making it current.
         // One that wants it current refuses without queueing anything.
         if let (Op::Launch { function, geometry, arguments }, true) =
@@ -180,41 +206,13 @@ impl Backend for Cuda {
         {
             self.context.check()?;
             // SAFETY: the caller's promise.
-            match unsafe { launch(stream as CUstream, function, geometry, arguments) } {
-                Err(Error::Driver { code: api::INVALID_CONTEXT | api::INVALID_HANDLE, .. }) => {}
-                outcome => return outcome,
+            match unsafe { launch(stream as CUstream, *function, geometry, arguments) } {
+                api::INVALID_CONTEXT | api::INVALID_HANDLE => {}
+                code => return api::check("cuLaunchKernel", code),
             }
         }
-        let (_context, stream) = (self.context.enter()?, stream as CUstream);
         // SAFETY: the caller's promise.
-        unsafe {
-            match op {
-                Op::Upload { to, from, bytes, pinned } => {
-                    // The driver reads a plain slice at once, unless someone has pinned it.
-                    let read_later = !pinned && Self::locate(from as u64)?.memory_type != 0;
-                    call!(cuMemcpyHtoDAsync_v2(to, from, bytes, stream))?;
-                    if read_later {
-                        wait_out(|| call!(cuStreamSynchronize(stream)))
-                    } else {
-                        Ok(())
-                    }
-                }
-                Op::Download { to, from, bytes } => {
-                    call!(cuMemcpyDtoHAsync_v2(to, from, bytes, stream))
-                }
-                Op::Copy { to, from, bytes } => call!(cuMemcpyAsync(to, from, bytes, stream)),
-                Op::Fill { to, bytes, pattern, width } => match width {
-                    1 => call!(cuMemsetD8Async(to, pattern as u8, bytes, stream)),
-                    2 => call!(cuMemsetD16Async(to, pattern as u16, bytes / 2, stream)),
-                    _ => call!(cuMemsetD32Async(to, pattern, bytes / 4, stream)),
-                },
-                Op::Launch { function, geometry, arguments } => {
-                    launch(stream, function, geometry, arguments)
-                }
-                Op::Record(event) => call!(cuEventRecord(event as CUevent, stream)),
-                Op::Wait(event) => call!(cuStreamWaitEvent(stream, event as CUevent, 0)),
-            }
-        }
+        unsafe { self.enqueue_in_context(stream, op) }
     }
 
     unsafe fn wait(&self, goal: Goal) -> Result<()> {

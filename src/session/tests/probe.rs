@@ -149,7 +149,7 @@ impl Backend for Probe {
         self.note("in_context").and_then(|()| self.inner.in_context(work))
     }
 
-    unsafe fn enqueue(&self, stream: Raw, op: Op<'_>) -> Result<()> {
+    unsafe fn enqueue(&self, stream: Raw, op: &Op<'_>) -> Result<()> {
         self.note(match op {
             Op::Launch { .. } => "launch",
             Op::Record(_) | Op::Wait(_) => "event",
