@@ -56,6 +56,13 @@ impl Engine {
         Ok(())
     }
 
+    pub fn set_guarded(&self, span: &Span) -> Result<()> {
+        let mut state = self.lock()?;
+        let key = state.buffers.resolve(span)?;
+        state.buffers[key].extras().guarded = true;
+        Ok(())
+    }
+
     /// Notes that a new buffer holds pointers into itself, from the span's start on.
     pub fn set_nested(&self, span: &Span) -> Result<()> {
         let mut state = self.lock()?;

@@ -34,7 +34,7 @@ impl Stream {
                 ))?;
                 claim.queue(paint(address, span.bytes, NEW))?;
             }
-            claim.end()
+            self.engine().set_guarded(span).and(claim.end())
         };
         poison().inspect_err(|_| _ = self.engine().free(self.place(), span))
     }
@@ -82,10 +82,11 @@ impl Stream {
 
     /// Reports a damaged guard of the span's buffer once, and repairs it.
     pub(super) fn check_guards(&self, span: &Span, culprit: Option<&str>) -> Result<()> {
-        let (whole, origin, info) = self
-            .engine()
-            .inspect(span, |entry, whole| (whole, entry.origin, BufferInfo::of(entry)))?;
-        if !matches!(origin, Origin::Pool(..)) {
+        let (whole, guarded, info) = self.engine().inspect(span, |entry, whole| {
+            let guarded = entry.extras.as_ref().is_some_and(|extras| extras.guarded);
+            (whole, guarded, BufferInfo::of(entry))
+        })?;
+        if !guarded {
             return Ok(());
         }
         let (mut claim, address) =

@@ -83,6 +83,8 @@ pub(crate) struct Extras {
     /// The offset from which on it may hold pointers into itself, which reach all of it.
     pub nested_from: Option<usize>,
     pub holds: Vec<Hold>,
+    /// Whether its guard zones have been painted. Another thread can find it before they are.
+    pub guarded: bool,
 }
 
 impl Extras {
