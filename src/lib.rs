@@ -54,6 +54,7 @@ mod transfer;
 mod types;
 pub mod untyped;
 
+pub use backend::gpus::devices;
 pub use nested::{Arena, Deep, HostDeep, HostRows, Packer, RowLayout, Rows};
 pub use session::{
     Arg, Args, Argument, BufferInfo, Builder, Check, CopyFrom, Event, HostDestination, HostSource,
@@ -67,11 +68,6 @@ pub use types::element::{Element, Integer};
 pub use types::error::{Error, Result};
 pub use types::grid::{Extent, Grid};
 pub use types::pointer::{DevicePtr, HeapPtr, HostPtr};
-
-/// The GPUs that the driver sees, in the order that [`Session::cuda`] numbers them.
-pub fn devices() -> Result<Vec<Device>> {
-    backend::devices()
-}
 
 /// What [`element!`] expands to.
 #[doc(hidden)]

@@ -4,6 +4,7 @@
 pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+pub(crate) mod gpus;
 
 use crate::source::Source;
 use crate::source::image::Image;
@@ -190,22 +191,4 @@ pub(crate) fn wait_out(mut wait: impl FnMut() -> Result<()>) -> Result<()> {
         std::thread::sleep(Duration::from_millis(1));
     }
     first
-}
-
-#[cfg(feature = "cuda")]
-pub(crate) use cuda::devices;
-
-#[cfg(feature = "cuda")]
-pub(crate) fn gpu(ordinal: usize) -> Result<Box<dyn Backend>> {
-    Ok(Box::new(cuda::Cuda::open(ordinal)?))
-}
-
-#[cfg(not(feature = "cuda"))]
-pub(crate) fn devices() -> Result<Vec<Device>> {
-    Err(Error::NoCudaFeature)
-}
-
-#[cfg(not(feature = "cuda"))]
-pub(crate) fn gpu(_: usize) -> Result<Box<dyn Backend>> {
-    Err(Error::NoCudaFeature)
 }

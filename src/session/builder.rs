@@ -106,7 +106,7 @@ impl Builder {
     pub fn open(self) -> Result<Session> {
         let backend = match self.place.map_or_else(place_from_environment, Ok)? {
             Place::Cpu => Box::new(backend::cpu::Cpu::new()),
-            Place::Gpu(ordinal) => backend::gpu(ordinal)?,
+            Place::Gpu(ordinal) => backend::gpus::open(ordinal)?,
         };
         self.open_on(backend)
     }

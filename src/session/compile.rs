@@ -3,7 +3,7 @@
 use super::lifecycle::Session;
 use super::module::Module;
 use super::stream::Stream;
-use crate::source::image::Image;
+use crate::source::parse_image;
 use crate::source::{CompileOptions, Source, cache};
 use crate::{Error, Result};
 use std::path::Path;
@@ -28,7 +28,7 @@ impl Session {
     /// Loads PTX or a cubin, which needs a GPU but no NVRTC. Launches are checked for the number
     /// and the sizes of their arguments, since compiled code keeps no more of their types.
     pub fn load(&self, image: impl AsRef<[u8]>) -> Result<Module> {
-        let image = Image::parse(image.as_ref())?;
+        let image = parse_image(image.as_ref())?;
         if !self.device().is_gpu() {
             let reason = "the CPU backend runs source only; use `compile`, or a GPU".into();
             return Err(Error::Unsupported { what: "loading PTX or a cubin", reason });
@@ -46,7 +46,7 @@ impl Stream {
             return Ok(module.clone());
         }
         let module = match self.device().is_gpu() {
-            true => Module::load(self.engine(), &Image::parse(ptx.as_bytes())?)?,
+            true => Module::load(self.engine(), &parse_image(ptx.as_bytes())?)?,
             false => self.build(&Source::from_text(source, &CompileOptions::new())?)?,
         };
         Ok(builtin.insert(module).clone())

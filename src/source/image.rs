@@ -1,9 +1,7 @@
 //! Compiled code, with what is known of its kernels and variables.
 
-use super::{cubin, names, ptx};
-use crate::types::limits::IMAGE_BYTES;
+use super::names;
 use crate::types::shape::Type;
-use crate::{Error, Result};
 
 #[derive(Debug, Default)]
 pub(crate) struct Image {
@@ -55,22 +53,6 @@ impl KernelDecl {
 }
 
 impl Image {
-    /// Reads PTX or a cubin.
-    pub fn parse(bytes: &[u8]) -> Result<Self> {
-        IMAGE_BYTES.check(bytes.len())?;
-        if bytes.starts_with(b"\x7fELF") {
-            return cubin::parse(bytes);
-        }
-        let text = super::text::decode(bytes);
-        let text = text.trim_start_matches('\u{feff}').trim_end_matches('\0');
-        if text.contains('\0') || !text.contains(".version") {
-            return Err(Error::bad_image(
-                "it is neither PTX nor a cubin; source goes to `compile`",
-            ));
-        }
-        ptx::parse(text)
-    }
-
     pub fn has_variable(&self, name: &str) -> bool {
         self.variables.iter().any(|variable| variable.name == name)
     }

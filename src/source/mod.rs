@@ -16,7 +16,9 @@ pub(crate) mod text;
 
 pub use options::CompileOptions;
 
+use crate::types::limits::{IMAGE_BYTES, SOURCE_BYTES};
 use crate::{Error, Result};
+use image::Image;
 use includes::Includes;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
@@ -40,7 +42,7 @@ impl Source {
     }
 
     pub fn from_file(path: &Path, options: &CompileOptions) -> Result<Self> {
-        let text = text::decode(&text::read(path, &crate::types::limits::SOURCE_BYTES)?);
+        let text = text::decode(&text::read(path, &SOURCE_BYTES)?);
         let folder = absolute(path)?.parent().map(Path::to_path_buf);
         // The name goes into a `#line` directive.
         let name =
@@ -84,6 +86,20 @@ impl Source {
         );
         unit
     }
+}
+
+/// Reads PTX or a cubin.
+pub(crate) fn parse_image(bytes: &[u8]) -> Result<Image> {
+    IMAGE_BYTES.check(bytes.len())?;
+    if bytes.starts_with(b"\x7fELF") {
+        return cubin::parse(bytes);
+    }
+    let text = text::decode(bytes);
+    let text = text.trim_start_matches('\u{feff}').trim_end_matches('\0');
+    if text.contains('\0') || !text.contains(".version") {
+        return Err(Error::bad_image("it is neither PTX nor a cubin; source goes to `compile`"));
+    }
+    ptx::parse(text)
 }
 
 fn absolute(path: &Path) -> Result<PathBuf> {

@@ -7,6 +7,7 @@ mod heap;
 mod object_file;
 mod program;
 mod queue;
+mod raw;
 mod stacks;
 
 use super::{Backend, Foreign, Goal, Loaded, Op, Raw, Resource};
@@ -19,6 +20,7 @@ use crate::types::lock::{Lock, Rank};
 use crate::{Device, Error, Result};
 use program::{CpuKernel, CpuModule};
 use queue::{Fault, Position, Worker};
+use raw::{borrow, into_raw};
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::sync::{Arc, OnceLock};
@@ -51,18 +53,6 @@ impl Event {
     fn time(&self) -> Option<Instant> {
         self.recorded.lock().as_ref()?.1.get().copied()
     }
-}
-
-/// Streams, events, modules and functions are named by the address of a box.
-fn into_raw<T>(value: T) -> Raw {
-    Box::into_raw(Box::new(value)) as Raw
-}
-
-/// # Safety
-/// `raw` is the address of a live `T`.
-unsafe fn borrow<'a, T>(raw: Raw) -> &'a T {
-    // SAFETY: the caller's promise.
-    unsafe { &*(raw as *const T) }
 }
 
 impl Cpu {

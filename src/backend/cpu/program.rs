@@ -1,7 +1,7 @@
 //! Loads a compiled module into the process, and spreads a launch's blocks over the cores.
 
 use super::block::{EntryPoint, Scheduler};
-use super::into_raw;
+use super::raw::into_raw;
 use crate::backend::{Function, Loaded, Raw};
 use crate::host::bytes::{Blob, Bytes};
 use crate::host::cores;
