@@ -158,7 +158,8 @@ impl<'a> Claim<'a> {
         declare: impl FnMut(&mut Uses<'_>) -> Result<R>,
     ) -> Result<R> {
         let mut state = self.turn.engine.lock()?;
-        let declared = self.turn.take(&mut state, self.graph.is_some(), declare)?;
+        let declared =
+            self.turn.take(&mut state, self.stream.index, self.graph.is_some(), declare)?;
         self.ticket = state.claims.last_ticket();
         self.has_other_streams = !state.schedule.timeline.has_one_stream();
         if self.has_other_streams {

@@ -55,7 +55,7 @@ impl Engine {
     fn free_cold(&self, stream: &OpenStream, span: &Span) -> Result<()> {
         let mut claim = Claim::new(self, stream);
         let mut state = self.lock()?;
-        claim.turn.take(&mut state, false, |uses| uses.last(span, true))?;
+        claim.turn.take(&mut state, stream.index, false, |uses| uses.last(span, true))?;
         claim.free_locked(&mut state, span, None)
     }
 
@@ -68,7 +68,7 @@ impl Engine {
             Ok(())
         };
         // It fails only if the session is closing or has faulted, and the module then goes with it.
-        if turn.take(&mut state, false, declare).is_err() {
+        if turn.take(&mut state, 0, false, declare).is_err() {
             state.memory.retire(module);
             return Ok(());
         }

@@ -19,6 +19,8 @@ pub(crate) struct Engine {
     pub(super) changed: Signal,
 }
 
+/// Aligned, so that it shares no cache line with the lock's word or with what is read without it.
+#[repr(align(128))]
 pub(super) struct State {
     pub buffers: Registry,
     pub memory: Memory,

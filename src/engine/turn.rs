@@ -38,7 +38,7 @@ impl Engine {
     pub fn keep(&self, mut declare: impl FnMut(&mut Uses<'_>) -> Result<()>) -> Result<Turn<'_>> {
         let mut turn = Turn::new(self);
         let mut state = self.lock()?;
-        turn.take(&mut state, false, |uses| declare(uses).map(|()| uses.follow_links(false)))?;
+        turn.take(&mut state, 0, false, |uses| declare(uses).map(|()| uses.follow_links(false)))?;
         turn.call.into_iter().for_each(|call| state.claims.keep(call, false));
         drop(state);
         Ok(turn)
@@ -57,10 +57,11 @@ impl<'a> Turn<'a> {
     pub(super) fn take<R>(
         &mut self,
         state: &mut LockedState<'_>,
+        stream: usize,
         captured: bool,
         mut declare: impl FnMut(&mut Uses<'_>) -> Result<R>,
     ) -> Result<R> {
-        let (call, mut waiting) = (state.claims.arrive(), None::<Box<Waiting>>);
+        let (call, mut waiting) = (state.claims.arrive(stream), None::<Box<Waiting>>);
         self.call = Some(call);
         loop {
             let State { buffers, memory, claims, .. } = &mut **state;

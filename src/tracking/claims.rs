@@ -19,8 +19,9 @@ const LISTS: usize = 1024;
 pub(crate) struct CallId(usize);
 
 #[derive(Default)]
+#[repr(align(64))]
 struct Call {
-    /// Calls are numbered as they arrive.
+    /// Calls are numbered from 1 as they arrive. Zero while no call has the place.
     ticket: u64,
     uses: Vec<Use>,
     listed: bool,
@@ -45,8 +46,10 @@ struct Listed {
 
 #[derive(Default)]
 pub(crate) struct Claims {
+    /// Each stream has an even place, which so stays in the cache of the thread that uses it.
+    /// Further calls on a stream take odd ones.
     calls: Vec<Call>,
-    spare: Vec<CallId>,
+    under_way: usize,
     /// Empty until the first call is listed.
     lists: Vec<Vec<Listed>>,
     /// The call that has a claim but is not listed.
@@ -55,8 +58,9 @@ pub(crate) struct Claims {
     last_ticket: u64,
 }
 
+/// Neighbouring keys get lists in different cache lines.
 fn list_of(key: Key) -> usize {
-    key.data().as_ffi() as usize % LISTS
+    key.data().as_ffi() as u32 as usize * 7 % LISTS
 }
 
 fn wanted(used: &Use) -> Access {
@@ -67,19 +71,32 @@ impl Claims {
     /// The number of calls that have arrived and not left.
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.calls.len() - self.spare.len()
+        self.under_way
     }
 
     /// Starts a call with no uses.
     #[inline(always)]
-    pub fn arrive(&mut self) -> CallId {
-        let id = self.spare.pop().unwrap_or_else(|| {
-            self.calls.push(Call::default());
-            CallId(self.calls.len() - 1)
-        });
+    pub fn arrive(&mut self, stream: usize) -> CallId {
+        let place = if self.is_vacant(2 * stream) { 2 * stream } else { self.make_room(stream) };
+        self.under_way += 1;
         self.last_ticket += 1;
-        self.calls[id.0].ticket = self.last_ticket;
-        id
+        self.calls[place].ticket = self.last_ticket;
+        CallId(place)
+    }
+
+    #[inline(always)]
+    fn is_vacant(&self, place: usize) -> bool {
+        self.calls.get(place).is_some_and(|call| call.ticket == 0)
+    }
+
+    #[cold]
+    fn make_room(&mut self, stream: usize) -> usize {
+        let mut place = 2 * stream;
+        while place < self.calls.len() && !self.is_vacant(place) {
+            place = (place + 1) | 1;
+        }
+        self.calls.resize_with(self.calls.len().max(place + 1), Call::default);
+        place
     }
 
     /// The number of the call that arrived last.
@@ -203,8 +220,10 @@ impl Claims {
             self.unlist(id);
             self.kept.retain(|kept| kept.call != id);
         }
-        self.calls[id.0].uses.clear();
-        self.spare.push(id);
+        let call = &mut self.calls[id.0];
+        call.uses.clear();
+        call.ticket = 0;
+        self.under_way -= 1;
     }
 
     /// Whether a call has claimed, or waits for, any of the entry.
@@ -226,7 +245,7 @@ mod tests {
         let key = Key::default();
         let mut claims = Claims::default();
         let call = |claims: &mut Claims, used: Use| {
-            let id = claims.arrive();
+            let id = claims.arrive(0);
             claims.uses_mut(id).push(used);
             (claims.try_claim(id), id)
         };

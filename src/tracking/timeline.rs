@@ -27,6 +27,8 @@ pub(crate) fn keep_latest(ticks: &mut Ticks) {
     }
 }
 
+/// Aligned, so that threads on their own streams share no cache line.
+#[repr(align(64))]
 struct Clock<E> {
     issued: u64,
     done: u64,
