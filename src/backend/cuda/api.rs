@@ -21,6 +21,17 @@ pub(super) const LEGACY_STREAM_CAPTURED: c_int = 906;
 const STICKY: [c_int; 15] =
     [4, 214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
 
+/// `CUlaunchConfig`.
+#[repr(C)]
+pub(super) struct LaunchConfig {
+    pub blocks: [c_uint; 3],
+    pub threads: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub stream: CUstream,
+    pub attributes: *const c_void,
+    pub attribute_count: c_uint,
+}
+
 // cust's build script links the library.
 unsafe extern "C" {
     pub fn cuInit(flags: c_uint) -> c_int;
@@ -115,16 +126,9 @@ unsafe extern "C" {
     ) -> c_int;
     pub fn cuFuncGetAttribute(value: *mut c_int, attribute: c_int, function: CUfunction) -> c_int;
     pub fn cuFuncSetAttribute(function: CUfunction, attribute: c_int, value: c_int) -> c_int;
-    pub fn cuLaunchKernel(
+    pub fn cuLaunchKernelEx(
+        config: *const LaunchConfig,
         function: CUfunction,
-        blocks_x: c_uint,
-        blocks_y: c_uint,
-        blocks_z: c_uint,
-        threads_x: c_uint,
-        threads_y: c_uint,
-        threads_z: c_uint,
-        shared_bytes: c_uint,
-        stream: CUstream,
         arguments: *const *const c_void,
         extra: *const c_void,
     ) -> c_int;
