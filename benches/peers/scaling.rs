@@ -104,6 +104,11 @@ fn contender<'a>(
     }
 }
 
+/// Races a session that holds a great deal beside one that holds little, each with its name.
+fn stays_flat<F: FnMut(&mut Clock) -> Outcome>(many: (&str, F), few: (&'static str, F)) -> Outcome {
+    Race::new(many.0, many.1).beside(few.0, 0.5, few.1).repeats(REPEATS).run(ROUNDS).map(drop)
+}
+
 fn pointers() -> Outcome {
     let [many, few] = [Session::cuda(0)?, Session::cuda(0)?];
     let among = |session, buffers| -> Outcome<_> {
@@ -120,11 +125,10 @@ fn pointers() -> Outcome {
         };
         Ok(contender(session, launch, move || counted.iter().map(|&sum| session.get(sum, 0)).sum()))
     };
-    Race::new("A launch with a DevicePtr, among a million buffers", among(&many, 1_000_000)?)
-        .beside("among 100", 0.5, among(&few, 100)?)
-        .repeats(REPEATS)
-        .run(ROUNDS)?;
-    Ok(())
+    stays_flat(
+        ("A launch with a DevicePtr, among a million buffers", among(&many, 1_000_000)?),
+        ("among 100", among(&few, 100)?),
+    )
 }
 
 fn readers() -> Outcome {
@@ -141,11 +145,10 @@ fn readers() -> Outcome {
         };
         Ok(contender(session, launch, move || sums.iter().map(|&sum| session.get(sum, 0)).sum()))
     };
-    Race::new("A launch among 1,000 streams that read one buffer", among(&many, 1000)?)
-        .beside("one stream", 0.5, among(&few, 1)?)
-        .repeats(REPEATS)
-        .run(ROUNDS)?;
-    Ok(())
+    stays_flat(
+        ("A launch among 1,000 streams that read one buffer", among(&many, 1000)?),
+        ("one stream", among(&few, 1)?),
+    )
 }
 
 fn tables() -> Outcome {
@@ -161,9 +164,8 @@ fn tables() -> Outcome {
         let launch = move |_| unsafe { session.launch(&kernel, one(), (table,)) };
         Ok(contender(session, launch, move || session.get(sum, 0)))
     };
-    Race::new("A launch on a table of 100,000 stored addresses", with(&many, 100_000)?)
-        .beside("of 10", 0.5, with(&few, 10)?)
-        .repeats(REPEATS)
-        .run(ROUNDS)?;
-    Ok(())
+    stays_flat(
+        ("A launch on a table of 100,000 stored addresses", with(&many, 100_000)?),
+        ("of 10", with(&few, 10)?),
+    )
 }
