@@ -176,7 +176,7 @@ impl<'a> Claim<'a> {
     fn wait_for_hazards(&self, state: &mut LockedState<'_>) -> Result<()> {
         let (stream, mut hazards) = (self.stream.index, Ticks::new());
         let State { buffers, schedule, claims, .. } = &mut **state;
-        for used in self.turn.call.map_or(&[][..], |call| claims.uses(call)) {
+        for used in self.turn.uses(claims) {
             let entry = &mut buffers[used.key];
             entry.usage.hazards(&used.access, &schedule.timeline, |tick| {
                 if !schedule.timeline.follows(stream, tick) {
@@ -284,7 +284,7 @@ impl<'a> Claim<'a> {
     fn record_the_rest(&mut self, state: &mut LockedState<'_>, tick: Tick) -> Result<()> {
         let State { buffers, schedule, claims, .. } = &mut **state;
         let mut exposed_on = smallvec::SmallVec::<[usize; 4]>::new();
-        for used in self.turn.call.map_or(&[][..], |call| claims.uses(call)) {
+        for used in self.turn.uses(claims) {
             let Some(entry) = buffers.entry_mut(used.key) else { continue };
             self.wants_fence |= matches!(entry.origin, Origin::Pinned(_));
             match (used.role, &self.graph) {

@@ -4,7 +4,7 @@ use super::state::Engine;
 use super::streams::OpenStream;
 use crate::tracking::access::Key;
 use crate::tracking::reach::Stored;
-use crate::tracking::registry::{Entry, Exposure, Origin, ScopeId, Tag};
+use crate::tracking::registry::{Entry, Exposure, Extras, Origin, ScopeId, Tag};
 use crate::types::buffer::Span;
 use crate::{Error, Result};
 
@@ -49,26 +49,24 @@ impl Engine {
         self.lock()?.buffers.resolve_owner(span).map(drop)
     }
 
-    pub fn set_label(&self, span: &Span, label: &str) -> Result<()> {
+    fn annotate(&self, span: &Span, change: impl FnOnce(&mut Extras)) -> Result<()> {
         let mut state = self.lock()?;
         let key = state.buffers.resolve(span)?;
-        state.buffers[key].extras().label = Some(label.into());
+        change(state.buffers[key].extras());
         Ok(())
     }
 
+    pub fn set_label(&self, span: &Span, label: &str) -> Result<()> {
+        self.annotate(span, |extras| extras.label = Some(label.into()))
+    }
+
     pub fn set_guarded(&self, span: &Span) -> Result<()> {
-        let mut state = self.lock()?;
-        let key = state.buffers.resolve(span)?;
-        state.buffers[key].extras().guarded = true;
-        Ok(())
+        self.annotate(span, |extras| extras.guarded = true)
     }
 
     /// Notes that a new buffer holds pointers into itself, from the span's start on.
     pub fn set_nested(&self, span: &Span) -> Result<()> {
-        let mut state = self.lock()?;
-        let key = state.buffers.resolve(span)?;
-        state.buffers[key].extras().nested_from = Some(span.offset);
-        Ok(())
+        self.annotate(span, |extras| extras.nested_from = Some(span.offset))
     }
 
     /// Notes that the first word of `slot`, in a new buffer, points into `target`.

@@ -76,7 +76,7 @@ impl Engine {
         }
         let (mut state, mut lent) = (self.lock_anyway()?, vec![]);
         let State { buffers, schedule, claims, .. } = &mut *state;
-        for used in claim.turn.call.map_or(&[][..], |call| claims.uses(call)) {
+        for used in claim.turn.uses(claims) {
             // A claim on no bytes does not keep its buffer from being freed.
             if used.role.is_for_group() || buffers.entry(used.key).is_none() {
                 continue;

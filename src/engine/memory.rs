@@ -20,7 +20,7 @@ pub(crate) struct Settings {
 
 /// Something that nothing new can use, but that queued work or a hold still might.
 pub(super) struct Retired {
-    pub _resource: Box<dyn Send>,
+    _resource: Box<dyn Send>,
     pub device_bytes: usize,
     pub holds: Vec<Hold>,
 }
@@ -74,13 +74,9 @@ impl Memory {
         self.live_bytes -= bytes;
     }
 
-    /// For something that has no holds and is not device memory.
-    pub fn retire(&mut self, resource: impl Send + 'static) {
-        self.retired.push(Retired {
-            _resource: Box::new(resource),
-            device_bytes: 0,
-            holds: vec![],
-        });
+    /// `device_bytes` is its part of `unpooled_bytes`.
+    pub fn retire(&mut self, resource: impl Send + 'static, device_bytes: usize, holds: Vec<Hold>) {
+        self.retired.push(Retired { _resource: Box::new(resource), device_bytes, holds });
     }
 
     /// Gives the pool the pieces whose holds are gone, among the next `looks`.
@@ -99,7 +95,7 @@ impl Memory {
         for block in self.device.remove_idle() {
             self.unpooled_bytes += block.bytes;
             let device_bytes = block.bytes;
-            self.retired.push(Retired { _resource: Box::new(block), device_bytes, holds: vec![] });
+            self.retire(block, device_bytes, vec![]);
         }
     }
 
@@ -111,6 +107,6 @@ impl Memory {
             }
             !done
         });
-        self.pinned.remove_idle().into_iter().for_each(|block| self.retire(block));
+        self.pinned.remove_idle().into_iter().for_each(|block| self.retire(block, 0, vec![]));
     }
 }

@@ -69,7 +69,7 @@ impl Engine {
         };
         // It fails only if the session is closing or has faulted, and the module then goes with it.
         if turn.take(&mut state, 0, false, declare).is_err() {
-            state.memory.retire(module);
+            state.memory.retire(module, 0, vec![]);
             return Ok(());
         }
         turn.give_up(&mut state);
@@ -86,17 +86,17 @@ impl Engine {
             let waited = self.wait_for_all(&mut state, &unfinished);
             match is_over(&waited) {
                 true => state.unlocked(|| drop(module)),
-                false => state.memory.retire(module),
+                false => state.memory.retire(module, 0, vec![]),
             }
             return waited;
         }
-        state.memory.retired.push(Retired { _resource: Box::new(module), device_bytes: 0, holds });
+        state.memory.retire(module, 0, holds);
         unless_captured(self.release_retired(&mut state).map(drop))
     }
 
     /// Takes over host memory that queued work may still use, until the next `trim` or `close`.
     pub fn retire(&self, resource: impl Send + 'static) {
-        self.state.lock().memory.retire(resource);
+        self.state.lock().memory.retire(resource, 0, vec![]);
     }
 
     /// Returns to the driver all that nothing uses.
@@ -226,9 +226,8 @@ impl Claim<'_> {
                 memory.held.push_back(HeldPiece { piece, taker: taker.into(), unfinished, holds })
             }
             Origin::Separate => {
-                let _resource = Box::new(memory.separate.remove(&address));
-                let device_bytes = bytes.next_multiple_of(ALIGNMENT);
-                memory.retired.push(Retired { _resource, device_bytes, holds });
+                let owned = memory.separate.remove(&address);
+                memory.retire(owned, bytes.next_multiple_of(ALIGNMENT), holds);
                 engine.driver.defer(unless_captured(engine.release_retired(state).map(drop)));
             }
             _ => {}

@@ -9,7 +9,7 @@ use super::state::{Engine, LockedState, State};
 use super::uses::Uses;
 use crate::Result;
 use crate::tracking::access::Use;
-use crate::tracking::claims::CallId;
+use crate::tracking::claims::{CallId, Claims};
 use crate::tracking::reach::Stored;
 use std::time::{Duration, Instant};
 
@@ -49,6 +49,12 @@ impl<'a> Turn<'a> {
     #[inline(always)]
     pub(super) fn new(engine: &'a Engine) -> Self {
         Self { engine, call: None, stored: None }
+    }
+
+    /// Empty before it has arrived, and after it has left.
+    #[inline(always)]
+    pub(super) fn uses<'c>(&self, claims: &'c Claims) -> &'c [Use] {
+        self.call.map_or(&[], |call| claims.uses(call))
     }
 
     /// Blocks until the uses that `declare` declares are claimed. `captured` tells it whether the

@@ -5,6 +5,12 @@ use std::ops::Range;
 /// Names an entry of the registry.
 pub(crate) type Key = slotmap::DefaultKey;
 
+/// An empty range overlaps nothing.
+#[inline]
+pub(super) fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
+    one.start.max(other.start) < one.end.min(other.end)
+}
+
 /// Bytes that are read, or perhaps written.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Access {
@@ -16,8 +22,7 @@ impl Access {
     /// Whether the order of the two matters.
     #[inline]
     pub fn conflicts(&self, other: &Self) -> bool {
-        let overlap = self.range.start.max(other.range.start) < self.range.end.min(other.range.end);
-        overlap && (self.write || other.write)
+        overlap(&self.range, &other.range) && (self.write || other.write)
     }
 
     #[inline]

@@ -198,7 +198,7 @@ impl Claims {
         self.lists[list_of(key)].iter().filter(move |other| other.key == key)
     }
 
-    /// Takes a call out of line and relists its uses. It keeps its place for when it tries again.
+    /// Takes a call out of line and returns its uses. It keeps its place for when it tries again.
     pub fn withdraw(&mut self, id: CallId) -> Vec<Use> {
         self.unlist(id);
         std::mem::take(self.uses_mut(id))

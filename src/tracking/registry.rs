@@ -4,7 +4,7 @@
 //! of addresses only when its address is asked for. Entries are listed, so that going through them
 //! costs nothing for those that were freed, only in scopes and from the first time that is done.
 
-use super::access::{Key, Use};
+use super::access::{Key, Use, overlap};
 use super::links::Links;
 use super::pool::Piece;
 use super::usage::Usage;
@@ -134,9 +134,7 @@ impl Entry {
     /// The streams on which some of these bytes are exposed.
     #[inline]
     pub fn exposed_on(&self, bytes: &Range<usize>) -> impl Iterator<Item = usize> {
-        let overlaps = |exposure: &&Exposure| {
-            exposure.range.start.max(bytes.start) < exposure.range.end.min(bytes.end)
-        };
+        let overlaps = |exposure: &&Exposure| overlap(&exposure.range, bytes);
         self.exposures().iter().filter(overlaps).map(|exposure| exposure.stream)
     }
 
