@@ -17,14 +17,23 @@ const OURS: [Header; 5] = [
     ("devsession.cuh", include_str!("../../include/devsession.cuh")),
 ];
 
-const CPU_ONLY: [Header; 7] = [
+const CPU_ONLY: [Header; 16] = [
     support!("cpu/runtime.h"),
     support!("cpu/vectors.h"),
     support!("cpu/maths.h"),
     support!("cpu/intrinsics.h"),
     support!("cpu/atomics.h"),
     support!("cpu/warp.h"),
+    support!("cpu/packed.h"),
+    support!("cpu/small_floats.h"),
     ("cuda_fp16.h", include_str!("../../kernels/support/cpu/half.h")),
+    ("cuda_bf16.h", include_str!("../../kernels/support/cpu/bfloat16.h")),
+    ("cuComplex.h", include_str!("../../kernels/support/cpu/complex.h")),
+    ("math_constants.h", include_str!("../../kernels/support/cpu/constants.h")),
+    ("cooperative_groups.h", include_str!("../../kernels/support/cpu/groups.h")),
+    ("cooperative_groups/reduce.h", include_str!("../../kernels/support/cpu/collectives.h")),
+    ("cooperative_groups/scan.h", "#include <cooperative_groups/reduce.h>\n"),
+    ("cooperative_groups/memcpy_async.h", "#include <cooperative_groups/reduce.h>\n"),
 ];
 
 /// Names, and what stands in for them. The last group is built in or of no use to a kernel.
