@@ -1,5 +1,7 @@
-// The common intrinsics. The fast approximate ones are exact here.
+// CUDA's integer and floating-point intrinsics, and its loads and stores with cache hints.
 #pragma once
+
+#include "devsession/cpu/packed.h"
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
@@ -23,11 +25,28 @@ inline unsigned long long __umul64hi(unsigned long long x, unsigned long long y)
 }
 inline unsigned __sad(int x, int y, unsigned sum) { return unsigned(max(x, y)) - min(x, y) + sum; }
 inline unsigned __usad(unsigned x, unsigned y, unsigned sum) { return max(x, y) - min(x, y) + sum; }
+inline int __hadd(int x, int y) { return ((long long)x + y) >> 1; }
+inline int __rhadd(int x, int y) { return (x + 1ll + y) >> 1; }
+inline unsigned __uhadd(unsigned x, unsigned y) { return ((long long)x + y) >> 1; }
+inline unsigned __urhadd(unsigned x, unsigned y) { return (x + 1ll + y) >> 1; }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) {
     return ((unsigned long long)high << 32 | low) << (by & 31) >> 32;
 }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
     return ((unsigned long long)high << 32 | low) >> (by & 31);
+}
+inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned by) {
+    return by < 32 ? __funnelshift_l(low, high, by) : low;
+}
+inline unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned by) {
+    return by < 32 ? __funnelshift_r(low, high, by) : high;
+}
+// The place of the set bit that is `count`th from `base`, upwards or downwards by its sign.
+inline unsigned __fns(unsigned word, unsigned base, int count) {
+    if (count == 0) return base < 32 && word >> base & 1 ? base : ~0u;
+    for (const int step = count < 0 ? -1 : 1; base < 32; base += step)
+        if (word >> base & 1 && (count -= step) == 0) return base;
+    return ~0u;
 }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     const unsigned long long bytes = (unsigned long long)high << 32 | low;
@@ -46,53 +65,135 @@ DEVSESSION_BITS(__longlong_as_double, double, long long)
 DEVSESSION_BITS(__double2loint, int, double)
 #undef DEVSESSION_BITS
 inline int __double2hiint(double x) { return __double_as_longlong(x) >> 32; }
-inline double __hiloint2double(int high, int low) { return __longlong_as_double((long long)high << 32 | unsigned(low)); }
+inline double __hiloint2double(int high, int low) {
+    return __longlong_as_double((long long)high << 32 | unsigned(low));
+}
 
 namespace devsession_cpu {
-// A GPU's conversions saturate.
-template <class To> inline To saturate(double x) {
-    const To least = To(-1) < 0 ? To(To(1) << (8 * sizeof(To) - 1)) : 0, most = ~least;
-    return x != x ? 0 : x <= double(least) ? least : x >= double(most) ? most : To(x);
+// To nearest, towards zero, up and down.
+enum Rounding { round_rn, round_rz, round_ru, round_rd };
+
+// A `long double` holds every integer and every `double` exactly.
+template <class Real> inline Real narrow(long double exact, Rounding mode) {
+    const Real nearest = exact, infinity = __builtin_inff();
+    if (mode == round_rz) mode = exact < 0 ? round_ru : round_rd;
+    if (mode == round_ru && nearest < exact) return nextafter(nearest, infinity);
+    return mode == round_rd && nearest > exact ? nextafter(nearest, -infinity) : nearest;
 }
+
+extern "C" int fesetround(int);
+#if defined(__x86_64__)
+constexpr int host_rounding[] = {0, 0xc00, 0x800, 0x400};
+#elif defined(__aarch64__)
+constexpr int host_rounding[] = {0, 0xc00000, 0x400000, 0x800000};
+#else
+extern const int host_rounding[]; // Not known, so a kernel that needs it fails to link.
+#endif
+
+enum Operation { sum, product, quotient, root, fused };
+template <class Real> inline Real compute(Operation operation, Real x, Real y, Real z) {
+    if (operation == sum) return x + y;
+    if (operation == product) return x * y;
+    return operation == quotient ? x / y : operation == root ? sqrt(x) : fma(x, y, z);
 }
-#define DEVSESSION_CONVERSIONS(Real, name, Integer)                                                         \
-    inline Integer __##Real##2##name##_rn(Real x) { return devsession_cpu::saturate<Integer>(rint(x)); }    \
-    inline Integer __##Real##2##name##_rz(Real x) { return devsession_cpu::saturate<Integer>(trunc(x)); }   \
-    inline Integer __##Real##2##name##_ru(Real x) { return devsession_cpu::saturate<Integer>(ceil(x)); }    \
-    inline Integer __##Real##2##name##_rd(Real x) { return devsession_cpu::saturate<Integer>(floor(x)); }   \
-    inline Real __##name##2##Real##_rn(Integer x) { return x; }
-#define DEVSESSION_ARITHMETIC(Real, prefix)                             \
-    DEVSESSION_CONVERSIONS(Real, int, int)                              \
-    DEVSESSION_CONVERSIONS(Real, uint, unsigned)                        \
-    DEVSESSION_CONVERSIONS(Real, ll, long long)                         \
-    DEVSESSION_CONVERSIONS(Real, ull, unsigned long long)               \
-    inline Real __##prefix##add_rn(Real x, Real y) { return x + y; }    \
-    inline Real __##prefix##sub_rn(Real x, Real y) { return x - y; }    \
-    inline Real __##prefix##mul_rn(Real x, Real y) { return x * y; }    \
-    inline Real __##prefix##div_rn(Real x, Real y) { return x / y; }    \
-    inline Real __##prefix##rcp_rn(Real x) { return 1 / x; }            \
-    inline Real __##prefix##sqrt_rn(Real x) { return sqrt(x); }
-DEVSESSION_ARITHMETIC(float, f)
-DEVSESSION_ARITHMETIC(double, d)
+
+// The volatile values keep the compiler from moving the work out from between the changes of mode.
+template <class Real> inline Real compute(Rounding mode, Operation operation, Real x, Real y = 0, Real z = 0) {
+    if (mode == round_rn) return compute(operation, x, y, z);
+    const volatile Real first = x, second = y, third = z;
+    fesetround(host_rounding[mode]);
+    const volatile Real result = compute<Real>(operation, first, second, third);
+    fesetround(host_rounding[round_rn]);
+    return result;
+}
+} // namespace devsession_cpu
+
+#define DEVSESSION_TO_INTEGER(Real, name, Integer, mode, whole) \
+    inline Integer __##Real##2##name##_##mode(Real x) { return devsession_cpu::to_integer<Integer>(whole(x)); }
+#define DEVSESSION_TO_REAL(Real, name, From, mode)                            \
+    inline Real __##name##2##Real##_##mode(From x) {                          \
+        return devsession_cpu::narrow<Real>(x, devsession_cpu::round_##mode); \
+    }
+#define DEVSESSION_COMPUTE(mode, operation, ...) \
+    { return devsession_cpu::compute(devsession_cpu::round_##mode, devsession_cpu::operation, __VA_ARGS__); }
+#define DEVSESSION_ARITHMETIC(Real, prefix, suffix, mode, whole)                                \
+    DEVSESSION_TO_INTEGER(Real, int, int, mode, whole)                                          \
+    DEVSESSION_TO_INTEGER(Real, uint, unsigned, mode, whole)                                    \
+    DEVSESSION_TO_INTEGER(Real, ll, long long, mode, whole)                                     \
+    DEVSESSION_TO_INTEGER(Real, ull, unsigned long long, mode, whole)                           \
+    DEVSESSION_TO_REAL(Real, ll, long long, mode)                                               \
+    DEVSESSION_TO_REAL(Real, ull, unsigned long long, mode)                                     \
+    inline Real __##prefix##add_##mode(Real x, Real y) DEVSESSION_COMPUTE(mode, sum, x, y)      \
+    inline Real __##prefix##sub_##mode(Real x, Real y) DEVSESSION_COMPUTE(mode, sum, x, -y)     \
+    inline Real __##prefix##mul_##mode(Real x, Real y) DEVSESSION_COMPUTE(mode, product, x, y)  \
+    inline Real __##prefix##div_##mode(Real x, Real y) DEVSESSION_COMPUTE(mode, quotient, x, y) \
+    inline Real __##prefix##rcp_##mode(Real x) DEVSESSION_COMPUTE(mode, quotient, Real(1), x)   \
+    inline Real __##prefix##sqrt_##mode(Real x) DEVSESSION_COMPUTE(mode, root, x)               \
+    inline Real __fma##suffix##_##mode(Real x, Real y, Real z) DEVSESSION_COMPUTE(mode, fused, x, y, z)
+#define DEVSESSION_MODE(mode, whole)                \
+    DEVSESSION_ARITHMETIC(float, f, f, mode, whole) \
+    DEVSESSION_ARITHMETIC(double, d, , mode, whole) \
+    DEVSESSION_TO_REAL(float, int, int, mode)       \
+    DEVSESSION_TO_REAL(float, uint, unsigned, mode) \
+    DEVSESSION_TO_REAL(float, double, double, mode) \
+    inline float __fmaf_ieee_##mode(float x, float y, float z) { return __fmaf_##mode(x, y, z); }
+DEVSESSION_MODE(rn, rint) DEVSESSION_MODE(rz, trunc) DEVSESSION_MODE(ru, ceil) DEVSESSION_MODE(rd, floor)
+#undef DEVSESSION_MODE
 #undef DEVSESSION_ARITHMETIC
-#undef DEVSESSION_CONVERSIONS
-
-inline float __double2float_rn(double x) { return x; }
-inline float __fmaf_rn(float x, float y, float z) { return fmaf(x, y, z); }
-inline double __fma_rn(double x, double y, double z) { return fma(x, y, z); }
+#undef DEVSESSION_COMPUTE
+#undef DEVSESSION_TO_REAL
+#undef DEVSESSION_TO_INTEGER
+inline double __int2double_rn(int x) { return x; }
+inline double __uint2double_rn(unsigned x) { return x; }
 inline float __frsqrt_rn(float x) { return rsqrtf(x); }
-inline float __fdividef(float x, float y) { return x / y; }
-inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
-inline float __powf(float x, float y) { return powf(x, y); }
-inline void __sincosf(float x, float* sine, float* cosine) { sincosf(x, sine, cosine); }
-#define DEVSESSION_FAST(name) inline float __##name(float x) { return name(x); }
-DEVSESSION_FAST(expf) DEVSESSION_FAST(exp10f) DEVSESSION_FAST(logf) DEVSESSION_FAST(log2f)
-DEVSESSION_FAST(log10f) DEVSESSION_FAST(sinf) DEVSESSION_FAST(cosf) DEVSESSION_FAST(tanf)
-#undef DEVSESSION_FAST
+inline float __saturatef(float x) { return x > 0 ? fminf(x, 1) : 0; }
 
-template <class T> inline T __ldg(const T* from) { return *from; }
-template <class T> inline T __ldca(const T* from) { return *from; }
-template <class T> inline T __ldcg(const T* from) { return *from; }
-template <class T> inline T __ldcs(const T* from) { return *from; }
-template <class T, class U> inline void __stcg(T* to, U value) { *to = value; }
-template <class T, class U> inline void __stcs(T* to, U value) { *to = value; }
+// The fast functions take the GPU's steps, each exactly, which gives them its special values and
+// its loss of precision at large arguments.
+namespace devsession_cpu {
+inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+
+// A GPU cuts an angle to 25 bits of a turn, and mirrors every other quadrant.
+inline float coarse_sine(float angle, unsigned quadrants_ahead) {
+    if (!isfinite(angle)) return angle - angle;
+    const float turns = __double2float_rz(fabs(angle * double(0.15915494f)));
+    const unsigned place = unsigned((turns - truncf(turns)) * 0x1p25f) + (quadrants_ahead << 23);
+    const float size = sin(((place >> 23 & 1 ? ~place : place) & 0x7fffff) * double(pi / 0x1p24));
+    return place >> 24 & 1 ? -size : size;
+}
+}
+inline float __fdividef(float x, float y) { return fabsf(y) > 0x1p126f ? x * copysignf(0, y) : x / y; }
+inline float __expf(float x) { return exp2f(x * 1.442695f); }
+inline float __exp10f(float x) { return exp2f(x * 3.321928f); }
+inline float __log2f(float x) { return log2f(x); }
+inline float __logf(float x) { return log2f(x) * 0.6931472f; }
+inline float __log10f(float x) { return log2f(x) * 0.30103f; }
+inline float __powf(float x, float y) { return exp2f(y * log2f(x)); }
+inline float __sinf(float x) { return copysignf(1, x) * devsession_cpu::coarse_sine(x, 0); }
+inline float __cosf(float x) { return devsession_cpu::coarse_sine(x, 1); }
+inline float __tanf(float x) { return __sinf(x) / __cosf(x); }
+inline float __tanhf(float x) { return tanhf(x); }
+inline void __sincosf(float x, float* sine, float* cosine) { *sine = __sinf(x), *cosine = __cosf(x); }
+
+namespace devsession_cpu {
+template <class T, class... Listed> constexpr bool is_among = (__is_same(T, Listed) || ...);
+template <class T> constexpr bool takes_cache_hints = is_among<
+    T, char, signed char, short, int, long, long long, unsigned char, unsigned short, unsigned, unsigned long,
+    unsigned long long, float, double, char2, char4, short2, short4, int2, int4, longlong2, uchar2, uchar4,
+    ushort2, ushort4, uint2, uint4, ulonglong2, float2, float4, double2>;
+template <class T, bool = takes_cache_hints<T>> struct Hinted {};
+template <class T> struct Hinted<T, true> { typedef T Value; };
+}
+// Loads that pass the nearest cache are used to poll, so the compiler must repeat them.
+#define DEVSESSION_LOAD(name, order)                                                          \
+    template <class T> inline typename devsession_cpu::Hinted<T>::Value name(const T* from) { \
+        return __atomic_signal_fence(order), *from;                                           \
+    }
+#define DEVSESSION_STORE(name) \
+    template <class T> inline void name(T* to, typename devsession_cpu::Hinted<T>::Value value) { *to = value; }
+DEVSESSION_LOAD(__ldg, __ATOMIC_RELAXED) DEVSESSION_LOAD(__ldca, __ATOMIC_RELAXED)
+DEVSESSION_LOAD(__ldcs, __ATOMIC_RELAXED) DEVSESSION_LOAD(__ldlu, __ATOMIC_RELAXED)
+DEVSESSION_LOAD(__ldcg, __ATOMIC_SEQ_CST) DEVSESSION_LOAD(__ldcv, __ATOMIC_SEQ_CST)
+DEVSESSION_STORE(__stwb) DEVSESSION_STORE(__stcg) DEVSESSION_STORE(__stcs) DEVSESSION_STORE(__stwt)
+#undef DEVSESSION_LOAD
+#undef DEVSESSION_STORE
