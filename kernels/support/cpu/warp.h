@@ -9,11 +9,25 @@ template <class T> inline Wait exchange(unsigned mask, T value) {
     return wait(warp_barrier, mask, bits<unsigned long long>(value));
 }
 
-// Reads lane `source` of the caller's group of `width`, or its own value if there is no such lane.
-template <class T> inline T shuffle(unsigned mask, T value, long long source, int width) {
+// The types that warp functions take. Narrower ones are promoted, and the rest are refused.
+int word(int);
+long word(long);
+long long word(long long);
+unsigned word(unsigned);
+unsigned long word(unsigned long);
+unsigned long long word(unsigned long long);
+float word(float);
+double word(double);
+template <class T> using Word = decltype(word(*(T*)nullptr));
+
+// The caller's segment of `width` lanes.
+inline int first_lane(int width) { return lane() & (32 - width); }
+inline int last_lane(int width) { return first_lane(width) | (31 & ~(32 - width)); }
+
+// Reads lane `source`, or the caller's own value if that lane is past its segment or took no part.
+template <class T> inline T shuffle(unsigned mask, T value, int source, int width) {
     const Wait all = exchange(mask, value);
-    const long long from = (lane() & -width) + source;
-    return source < width && from >= 0 && all.mask >> from & 1 ? bits<T>(all.values[from]) : value;
+    return source <= last_lane(width) && all.mask >> source & 1 ? bits<T>(all.values[source]) : value;
 }
 
 template <class T> inline unsigned lanes_with(const Wait& all, T value) {
@@ -36,19 +50,27 @@ inline void __syncwarp(unsigned mask = ~0u) { devsession_cpu::exchange(mask, 0);
 // The lanes that have reached the same call when no other thread can move.
 #define __activemask() (devsession_cpu::wait(devsession_cpu::convergence, 0, __COUNTER__).mask)
 
-template <class T> inline T __shfl_sync(unsigned mask, T value, int source, int width = 32) {
-    return devsession_cpu::shuffle(mask, value, source & (width - 1), width);
+// A GPU reads only the low five bits of a lane or a distance.
+template <class T>
+inline devsession_cpu::Word<T> __shfl_sync(unsigned mask, T value, int source, int width = 32) {
+    using namespace devsession_cpu;
+    return shuffle<Word<T>>(mask, value, first_lane(width) | (source & 31 & ~(32 - width)), width);
 }
-template <class T> inline T __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = 32) {
-    const unsigned place = devsession_cpu::lane() % width;
-    return devsession_cpu::shuffle(mask, value, delta <= place ? place - delta : place, width);
+template <class T>
+inline devsession_cpu::Word<T> __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = 32) {
+    using namespace devsession_cpu;
+    const int source = lane() - delta % 32;
+    return shuffle<Word<T>>(mask, value, source < first_lane(width) ? lane() : source, width);
 }
-template <class T> inline T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = 32) {
-    return devsession_cpu::shuffle(mask, value, (long long)(devsession_cpu::lane() % width) + delta, width);
+template <class T>
+inline devsession_cpu::Word<T> __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = 32) {
+    using namespace devsession_cpu;
+    return shuffle<Word<T>>(mask, value, lane() + delta % 32, width);
 }
-template <class T> inline T __shfl_xor_sync(unsigned mask, T value, int flip, int width = 32) {
-    const int lane = devsession_cpu::lane();
-    return devsession_cpu::shuffle(mask, value, (lane ^ (flip & 31)) - (lane & -width), width);
+template <class T>
+inline devsession_cpu::Word<T> __shfl_xor_sync(unsigned mask, T value, int flip, int width = 32) {
+    using namespace devsession_cpu;
+    return shuffle<Word<T>>(mask, value, lane() ^ (flip & 31), width);
 }
 
 inline unsigned __ballot_sync(unsigned mask, int vote) {
@@ -56,17 +78,22 @@ inline unsigned __ballot_sync(unsigned mask, int vote) {
 }
 inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
 inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
-template <class T> inline unsigned __match_any_sync(unsigned mask, T value) {
-    return devsession_cpu::lanes_with(devsession_cpu::exchange(mask, value), value);
+inline int __uni_sync(unsigned mask, int vote) {
+    const devsession_cpu::Wait all = devsession_cpu::exchange(mask, vote != 0);
+    return devsession_cpu::lanes_with(all, vote != 0) == all.mask;
 }
-template <class T> inline unsigned __match_all_sync(unsigned mask, T value, int* same) {
-    const devsession_cpu::Wait all = devsession_cpu::exchange(mask, value);
-    *same = devsession_cpu::lanes_with(all, value) == all.mask;
+template <class T, class Word = devsession_cpu::Word<T>> inline unsigned __match_any_sync(unsigned mask, T value) {
+    return devsession_cpu::lanes_with<Word>(devsession_cpu::exchange<Word>(mask, value), value);
+}
+template <class T, class Word = devsession_cpu::Word<T>>
+inline unsigned __match_all_sync(unsigned mask, T value, int* same) {
+    const devsession_cpu::Wait all = devsession_cpu::exchange<Word>(mask, value);
+    *same = devsession_cpu::lanes_with<Word>(all, value) == all.mask;
     return *same ? mask : 0;
 }
 
-#define DEVSESSION_REDUCE(name, T, joined)                                          \
-    inline T __reduce_##name##_sync(unsigned mask, T value) {                       \
+#define DEVSESSION_REDUCE(name, T, joined)                                           \
+    inline T __reduce_##name##_sync(unsigned mask, T value) {                        \
         return devsession_cpu::reduce(mask, value, [](T x, T y) { return joined; }); \
     }
 DEVSESSION_REDUCE(add, int, x + y) DEVSESSION_REDUCE(add, unsigned, x + y)
