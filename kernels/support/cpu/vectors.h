@@ -24,6 +24,22 @@ DEVSESSION_VECTORS(float, float)
 DEVSESSION_VECTORS(double, double)
 #undef DEVSESSION_VECTORS
 
+// Since CUDA 13, vectors of 32 bytes name their alignment. NVRTC has no `make_` for those of `long`.
+#define DEVSESSION_WIDE(T, name)                      \
+    struct alignas(16) name##4_16a { T x, y, z, w; }; \
+    struct alignas(32) name##4_32a { T x, y, z, w; };
+#define DEVSESSION_MADE(T, name)                                                       \
+    DEVSESSION_WIDE(T, name)                                                           \
+    inline name##4_16a make_##name##4_16a(T x, T y, T z, T w) { return {x, y, z, w}; } \
+    inline name##4_32a make_##name##4_32a(T x, T y, T z, T w) { return {x, y, z, w}; }
+DEVSESSION_WIDE(long, long)
+DEVSESSION_WIDE(unsigned long, ulong)
+DEVSESSION_MADE(long long, longlong)
+DEVSESSION_MADE(unsigned long long, ulonglong)
+DEVSESSION_MADE(double, double)
+#undef DEVSESSION_MADE
+#undef DEVSESSION_WIDE
+
 struct dim3 {
     unsigned x, y, z;
     constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
