@@ -1,43 +1,31 @@
-// Stands in for <cuda_fp16.h>: scalar `__half`, computed in `float`.
+// Stands in for <cuda_fp16.h>. All but the names is in small_floats.h.
 #pragma once
 
-// The conversions are spelled out, because many compilers in use lack `_Float16`.
-struct __half {
-    unsigned short bits_;
-    __half() = default;
+struct __nv_bfloat16;
 
-    template <class Number_, class = decltype(Number_() * 1.0)> __half(Number_ number_) {
-        const double x_ = number_, size_ = fabs(x_);
-        if (size_ < 65520) {
-            const int power_ = size_ < 0x1p-14 ? -14 : int(logb(size_));
-            bits_ = (power_ + 14) * 1024 + int(rint(ldexp(size_, 10 - power_)));
-        } else {
-            bits_ = isnan(x_) ? 0x7fff : 0x7c00;
-        }
-        bits_ |= signbit(x_) << 15;
-    }
+#define DEVSESSION_ONE __half
+#define DEVSESSION_TWO __half2
+#define DEVSESSION_RAW_ONE __half_raw
+#define DEVSESSION_RAW_TWO __half2_raw
+#define DEVSESSION_OTHER __nv_bfloat16
+#define DEVSESSION_NAME(before, after) before##half##after
+#define DEVSESSION_FRACTION 10
+#ifndef __CUDA_NO_HALF_CONVERSIONS__
+#define DEVSESSION_CONVERSIONS
+#endif
+#ifndef __CUDA_NO_HALF_OPERATORS__
+#define DEVSESSION_OPERATORS_OF_ONE
+#endif
+#ifndef __CUDA_NO_HALF2_OPERATORS__
+#define DEVSESSION_OPERATORS_OF_TWO
+#endif
+#include "devsession/cpu/small_floats.h"
 
-    operator float() const {
-        const int power_ = bits_ >> 10 & 31, fraction_ = bits_ & 1023;
-        const float size_ = power_ == 31 ? (fraction_ ? nanf("") : __builtin_inff())
-                            : power_     ? ldexpf(1024 + fraction_, power_ - 25)
-                                         : ldexpf(fraction_, -24);
-        return bits_ >> 15 ? -size_ : size_;
-    }
-};
-typedef __half half;
+inline __half2 __half2half2(__half x_) { return {x_, x_}; }
 
-#define DEVSESSION_HALF(op, name)                                                        \
-    inline __half operator op(__half x_, __half y_) { return float(x_) op float(y_); }   \
-    inline __half& operator op##=(__half& x_, __half y_) { return x_ = x_ op y_; }       \
-    inline __half name(__half x_, __half y_) { return x_ op y_; }
-DEVSESSION_HALF(+, __hadd) DEVSESSION_HALF(-, __hsub) DEVSESSION_HALF(*, __hmul) DEVSESSION_HALF(/, __hdiv)
-#undef DEVSESSION_HALF
-
-inline __half __hneg(__half x_) { return -float(x_); }
-inline __half __hfma(__half x_, __half y_, __half z_) { return fma(double(x_), double(y_), double(z_)); }
-inline __half __float2half(float x_) { return x_; }
-inline __half __float2half_rn(float x_) { return x_; }
-inline float __half2float(__half x_) { return x_; }
-inline unsigned short __half_as_ushort(__half x_) { return devsession_cpu::bits<unsigned short>(x_); }
-inline __half __ushort_as_half(unsigned short x_) { return devsession_cpu::bits<__half>(x_); }
+#ifndef CUDA_NO_HALF
+typedef __half half, nv_half, __nv_half;
+typedef __half2 half2, nv_half2, __nv_half2;
+typedef __half_raw __nv_half_raw;
+typedef __half2_raw __nv_half2_raw;
+#endif
