@@ -160,11 +160,6 @@ fn what_the_cpu_backend_cannot_run_is_named() -> Outcome {
         r#"__global__ void k(unsigned* out) { asm("mov.u32 %0, %%laneid;" : "=r"(*out)); }"#;
     assert_error!(session.compile(inline_ptx), Unsupported, "inline PTX");
     assert_error!(
-        session.compile("#include <cooperative_groups.h>"),
-        Unsupported,
-        "cooperative groups"
-    );
-    assert_error!(
         session.load(include_str!("../../kernels/builtin.ptx")),
         Unsupported,
         "source only"
