@@ -1,0 +1,14 @@
+//! Follows the user's includes, conditions and macros, so that their declarations can be read.
+//!
+//! It does not read the toolkit's headers, so it can't know every macro. It takes an unknown name
+//! to be undefined, and leaves a check of that for the compiler: a condition that was misjudged is
+//! an `#error` with its number, and the next attempt takes the other branch.
+
+mod condition;
+pub(crate) mod expanded;
+mod includes;
+pub(crate) mod lexer;
+mod macros;
+mod reader;
+
+pub(crate) use reader::{MISJUDGED, preprocess};

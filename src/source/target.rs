@@ -1,0 +1,40 @@
+//! What a source may ask about the compiler and the device.
+
+use super::options::CompileOptions;
+use std::fmt::Write;
+use std::path::PathBuf;
+
+/// What nvcc and its implicit includes define on any Linux machine.
+const NVCC_MACROS: &str = "__CUDACC__ 1\n__NVCC__ 1\n__linux__ 1\n__linux 1\n__gnu_linux__ 1\n__unix__ 1\n\
+    __unix 1\n__ELF__ 1\n__LP64__ 1\n_LP64 1\n__GNUC__ 12\n__GNUC_MINOR__ 0\n__GNUC_PATCHLEVEL__ 0\n\
+    __ORDER_LITTLE_ENDIAN__ 1234\n__ORDER_BIG_ENDIAN__ 4321\n__BYTE_ORDER__ 1234\n__SIZEOF_POINTER__ 8\n\
+    __CUDA_RUNTIME_H__\n__CUDA_RUNTIME_API_H__\n__DRIVER_TYPES_H__\n__VECTOR_TYPES_H__\n__SIZEOF_INT128__ 16\n";
+
+pub(crate) struct Target {
+    pub is_gpu: bool,
+    /// The compute capability that the code is for, such as 90.
+    pub capability: u32,
+    /// CUDA's major and minor version.
+    pub version: (u32, u32),
+    /// The folders of the toolkit's headers.
+    pub toolkit: Vec<PathBuf>,
+}
+
+impl Target {
+    /// What follows `#define`, a line for each macro.
+    pub(super) fn macros(&self, options: &CompileOptions) -> String {
+        let (major, minor) = self.version;
+        let standard = match options.standard_year() {
+            11 => "201103L",
+            14 => "201402L",
+            17 => "201703L",
+            _ => "202002L",
+        };
+        let mut lines =
+            format!("{NVCC_MACROS}__{}__ 1\n__cplusplus {standard}\n", std::env::consts::ARCH);
+        _ = writeln!(lines, "__CUDA_ARCH__ {0}0\n__CUDA_ARCH_LIST__ {0}0", self.capability);
+        _ = writeln!(lines, "__CUDACC_VER_MAJOR__ {major}\n__CUDACC_VER_MINOR__ {minor}");
+        _ = writeln!(lines, "CUDART_VERSION {}", major * 1000 + minor * 10);
+        lines + if self.is_gpu { "__CUDACC_RTC__ 1" } else { "DEVSESSION_CPU 1" }
+    }
+}
