@@ -1,0 +1,147 @@
+//! Adds what makes the compiler tell the types of kernels, variables and fields, in the one pass
+//! that also compiles them. `kernels/support/probe.h` has the other side.
+
+use super::declarations::{Declaration, Kind, Space, Template};
+use super::program::{Program, Side};
+use super::selection::Selection;
+use std::fmt::Write;
+
+/// A class with more is not compared.
+const MAX_FIELDS: usize = 256;
+
+/// A kernel or a variable, by the names that it can be looked up with.
+pub(crate) struct Probed {
+    /// The first has every named namespace.
+    pub paths: [String; 2],
+    pub space: Place,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Place {
+    Kernel,
+    Global,
+    Constant,
+}
+
+#[derive(Default)]
+pub(super) struct Probes {
+    /// A probe's number is its index.
+    pub probed: Vec<Probed>,
+    /// The names of each class's fields.
+    pub records: Vec<Vec<String>>,
+    /// What goes before the source.
+    pub preamble: String,
+}
+
+impl Probes {
+    pub fn add(program: &Program<'_, '_>, selection: &mut Selection<'_, '_, '_>) -> Self {
+        let mut probes = Self::default();
+        for (index, declaration) in program.declarations.iter().enumerate() {
+            if !selection.kept[index] {
+                continue;
+            }
+            let paths =
+                |name| [true, false].map(|with_inline| program.path(index, name, with_inline));
+            if let (true, Some(body)) = (program.is_kernel(index), &declaration.body) {
+                let probe = format!(
+                    "DEVSESSION_KERNEL({}, {}, void({}))",
+                    probes.probed.len(),
+                    bound(program, declaration),
+                    parameters(program, declaration)
+                );
+                selection.edits.insert(body.start + 1, &probe);
+                probes.probed.push(Probed {
+                    paths: paths(declaration.name(&program.syntax)),
+                    space: Place::Kernel,
+                });
+            }
+            if is_symbol(program, index) {
+                let space = if declaration.space == Space::Constant {
+                    Place::Constant
+                } else {
+                    Place::Global
+                };
+                let names = declaration.declarators.iter().map(|&at| program.syntax.text(at));
+                probes.probed.extend(names.map(|name| Probed { paths: paths(name), space }));
+            }
+            if let Some((_, body)) =
+                declaration.defined().filter(|(_, body)| selection.edits.kept[body.end])
+            {
+                probes
+                    .record(program, declaration)
+                    .inspect(|probe| selection.edits.insert(body.end, probe));
+            }
+        }
+        probes
+    }
+
+    /// Lists a class's fields, and returns the member that leads from the class to that list.
+    fn record<'a>(&mut self, program: &Program<'_, 'a>, class: &Declaration<'a>) -> Option<String> {
+        let syntax = &program.syntax;
+        let (tag, _) = class.defined().filter(|_| !class.names.is_empty())?;
+        let members = class.members.iter().map(|&index| &program.declarations[index]);
+        let fields =
+            members.filter(|member| member.kind == Kind::Variable && !member.has(syntax, "static"));
+        let names =
+            fields.flat_map(|field| &field.declarators).filter(|&&at| syntax.text(at + 1) != ":");
+        let names: Vec<_> = names.map(|&at| syntax.text(at).to_owned()).collect();
+        if syntax.text(tag.key) == "union" || !(1..=MAX_FIELDS).contains(&names.len()) {
+            return None;
+        }
+        let number = self.records.len();
+        let list: Vec<_> = names.iter().map(|name| format!("DEVSESSION_FIELD({name})")).collect();
+        _ = writeln!(self.preamble, "DEVSESSION_RECORD({number}, {})", list.join(", "));
+        self.records.push(names);
+        Some(format!("public: typedef ::devsession_number<{number}> devsession_record;"))
+    }
+}
+
+/// Whether it defines variables that the host can read.
+fn is_symbol(program: &Program<'_, '_>, index: usize) -> bool {
+    let (declaration, syntax) = (&program.declarations[index], &program.syntax);
+    let has_value =
+        syntax.find(declaration.head.end..declaration.tokens.end, &["=", "{"]).is_some();
+    declaration.kind == Kind::Variable
+        && declaration.template == Template::No
+        && declaration.space != Space::Shared
+        && declaration.scope.class.is_none()
+        && program.owner(declaration).is_none()
+        && program.sides[index] != Side::Host
+        && !program.is_ours(index)
+        && (has_value || !declaration.has(syntax, "extern"))
+}
+
+/// The types of a kernel's parameters, as its own body can name them.
+fn parameters<'a>(program: &Program<'_, 'a>, kernel: &Declaration<'a>) -> String {
+    let syntax = &program.syntax;
+    let types =
+        kernel.head.params.iter().flat_map(|params| syntax.split(params.clone())).map(|param| {
+            match syntax.parameter(param) {
+                (_, Some(name)) => format!(
+                    "decltype({}){}",
+                    syntax.text(name),
+                    if syntax.before(name) == "..." { "..." } else { "" }
+                ),
+                (range, None) => range
+                    .map(|at| syntax.text(at))
+                    .filter(|&text| text != "__grid_constant__")
+                    .collect::<Vec<_>>()
+                    .join(" "),
+            }
+        });
+    types.collect::<Vec<_>>().join(", ")
+}
+
+/// An expression for the most threads that a kernel's launch bounds allow, or 0.
+fn bound<'a>(program: &Program<'_, 'a>, kernel: &Declaration<'a>) -> String {
+    let syntax = &program.syntax;
+    let bounds = syntax.find(kernel.start..kernel.head.end, &["__launch_bounds__"]);
+    let first = bounds.and_then(|at| syntax.split(syntax.inside(at + 1)).into_iter().next());
+    // In the body, a parameter would hide a constant of its name.
+    let params = kernel.head.params.iter().flat_map(|params| syntax.split(params.clone()));
+    let names: Vec<_> =
+        params.filter_map(|param| Some(syntax.text(syntax.parameter(param).1?))).collect();
+    let words = first.map(|first| first.map(|at| syntax.text(at)).collect::<Vec<_>>());
+    let words = words.filter(|words| words.iter().all(|word| !names.contains(word)));
+    words.map_or("0".into(), |words| format!("(unsigned)({})", words.join(" ")))
+}

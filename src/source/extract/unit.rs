@@ -1,0 +1,270 @@
+//! The text for one run of a compiler, and what is needed to understand its outcome.
+
+use super::declarations::Kind;
+use super::probes::{Place, Probed, Probes};
+use super::program::{Program, Side};
+use super::selection::{Reduced, Selection};
+use super::{hazards, instances};
+use crate::source::headers;
+use crate::source::input::Source;
+use crate::source::preprocess::expanded::{Doubt, Expanded, FIRST_USER_FILE};
+use crate::source::preprocess::lexer::lex;
+use crate::source::preprocess::{MISJUDGED, preprocess};
+use crate::source::target::Target;
+use crate::{Error, Result};
+use bumpalo::Bump;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Write;
+use std::ops::RangeInclusive;
+
+/// The file that errors name for a variable or an instance that was found. Each has its own line.
+pub(crate) const FOUND: &str = "<found>";
+
+/// What earlier attempts have taught.
+#[derive(Clone, Default)]
+pub(crate) struct Guesses {
+    /// The conditions that go the other way than they seem to.
+    pub flipped: BTreeSet<usize>,
+    /// By their index among the declarations.
+    pub reduced: BTreeMap<usize, Reduced>,
+    /// The lines of `FOUND` to leave out.
+    pub unfound: BTreeSet<String>,
+    /// Whether `int64_t` is `long long`, as under plain NVRTC, and not `long`, as under nvcc.
+    pub long_long: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Unit {
+    pub text: String,
+    /// Why preprocessing stopped. It stands unless the compiler finds a condition misjudged.
+    pub stopped: Option<Error>,
+    pub probed: Vec<Probed>,
+    /// The names of each probed class's fields.
+    pub records: Vec<Vec<String>>,
+    /// An expression for each instance, and the names that it can be looked up with.
+    pub instances: Vec<(String, Vec<String>)>,
+    /// For each use of a template kernel that gave no instance, the kernel and a note.
+    pub unresolved: Vec<(String, String)>,
+    /// The lines of `FOUND`.
+    pub found: Vec<String>,
+    /// What could be done without, each class before its members.
+    pub optional: Vec<Optional>,
+    /// The name and the place of each host function and variable that kept code mentions.
+    pub host_names: Vec<(String, String)>,
+    /// The headers that were left out, and whether kept code seems to use them.
+    pub left_out: Vec<(String, bool)>,
+    /// Where the CPU backend's result may not be a GPU's.
+    pub hazards: Vec<String>,
+    /// Whether it has designated initialisers, which nvcc and g++ take before C++20 too.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only NVRTC needs telling"))]
+    pub needs_cpp20: bool,
+    /// Whether it has one of the types that `Guesses::long_long` decides.
+    pub uses_int64: bool,
+    #[cfg_attr(
+        not(feature = "cuda"),
+        allow(dead_code, reason = "only the toolkit's headers need it")
+    )]
+    pub long_long: bool,
+}
+
+pub(crate) struct Optional {
+    pub index: usize,
+    pub file: String,
+    pub lines: RangeInclusive<u32>,
+    pub names: Vec<String>,
+    pub reduction: Reduced,
+}
+
+impl Unit {
+    pub fn new(source: &Source, target: &Target, guesses: &Guesses) -> Result<Self> {
+        let arena = Bump::new();
+        let (expanded, outcome) = preprocess(&arena, source, target, &guesses.flipped);
+        let program = outcome.and_then(|()| Program::read(&expanded, &source.name));
+        let program = match program {
+            Err(error @ Error::Compile { .. }) if expanded.asked_compiler => {
+                return Ok(Self::stopped(&expanded, error, guesses));
+            }
+            other => other?,
+        };
+        let (unit, kept) = Self::extract(&arena, &program, source, guesses)?;
+        // A version that can't be known must make no difference to the device code.
+        for Doubt { condition, place, name, header } in &expanded.doubts {
+            let flipped = guesses.flipped.range(..condition).chain([condition]).copied().collect();
+            let (other, outcome) = preprocess(&arena, source, target, &flipped);
+            let other = outcome.and_then(|()| Program::read(&other, &source.name));
+            let first_try = Guesses::default();
+            let other = other.and_then(|other| Self::extract(&arena, &other, source, &first_try));
+            if guesses.reduced.is_empty() && other.is_ok_and(|(_, other)| other != kept) {
+                let log = format!(
+                    "{place}: error: device code depends on `{name}`, which would come from <{header}>, \
+                     and that header is left out; give its value with `CompileOptions::define`"
+                );
+                return Err(Error::Compile { name: source.name.clone(), log });
+            }
+        }
+        Ok(unit)
+    }
+
+    /// Only the checks of the conditions so far, and what they depend on.
+    fn stopped(expanded: &Expanded<'_>, error: Error, guesses: &Guesses) -> Self {
+        let mut edits = super::edits::Edits::new(expanded.tokens.len());
+        edits.set(0..expanded.tokens.len(), false);
+        let text = format!(
+            "{}{}#error {MISJUDGED}\n",
+            prelude(guesses),
+            edits.render(expanded, |_, implied| !implied)
+        );
+        Self { text, stopped: Some(error), ..Self::default() }
+    }
+
+    /// Also returns the tokens that are kept.
+    fn extract<'a>(
+        arena: &'a Bump,
+        program: &Program<'_, 'a>,
+        source: &Source,
+        guesses: &Guesses,
+    ) -> Result<(Self, Vec<&'a str>)> {
+        let Program { expanded, syntax, declarations, .. } = program;
+        let (found, unresolved) = instances::find(program);
+        let named = source.options.instances.iter().flat_map(|name| lex(arena.alloc_str(name)));
+        let wanted: Vec<_> = named
+            .map(|token| token.text)
+            .chain(found.iter().flat_map(|instance| instance.words.iter().copied()))
+            .collect();
+        let mut selection = Selection::make(program, &guesses.reduced, &wanted);
+        let kept = || (0..syntax.tokens.len()).filter(|&at| selection.edits.kept[at]);
+        if let Some(launch) =
+            kept().find(|&at| syntax.text(at) == "<<<" && syntax.before(at) != "operator")
+        {
+            let reason = format!(
+                "{} launches a kernel from device code; launch it from the host",
+                expanded.place(&syntax.tokens[launch])
+            );
+            return Err(Error::Unsupported { what: "dynamic parallelism", reason });
+        }
+        let kept: Vec<_> = kept().map(|at| syntax.text(at)).collect();
+        let Probes { probed, records, preamble } = Probes::add(program, &mut selection);
+
+        let used = selection.mentioned.iter().chain(&expanded.unknown);
+        let is_used = |header: &str| {
+            let starts = headers::device_names(header).unwrap_or_default();
+            let is_theirs = |name: &str| program.declared(name).next().is_some();
+            used.clone()
+                .any(|name| starts.iter().any(|start| name.starts_with(start)) && !is_theirs(name))
+        };
+        // Most of a compile's time can go to a header that only host code needs.
+        let passes = |header: &str, implied: bool| {
+            !implied && (!selection.prunes || headers::is_quick(header)) || is_used(header)
+        };
+        let mut unit = Self {
+            text: [prelude(guesses), preamble, selection.edits.render(expanded, passes)].concat(),
+            probed,
+            records,
+            unresolved: unresolved
+                .into_iter()
+                .map(|unresolved| (unresolved.kernel, unresolved.note))
+                .collect(),
+            left_out: expanded
+                .left_out
+                .iter()
+                .map(|header| (header.clone(), is_used(header)))
+                .collect(),
+            hazards: if source.checking { hazards::find(program, &selection) } else { vec![] },
+            needs_cpp20: kept.windows(2).any(|pair| pair == ["{", "."]),
+            uses_int64: kept.contains(&"DEVSESSION_INT64"),
+            long_long: guesses.long_long,
+            ..Self::default()
+        };
+        for (index, declaration) in declarations.iter().enumerate() {
+            let [first, last] =
+                [declaration.tokens.start, declaration.tokens.end - 1].map(|at| syntax.tokens[at]);
+            let names = || declaration.names.iter().map(|name| name.to_string());
+            if program.sides[index] == Side::Host
+                && matches!(declaration.kind, Kind::Function | Kind::Variable)
+            {
+                let is_member = |name: &String| {
+                    declaration.scope.class.is_some_and(|class| selection.kept[class])
+                        && kept.contains(&&**name)
+                };
+                let names =
+                    names().filter(|name| selection.mentioned.contains(&**name) || is_member(name));
+                unit.host_names.extend(names.map(|name| (name, program.place(index))));
+            }
+            if let Some(reduction) =
+                selection.reduction(index).filter(|_| first.file >= FIRST_USER_FILE)
+            {
+                let (file, lines) =
+                    (expanded.files[first.file as usize].clone(), first.line..=last.line);
+                unit.optional.push(Optional {
+                    index,
+                    file,
+                    lines,
+                    names: names().collect(),
+                    reduction,
+                });
+            }
+        }
+        unit.list(
+            source,
+            expanded,
+            found.into_iter().map(|instance| (instance.words.join(" "), instance.names)),
+            guesses,
+        );
+        Ok((unit, kept))
+    }
+
+    /// Appends the probes of the variables and of the instances.
+    fn list(
+        &mut self,
+        source: &Source,
+        expanded: &Expanded<'_>,
+        found: impl Iterator<Item = (String, Vec<String>)>,
+        guesses: &Guesses,
+    ) {
+        let start = self.text.len();
+        self.text += "DEVSESSION_LIST_BEGIN\n#line 1 \"<instances>\"\n";
+        for name in &source.options.instances {
+            _ = writeln!(self.text, "DEVSESSION_INSTANCE({}, ::{name})", self.instances.len());
+            self.instances.push((format!("::{name}"), vec![name.trim().into()]));
+        }
+        let found_start = self.text.len();
+        let mut seen = guesses.unfound.clone();
+        for (number, Probed { paths: [path, _], space }) in self.probed.iter().enumerate() {
+            if *space != Place::Kernel && seen.insert(path.clone()) {
+                _ = writeln!(self.text, "DEVSESSION_VARIABLE({number}, ::{path})");
+                self.found.push(path.clone());
+            }
+        }
+        for (expression, names) in found {
+            if seen.insert(expression.clone()) {
+                _ = writeln!(
+                    self.text,
+                    "DEVSESSION_INSTANCE({}, {expression})",
+                    self.instances.len()
+                );
+                self.found.push(expression.clone());
+                self.instances.push((expression, names));
+            } else if let Some((_, known)) =
+                self.instances.iter_mut().find(|(known, _)| *known == expression)
+            {
+                known.extend(names);
+            }
+        }
+        // These names have been expanded already.
+        let words = self.found.iter().flat_map(|line| line.split([' ', ':']));
+        let shadowed: String = words
+            .filter(|word| expanded.macros.contains(word))
+            .map(|word| format!("#undef {word}\n"))
+            .collect();
+        self.text.insert_str(found_start, &format!("{shadowed}#line 1 \"{FOUND}\"\n"));
+        self.text += "DEVSESSION_LIST_END\n";
+        if self.found.is_empty() && self.instances.is_empty() {
+            self.text.truncate(start);
+        }
+    }
+}
+
+fn prelude(guesses: &Guesses) -> String {
+    let long = if guesses.long_long { "long long" } else { "long" };
+    format!("#define DEVSESSION_INT64 {long}\n#include \"devsession/prelude.h\"\n")
+}

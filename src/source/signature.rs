@@ -1,0 +1,102 @@
+//! Reads the rows that `kernels/support/probe.h` makes, and names what they describe.
+
+use super::extract::{Place, Unit};
+use super::image::{KernelDecl, VariableDecl};
+use super::names;
+use crate::types::param::{Leaf, Param};
+use crate::types::shape::{Kind, Shape, Type};
+
+pub(crate) type Row = [u64; 3];
+
+/// One kernel's or variable's types.
+pub(crate) struct Probe {
+    /// Its index in `Unit::probed`.
+    pub number: usize,
+    pub types: Vec<Param>,
+    /// A variable's size, or the most threads that a kernel's launch bounds allow.
+    pub bound: usize,
+}
+
+/// Reads as many probes as the rows hold.
+pub(crate) fn read(unit: &Unit, mut rows: &[Row]) -> Vec<Probe> {
+    let mut next = || {
+        let &[number, count, bound] = rows.split_off_first()?;
+        let types = (0..count).map(|_| param(unit, &mut rows)).collect::<Option<_>>()?;
+        unit.probed.get(number as usize).map(|_| Probe {
+            number: number as usize,
+            types,
+            bound: bound as usize,
+        })
+    };
+    std::iter::from_fn(&mut next).collect()
+}
+
+fn param(unit: &Unit, rows: &mut &[Row]) -> Option<Param> {
+    let [own, first, second] = rows.split_off_first()?.map(Shape::decode);
+    let (of, mut leaves) = (Type([own?, first?, second?]), vec![]);
+    if of.0.iter().any(|shape| shape.kind == Kind::Struct) {
+        record(unit, rows, "", 0, &mut leaves)?;
+    }
+    Some(Param::exact(of, leaves))
+}
+
+/// Adds a class's fields, and theirs in turn.
+fn record(
+    unit: &Unit,
+    rows: &mut &[Row],
+    prefix: &str,
+    base: usize,
+    leaves: &mut Vec<Leaf>,
+) -> Option<()> {
+    let Some(list) = (rows.split_off_first()?[0] as usize).checked_sub(1) else { return Some(()) };
+    for name in unit.records.get(list)? {
+        let &[offset, code, _] = rows.split_off_first()?;
+        let (path, offset, shape) =
+            (format!("{prefix}{name}"), base + offset as usize, Shape::decode(code)?);
+        leaves.push(Leaf { path: path.clone(), offset, shape });
+        if shape.kind == Kind::Struct {
+            record(unit, rows, &format!("{path}."), offset, leaves)?;
+        }
+    }
+    Some(())
+}
+
+impl Probe {
+    /// `instances` has the symbol of each of the unit's instances.
+    pub fn into_kernel(self, unit: &Unit, symbol: &str, instances: &[String]) -> KernelDecl {
+        let mut kernel = KernelDecl::new(symbol, Some(self.types));
+        kernel.bound = Some(self.bound).filter(|&bound| bound > 0);
+        let arguments = names::template_arguments(&kernel.name).to_owned();
+        kernel
+            .aliases
+            .extend(unit.probed[self.number].paths.iter().map(|path| format!("{path}{arguments}")));
+        name_instance(&mut kernel, unit, instances);
+        kernel
+    }
+
+    /// `None` for a kernel's.
+    pub fn into_variable(mut self, unit: &Unit, symbol: String) -> Option<VariableDecl> {
+        let probed =
+            Some(&unit.probed[self.number]).filter(|probed| probed.space != Place::Kernel)?;
+        let [name, alias] = probed.paths.clone();
+        Some(VariableDecl {
+            name,
+            alias,
+            symbol,
+            element: self.types.pop()?,
+            constant_space: probed.space == Place::Constant,
+            bytes: self.bound,
+        })
+    }
+}
+
+/// Gives a template's instance the names that the source or the caller wrote for it.
+pub(crate) fn name_instance(kernel: &mut KernelDecl, unit: &Unit, instances: &[String]) {
+    let written =
+        unit.instances.iter().zip(instances).filter(|(_, symbol)| **symbol == kernel.symbol);
+    let written: Vec<_> = written.flat_map(|((_, names), _)| names).cloned().collect();
+    if let Some(first) = written.first() {
+        kernel.aliases.push(std::mem::replace(&mut kernel.name, first.clone()));
+        kernel.aliases.extend(written);
+    }
+}

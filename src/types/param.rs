@@ -1,0 +1,230 @@
+//! A kernel's parameter, and the checks of an argument that go beyond [`Type::accepts`].
+//!
+//! They refuse only what would be read as garbage. Each is made once for a parameter and a type,
+//! so a warm launch pays one comparison.
+
+use super::shape::{Kind, Shape, Type};
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+/// A field of a struct, or of a struct in that one.
+#[derive(Debug, Clone)]
+pub(crate) struct Leaf {
+    /// Such as `at` or `box.low`.
+    pub path: String,
+    pub offset: usize,
+    pub shape: Shape,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Param {
+    pub of: Type,
+    detail: Option<Arc<Detail>>,
+}
+
+#[derive(Debug)]
+struct Detail {
+    /// What compiled code says of the type, which is less sure than what source says.
+    hint: Type,
+    /// The fields of the struct that it is or points to.
+    leaves: Vec<Leaf>,
+    /// The address of the type that passed last.
+    passed: AtomicUsize,
+}
+
+/// What a parameter must be, and what its argument is.
+pub(crate) type Misfit = (String, String);
+
+impl Param {
+    pub fn exact(of: Type, leaves: Vec<Leaf>) -> Self {
+        Self { of, detail: (!leaves.is_empty()).then(|| Detail::new(Type::UNKNOWN, leaves)) }
+    }
+
+    /// It takes anything of its size that does not contradict the hint.
+    pub fn loose(hint: Type) -> Self {
+        let detail = (hint.shape().kind != Kind::Unknown).then(|| Detail::new(hint, vec![]));
+        Self { of: Type::new(Kind::Unknown, hint.shape().size), detail }
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.of.shape().size
+    }
+
+    /// The most that is known of its type.
+    pub fn best_guess(&self) -> &Type {
+        self.detail
+            .as_ref()
+            .map(|detail| &detail.hint)
+            .filter(|hint| hint.shape().kind != Kind::Unknown)
+            .unwrap_or(&self.of)
+    }
+
+    /// For a type that `of` accepts.
+    #[inline(always)]
+    pub fn check(&self, given: &'static Type) -> Result<(), Box<Misfit>> {
+        match &self.detail {
+            Some(detail)
+                if detail.passed.load(Ordering::Relaxed) != std::ptr::from_ref(given).addr() =>
+            {
+                detail.check(&self.of, given)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Detail {
+    fn new(hint: Type, leaves: Vec<Leaf>) -> Arc<Self> {
+        Arc::new(Self { hint, leaves, passed: AtomicUsize::new(0) })
+    }
+
+    #[cold]
+    fn check(&self, of: &Type, given: &'static Type) -> Result<(), Box<Misfit>> {
+        if contradicts(&self.hint, given) {
+            return Err(Box::new((self.hint.to_string(), given.to_string())));
+        }
+        let structs = of.0.iter().zip(&given.0).find(|(want, _)| want.kind == Kind::Struct);
+        if let Some((_, have)) = structs.filter(|(want, have)| want.size == have.lane) {
+            let mut fields = vec![];
+            flatten(have, "", 0, &mut fields);
+            if let Some((want, have)) = compare(&self.leaves, &fields) {
+                return Err(Box::new((format!("{of} with {want}"), format!("one with {have}"))));
+            }
+        }
+        self.passed.store(std::ptr::from_ref(given).addr(), Ordering::Relaxed);
+        Ok(())
+    }
+}
+
+fn is_number(shape: &Shape) -> bool {
+    shape.is_integer() || shape.is_real()
+}
+
+/// Whether the numbers of `have` would be read as others. Bytes may stand for anything, and 16-bit
+/// words for the floats that Rust lacks.
+fn is_other_number(want: &Shape, have: &Shape) -> bool {
+    let is_raw = want.lane == 1
+        || have.lane == 1
+        || want.lane == 2 && have.lane == 2 && (want.is_integer() || have.is_integer());
+    is_number(want)
+        && is_number(have)
+        && !is_raw
+        && (want.lane != have.lane || (want.is_real() || have.is_real()) && want.kind != have.kind)
+}
+
+fn contradicts(hint: &Type, given: &Type) -> bool {
+    let (want, have) = (hint.shape(), given.shape());
+    let is_address = |shape: &Shape| matches!(shape.kind, Kind::Pointer | Kind::Arena);
+    if is_address(want) || is_address(have) {
+        let pointees =
+            hint.0[1..].iter().zip(&given.0[1..]).any(|(want, have)| is_other_number(want, have));
+        return pointees || want.is_real() || have.is_real() && !have.is_compound();
+    }
+    // An array is raw words.
+    !have.is_compound() && !want.is_compound() && is_other_number(want, have)
+}
+
+fn flatten(shape: &Shape, prefix: &str, base: usize, leaves: &mut Vec<Leaf>) {
+    for field in shape.fields() {
+        let (path, offset) = (format!("{prefix}{}", field.name), base + field.offset);
+        leaves.push(Leaf { path: path.clone(), offset, shape: *field.of.shape() });
+        flatten(field.of.shape(), &format!("{path}."), offset, leaves);
+    }
+}
+
+impl Leaf {
+    fn bytes(&self) -> Range<usize> {
+        self.offset..self.offset + self.shape.size
+    }
+
+    fn overlaps(&self, other: &Self) -> bool {
+        self.offset < other.bytes().end && other.offset < self.bytes().end
+    }
+
+    /// `maxLen` and `max_len` are one name.
+    fn is_named_like(&self, other: &Self) -> bool {
+        let letters =
+            |leaf: &'_ Self| leaf.path.trim_start_matches("r#").replace('_', "").to_lowercase();
+        self.path == other.path || letters(self) == letters(other) && self.path.len() > 1
+    }
+
+    /// Whether it has no fields of its own among these.
+    fn is_innermost(&self, all: &[Self]) -> bool {
+        !all.iter().any(|other| {
+            other.path.strip_prefix(&*self.path).is_some_and(|rest| rest.starts_with('.'))
+        })
+    }
+
+    fn is_padding(&self) -> bool {
+        let name = self.path.rsplit('.').next().unwrap_or_default().to_lowercase();
+        ["pad", "reserved", "unused"]
+            .iter()
+            .any(|sign| name.trim_start_matches('_').starts_with(sign))
+    }
+
+    fn describe(&self) -> String {
+        format!(
+            "`{}`, {}, at byte {}",
+            self.path,
+            Type([self.shape, Shape::UNKNOWN, Shape::UNKNOWN]),
+            self.offset
+        )
+    }
+}
+
+/// The kernel's field and the caller's that disagree.
+fn compare(wanted: &[Leaf], given: &[Leaf]) -> Option<Misfit> {
+    let real = |leaves: &[Leaf]| {
+        leaves.iter().filter(|leaf| !leaf.is_padding()).cloned().collect::<Vec<_>>()
+    };
+    let (wants, haves) = (real(wanted), real(given));
+    let pairs = || wants.iter().flat_map(|want| haves.iter().map(move |have| (want, have)));
+    let only_like = |leaf: &Leaf, others: &[Leaf]| {
+        others.iter().filter(|other| other.is_named_like(leaf)).count() == 1
+    };
+    let named_alike = |want: &Leaf, have: &Leaf| {
+        want.is_named_like(have) && only_like(want, &haves) && only_like(have, &wants)
+    };
+    let moved = pairs().find(|(want, have)| named_alike(want, have) && want.offset != have.offset);
+
+    let is_words =
+        haves.iter().all(|have| matches!(have.shape.kind, Kind::Unsigned | Kind::Struct));
+    let retyped = pairs().filter(|(want, have)| want.overlaps(have)).find(|(want, have)| {
+        let (to, from) = (&want.shape, &have.shape);
+        let may_be_words = from.kind == Kind::Unsigned
+            && (is_words || from.is_compound())
+            && !want.is_named_like(have);
+        let is_float_for_pointer = to.kind == Kind::Pointer && from.is_real()
+            || from.kind == Kind::Pointer && to.is_real();
+        // The low half of a wider integer is the same number, if it fits.
+        let is_wider = to.is_integer()
+            && from.is_integer()
+            && !to.is_compound()
+            && want.offset == have.offset
+            && from.lane > to.lane;
+        // As with the fourth float of a vector, which often holds an integer's bits.
+        let is_packed = to.is_compound() && to.lane == from.lane && !want.is_named_like(have);
+        let is_split = to.is_integer() && from.is_integer() && !want.is_named_like(have);
+        is_float_for_pointer
+            || is_other_number(to, from) && !(may_be_words || is_wider || is_packed || is_split)
+    });
+
+    // Each side has a field in bytes that are the other's padding.
+    let uncovered = |leaves: &'_ [Leaf], others: &[Leaf]| {
+        let inner: Vec<_> = others
+            .iter()
+            .filter(|other| other.is_innermost(others) || other.shape.lane != other.shape.size)
+            .collect();
+        let covered = |byte: usize| inner.iter().any(|other| other.bytes().contains(&byte));
+        let has_gap = |leaf: &&Leaf| {
+            is_number(&leaf.shape)
+                && !(covered(leaf.offset) && covered(leaf.bytes().end.saturating_sub(1)))
+        };
+        leaves.iter().find(has_gap).cloned()
+    };
+    let shifted = uncovered(&wants, given).zip(uncovered(&haves, wanted));
+    let misfit = moved.or(retyped).or(shifted.as_ref().map(|(want, have)| (want, have)));
+    misfit.map(|(want, have)| (want.describe(), have.describe()))
+}
