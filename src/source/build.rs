@@ -1,0 +1,142 @@
+//! From source to an image. One run of the compiler is the rule; another follows only when its log
+//! shows that a guess about the source was wrong.
+
+use super::cache::{self, Output};
+use super::diagnosis::{self, Complaint};
+use super::disk::{Disk, digest};
+use super::extract::{FOUND, Guesses, Optional, Unit};
+use super::image::Image;
+use super::input::Source;
+use super::preprocess::MISJUDGED;
+use super::target::Target;
+use crate::Result;
+
+const MAX_ATTEMPTS: usize = 64;
+
+pub(crate) trait Compiler {
+    fn target(&self) -> &Target;
+
+    /// Its options. Within a process, they and the unit decide the output.
+    fn settings(&self) -> String;
+
+    /// All else that another process might differ in: the compiler's version, and its headers.
+    fn identity(&self, unit: &Unit) -> Result<String>;
+
+    fn run(&self, unit: &Unit) -> Result<Output>;
+
+    fn image(&self, unit: &Unit, parts: &[Vec<u8>]) -> Result<Image>;
+}
+
+pub(crate) fn build(source: &Source, compiler: &impl Compiler) -> Result<Image> {
+    let (mut guesses, mut attempts) = (Guesses::default(), 0);
+    // The logs that led to a revision, each with the names that it made the unit do without.
+    let mut earlier: Vec<(String, Vec<String>)> = vec![];
+    loop {
+        attempts += 1;
+        let unit = Unit::new(source, compiler.target(), &guesses)?;
+        let output = output(source, compiler, &unit, |log| revise(&unit, log, &guesses).is_some())?;
+        let log = match &*output {
+            Output::Refused(log) => log,
+            Output::Built(parts) => {
+                return Ok(Image {
+                    unresolved: unit.unresolved.clone(),
+                    ..compiler.image(&unit, parts)?
+                });
+            }
+        };
+        if let Some((revised, names)) =
+            revise(&unit, log, &guesses).filter(|_| attempts < MAX_ATTEMPTS)
+        {
+            guesses = revised;
+            earlier.push((log.clone(), names));
+            continue;
+        }
+        let log = if guesses.long_long { earlier.last().map_or(log, |(log, _)| log) } else { log };
+        // If what was done without is needed after all, the error in it is the cause.
+        let needed = earlier
+            .iter()
+            .find(|(_, names)| names.iter().any(|name| diagnosis::mentions(log, name)));
+        return Err(diagnosis::refusal(
+            source,
+            compiler.target(),
+            unit,
+            needed.map_or(log, |(log, _)| log),
+        ));
+    }
+}
+
+/// A refusal is kept only if it `leads_on` to another attempt, since it may have a passing cause.
+fn output(
+    source: &Source,
+    compiler: &impl Compiler,
+    unit: &Unit,
+    leads_on: impl Fn(&str) -> bool,
+) -> Result<std::sync::Arc<Output>> {
+    let run = || {
+        let output = compiler.run(unit)?;
+        let keeps = !matches!(&output, Output::Refused(log) if !leads_on(log));
+        Ok((output, keeps))
+    };
+    let key = digest(&[compiler.settings().as_bytes(), unit.text.as_bytes()]);
+    cache::in_process(key, || match &source.cache {
+        Some(folder) => cache::on_disk(
+            &Disk::new(folder),
+            digest(&[&key, compiler.identity(unit)?.as_bytes()]),
+            run,
+        ),
+        None => run(),
+    })
+}
+
+/// The guesses for another attempt, and the names that it will do without.
+fn revise(unit: &Unit, log: &str, guesses: &Guesses) -> Option<(Guesses, Vec<String>)> {
+    let (complaints, mut revised) = (diagnosis::complaints(log), guesses.clone());
+    if let Some((_, number)) =
+        complaints.iter().find_map(|complaint| complaint.message.split_once(MISJUDGED))
+    {
+        let condition =
+            number.trim().parse().ok().filter(|condition| !guesses.flipped.contains(condition))?;
+        let flipped = guesses.flipped.range(..condition).chain([&condition]).copied().collect();
+        return Some((
+            Guesses { flipped, long_long: guesses.long_long, ..Guesses::default() },
+            vec![],
+        ));
+    }
+    if unit.stopped.is_some() || guesses.long_long {
+        return None;
+    }
+    let blamed: Vec<_> =
+        complaints.iter().flat_map(|complaint| innermost(&unit.optional, complaint)).collect();
+    if !blamed.is_empty() {
+        revised.reduced.extend(blamed.iter().map(|optional| (optional.index, optional.reduction)));
+        return Some((
+            revised,
+            blamed.iter().flat_map(|optional| optional.names.clone()).collect(),
+        ));
+    }
+    let found = |complaint: &Complaint<'_>| {
+        unit.found
+            .get((complaint.line as usize).checked_sub(1)?)
+            .filter(|_| complaint.file == FOUND)
+    };
+    if let Some(unfound) =
+        complaints.iter().map(found).collect::<Option<Vec<_>>>().filter(|lines| !lines.is_empty())
+    {
+        revised.unfound.extend(unfound.into_iter().cloned());
+        return Some((revised, vec![]));
+    }
+    // Code that was written for NVRTC may count on its choice.
+    revised.long_long = true;
+    (unit.uses_int64 && (log.contains("long") || log.contains("int64_t")))
+        .then_some((revised, vec![]))
+}
+
+/// The declarations on a complaint's line that hold no other such.
+fn innermost<'u>(optional: &'u [Optional], complaint: &Complaint<'_>) -> Vec<&'u Optional> {
+    let around = optional.iter().filter(|optional| {
+        optional.file == complaint.file && optional.lines.contains(&complaint.line)
+    });
+    let span = |optional: &Optional| optional.lines.end() - optional.lines.start();
+    let least = around.clone().map(span).min();
+    around.filter(|optional| Some(span(optional)) == least).collect()
+}
