@@ -1,8 +1,11 @@
-// Turns a kernel's or a variable's type into integers, and shows them in a symbol's name.
-// `Shape::decode` in src/types/shape.rs reads them.
+// Turns the types of a kernel's parameters, or of a variable, into rows of three integers, which
+// end up as comments in PTX or as data in an object file. src/source/signature.rs reads them.
 #pragma once
 
 struct __half;
+struct __half2;
+struct __nv_bfloat16;
+struct __nv_bfloat162;
 namespace devsession {
 template <class Value> struct Arena;
 }
@@ -10,7 +13,7 @@ template <class Value> struct Arena;
 namespace devsession_probe {
 
 typedef unsigned long long Code;
-enum Kind { unknown, nothing, boolean, signed_, unsigned_, integer, real, half, pointer, record, arena };
+enum Kind { unknown, nothing, boolean, signed_, unsigned_, integer, real, half, pointer, record, arena, bfloat };
 const Code is_const = 16;
 
 template <Code N> struct Log2 { static const Code value = 1 + Log2<N / 2>::value; };
@@ -33,10 +36,14 @@ template <> struct Shape<void> {
     static const Code code = nothing;
     typedef void target;
 };
-template <> struct Shape<__half> {
-    static const Code code = half | 1 << 8 | 2 << 24;
+template <Kind K, Code Lanes> struct Small {
+    static const Code code = K | Lanes << 8 | 2 << 16 | 2 * Lanes << 24;
     typedef void target;
 };
+template <> struct Shape<__half> : Small<half, 1> {};
+template <> struct Shape<__half2> : Small<half, 2> {};
+template <> struct Shape<__nv_bfloat16> : Small<bfloat, 1> {};
+template <> struct Shape<__nv_bfloat162> : Small<bfloat, 2> {};
 template <class T> struct Shape<T*> : Sized<T*, pointer, 0, T> {};
 template <class T> struct Shape<T* __restrict__> : Shape<T*> {};
 template <class T> struct Shape<devsession::Arena<T> > : Sized<T*, arena, 0, T> {};
@@ -78,28 +85,106 @@ DEVSESSION_SHAPES(double, double, real)
 #undef DEVSESSION_SHAPES
 #undef DEVSESSION_SHAPE
 
-template <Code...> struct Codes {};
+template <Code, Code, Code> struct Row {};
+template <class...> struct Rows {};
+template <Code> struct Number;
+template <class...> struct Void { typedef void type; };
+template <class T> struct Innermost { typedef T type; };
+template <class T, size_t N> struct Innermost<T[N]> : Innermost<T> {};
 
-// The index, then every type's shape, then every pointee's, then every pointee's pointee's.
-template <Code Index, class... T> struct List {
-    typedef Codes<Index, Shape<T>::code..., Shape<typename Shape<T>::target>::code...,
-                  Shape<typename Shape<typename Shape<T>::target>::target>::code...>
-        devsession_codes;
+// What stands in for the parameters of a host constructor.
+struct Host;
+
+// `DEVSESSION_RECORD` specialises this. A class whose fields can't all be named here has none.
+template <class Listed, class T, class = void> struct Fields { typedef Row<0, 0, 0> rows; };
+template <class T, class = void> struct Listed : Fields<void, T> {};
+template <class T>
+struct Listed<T, typename Void<typename T::devsession_record>::type> : Fields<typename T::devsession_record, T> {};
+
+// For a class, a row with its list's number from 1, and then each field. For other types, nothing.
+template <class T, bool = (Shape<T>::code & 15) == record> struct Record { typedef Rows<> rows; };
+template <class T> struct Record<T, true> : Listed<typename Innermost<T>::type> {};
+template <Code Offset, class T> using Field = Rows<Row<Offset, Shape<T>::code, 0>, typename Record<T>::rows>;
+
+template <class T, class First = typename Shape<T>::target, class Second = typename Shape<First>::target>
+struct Type {
+    typedef Rows<Row<Shape<T>::code, Shape<First>::code, Shape<Second>::code>, typename Record<T>::rows,
+                 typename Record<First>::rows, typename Record<Second>::rows> rows;
 };
 
-template <Code Index, class Function> struct Kernel;
-template <Code Index, class... T> struct Kernel<Index, void (*)(T...)> : List<Index, T...> {};
-template <Code Index, class... T> struct Kernel<Index, void (*)(T...) noexcept> : List<Index, T...> {};
+// Each starts with a row of its number, how many types follow, and a variable's size or a kernel's bound on threads.
+template <Code N, Code Bound, class Function> struct Kernel;
+template <Code N, Code Bound, class... T>
+struct Kernel<N, Bound, void(T...)> : Rows<Row<N, sizeof...(T), Bound>, typename Type<T>::rows...> {};
+template <Code N, class T> struct Variable : Rows<Row<N, 1, sizeof(T)>, typename Type<typename Innermost<T>::type>::rows> {};
 
-// An array variable is described by its innermost element.
-template <Code Index, class T> struct Variable : List<Index, T> {};
-template <Code Index, class T, size_t N> struct Variable<Index, T[N]> : Variable<Index, T> {};
+#ifdef DEVSESSION_CPU
+template <size_t N> struct Table { Code codes[3 * N]; };
+template <Code A, Code B, Code C> constexpr size_t count(Row<A, B, C>) { return 1; }
+template <class... T> constexpr size_t count(Rows<T...>) {
+    size_t sum = 0;
+    const size_t parts[] = {0, count(T())...};
+    for (size_t part : parts) sum += part;
+    return sum;
+}
+template <Code A, Code B, Code C> constexpr int put(Code*& to, Row<A, B, C>) { return *to++ = A, *to++ = B, *to++ = C, 0; }
+template <class... T> constexpr int put(Code*& to, Rows<T...>) {
+    const int parts[] = {0, put(to, T())...};
+    return parts[0];
+}
+template <class T> constexpr auto table() {
+    Table<count(T())> table{};
+    Code* to = table.codes;
+    put(to, T());
+    return table;
+}
+struct Export { const volatile void* address; };
+#else
+template <Code A, Code B, Code C> __device__ __forceinline__ int put(Row<A, B, C>) {
+    asm volatile("// devsession %0 %1 %2" ::"n"(A), "n"(B), "n"(C));
+    return 0;
+}
+template <class... T> __device__ __forceinline__ int put(Rows<T...>) {
+    const int parts[] = {0, put(T())...};
+    return parts[0];
+}
+#endif
 
 } // namespace devsession_probe
 
-// The user's macros are in force where these are named, hence the long names.
-template <devsession_probe::Code Index, class T>
-using devsession_kernel_codes = typename devsession_probe::Kernel<Index, T>::devsession_codes;
-template <devsession_probe::Code Index, class T>
-using devsession_variable_codes = typename devsession_probe::Variable<Index, T>::devsession_codes;
-template <class Codes> __global__ void devsession_show() {}
+// The user's macros are in force where the names below are used, hence the long ones.
+template <devsession_probe::Code N, devsession_probe::Code Bound, class T>
+using devsession_kernel = devsession_probe::Kernel<N, Bound, T>;
+template <devsession_probe::Code N, class T> using devsession_variable = devsession_probe::Variable<N, T>;
+template <devsession_probe::Code N> using devsession_number = devsession_probe::Number<N>;
+typedef devsession_probe::Host devsession_host;
+
+#define DEVSESSION_FIELD(name) Field<DEVSESSION_OFFSET(devsession_class, name), decltype(devsession_class::name)>
+#define DEVSESSION_RECORD(number, ...)                                                                \
+    namespace devsession_probe {                                                                      \
+    template <class devsession_class>                                                                 \
+    struct Fields<Number<number>, devsession_class, typename Void<__VA_ARGS__>::type> {               \
+        typedef Rows<Row<number + 1, 0, 0>, __VA_ARGS__> rows;                                        \
+    };                                                                                                \
+    }
+
+#ifdef DEVSESSION_CPU
+template <class T> constexpr auto devsession_table = devsession_probe::table<T>();
+typedef devsession_probe::Export devsession_export;
+#define DEVSESSION_KERNEL(number, bound, ...)                                                         \
+    __attribute__((__used__)) static constexpr auto devsession_rows = ::devsession_table<::devsession_kernel<number, bound, __VA_ARGS__>>; \
+    __attribute__((__used__)) static constexpr auto devsession_entry = ::devsession_entry_of<__VA_ARGS__>;
+#define DEVSESSION_VARIABLE(number, name)                                                             \
+    extern "C" const auto devsession_rows_##number = devsession_table<devsession_variable<number, decltype(name)>>; \
+    extern "C" const devsession_export devsession_address_##number = {__builtin_addressof(name)};
+#define DEVSESSION_INSTANCE(number, ...) extern "C" const auto devsession_instance_##number = &__VA_ARGS__;
+#define DEVSESSION_LIST_BEGIN
+#define DEVSESSION_LIST_END
+#else
+template <class T> __device__ __forceinline__ void devsession_put() { devsession_probe::put(T()); }
+#define DEVSESSION_KERNEL(number, bound, ...) ::devsession_put<::devsession_kernel<number, bound, __VA_ARGS__>>();
+#define DEVSESSION_VARIABLE(number, name) devsession_put<devsession_variable<number, decltype(name)>>();
+#define DEVSESSION_INSTANCE(number, ...) (void)sizeof(&__VA_ARGS__);
+#define DEVSESSION_LIST_BEGIN extern "C" __global__ void devsession_list() {
+#define DEVSESSION_LIST_END }
+#endif

@@ -8,15 +8,18 @@ use crate::backend::{self, Backend};
 use crate::driver::Driver;
 use crate::driver::queue::Queue;
 use crate::engine::{self, Engine};
+use crate::source::disk;
 use crate::transfer::{self, Transfer};
 use crate::types::fork::Shared;
 use crate::types::lock::{Lock, Rank};
 use crate::{Error, Result};
+use std::path::PathBuf;
 
 #[derive(Debug, Clone, Copy)]
 enum Place {
     Cpu,
     Gpu(usize),
+    GpuOrCpu,
 }
 
 /// The settings of a session that is not open yet.
@@ -34,11 +37,12 @@ pub struct Builder {
     heap_size: Option<usize>,
     staging: transfer::Settings,
     check: Option<Check>,
+    compile_cache: Option<Option<PathBuf>>,
 }
 
 impl Session {
     /// Opens GPU 0 in a build with the `cuda` feature, and the CPU backend otherwise.
-    /// `DEVSESSION_BACKEND=cpu` or `cuda` overrides that. It never falls back by itself.
+    /// `DEVSESSION_BACKEND=cpu`, `cuda` or `auto` overrides that. It never falls back by itself.
     pub fn new() -> Result<Self> {
         Self::builder().open()
     }
@@ -68,6 +72,18 @@ impl Builder {
     /// Uses this GPU, whatever `DEVSESSION_BACKEND` says.
     pub fn cuda(self, ordinal: usize) -> Self {
         Self { place: Some(Place::Gpu(ordinal)), ..self }
+    }
+
+    /// Uses GPU 0 if the build, the driver and the machine have one, and the CPU backend if not,
+    /// whatever `DEVSESSION_BACKEND` says. A GPU that is there but fails to open is an error.
+    pub fn gpu_or_cpu(self) -> Self {
+        Self { place: Some(Place::GpuOrCpu), ..self }
+    }
+
+    /// Keeps compiled code in this folder for later processes, or nowhere, whatever
+    /// `DEVSESSION_CACHE` says. The default is `devsession` in the user's cache folder.
+    pub fn compile_cache(self, folder: Option<PathBuf>) -> Self {
+        Self { compile_cache: Some(folder), ..self }
     }
 
     /// Limits the device memory that the session reserves. Sizes count in steps of 256 bytes.
@@ -107,6 +123,12 @@ impl Builder {
         let backend = match self.place.map_or_else(place_from_environment, Ok)? {
             Place::Cpu => Box::new(backend::cpu::Cpu::new()),
             Place::Gpu(ordinal) => backend::gpus::open(ordinal)?,
+            Place::GpuOrCpu => match backend::gpus::open(0) {
+                Err(Error::NoGpu { .. } | Error::NoCudaFeature) => {
+                    Box::new(backend::cpu::Cpu::new())
+                }
+                gpu => gpu?,
+            },
         };
         self.open_on(backend)
     }
@@ -126,7 +148,11 @@ impl Builder {
         let queue = Queue::new(&driver, true)?;
         let engine = Shared::new(Engine::new(driver, settings));
         let builtin = Lock::new(Rank::Builtin, None);
-        let core = Shared::new(Core { engine, check, transfer, builtin });
+        let compile_cache = self
+            .compile_cache
+            .unwrap_or_else(disk::default_folder)
+            .and_then(|folder| std::path::absolute(folder).ok());
+        let core = Shared::new(Core { engine, check, compile_cache, transfer, builtin });
         Ok(Session { default: Stream::open(&core, queue, None)? })
     }
 }
@@ -141,9 +167,10 @@ fn place_from_environment() -> Result<Place> {
         "" if cfg!(feature = "cuda") => Ok(Place::Gpu(0)),
         "" | "cpu" => Ok(Place::Cpu),
         "cuda" => Ok(Place::Gpu(0)),
+        "auto" => Ok(Place::GpuOrCpu),
         other => Err(Error::invalid(
             "DEVSESSION_BACKEND",
-            format!("{other:?} is neither `cpu` nor `cuda`"),
+            format!("{other:?} is none of `cpu`, `cuda` and `auto`"),
         )),
     }
 }

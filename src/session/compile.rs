@@ -1,37 +1,40 @@
 //! Compiles and loads code.
 
+use super::check::{Check, report};
 use super::lifecycle::Session;
 use super::module::Module;
 use super::stream::Stream;
 use crate::source::parse_image;
-use crate::source::{CompileOptions, Source, cache};
+use crate::source::{CompileOptions, Source};
 use crate::{Error, Result};
 use std::path::Path;
 
 impl Session {
-    /// Compiles and loads CUDA C++ source: with NVRTC on a GPU, and with the system's C++ compiler
-    /// on the CPU backend. The process compiles unchanged source once.
+    /// Compiles and loads the device code in CUDA C++ source: with NVRTC on a GPU, and with the
+    /// system's C++ compiler on the CPU backend. Host code in it is left out. Unchanged source is
+    /// compiled once, and [kept on disk](crate::Builder::compile_cache) for later processes.
     pub fn compile(&self, source: &str) -> Result<Module> {
         self.compile_with(source, &CompileOptions::new())
     }
 
-    /// Like [`compile`](Self::compile), with defines, include folders and template instances.
+    /// Like [`compile`](Self::compile), with defines, include folders and other options.
     pub fn compile_with(&self, source: &str, options: &CompileOptions) -> Result<Module> {
-        self.build(&Source::from_text(source, options)?)
+        self.build(Source::from_text(source, options)?)
     }
 
     /// Like [`compile_with`](Self::compile_with), for a file, which can include those beside it.
     pub fn compile_file(&self, path: impl AsRef<Path>, options: &CompileOptions) -> Result<Module> {
-        self.build(&Source::from_file(path.as_ref(), options)?)
+        self.build(Source::from_file(path.as_ref(), options)?)
     }
 
-    /// Loads PTX or a cubin, which needs a GPU but no NVRTC. Launches are checked for the number
-    /// and the sizes of their arguments, since compiled code keeps no more of their types.
+    /// Loads PTX, a cubin or a fatbin, which needs a GPU but no NVRTC. Launches are checked for the
+    /// number and the sizes of their arguments, and for what PTX and mangled names say of their types.
     pub fn load(&self, image: impl AsRef<[u8]>) -> Result<Module> {
-        let image = parse_image(image.as_ref())?;
+        let capability = self.driver().call(|backend| Ok(backend.capability()))?;
+        let image = parse_image(image.as_ref(), capability)?;
         if !self.device().is_gpu() {
             let reason = "the CPU backend runs source only; use `compile`, or a GPU".into();
-            return Err(Error::Unsupported { what: "loading PTX or a cubin", reason });
+            return Err(Error::Unsupported { what: "loading compiled code", reason });
         }
         Module::load(self.engine(), &image)
     }
@@ -46,8 +49,8 @@ impl Stream {
             return Ok(module.clone());
         }
         let module = match self.device().is_gpu() {
-            true => Module::load(self.engine(), &parse_image(ptx.as_bytes())?)?,
-            false => self.build(&Source::from_text(source, &CompileOptions::new())?)?,
+            true => Module::load(self.engine(), &parse_image(ptx.as_bytes(), None)?)?,
+            false => self.build(Source::from_text(source, &CompileOptions::new())?)?,
         };
         Ok(builtin.insert(module).clone())
     }
@@ -57,13 +60,16 @@ impl Stream {
         self.driver().call(|backend| backend.heap_size(0))
     }
 
-    fn build(&self, source: &Source) -> Result<Module> {
-        let driver = self.driver();
+    fn build(&self, source: Source) -> Result<Module> {
+        let (driver, core) = (self.driver(), self.core());
         driver.health()?;
-        let compile = || driver.call(|backend| backend.compile(source));
-        Module::load(
-            self.engine(),
-            &*cache::get_or_compile(self.device().ordinal, source, compile)?,
-        )
+        let source = Source {
+            checking: core.check != Check::Off,
+            cache: core.compile_cache.clone(),
+            ..source
+        };
+        let image = driver.call(|backend| backend.compile(&source))?;
+        image.warnings.iter().for_each(|warning| report(format_args!("{warning}")));
+        Module::load(self.engine(), &image)
     }
 }

@@ -11,6 +11,7 @@ pub(super) struct Core {
     /// Modules, events and pinned memory have shares in it too.
     pub engine: Shared<Engine>,
     pub check: Check,
+    pub compile_cache: Option<std::path::PathBuf>,
     pub transfer: Transfer,
     /// The library's own kernels, once they are needed.
     pub builtin: Lock<Option<Module>>,

@@ -11,14 +11,22 @@ use crate::types::fork::Shared;
 use crate::types::limits::{ARGUMENT_BYTES, ARGUMENTS, NAME_BYTES};
 use crate::types::shape::{Kind, Type};
 use crate::{Buffer, Element, Error, Result};
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+/// How many of a template's launches an error shows.
+const MAX_NOTES: usize = 4;
 
 pub(super) struct Program {
     /// The entry that stands for the module itself.
     key: Key,
     kernels: Vec<Signature>,
-    overloaded: Vec<String>,
+    /// The kernels that each symbol, and each name in its canonical spelling, stands for.
+    by_name: HashMap<String, Vec<usize>>,
+    /// For each use of a template kernel that gave no instance, the kernel and a note.
+    unresolved: Vec<(String, String)>,
     variables: Vec<(VariableDecl, Span)>,
     /// The entry of each variable, and whether kernels may write it.
     uses: Vec<(Key, bool)>,
@@ -32,6 +40,10 @@ pub(super) struct Signature {
     pub name: Arc<str>,
     symbol: String,
     pub function: Function,
+    /// The largest block that it is meant for. The CPU backend runs larger ones too.
+    pub bound: usize,
+    /// Whether the checking mode has warned of an argument.
+    pub warned: AtomicBool,
 }
 
 /// Code that is loaded in a session. It stays loaded while it or one of its kernels lives, and
@@ -62,19 +74,25 @@ impl Module {
     pub(super) fn load(engine: &Shared<Engine>, image: &Image) -> Result<Self> {
         for params in image.kernels.iter().filter_map(|kernel| kernel.params.as_ref()) {
             ARGUMENTS.check(params.len())?;
-            ARGUMENT_BYTES.check(params.iter().map(|param| param.shape().size).sum())?;
+            ARGUMENT_BYTES.check(params.iter().map(|param| param.size()).sum())?;
         }
         engine.wait_for_running_kernels()?;
         let loaded = engine.driver().call(|backend| backend.load(image))?;
         // SAFETY: it was just made, and once it has been used, the engine decides when it is dropped.
         let module = unsafe { Owned::new(engine.driver(), Resource::Module(loaded.raw)) };
-        let kernels = image.kernels.iter().zip(loaded.functions).map(|(kernel, function)| {
-            Signature { name: kernel.name.as_str().into(), symbol: kernel.symbol.clone(), function }
-        });
+        let kernels =
+            image.kernels.iter().zip(loaded.functions).map(|(kernel, function)| Signature {
+                name: kernel.name.as_str().into(),
+                symbol: kernel.symbol.clone(),
+                bound: function.max_threads.min(kernel.bound.unwrap_or(usize::MAX)),
+                function,
+                warned: AtomicBool::new(false),
+            });
         let mut program = Program {
             key: engine.register_module()?,
             kernels: kernels.collect(),
-            overloaded: image.overloaded.clone(),
+            by_name: index_names(image),
+            unresolved: image.unresolved.clone(),
             variables: vec![],
             uses: vec![],
             has_hidden_variables: image.has_hidden_variables,
@@ -83,7 +101,7 @@ impl Module {
         };
         for (variable, place) in image.variables.iter().zip(loaded.variables) {
             let Some((address, bytes)) = place else { continue };
-            let read_only = variable.element.shape().constant;
+            let read_only = variable.element.of.shape().constant;
             let (span, key) =
                 engine.register_variable(&variable.name, address, bytes, read_only)?;
             program.uses.push((key, !variable.constant_space));
@@ -93,25 +111,41 @@ impl Module {
     }
 
     /// The kernel with this name, as the source writes it: `add5`, `blas::axpy` or `scale<float>`.
-    /// A mangled symbol works too.
+    /// An overload is told by its parameters, as in `scale(float*, int)`. A mangled symbol works too.
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         NAME_BYTES.check(name.len())?;
-        let Program { kernels, overloaded, .. } = &*self.0;
-        if overloaded.iter().any(|shared| names::same(shared, name)) {
-            return Err(Error::AmbiguousKernel { name: name.into() });
-        }
-        match kernels.iter().position(|kernel| {
-            names::same(&kernel.name, name) || kernel.symbol == name && !name.is_empty()
-        }) {
-            Some(index) => Ok(Kernel { program: self.0.clone(), index }),
+        let Program { kernels, by_name, unresolved, .. } = &*self.0;
+        match by_name.get(name).or_else(|| by_name.get(&names::canonical(name))).map(Vec::as_slice)
+        {
+            Some(&[index]) => Ok(Kernel { program: self.0.clone(), index }),
+            Some(several) => {
+                let symbols = several.iter().map(|&index| &kernels[index].symbol);
+                let overloads = symbols
+                    .map(|symbol| names::with_parameters(symbol).unwrap_or_else(|| symbol.clone()));
+                Err(Error::AmbiguousKernel { name: name.into(), overloads: overloads.collect() })
+            }
             None => {
-                let available = sorted(
-                    kernels
-                        .iter()
-                        .map(|kernel| &*kernel.name)
-                        .chain(overloaded.iter().map(|name| &**name)),
-                );
-                Err(Error::UnknownKernel { name: name.into(), available })
+                let template = name.split('<').next().unwrap_or(name).trim();
+                let notes = unresolved
+                    .iter()
+                    .filter(|(kernel, _)| kernel == template)
+                    .map(|(_, note)| note);
+                let remedy = match name.contains('<') {
+                    true => format!(
+                        "if it is a template's instance, add `CompileOptions::instance({:?})`",
+                        name.trim()
+                    ),
+                    false => format!(
+                        "if it is a template, name an instance, as in `CompileOptions::instance(\"{template}<...>\")`"
+                    ),
+                };
+                let advice =
+                    notes.take(MAX_NOTES).fold(remedy, |advice, note| format!("{advice}\n{note}"));
+                Err(Error::UnknownKernel {
+                    name: name.into(),
+                    available: sorted(kernels.iter().map(|kernel| &*kernel.name)),
+                    advice,
+                })
             }
         }
     }
@@ -131,13 +165,17 @@ impl Module {
     pub fn symbol<T: Element>(&self, name: &str) -> Result<Buffer<T>> {
         NAME_BYTES.check(name.len())?;
         let variables = &self.0.variables;
-        let Some((variable, span)) =
-            variables.iter().find(|(variable, _)| names::same(&variable.name, name))
+        let wanted = name.split_whitespace().collect::<String>();
+        let wanted = wanted.trim_start_matches("::");
+        let Some((variable, span)) = variables
+            .iter()
+            .find(|(variable, _)| variable.name == wanted)
+            .or_else(|| variables.iter().find(|(variable, _)| variable.alias == wanted))
         else {
             let available = sorted(variables.iter().map(|(variable, _)| &*variable.name));
             return Err(Error::UnknownSymbol { name: name.into(), available });
         };
-        let (declared, asked) = (variable.element, T::TYPE);
+        let (declared, asked) = (variable.element.of, T::TYPE);
         let per_element = asked.shape().size / declared.shape().size.max(1);
         let fits = declared.stores(&asked) || declared.repeated(per_element).stores(&asked);
         if !fits && asked != Type::new(Kind::Unsigned, 1) {
@@ -147,8 +185,34 @@ impl Module {
                 requested: asked.to_string(),
             });
         }
+        let misfit = variable.element.check(const { &T::TYPE }).err().map(|misfit| *misfit);
+        misfit.map_or(Ok(()), |(declared, requested)| {
+            Err(Error::SymbolType { name: name.into(), declared, requested })
+        })?;
         span.typed::<u8>().cast()
     }
+}
+
+/// A name that a kernel has as its own is not also another's alias.
+fn index_names(image: &Image) -> HashMap<String, Vec<usize>> {
+    let (mut own, mut by_name) = (HashMap::<_, Vec<_>>::new(), HashMap::<_, Vec<_>>::new());
+    for (index, kernel) in image.kernels.iter().enumerate() {
+        let path = names::canonical(&kernel.name);
+        for alias in kernel
+            .aliases
+            .iter()
+            .map(|alias| names::canonical(alias))
+            .chain([kernel.symbol.clone()])
+        {
+            let known =
+                if alias == path { own.entry(alias) } else { by_name.entry(alias) }.or_default();
+            known.extend((!known.contains(&index)).then_some(index));
+        }
+        let known = own.entry(path).or_default();
+        known.extend((!known.contains(&index)).then_some(index));
+    }
+    by_name.extend(own);
+    by_name
 }
 
 fn sorted<'a>(names: impl Iterator<Item = &'a str>) -> Vec<String> {

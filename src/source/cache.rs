@@ -1,7 +1,9 @@
-//! Keeps what this process has compiled, so that unchanged source is compiled once.
+//! Keeps what compilers have made, in this process and on disk, so that no unit is compiled twice.
+//!
+//! It keeps a compiler's own output, under a digest of all of its input. So an entry means the same
+//! to every release that would ask for it.
 
-use super::Source;
-use super::image::Image;
+use super::disk::{Disk, Key};
 use crate::Result;
 use crate::types::fork::PerProcess;
 use crate::types::lock::{Lock, Rank};
@@ -9,38 +11,68 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 /// The least recently used are dropped beyond this many.
-const MAX_IMAGES: usize = 256;
+const MAX_IN_PROCESS: usize = 256;
 
-/// Filled by the first thread that gets to it, while others with the same source wait.
-type CachedImage = Arc<Lock<Option<Arc<Image>>>>;
+/// What one run of a compiler gave.
+pub(crate) enum Output {
+    /// Parts that only its backend understands.
+    Built(Vec<Vec<u8>>),
+    /// The log.
+    Refused(String),
+}
 
-type Recent = VecDeque<(Option<usize>, Source, CachedImage)>;
+/// Filled by the first thread that gets to it, while others with the same key wait.
+type Entry = Arc<Lock<Option<Arc<Output>>>>;
 
-static RECENT: PerProcess<Lock<Recent>> =
+static RECENT: PerProcess<Lock<VecDeque<(Key, Entry)>>> =
     PerProcess::new(|| Lock::new(Rank::CompileCache, VecDeque::new()));
 
-/// `device` is the GPU's ordinal, or `None` for the CPU.
-pub(crate) fn get_or_compile(
-    device: Option<usize>,
-    source: &Source,
-    compile: impl FnOnce() -> Result<Image>,
-) -> Result<Arc<Image>> {
-    if source.includes.computed {
-        return compile().map(Arc::new);
-    }
-    let cached = {
+/// `make` also says whether its output is worth keeping.
+pub(super) fn in_process(
+    key: Key,
+    make: impl FnOnce() -> Result<(Output, bool)>,
+) -> Result<Arc<Output>> {
+    let entry = {
         let mut recent = RECENT.get().lock();
-        let known =
-            recent.iter().position(|(target, known, _)| *target == device && known == source);
-        let entry = known.and_then(|index| recent.remove(index));
-        let empty = || (device, source.clone(), Arc::new(Lock::new(Rank::CachedImage, None)));
-        recent.push_front(entry.unwrap_or_else(empty));
-        recent.truncate(MAX_IMAGES);
-        recent[0].2.clone()
+        let known = recent
+            .iter()
+            .position(|(known, _)| *known == key)
+            .and_then(|index| recent.remove(index));
+        recent.push_front(
+            known.unwrap_or_else(|| (key, Arc::new(Lock::new(Rank::CachedImage, None)))),
+        );
+        recent.truncate(MAX_IN_PROCESS);
+        recent[0].1.clone()
     };
-    let mut image = cached.lock();
-    match &*image {
-        Some(image) => Ok(image.clone()),
-        None => Ok(image.insert(Arc::new(compile()?)).clone()),
+    let mut kept = entry.lock();
+    if let Some(output) = &*kept {
+        return Ok(output.clone());
     }
+    let (output, keeps) = make()?;
+    let output = Arc::new(output);
+    *kept = keeps.then(|| output.clone());
+    Ok(output)
+}
+
+/// Like `in_process`. On disk, a log follows an empty first part.
+pub(super) fn on_disk(
+    disk: &Disk,
+    key: Key,
+    make: impl FnOnce() -> Result<(Output, bool)>,
+) -> Result<(Output, bool)> {
+    if let Some(parts) = disk.read(&key) {
+        return Ok(match &parts[..] {
+            [empty, log] if empty.is_empty() => {
+                (Output::Refused(String::from_utf8_lossy(log).into_owned()), true)
+            }
+            _ => (Output::Built(parts), true),
+        });
+    }
+    let (output, keeps) = make()?;
+    match &output {
+        _ if !keeps => {}
+        Output::Built(parts) => disk.write(&key, parts),
+        Output::Refused(log) => disk.write(&key, &[vec![], log.clone().into_bytes()]),
+    }
+    Ok((output, keeps))
 }

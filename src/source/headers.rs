@@ -1,5 +1,10 @@
-//! The headers that every source can include, on both backends. Neither compiler sees the system's,
-//! so what one refuses, the other does too.
+//! The headers that are not the user's own: ours, the toolkit's, and the system's.
+//!
+//! Those that device code can use are passed to the compiler. All others are left out, and
+//! `library.h` stands in for the parts of the standard library that nvcc lets a kernel use.
+
+use super::target::Target;
+use std::path::Path;
 
 macro_rules! support {
     ($file:literal) => {
@@ -7,55 +12,234 @@ macro_rules! support {
     };
 }
 
+/// A name and its text.
 type Header = (&'static str, &'static str);
 
-const OURS: [Header; 5] = [
+/// Read before every source. Its declarations reach the compiler only if the source uses them.
+pub(super) const LIBRARY: &str = concat!(
+    include_str!("../../kernels/support/library/c.h"),
+    include_str!("../../kernels/support/library/traits.h"),
+    include_str!("../../kernels/support/library/std.h"),
+);
+/// The macros of `<stdint.h>` and `<float.h>` that nvcc does not define by itself.
+pub(super) const LIMITS: &str = include_str!("../../kernels/support/library/limits.h");
+
+const SHARED: [Header; 3] = [
     support!("prelude.h"),
     support!("probe.h"),
-    support!("stdint.h"),
-    support!("std.h"),
     ("devsession.cuh", include_str!("../../include/devsession.cuh")),
 ];
 
-const CPU_ONLY: [Header; 16] = [
+const CPU_ONLY: [Header; 17] = [
     support!("cpu/runtime.h"),
+    support!("cpu/checks.h"),
     support!("cpu/vectors.h"),
     support!("cpu/maths.h"),
     support!("cpu/intrinsics.h"),
+    support!("cpu/packed.h"),
     support!("cpu/atomics.h"),
     support!("cpu/warp.h"),
-    support!("cpu/packed.h"),
     support!("cpu/small_floats.h"),
-    ("cuda_fp16.h", include_str!("../../kernels/support/cpu/half.h")),
-    ("cuda_bf16.h", include_str!("../../kernels/support/cpu/bfloat16.h")),
-    ("cuComplex.h", include_str!("../../kernels/support/cpu/complex.h")),
-    ("math_constants.h", include_str!("../../kernels/support/cpu/constants.h")),
-    ("cooperative_groups.h", include_str!("../../kernels/support/cpu/groups.h")),
-    ("cooperative_groups/reduce.h", include_str!("../../kernels/support/cpu/collectives.h")),
+    ("cuda_fp16.h", support!("cpu/half.h").1),
+    ("cuda_bf16.h", support!("cpu/bfloat16.h").1),
+    ("cuComplex.h", support!("cpu/complex.h").1),
+    ("math_constants.h", support!("cpu/constants.h").1),
+    ("cooperative_groups.h", support!("cpu/groups.h").1),
+    ("cooperative_groups/reduce.h", support!("cpu/collectives.h").1),
     ("cooperative_groups/scan.h", "#include <cooperative_groups/reduce.h>\n"),
     ("cooperative_groups/memcpy_async.h", "#include <cooperative_groups/reduce.h>\n"),
 ];
 
-/// Names, and what stands in for them. The last group is built in or of no use to a kernel.
-const STAND_INS: [(&str, &str); 3] = [
-    ("stdint.h cstdint inttypes.h cinttypes", "#include \"devsession/stdint.h\"\n"),
-    ("algorithm cmath cstddef cstdio cstdlib cstring limits", "#include \"devsession/std.h\"\n"),
+// In these lists, a `*` stands for any ending.
+
+const C_LIBRARY: &str = "assert.h complex.h ctype.h errno.h fenv.h float.h inttypes.h iso646.h limits.h \
+    locale.h math.h setjmp.h signal.h stdalign.h stdarg.h stdbool.h stddef.h stdint.h stdio.h stdlib.h \
+    string.h time.h wchar.h wctype.h malloc.h memory.h cassert cctype cerrno cfenv cfloat cinttypes \
+    climits clocale cmath csetjmp csignal cstdarg cstddef cstdint cstdio cstdlib cstring ctime cwchar";
+
+const CPP_LIBRARY: &str = "algorithm any array atomic barrier bit bitset charconv chrono codecvt compare \
+    complex concepts condition_variable coroutine deque exception execution filesystem format \
+    forward_list fstream functional future initializer_list iomanip ios iosfwd iostream istream iterator \
+    latch limits list locale map memory memory_resource mutex new numbers numeric optional ostream queue \
+    random ranges ratio regex semaphore set shared_mutex source_location span sstream stack stdexcept \
+    streambuf string string_view system_error thread tuple type_traits typeindex typeinfo unordered_map \
+    unordered_set utility valarray variant vector version bits/* experimental/*";
+
+const SYSTEM: &str = "alloca.h dirent.h dlfcn.h execinfo.h fcntl.h getopt.h glob.h libgen.h netdb.h poll.h \
+    pthread.h sched.h semaphore.h spawn.h strings.h termios.h unistd.h arpa/* linux/* netinet/* sys/* \
+    omp.h mpi.h cxxabi.h immintrin.h x86intrin.h xmmintrin.h emmintrin.h GL/* EGL/* GLFW/* X11/*";
+
+/// What both compilers have built in.
+const RUNTIME: &str = "cuda.h cuda_runtime.h cuda_runtime_api.h cuda_device_runtime_api.h \
+    cuda_profiler_api.h builtin_types.h channel_descriptor.h common_functions.h device_atomic_functions.h \
+    device_double_functions.h device_functions.h device_launch_parameters.h device_types.h \
+    driver_functions.h driver_types.h host_config.h host_defines.h math_functions.h sm_2* sm_3* sm_6* \
+    surface_* texture_* vector_functions.h vector_types.h";
+
+const HOST_LIBRARIES: &str = "cublas* cudnn* cufft* cufile.h cupti* curand.h curand_mtgp32_host.h \
+    cusolver* cusparse* cutensor* cuda_egl_interop.h cuda_gl_interop.h cuda_occupancy.h cudaGL.h \
+    cudaProfiler.h cudaTypedefs.h nccl.h npp* nvjpeg.h nvJitLink.h nvml.h nvrtc.h nvToolsExt* nvtx3/* \
+    cub/device/* cub/util_allocator.cuh thrust/*";
+
+/// The toolkit's headers for device code, and how the names start that a source uses them by.
+const DEVICE: [(&str, &[&str]); 10] = [
     (
-        "assert.h float.h limits.h math.h memory.h stdbool.h stddef.h stdio.h stdlib.h string.h \
-         time.h unistd.h cassert cfloat climits ctime chrono fstream iostream string vector \
-         cuda.h cuda_runtime.h cuda_runtime_api.h device_functions.h device_launch_parameters.h",
-        "\n",
+        "cuda_fp16.h",
+        &["half", "__half", "__h", "__float2half", "__floats2half", "__nv_half", "nv_half"],
+    ),
+    ("cuda_bf16.h", &["__nv_bfloat", "nv_bfloat", "__bfloat", "__float2bfloat", "__floats2bfloat"]),
+    ("cuComplex.h", &["cuComplex", "cuFloatComplex", "cuDoubleComplex", "make_cu", "cufft"]),
+    ("cooperative_groups*", &["cooperative_groups"]),
+    ("mma.h crt/mma.h", &["nvcuda"]),
+    ("curand_*", &["curand", "skipahead"]),
+    ("cub/*", &["cub", "CUB_"]),
+    (
+        "thrust/complex.h thrust/functional.h thrust/pair.h thrust/swap.h thrust/tuple.h thrust/version.h \
+         thrust/iterator/*",
+        &["thrust", "THRUST_"],
+    ),
+    ("cuda/* nv/*", &["cuda", "nv", "NV_", "CCCL_", "_CCCL_", "_LIBCUDACXX_"]),
+    (
+        "cuda_fp* cuda_awbarrier* cuda_pipeline* library_types.h math_constants.h nvfunctional devsession.cuh",
+        &[""],
     ),
 ];
 
-pub(crate) fn shared() -> impl Iterator<Item = Header> {
-    let stand_ins = STAND_INS
-        .into_iter()
-        .flat_map(|(names, text)| names.split(' ').map(move |name| (name, text)));
-    OURS.into_iter().chain(stand_ins)
+const SYSTEM_FOLDERS: [&str; 4] = [
+    "/usr/include",
+    "/usr/local/include",
+    "/usr/include/x86_64-linux-gnu",
+    "/usr/include/aarch64-linux-gnu",
+];
+
+#[derive(PartialEq)]
+pub(super) enum Origin {
+    /// The compiler is given it.
+    Device,
+    /// It is left out.
+    Host,
+    Missing,
+}
+
+fn lists(list: &str, name: &str) -> bool {
+    list.split(' ')
+        .any(|entry| entry.strip_suffix('*').map_or(entry == name, |start| name.starts_with(start)))
+}
+
+pub(super) fn is_standard(name: &str) -> bool {
+    [C_LIBRARY, CPP_LIBRARY, SYSTEM, RUNTIME].iter().any(|list| lists(list, name))
+}
+
+/// Whether a file with only device code might include it.
+pub(super) fn is_built_in(name: &str) -> bool {
+    lists(RUNTIME, name)
+        || lists(C_LIBRARY, name)
+        || lists("algorithm limits type_traits utility", name)
+}
+
+/// Whether a device header takes too little time to be worth leaving out.
+pub(super) fn is_quick(name: &str) -> bool {
+    lists("cuda_fp16.h cuda_bf16.h cuComplex.h", name)
+}
+
+/// For a header of the toolkit's that device code can use, how its names start.
+pub(super) fn device_names(name: &str) -> Option<&'static [&'static str]> {
+    let is_host = lists(HOST_LIBRARIES, name) && !name.starts_with("thrust/");
+    DEVICE.iter().find(|(list, _)| !is_host && lists(list, name)).map(|(_, names)| *names)
+}
+
+pub(super) fn is_known(name: &str) -> bool {
+    is_standard(name) || lists(HOST_LIBRARIES, name) || device_names(name).is_some()
+}
+
+/// Whether the user named a folder whose known headers are the system's or the toolkit's.
+pub(super) fn is_system_folder(folder: &Path) -> bool {
+    SYSTEM_FOLDERS.iter().any(|system| folder == Path::new(system)) || is_toolkit_folder(folder)
+}
+
+pub(crate) fn is_toolkit_folder(folder: &Path) -> bool {
+    let signs = [
+        "cuda_fp16.hpp",
+        "cuda/std/version",
+        "cub/config.cuh",
+        "thrust/version.h",
+        "curand_kernel.h",
+    ];
+    signs.iter().any(|sign| folder.join(sign).is_file())
+}
+
+pub(super) fn origin(name: &str, target: &Target) -> Origin {
+    let mut folders =
+        SYSTEM_FOLDERS.iter().map(Path::new).chain(target.toolkit.iter().map(|folder| &**folder));
+    if device_names(name).is_some() && (target.is_gpu || for_cpu().any(|(ours, _)| ours == name)) {
+        Origin::Device
+    } else if is_known(name) || folders.any(|folder| folder.join(name).is_file()) {
+        Origin::Host
+    } else {
+        Origin::Missing
+    }
+}
+
+/// The device headers that a source may have come to rely on through this one.
+pub(super) fn brought_by(name: &str, target: &Target) -> impl Iterator<Item = &'static str> {
+    let brought: &[_] = match name {
+        _ if name.starts_with("thrust/") && device_names(name).is_none() => &[
+            "cuda_fp16.h",
+            "cuda_bf16.h",
+            "thrust/functional.h",
+            "thrust/pair.h",
+            "thrust/tuple.h",
+        ],
+        _ if name.starts_with("cub/device/") => &["cuda_fp16.h", "cuda_bf16.h", "cub/cub.cuh"],
+        _ if lists("cublas* cufft* cusolver* cusparse*", name) => {
+            &["cuda_fp16.h", "cuda_bf16.h", "cuComplex.h"]
+        }
+        _ if lists("cooperative_groups* mma.h cub/* cuda_fp8.h nccl.h", name) => {
+            &["cuda_fp16.h", "cuda_bf16.h"]
+        }
+        "cuda_bf16.h" => &["cuda_fp16.h"],
+        _ => &[],
+    };
+    brought.iter().copied().filter(|name| origin(name, target) == Origin::Device)
+}
+
+/// Whether `LIMITS` comes with this header.
+pub(super) fn brings_limits(name: &str) -> bool {
+    lists("stdint.h inttypes.h float.h cstdint cinttypes cfloat cuda.h", name)
+        || lists(CPP_LIBRARY, name)
+        || lists(HOST_LIBRARIES, name)
+}
+
+/// The header among `left_out` whose version a macro of this name would give.
+pub(super) fn version_owner<'h>(name: &str, left_out: &'h [String]) -> Option<&'h str> {
+    let name = name.to_lowercase();
+    let (library, rest) = name.split_once('_')?;
+    let is_version =
+        rest.split('_').any(|part| ["version", "ver", "major", "minor"].contains(&part));
+    // These include `<cuda.h>` in some versions.
+    let owns = |header: &str| match library {
+        "cuda" => lists("cudnn* cupti* cufile.h cudaGL.h cudaTypedefs.h nvtx3/*", header),
+        _ => library.len() > 2 && header.to_lowercase().starts_with(library),
+    };
+    left_out
+        .iter()
+        .map(String::as_str)
+        .find(|header| is_version && !is_standard_library(header) && owns(header))
+}
+
+fn is_standard_library(name: &str) -> bool {
+    lists(C_LIBRARY, name) || lists(CPP_LIBRARY, name)
+}
+
+/// What NVRTC is given besides the toolkit's headers, some of which ask for standard ones.
+#[cfg(feature = "cuda")]
+pub(crate) fn for_gpu() -> impl Iterator<Item = Header> {
+    let standard =
+        C_LIBRARY.split(' ').chain(["complex", "sstream", "limits", "utility", "algorithm"]);
+    let cub = ("cub/cub.cuh", include_str!("../../kernels/support/cub.h"));
+    SHARED.into_iter().chain([cub]).chain(standard.map(|name| (name, "\n")))
 }
 
 pub(crate) fn for_cpu() -> impl Iterator<Item = Header> {
-    let vectors = ["vector_types.h", "vector_functions.h"].map(|name| (name, "\n"));
-    shared().chain(CPU_ONLY).chain(vectors)
+    SHARED.into_iter().chain(CPU_ONLY)
 }

@@ -1,6 +1,8 @@
 //! Compiled code, with what is known of its kernels and variables.
 
 use super::names;
+use crate::types::grid::GridSync;
+use crate::types::param::Param;
 use crate::types::shape::Type;
 
 #[derive(Debug, Default)]
@@ -9,60 +11,66 @@ pub(crate) struct Image {
     pub code: Vec<u8>,
     pub kernels: Vec<KernelDecl>,
     pub variables: Vec<VariableDecl>,
-    /// Names that several kernels share.
-    pub overloaded: Vec<String>,
     /// Whether kernels may write a variable that is not listed, such as a function's `static`.
     pub has_hidden_variables: bool,
+    /// For each use of a template kernel that gave no instance, the kernel and a note.
+    pub unresolved: Vec<(String, String)>,
+    /// For the checking modes to print.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Clone)]
 pub(crate) struct KernelDecl {
     pub name: String,
+    /// Other ways to write the name.
+    pub aliases: Vec<String>,
     pub symbol: String,
     /// `None` in a cubin, whose parameters the driver tells.
-    pub params: Option<Vec<Type>>,
+    pub params: Option<Vec<Param>>,
+    pub grid_sync: GridSync,
+    /// The most threads that its `__launch_bounds__` allows, if it is from source.
+    pub bound: Option<usize>,
 }
 
 #[derive(Debug, Clone)]
 pub(crate) struct VariableDecl {
     pub name: String,
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "the CPU backend goes by name"))]
+    /// The name without its inline namespaces.
+    pub alias: String,
     pub symbol: String,
     /// Its type, or its innermost element's if it is an array.
-    pub element: Type,
+    pub element: Param,
     /// Whether it is `__constant__`, so that kernels only read it.
     pub constant_space: bool,
+    /// Its size, if it was compiled from source.
+    pub bytes: usize,
 }
 
 impl VariableDecl {
     /// `None` if the symbol is not a variable of the user's.
     pub fn untyped(symbol: &str, constant_space: bool) -> Option<Self> {
+        let (name, element) = (names::variable(symbol)?, Param::exact(Type::UNKNOWN, vec![]));
         Some(Self {
-            name: names::variable(symbol)?,
+            alias: name.clone(),
+            name,
             symbol: symbol.into(),
-            element: Type::UNKNOWN,
+            element,
             constant_space,
+            bytes: 0,
         })
     }
 }
 
 impl KernelDecl {
-    pub fn new(symbol: &str, params: Option<Vec<Type>>) -> Self {
-        Self { name: names::demangle(symbol), symbol: symbol.into(), params }
-    }
-}
-
-impl Image {
-    pub fn has_variable(&self, name: &str) -> bool {
-        self.variables.iter().any(|variable| variable.name == name)
-    }
-
-    /// Notes the names that several kernels share.
-    pub fn new(code: Vec<u8>, kernels: Vec<KernelDecl>, variables: Vec<VariableDecl>) -> Self {
-        let mut names: Vec<_> = kernels.iter().map(|kernel| &kernel.name).collect();
-        names.sort();
-        let shared = names.chunk_by(|one, other| one == other).filter(|run| run.len() > 1);
-        let overloaded = shared.map(|run| run[0].clone()).collect();
-        Self { code, kernels, variables, overloaded, has_hidden_variables: false }
+    pub fn new(symbol: &str, params: Option<Vec<Param>>) -> Self {
+        let aliases = names::with_parameters(symbol).into_iter().collect();
+        Self {
+            name: names::demangle(symbol),
+            aliases,
+            symbol: symbol.into(),
+            params,
+            grid_sync: GridSync::Never,
+            bound: None,
+        }
     }
 }

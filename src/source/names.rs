@@ -1,25 +1,103 @@
 //! From a symbol to the name that the user wrote.
 
+use super::preprocess::lexer::{Kind, lex};
 use cpp_demangle::{DemangleOptions, Symbol};
 
 /// Namespaces whose constants both compilers emit as variables.
 const LIBRARIES: [&str; 8] =
     ["cooperative_groups", "cub", "cuda", "devsession", "nv", "nvcuda", "std", "thrust"];
 
+/// Other spellings of the integer types, longest first, and the one that `canonical` gives.
+const SPELLINGS: [(&str, &str); 23] = [
+    ("long long unsigned int", "unsigned long long"),
+    ("long unsigned int", "unsigned long"),
+    ("short unsigned int", "unsigned short"),
+    ("long int", "long"),
+    ("short int", "short"),
+    ("unsigned int", "unsigned"),
+    ("signed int", "int"),
+    ("std :: size_t", "unsigned long"),
+    ("size_t", "unsigned long"),
+    ("uint64_t", "unsigned long"),
+    ("uint32_t", "unsigned"),
+    ("uint16_t", "unsigned short"),
+    ("uint8_t", "unsigned char"),
+    ("int64_t", "long"),
+    ("int32_t", "int"),
+    ("int16_t", "short"),
+    ("int8_t", "signed char"),
+    ("uint", "unsigned"),
+    ("half", "__half"),
+    ("half2", "__half2"),
+    ("nv_bfloat16", "__nv_bfloat16"),
+    ("__restrict__", ""),
+    ("restrict", ""),
+];
+
 /// The qualified name, without parameters and without the namespaces that can't be written.
 pub(crate) fn demangle(symbol: &str) -> String {
-    let options = DemangleOptions::new().no_params().no_return_type();
-    let parsed = symbol.starts_with("_Z").then(|| Symbol::new(symbol).ok()).flatten();
-    let Some(name) = parsed.and_then(|parsed| parsed.demangle_with_options(&options).ok()) else {
-        return symbol.into();
-    };
-    let name = name.replace("(anonymous namespace)::", "");
-    name.split("::").filter(|part| !part.starts_with("_INTERNAL_")).collect::<Vec<_>>().join("::")
+    demangle_with(symbol, DemangleOptions::new().no_params()).unwrap_or_else(|| symbol.into())
 }
 
-/// Whether two spellings name the same thing.
-pub(crate) fn same(one: &str, other: &str) -> bool {
-    one.split_whitespace().flat_map(str::chars).eq(other.split_whitespace().flat_map(str::chars))
+/// Such as `scale(float*, int)`.
+pub(crate) fn with_parameters(symbol: &str) -> Option<String> {
+    demangle_with(symbol, DemangleOptions::new())
+}
+
+fn demangle_with(symbol: &str, options: DemangleOptions) -> Option<String> {
+    let parsed = Symbol::new(symbol).ok().filter(|_| symbol.starts_with("_Z"))?;
+    let name = parsed
+        .demangle_with_options(&options.no_return_type())
+        .ok()?
+        .replace("(anonymous namespace)::", "");
+    Some(
+        name.split("::")
+            .filter(|part| !part.starts_with("_INTERNAL_"))
+            .collect::<Vec<_>>()
+            .join("::"),
+    )
+}
+
+/// What follows the name in `scale<float>`.
+pub(crate) fn template_arguments(name: &str) -> &str {
+    name.find('<').map_or("", |open| &name[open..])
+}
+
+/// One spelling for the many of a name: `k<256u, unsigned int>` and `::k<256,unsigned>` give the same.
+pub(crate) fn canonical(name: &str) -> String {
+    let tokens = lex(name.trim().trim_start_matches("::"));
+    let (mut words, mut rest) = (Vec::<String>::new(), &tokens[..]);
+    while let Some((first, others)) = rest.split_first() {
+        rest = others;
+        let cast = rest.iter().position(|token| token.text == ")").filter(|_| first.text == "(");
+        match first.text {
+            // The demangler writes `(unsigned int)256`.
+            _ if cast.is_some_and(|close| {
+                words.last().is_some_and(|last| "<,".contains(last))
+                    && rest
+                        .get(close + 1)
+                        .is_some_and(|next| next.kind == Kind::Number || next.text == "-")
+            }) =>
+            {
+                rest = &rest[cast.unwrap_or(0) + 1..];
+            }
+            // And `float const*`.
+            "const" => {}
+            "true" | "false" => words.push(u8::from(first.text == "true").to_string()),
+            text if first.kind == Kind::Number => {
+                words.push(text.trim_end_matches(['u', 'U', 'l', 'L']).into())
+            }
+            text if text.starts_with('>') => words.extend(text.chars().map(String::from)),
+            text => words.push(text.into()),
+        }
+    }
+    let spaced = format!(" {} ", words.join(" "));
+    let respelled = SPELLINGS
+        .iter()
+        .fold(spaced, |text, (from, to)| text.replace(&format!(" {from} "), &format!(" {to} ")));
+    // Where the `const`s stand is lost, but not how many there are.
+    respelled.replace(' ', "")
+        + &"+".repeat(tokens.iter().filter(|token| token.text == "const").count())
 }
 
 /// The name of a variable that the user declared at namespace scope, if the symbol is one.

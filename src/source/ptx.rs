@@ -1,75 +1,145 @@
-//! Reads the declarations of PTX text: kernels, the sizes of their parameters, and variables.
+//! Reads the declarations of PTX text: kernels, their parameters, and variables.
 //! Whether the rest is valid is for the driver to say.
 
 use super::image::{Image, KernelDecl, VariableDecl};
-use super::names;
-use super::text::without_comments;
+use super::text::{self, without_comments};
+use super::{mangled, names};
+use crate::types::grid::GridSync;
 use crate::types::shape::{Kind, Type};
 use crate::{Error, Result};
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+
+pub(super) fn parse_bytes(bytes: &[u8]) -> Result<Image> {
+    let text = text::decode(bytes);
+    let text = text.trim_start_matches('\u{feff}').trim_end_matches('\0');
+    if text.contains('\0') || !text.contains(".version") {
+        return Err(Error::bad_image(
+            "it is neither PTX nor a cubin nor a fatbin; source goes to `compile`",
+        ));
+    }
+    parse(text)
+}
 
 pub(crate) fn parse(text: &str) -> Result<Image> {
     let code = without_comments(text, false);
-    let mut tokens = tokens(&code);
     let (mut kernels, mut variables) = (vec![], vec![]);
-    let mut unlisted = HashSet::new();
-    let (mut depth, mut external) = (0usize, false);
-    while let Some(token) = tokens.next() {
-        match token {
-            "{" | "(" => depth += 1,
-            "}" | ")" => depth = depth.saturating_sub(1),
-            _ if depth > 0 => {}
-            ".entry" => {
-                let symbol =
-                    tokens.next().ok_or_else(|| Error::bad_image("`.entry` has no name"))?;
-                let mut rest = tokens.clone();
-                let list: Vec<_> = match rest.next() {
-                    Some("(") => {
-                        rest.take_while(|&token| token != ")" && token != ".entry").collect()
-                    }
-                    _ => vec![],
-                };
-                let params = list.split(|&token| token == ",").filter(|words| !words.is_empty());
-                let unreadable =
-                    || Error::bad_image(format!("can't read the parameters of `{symbol}`"));
-                let params = params.map(parameter).collect::<Option<_>>().ok_or_else(unreadable)?;
-                if !external {
-                    kernels.push(KernelDecl::new(symbol, Some(params)));
+    let (mut unlisted, mut bodies) = (HashSet::new(), HashMap::new());
+    let mut function = "";
+    // A body is passed over whole, since most of the text is in those.
+    for (declarations, body) in parts(&code) {
+        let (mut tokens, mut depth, mut external) = (tokens(declarations), 0usize, false);
+        while let Some(token) = tokens.next() {
+            match token {
+                "(" => depth += 1,
+                ")" => depth = depth.saturating_sub(1),
+                _ if depth > 0 => {}
+                ".entry" => {
+                    function =
+                        tokens.next().ok_or_else(|| Error::bad_image("`.entry` has no name"))?;
+                    let params = parameters(tokens.clone());
+                    let params = params.ok_or_else(|| {
+                        Error::bad_image(format!("can't read the parameters of `{function}`"))
+                    })?;
+                    kernels.extend((!external).then(|| {
+                        KernelDecl::new(function, Some(mangled::params(function, params)))
+                    }));
                 }
-            }
-            ".global" | ".const" if !external => {
-                let name = tokens.find(|word| {
-                    !word.starts_with(|c: char| ".()".contains(c) || c.is_ascii_digit())
-                });
-                match name.map(|name| (name, VariableDecl::untyped(name, token == ".const"))) {
-                    Some((_, Some(variable))) => variables.push(variable),
-                    Some((name, None))
-                        if token == ".global" && !names::is_compiler_constant(name) =>
-                    {
-                        unlisted.insert(name);
+                ".func" => {
+                    let mut rest = tokens.clone();
+                    if tokens.clone().next() == Some("(") {
+                        rest.find(|&token| token == ")");
                     }
-                    _ => {}
+                    function = rest.next().unwrap_or_default();
                 }
+                ".global" | ".const" if !external => {
+                    function = "";
+                    let name = tokens.find(|word| {
+                        !word.starts_with(|c: char| ".()".contains(c) || c.is_ascii_digit())
+                    });
+                    match name.map(|name| (name, VariableDecl::untyped(name, token == ".const"))) {
+                        Some((_, Some(variable))) => variables.push(variable),
+                        Some((name, None))
+                            if token == ".global" && !names::is_compiler_constant(name) =>
+                        {
+                            _ = unlisted.insert(name)
+                        }
+                        _ => {}
+                    }
+                }
+                _ => {}
             }
-            _ => {}
+            external = token == ".extern";
         }
-        external = token == ".extern";
+        bodies.entry(std::mem::take(&mut function)).or_insert(vec![]).push(body);
     }
     // A kernel may be declared before it is defined.
     kernels.sort_by(|one, other| one.symbol.cmp(&other.symbol));
     kernels.dedup_by(|one, other| one.symbol == other.symbol);
+    if code.contains("%envreg") {
+        kernels.iter_mut().for_each(|kernel| kernel.grid_sync = grid_sync(&kernel.symbol, &bodies));
+    }
     // The toolkit's headers define many constants that nothing refers to.
-    let mentions = self::tokens(&code).filter(|token| unlisted.contains(token));
-    let has_hidden_variables = !unlisted.is_empty() && mentions.count() > unlisted.len();
+    let words = || code.split(|c: char| !in_word(c)).filter(|word| word.starts_with('_'));
+    let plain = unlisted.iter().filter(|name| !name.starts_with('_')).count();
+    let has_hidden_variables = plain > 0
+        || !unlisted.is_empty()
+            && words().filter(|word| unlisted.contains(word)).count() > unlisted.len();
     Ok(Image {
+        code: [text.as_bytes(), b"\0"].concat(),
+        kernels,
+        variables,
         has_hidden_variables,
-        ..Image::new([text.as_bytes(), b"\0"].concat(), kernels, variables)
+        ..Image::default()
     })
+}
+
+/// Each stretch outside braces, with what the braces after it hold.
+fn parts(mut rest: &str) -> impl Iterator<Item = (&str, &str)> {
+    std::iter::from_fn(move || {
+        let (outside, after) = rest.split_once('{').unwrap_or((rest, ""));
+        let mut depth = 1usize;
+        let close = after.bytes().position(|byte| {
+            depth = depth + usize::from(byte == b'{') - usize::from(byte == b'}');
+            depth == 0
+        });
+        let (body, next) =
+            close.map_or((after, ""), |close| (&after[..close], &after[close + 1..]));
+        (!std::mem::replace(&mut rest, next).is_empty()).then_some((outside, body))
+    })
+}
+
+/// The grid's barrier is an atomic on a workspace, whose address the driver leaves in two registers.
+fn grid_sync(kernel: &str, bodies: &HashMap<&str, Vec<&str>>) -> GridSync {
+    let (mut reached, mut unread) = (HashSet::from([kernel]), vec![kernel]);
+    let (mut has_workspace, mut has_atomic) = (false, false);
+    while let Some(function) = unread.pop() {
+        for body in bodies.get(function).into_iter().flatten() {
+            has_workspace |= body.contains("%envreg2");
+            has_atomic |= body.contains("atom.");
+            if body.contains("call") {
+                unread.extend(
+                    tokens(body).filter(|word| bodies.contains_key(word) && reached.insert(word)),
+                );
+            }
+        }
+    }
+    if has_workspace && has_atomic { GridSync::Surely } else { GridSync::Never }
+}
+
+fn parameters<'a>(mut tokens: impl Iterator<Item = &'a str>) -> Option<Vec<Type>> {
+    let list: Vec<_> = match tokens.next() {
+        Some("(") => tokens.take_while(|&token| token != ")" && token != ".entry").collect(),
+        _ => vec![],
+    };
+    list.split(|&token| token == ",").filter(|words| !words.is_empty()).map(parameter).collect()
+}
+
+fn in_word(c: char) -> bool {
+    c.is_ascii_alphanumeric() || matches!(c, '_' | '$' | '%')
 }
 
 /// Words, and each punctuation mark by itself. A dot starts a new word.
 fn tokens(code: &str) -> impl Iterator<Item = &str> + Clone {
-    let in_word = |c: char| c.is_ascii_alphanumeric() || "_$%".contains(c);
     let mut rest = code;
     std::iter::from_fn(move || {
         rest = rest.trim_start();
@@ -95,10 +165,16 @@ fn parameter(words: &[&str]) -> Option<Type> {
         Some(bracket) => words.get(bracket + 1)?.parse::<u32>().ok()?,
         None => 1,
     };
-    Some(Type::new(
-        Kind::Unknown,
-        (bits / 8).checked_mul(count as usize).filter(|&size| size >> 32 == 0)?,
-    ))
+    let kind = match words
+        .iter()
+        .find(|word| word.ends_with(|c: char| c.is_ascii_digit()) && word.starts_with('.'))
+    {
+        _ if words.contains(&"[") => Kind::Unknown,
+        Some(&".f32" | &".f64") => Kind::Float,
+        Some(word) if word.starts_with(".u") || word.starts_with(".s") => Kind::Integer,
+        _ => Kind::Unknown,
+    };
+    Some(Type::new(kind, (bits / 8).checked_mul(count as usize).filter(|&size| size >> 32 == 0)?))
 }
 
 #[cfg(test)]
@@ -114,7 +190,7 @@ mod tests {
         .unwrap();
         let kernels: Vec<(_, Vec<_>)> = (image.kernels.iter())
             .map(|kernel| {
-                (&*kernel.name, kernel.params.iter().flatten().map(|p| p.shape().size).collect())
+                (&*kernel.name, kernel.params.iter().flatten().map(|p| p.size()).collect())
             })
             .collect();
         assert_eq!(kernels, [("u", vec![16, 8]), ("bare", vec![])]);

@@ -37,6 +37,11 @@ pub(crate) fn tidy(text: &str) -> Result<String> {
     check_nesting(&text).map(|()| text)
 }
 
+/// A file's name as a `#line` directive can hold it.
+pub(crate) fn quotable(name: &str) -> String {
+    name.replace(|c: char| c.is_control() || "\"\\".contains(c), "_")
+}
+
 /// Refuses brackets that are deep enough to hang or crash a compiler.
 pub(crate) fn check_nesting(text: &str) -> Result<()> {
     // The branches of an `#if` often open the same bracket, so each starts where the first did. For

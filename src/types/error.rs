@@ -118,16 +118,15 @@ pub enum Error {
     #[non_exhaustive]
     Compile { name: String, log: String },
 
-    /// The source holds host code beside its kernels.
+    /// Device code uses a function or a variable of the host's.
     #[error(
-        "{name} holds host code, which can't be compiled at run time. Move the `__global__` and \
-         `__device__` code into a file of its own, compile that, and `#include` it from the file \
-         that keeps `main` and the wrappers.\n{log}"
+        "device code in {name} uses host code; mark that `__device__`, or `__host__ __device__`, \
+         or pass its value as an argument. {log}"
     )]
     #[non_exhaustive]
     HostCode { name: String, log: String },
 
-    /// PTX or a cubin could not be loaded.
+    /// PTX, a cubin or a fatbin could not be loaded.
     #[error("the module can't be loaded: {reason}")]
     #[non_exhaustive]
     BadImage { reason: String },
@@ -138,18 +137,17 @@ pub enum Error {
     Unsupported { what: &'static str, reason: String },
 
     /// The module has no kernel of that name.
-    #[error(
-        "no kernel `{name}` in the module, which has {}; \
-         a template's instances must be named in `CompileOptions::instance`",
-        list(available)
-    )]
+    #[error("no kernel `{name}` in the module, which has {}; {advice}", list(available))]
     #[non_exhaustive]
-    UnknownKernel { name: String, available: Vec<String> },
+    UnknownKernel { name: String, available: Vec<String>, advice: String },
 
     /// Several kernels share the name.
-    #[error("kernel `{name}` is overloaded, so the name is ambiguous; give each overload its own")]
+    #[error(
+        "kernel `{name}` is overloaded, so the name is ambiguous; ask for one of {}",
+        list(overloads)
+    )]
     #[non_exhaustive]
-    AmbiguousKernel { name: String },
+    AmbiguousKernel { name: String, overloads: Vec<String> },
 
     /// The module has no variable of that name.
     #[error("no variable `{name}` in the module, which has {}", list(available))]

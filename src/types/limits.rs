@@ -8,6 +8,11 @@ pub(crate) struct Limit {
 }
 
 pub(crate) const SOURCE_BYTES: Limit = Limit { what: "the source's size in bytes", max: 16 << 20 };
+pub(crate) const ALL_SOURCE_BYTES: Limit =
+    Limit { what: "the size in bytes of all included files", max: 128 << 20 };
+pub(crate) const TOKENS: Limit =
+    Limit { what: "the number of tokens read and made by macros", max: 20 << 20 };
+pub(crate) const INCLUDE_DEPTH: Limit = Limit { what: "the depth of nested includes", max: 200 };
 pub(crate) const IMAGE_BYTES: Limit = Limit { what: "the module's size in bytes", max: 1 << 30 };
 pub(crate) const INCLUDES: Limit = Limit { what: "the number of included files", max: 4096 };
 pub(crate) const NAME_BYTES: Limit =

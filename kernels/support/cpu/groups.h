@@ -3,7 +3,10 @@
 #pragma once
 
 namespace devsession_cpu {
-void sync_grid();
+// A kernel whose code leads to the first of these is launched with all of its blocks at once. One
+// that leads to the second, through a group of any kind, is launched so if its blocks fit.
+extern "C" __attribute__((noinline)) inline void devsession_sync_grid() { wait(grid_barrier, 0, 0); }
+extern "C" __attribute__((noinline)) inline void devsession_sync_group() { wait(grid_barrier, 0, 1); }
 
 inline unsigned own_lane_() { return thread_rank() % 32; }
 inline unsigned lanes_before_(unsigned mask_, unsigned lane_) { return __popc(mask_ & ((1u << lane_) - 1)); }
@@ -72,7 +75,7 @@ class grid_group : public thread_group {
     friend grid_group this_grid();
 
 public:
-    void sync() const { devsession_cpu::sync_grid(); }
+    void sync() const { devsession_cpu::devsession_sync_grid(); }
     static unsigned long long size() { return num_threads(); }
     static unsigned long long num_threads() { return num_blocks() * thread_block::size(); }
     static unsigned long long num_blocks() { return 1ull * gridDim.x * gridDim.y * gridDim.z; }
@@ -263,7 +266,7 @@ inline unsigned long long thread_group::thread_rank() const {
     return kind_ == of_block_ ? thread_block::thread_rank() : grid_group::thread_rank();
 }
 inline void thread_group::sync() const {
-    kind_ == of_lanes_ ? __syncwarp(mask_) : kind_ == of_block_ ? __syncthreads() : devsession_cpu::sync_grid();
+    kind_ == of_lanes_ ? __syncwarp(mask_) : kind_ == of_block_ ? __syncthreads() : devsession_cpu::devsession_sync_group();
 }
 
 template <class Group_> inline void sync(const Group_& group_) { group_.sync(); }

@@ -185,18 +185,6 @@ DEVSESSION_MIXED(min, fmin) DEVSESSION_MIXED(max, fmax) DEVSESSION_MIXED(copysig
 inline float pow(float x, int power) { return devsession_cpu::by_squaring(x, power); }
 inline double pow(double x, int power) { return devsession_cpu::by_squaring(x, power); }
 
-// The same promotions of integer and mixed arguments as prelude.h gives NVRTC.
-#define DEVSESSION_PROMOTE(name) \
-    template <class T, class = decltype(T() % 1)> inline double name(T x) { return name(double(x)); }
-#define DEVSESSION_PROMOTE_BOTH(name)                              \
-    template <class T, class U, class = decltype(T() * 1.0 * U())> \
-    inline double name(T x, U y) { return name(double(x), double(y)); }
-DEVSESSION_PROMOTE(ceil) DEVSESSION_PROMOTE(cos) DEVSESSION_PROMOTE(exp) DEVSESSION_PROMOTE(fabs)
-DEVSESSION_PROMOTE(floor) DEVSESSION_PROMOTE(log) DEVSESSION_PROMOTE(log10) DEVSESSION_PROMOTE(log2)
-DEVSESSION_PROMOTE(sin) DEVSESSION_PROMOTE(sqrt) DEVSESSION_PROMOTE(tan) DEVSESSION_PROMOTE(atan)
-DEVSESSION_PROMOTE_BOTH(atan2) DEVSESSION_PROMOTE_BOTH(fmax) DEVSESSION_PROMOTE_BOTH(fmin)
-DEVSESSION_PROMOTE_BOTH(fmod) DEVSESSION_PROMOTE_BOTH(pow)
-
 #define DEVSESSION_ORDER(prefix, Result, T, U)                                    \
     inline Result prefix##min(T x, U y) { return (Result)x < (Result)y ? x : y; } \
     inline Result prefix##max(T x, U y) { return (Result)x > (Result)y ? x : y; }
@@ -221,7 +209,5 @@ inline long long llabs(long long x) { return abs(x); }
 #undef DEVSESSION_REAL
 #undef DEVSESSION_NORMS
 #undef DEVSESSION_MIXED
-#undef DEVSESSION_PROMOTE
-#undef DEVSESSION_PROMOTE_BOTH
 #undef DEVSESSION_ORDER
 #undef DEVSESSION_INTEGER

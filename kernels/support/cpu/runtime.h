@@ -6,29 +6,21 @@ typedef decltype(sizeof 0) size_t;
 typedef decltype((char*)0 - (char*)0) ptrdiff_t;
 typedef long clock_t;
 #define NULL __null
-#define offsetof(type, field) __builtin_offsetof(type, field)
 #define __CUDACC__ 1
-#define __CUDA_ARCH__ 750
 
-// The survey pass marks what each qualifier was on, so that the object file shows kernels and
-// `__constant__` variables (retained) and host code (default visibility).
-#ifdef DEVSESSION_SURVEY
-#define __device__ __attribute__((visibility("protected")))
-#define __global__ __attribute__((visibility("protected"), used, retain))
-#define __constant__ __global__
-#else
+#define __global__ __attribute__((__used__))
 #define __device__
-#define __global__
 #define __constant__
-#endif
 #define __host__
 #define __shared__ thread_local
 #define __managed__ _Pragma("GCC error \"the CPU backend can't run managed memory\"")
-#define __forceinline__ inline
+#define __forceinline__ __inline__
 #define __noinline__ __attribute__((noinline))
 #define __launch_bounds__(...)
+#define __maxnreg__(count)
 #define __grid_constant__
 #define __align__(bytes) __attribute__((aligned(bytes)))
+#define __builtin_align__(bytes) __align__(bytes)
 #define __builtin_assume(condition) ((void)0)
 
 #include "vectors.h"
@@ -39,7 +31,7 @@ constexpr int warpSize = 32;
 
 namespace devsession_cpu {
 
-enum Reason : unsigned { block_barrier, warp_barrier, convergence, pause };
+enum Reason : unsigned { block_barrier, warp_barrier, convergence, pause, grid_barrier };
 
 struct Wait {
     Reason reason;
@@ -54,6 +46,7 @@ struct ThreadBlock {
     unsigned next, count;
     void (*wait)(ThreadBlock*, Wait*);
     void (*fail)(ThreadBlock*, const char* what, const char* file, int line);
+    void (*warn)(const char* what, const char* file, int line);
     void* (*allocate)(size_t);
     void (*release)(void*);
 };
@@ -87,21 +80,24 @@ template <> struct Count<0> { typedef Indices<> indices; };
 
 // Runs the block's threads that have not started. When one of them waits, the scheduler calls this
 // again on another stack.
-template <auto Kernel, class... T, size_t... I>
-inline void run_threads(ThreadBlock* self, void** arguments, Indices<I...>) {
+template <class... T, size_t... I>
+inline void run_threads(ThreadBlock* self, void (*kernel)(T...), void** arguments, Indices<I...>) {
     block = self, blockIdx = self->index, blockDim = self->threads, gridDim = self->blocks;
     const unsigned width = self->threads.x, height = self->threads.y;
+    uint3& thread = threadIdx;
     while (self->next < self->count) {
         const unsigned rank = self->next++;
-        threadIdx = rank < width ? uint3{rank, 0, 0}
-                                 : uint3{rank % width, rank / width % height, rank / width / height};
-        Kernel(*static_cast<T*>(arguments[I])...);
+        thread = rank < width ? uint3{rank, 0, 0} : uint3{rank % width, rank / width % height, rank / width / height};
+        kernel(*static_cast<T*>(arguments[I])...);
     }
 }
 
-template <auto Kernel, class... T> inline void run(ThreadBlock* self, void** arguments, void (*)(T...)) {
-    run_threads<Kernel, T...>(self, arguments, typename Count<sizeof...(T)>::indices());
-}
+template <class Function> struct Entry;
+template <class... T> struct Entry<void(T...)> {
+    static void run(ThreadBlock* self, void (*kernel)(T...), void** arguments) {
+        run_threads<T...>(self, kernel, arguments, typename Count<sizeof...(T)>::indices());
+    }
+};
 
 template <class To, class From> inline To bits(const From& from) {
     To to{};
@@ -111,12 +107,10 @@ template <class To, class From> inline To bits(const From& from) {
 
 } // namespace devsession_cpu
 
-template <auto Kernel> void devsession_entry(devsession_cpu::ThreadBlock* self, void** arguments) {
-    devsession_cpu::run<Kernel>(self, arguments, Kernel);
-}
+// The loader finds every other symbol from this one.
+extern "C" __attribute__((visibility("default"))) const char devsession_anchor = 0;
 
-// Every `extern __shared__` array is made an alias of this. Its size is `MAX_SHARED` in program.rs.
-alignas(1024) __attribute__((used)) thread_local char devsession_shared[227 << 10];
+template <class Function> constexpr auto devsession_entry_of = &devsession_cpu::Entry<Function>::run;
 
 inline int __syncthreads_count(int vote) {
     return devsession_cpu::wait(devsession_cpu::block_barrier, 0, vote != 0).value;
@@ -130,11 +124,7 @@ inline void __threadfence_block() { __threadfence(); }
 inline void __threadfence_system() { __threadfence(); }
 
 [[noreturn]] inline void __trap() { devsession_cpu::fail("trap", nullptr, 0); }
-#ifdef NDEBUG
-#define assert(...) ((void)0)
-#else
 #define assert(...) ((__VA_ARGS__) ? (void)0 : devsession_cpu::fail("assert(" #__VA_ARGS__ ") failed", __FILE__, __LINE__))
-#endif
 
 extern "C" {
 int printf(const char*, ...);
@@ -156,7 +146,6 @@ inline void devsession_free(void* memory) { devsession_cpu::block->release(memor
 #define malloc devsession_malloc
 #define free devsession_free
 inline void* operator new(size_t, void* place) noexcept { return place; }
-#ifndef DEVSESSION_SURVEY
 void* operator new(size_t bytes) { return malloc(bytes); }
 void* operator new[](size_t bytes) { return malloc(bytes); }
 void operator delete(void* memory) noexcept { free(memory); }
@@ -164,4 +153,26 @@ void operator delete[](void* memory) noexcept { free(memory); }
 void operator delete(void* memory, size_t) noexcept { free(memory); }
 void operator delete[](void* memory, size_t) noexcept { free(memory); }
 extern "C" void __cxa_pure_virtual() { __trap(); }
-#endif
+
+// NVRTC has these built in.
+namespace devsession_cpu {
+template <class T> struct Plain { typedef T type; };
+template <class T> struct Plain<T&> { typedef T type; };
+template <class T> struct Plain<T&&> { typedef T type; };
+} // namespace devsession_cpu
+namespace std {
+template <class T> constexpr auto&& move(T&& value) { return static_cast<typename devsession_cpu::Plain<T>::type&&>(value); }
+template <class T> constexpr T&& forward(typename devsession_cpu::Plain<T>::type& value) { return static_cast<T&&>(value); }
+template <class T> constexpr T&& forward(typename devsession_cpu::Plain<T>::type&& value) { return static_cast<T&&>(value); }
+template <class T> class initializer_list {
+    const T* first_ = nullptr;
+    size_t count_ = 0;
+    constexpr initializer_list(const T* first, size_t count) : first_(first), count_(count) {}
+
+public:
+    constexpr initializer_list() = default;
+    constexpr size_t size() const { return count_; }
+    constexpr const T* begin() const { return first_; }
+    constexpr const T* end() const { return first_ + count_; }
+};
+} // namespace std

@@ -1,111 +1,145 @@
 //! Runs the system's C++ compiler on CUDA source, in a private folder and without a shell.
 
 use super::object_file;
+use crate::source::Source;
+use crate::source::build::{Compiler, build};
+use crate::source::cache::Output;
+use crate::source::extract::Unit;
+use crate::source::headers;
 use crate::source::image::Image;
-use crate::source::{Source, TEXT_NAME, diagnosis, headers, survey};
+use crate::source::input::TEXT_NAME;
+use crate::source::target::Target;
 use crate::{Error, Result};
 use std::ffi::OsString;
 use std::fmt::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-/// Kernels alias freely and let signed integers wrap; they have no exceptions and no system headers.
-const COMMON: &str = "-std=gnu++17 -w -fPIC -pipe -nostdinc -DDEVSESSION_CPU -fno-exceptions -fno-rtti \
-    -fno-threadsafe-statics -fno-strict-aliasing -fwrapv -fcheck-new -ffp-contract=off -fno-math-errno -fsigned-char";
-const FIRST_PASS: &str = "-DDEVSESSION_SURVEY -O0 -c -ffunction-sections -fdata-sections";
-/// Hidden visibility keeps templates' statics from being shared between modules.
-const SECOND_PASS: &str =
-    "-O2 -shared -fvisibility=hidden -nodefaultlibs -Wl,-z,defs,-Bsymbolic -lm -lc -lgcc";
+/// What the source is told that it is compiled for.
+const CAPABILITY: u32 = 75;
+const CUDA_VERSION: (u32, u32) = (13, 0);
 
-/// Signs in the compiler's log of what only a GPU can run.
-const GPU_ONLY: [(&[&str], &str); 4] = [
-    (&["Assembler messages", "in 'asm'", "in asm", "<inline asm>"], "inline PTX"),
-    (&["cooperative_groups"], "cooperative groups"),
-    (
-        &["tex1D", "tex2D", "tex3D", "cudaTextureObject_t", "cudaSurfaceObject_t"],
-        "textures and surfaces",
-    ),
-    (
-        &["mma.h", "cuda_bf16.h", "cuda_fp8.h", "half2", "curand", "<cub/", "<cuda/", "<thrust/"],
-        "the toolkit's libraries",
-    ),
-];
+/// Kernels alias freely and let signed integers wrap; they have no exceptions, no arrays of variable
+/// length and no system headers.
+/// Hidden visibility keeps templates' statics from being shared between modules.
+const COMPILE: &str = "-c -O2 -Werror=vla -Wno-narrowing -fPIC -pipe -nostdinc -DDEVSESSION_CPU -fno-exceptions -fno-rtti \
+    -fno-threadsafe-statics -fno-strict-aliasing -fwrapv -fcheck-new -ffp-contract=off -fno-math-errno \
+    -fsigned-char -fvisibility=hidden -ffunction-sections -fdata-sections \
+    -fsanitize=integer-divide-by-zero,signed-integer-overflow,return";
+/// `kernels/support/cpu/checks.h` has what these and the sanitizers above call.
+const CHECKING: &str = "-fsanitize=shift-exponent,float-cast-overflow";
+const LINK: &str = "-shared -nodefaultlibs -Wl,-z,defs,-z,noexecstack,-Bsymbolic -lm -lc -lgcc";
+
+struct Cpu<'a> {
+    source: &'a Source,
+    target: Target,
+    options: String,
+}
 
 pub(super) fn compile(source: &Source) -> Result<Image> {
-    let folder = tempfile::Builder::new().prefix("devsession-").tempdir();
-    let folder = folder.map_err(|error| Error::file(std::env::temp_dir(), error))?;
-    let folder = folder.path();
-    for (name, text) in headers::for_cpu() {
-        write(&folder.join("include").join(name), text)?;
-    }
-    // The compiler quotes lines from the file that `#line` names.
-    write(&folder.join(TEXT_NAME), &source.text)?;
-
-    let found = object_file::survey(source, &run(source, folder, "", FIRST_PASS)?)?;
-    survey::complete(source, found.image, |image, probes| {
-        let appendix = format!("{probes}{}", exports(image, &found.dynamic_shared));
-        image.code = run(source, folder, &appendix, SECOND_PASS)?;
-        image.has_hidden_variables = object_file::has_hidden_variables(image)?;
-        object_file::symbols(&image.code)
-    })
+    let capability =
+        source.options.chosen_architecture()?.map_or(CAPABILITY, |chosen| chosen.capability);
+    // Our own headers need C++17.
+    let (standard, checking) =
+        (source.options.standard_year().max(17), if source.checking { CHECKING } else { "" });
+    let options =
+        format!("{COMPILE} {checking} -std=gnu++{standard} -D__CUDA_ARCH__={capability}0");
+    let target = Target { is_gpu: false, capability, version: CUDA_VERSION, toolkit: vec![] };
+    build(source, &Cpu { source, target, options })
 }
 
-/// The table that `program::load` reads, and the definitions of `extern __shared__` arrays.
-fn exports(image: &Image, dynamic_shared: &[String]) -> String {
-    let mut text = String::new();
-    for symbol in dynamic_shared {
-        _ = writeln!(text, "asm(\".set {symbol}, devsession_shared\");");
+impl Compiler for Cpu<'_> {
+    fn target(&self) -> &Target {
+        &self.target
     }
-    text += "struct devsession_export { const volatile void* devsession_address; size_t devsession_bytes; };\n\
-             extern \"C\" __attribute__((visibility(\"default\"))) const devsession_export devsession_exports[] = {\n";
-    for kernel in &image.kernels {
-        _ = writeln!(text, "{{(void*)&devsession_entry<&::{}>, 0}},", kernel.name);
+
+    fn settings(&self) -> String {
+        format!("{} {LINK}", self.options)
     }
-    for variable in &image.variables {
-        _ = writeln!(text, "{{__builtin_addressof(::{0}), sizeof(::{0})}},", variable.name);
+
+    fn identity(&self, _: &Unit) -> Result<String> {
+        let version = run(|command| command.arg("--version"))?.stdout;
+        let ours: String = headers::for_cpu().flat_map(|(name, text)| [name, text]).collect();
+        let shared = super::program::MAX_SHARED;
+        Ok(format!(
+            "{} {} {shared} {ours}",
+            std::env::consts::ARCH,
+            String::from_utf8_lossy(&version)
+        ))
     }
-    text + "{nullptr, 0}};\n"
+
+    fn run(&self, unit: &Unit) -> Result<Output> {
+        let folder = tempfile::Builder::new().prefix("devsession-").tempdir();
+        let folder = folder.map_err(|error| Error::file(std::env::temp_dir(), error))?;
+        let [include, input, object, shared, library] =
+            ["include", "unit.cpp", "unit.o", "shared.s", "unit.so"]
+                .map(|name| folder.path().join(name));
+        for (name, text) in headers::for_cpu() {
+            write(&include.join(name), text)?;
+        }
+        write(&input, &unit.text)?;
+        // The compiler quotes lines from the file that `#line` names.
+        write(&folder.path().join(TEXT_NAME), &self.source.text)?;
+        let home = if self.source.path.is_some() { Path::new(".") } else { folder.path() };
+        let read = |path: &Path| std::fs::read(path).map_err(|error| Error::file(path, error));
+
+        let compiled = run(|command| {
+            command
+                .current_dir(home)
+                .arg("-I")
+                .args([&include, &input])
+                .arg("-o")
+                .arg(&object)
+                .args(self.options.split_whitespace())
+        })?;
+        if !compiled.status.success() {
+            return Ok(refused(&compiled));
+        }
+        let code = read(&object)?;
+        let arrays = object_file::dynamic_shared(&code)?;
+        write(&shared, &define_shared(&arrays))?;
+        let inputs = [&object].into_iter().chain((!arrays.is_empty()).then_some(&shared));
+        let linked = run(|command| {
+            command.args(inputs).arg("-o").arg(&library).args(LINK.split_whitespace())
+        })?;
+        Ok(if linked.status.success() {
+            Output::Built(vec![code, read(&library)?])
+        } else {
+            refused(&linked)
+        })
+    }
+
+    fn image(&self, unit: &Unit, parts: &[Vec<u8>]) -> Result<Image> {
+        let [object, library] = parts else {
+            return Err(Error::bad_image("the compiler's output is incomplete"));
+        };
+        let image = object_file::describe(self.source, unit, object)?;
+        Ok(Image { code: library.clone(), warnings: unit.hazards.clone(), ..image })
+    }
 }
 
-fn run(source: &Source, folder: &Path, appendix: &str, pass: &str) -> Result<Vec<u8>> {
-    let (input, output) = (folder.join("unit.cpp"), folder.join("unit.out"));
-    write(&input, &source.unit(appendix))?;
+/// Assembly that makes every `extern __shared__` array the same memory of each core's.
+fn define_shared(symbols: &[String]) -> String {
+    let mut text = String::from(".section .tbss,\"awT\",%nobits\n.balign 1024\n");
+    for symbol in symbols {
+        _ = writeln!(text, ".globl {symbol}\n.hidden {symbol}\n{symbol}:");
+    }
+    text + &format!(".zero {}\n", super::program::MAX_SHARED)
+}
+
+fn run(arguments: impl FnOnce(&mut Command) -> &mut Command) -> Result<std::process::Output> {
     let compiler =
         std::env::var_os("CXX").filter(|name| !name.is_empty()).unwrap_or(OsString::from("c++"));
-    let mut command = Command::new(&compiler);
-    if source.name == TEXT_NAME {
-        command.current_dir(folder);
-    }
-    for include in source.options.include_dirs.iter().chain([&folder.join("include")]) {
-        command.arg("-I").arg(include);
-    }
-    command
-        .arg(&input)
-        .arg("-o")
-        .arg(&output)
-        .args(COMMON.split_whitespace())
-        .args(pass.split_whitespace());
-    let result = command.env("LC_ALL", "C").stdin(Stdio::null()).output().map_err(|error| {
-        Error::NoCompiler {
-            compiler: compiler.to_string_lossy().into_owned(),
-            reason: error.to_string(),
-        }
-    })?;
-    if result.status.success() {
-        return std::fs::read(&output).map_err(|error| Error::file(output, error));
-    }
-
-    let log = String::from_utf8_lossy(&result.stderr);
-    let gpu_only = GPU_ONLY.iter().find(|(signs, _)| signs.iter().any(|sign| log.contains(sign)));
-    Err(match (diagnosis::refusal(source, &log), gpu_only) {
-        (Error::Compile { log, .. }, Some((_, what))) => Error::Unsupported {
-            what: "this source",
-            reason: format!(
-                "the CPU backend can't run {what}; use a GPU, or `#ifndef DEVSESSION_CPU`\n{log}"
-            ),
-        },
-        (refusal, _) => refusal,
+    let output =
+        arguments(&mut Command::new(&compiler)).env("LC_ALL", "C").stdin(Stdio::null()).output();
+    output.map_err(|error| Error::NoCompiler {
+        compiler: compiler.to_string_lossy().into_owned(),
+        reason: error.to_string(),
     })
+}
+
+fn refused(output: &std::process::Output) -> Output {
+    Output::Refused(String::from_utf8_lossy(&output.stderr).into_owned())
 }
 
 fn write(path: &Path, text: &str) -> Result<()> {

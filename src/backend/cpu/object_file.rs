@@ -1,115 +1,222 @@
 //! Reads what the C++ compiler made of a source, and refuses what a GPU would.
+//!
+//! Each function and variable has a section of its own, so relocations show what refers to what.
 
-use crate::source::image::{Image, KernelDecl, VariableDecl};
+use crate::source::extract::Unit;
+use crate::source::image::Image;
+use crate::source::signature::{self, Probe, Row};
 use crate::source::{Source, names};
+use crate::types::grid::GridSync;
 use crate::{Error, Result};
-use object::elf::{SHF_WRITE, STT_FUNC, STT_OBJECT, STT_TLS, STV_DEFAULT};
-use object::read::elf::{ElfFile64, SectionHeader};
-use object::{Endianness, Object, ObjectSection, ObjectSymbol};
-use std::collections::HashMap;
+use object::elf::STT_TLS;
+use object::read::elf::{ElfFile64, ElfSymbol64};
+use object::{
+    Endianness, Object, ObjectSection, ObjectSymbol, RelocationTarget, SectionIndex, SymbolKind,
+};
+use std::collections::{HashMap, HashSet};
 
-const SHF_GNU_RETAIN: u64 = 1 << 21;
 const MAX_STATIC_SHARED: u64 = 48 << 10;
-const MAX_CONSTANT: u64 = 64 << 10;
+const MAX_CONSTANT: usize = 64 << 10;
 
-pub(super) struct Survey {
-    pub image: Image,
-    /// The symbols of `extern __shared__` arrays.
-    pub dynamic_shared: Vec<String>,
-}
+/// How the symbols of a kernel's two statics end. `DEVSESSION_KERNEL` declares them.
+const ROWS: &str = "E15devsession_rows";
+const ENTRY: &str = "E16devsession_entry";
 
-fn parse(bytes: &[u8]) -> Result<ElfFile64<'_, Endianness>> {
-    ElfFile64::parse(bytes)
+type File<'a> = ElfFile64<'a, Endianness>;
+type Symbol<'a, 'f> = ElfSymbol64<'a, 'f, Endianness>;
+
+fn parse(bytes: &[u8]) -> Result<File<'_>> {
+    File::parse(bytes)
         .map_err(|error| Error::bad_image(format!("the compiler's output is unreadable ({error})")))
 }
 
-pub(super) fn symbols(bytes: &[u8]) -> Result<Vec<String>> {
-    Ok(parse(bytes)?.symbols().filter_map(|symbol| symbol.name().ok().map(String::from)).collect())
+fn name<'a>(symbol: &Symbol<'a, '_>) -> &'a str {
+    symbol.name().unwrap_or_default()
 }
 
-/// Whether the image's code has writable data besides the variables that the image lists.
-pub(super) fn has_hidden_variables(image: &Image) -> Result<bool> {
-    let file = parse(&image.code)?;
-    let mut writable = file.symbols().filter(|symbol| {
-        let section = symbol.section_index().and_then(|index| file.section_by_index(index).ok());
-        symbol.size() > 0
-            && section.is_some_and(|section| matches!(section.name(), Ok(".data" | ".bss")))
-    });
-    Ok(writable.any(|symbol| {
-        let symbol = symbol.name().unwrap_or_default();
-        // The C runtime's start files bring these two.
-        let is_runtime = symbol.starts_with("completed.") || symbol == "__dso_handle";
-        !is_runtime && !names::variable(symbol).is_some_and(|name| image.has_variable(&name))
-    }))
+/// The symbols of `extern __shared__` arrays.
+pub(super) fn dynamic_shared(object: &[u8]) -> Result<Vec<String>> {
+    let file = parse(object)?;
+    let arrays = file
+        .symbols()
+        .filter(|symbol| symbol.is_undefined() && symbol.elf_symbol().st_type() == STT_TLS);
+    Ok(arrays.map(|symbol| name(&symbol).into()).collect())
 }
 
-/// Reads the first pass, in which the qualifiers leave the marks that `runtime.h` describes.
-pub(super) fn survey(source: &Source, bytes: &[u8]) -> Result<Survey> {
-    let file = parse(bytes)?;
-    let refuse = |log: String| Error::Compile { name: source.name.clone(), log };
-    let (mut kernels, mut variables, mut dynamic_shared, mut host) =
-        (vec![], vec![], vec![], vec![]);
-    let (mut static_shared, mut constant) = (HashMap::<String, u64>::new(), 0);
-    let mut dynamic_initialiser = file
+/// Where each symbol of a shared object is, from its start.
+pub(super) fn offsets(library: &[u8]) -> Result<HashMap<&str, u64>> {
+    Ok(parse(library)?.symbols().map(|symbol| (name(&symbol), symbol.address())).collect())
+}
+
+/// The symbols that a static variable of this function may have, for this ending.
+fn statics_of(function: &str, ending: &str) -> Vec<String> {
+    match function.strip_prefix("_Z") {
+        Some(mangled) => vec![format!("_ZZ{mangled}{ending}")],
+        None => ["", "L"]
+            .map(|linkage| format!("_ZZ{linkage}{}{function}{ending}", function.len()))
+            .into(),
+    }
+}
+
+/// The symbols that the pointer to a kernel's entry point may have.
+pub(super) fn entry_symbols(kernel: &str) -> Vec<String> {
+    statics_of(kernel, ENTRY)
+}
+
+/// The sections that each section refers to.
+fn references(file: &File<'_>) -> HashMap<SectionIndex, Vec<SectionIndex>> {
+    let target = |target| match target {
+        RelocationTarget::Symbol(index) => file.symbol_by_index(index).ok()?.section_index(),
+        _ => None,
+    };
+    file.sections()
+        .map(|section| {
+            (
+                section.index(),
+                section.relocations().filter_map(|(_, to)| target(to.target())).collect(),
+            )
+        })
+        .collect()
+}
+
+fn reached(
+    references: &HashMap<SectionIndex, Vec<SectionIndex>>,
+    from: Option<SectionIndex>,
+) -> HashSet<SectionIndex> {
+    let (mut reached, mut unread) = (HashSet::from_iter(from), Vec::from_iter(from));
+    while let Some(section) = unread.pop() {
+        unread.extend(
+            references.get(&section).into_iter().flatten().filter(|&&next| reached.insert(next)),
+        );
+    }
+    reached
+}
+
+fn probe(unit: &Unit, file: &File<'_>, symbol: &Symbol<'_, '_>) -> Option<Probe> {
+    let section = file.section_by_index(symbol.section_index()?).ok()?;
+    // A table of nothing but zeros has no bytes in the file.
+    let zeros = [0; size_of::<Row>()];
+    let bytes = section.data_range(symbol.address(), symbol.size()).ok()?.unwrap_or(&zeros);
+    let codes: Vec<_> = bytes.as_chunks().0.iter().map(|&code| u64::from_ne_bytes(code)).collect();
+    signature::read(unit, codes.as_chunks().0).pop()
+}
+
+/// An image without its code.
+pub(super) fn describe(source: &Source, unit: &Unit, object: &[u8]) -> Result<Image> {
+    let file = parse(object)?;
+    let refuse = |log: String| Err(Error::Compile { name: source.name.clone(), log });
+    let symbols: HashMap<_, _> = file
+        .symbols()
+        .filter(|symbol| !symbol.is_undefined())
+        .map(|symbol| (name(&symbol), symbol))
+        .collect();
+    let references = references(&file);
+    let section_of = |symbol: &str| symbols.get(symbol)?.section_index();
+    let pointed_at = |pointer: String| references.get(&section_of(&pointer)?)?.first().copied();
+
+    let is_guard = |symbol: Symbol<'_, '_>| {
+        name(&symbol).starts_with("_ZGV") && symbol.kind() != SymbolKind::Tls
+    };
+    if file
         .sections()
-        .any(|section| section.name().is_ok_and(|name| name.starts_with(".init_array")));
-
-    for symbol in file.symbols() {
-        let (name, raw) = (symbol.name().unwrap_or_default(), symbol.elf_symbol());
-        let Some(section) =
-            symbol.section_index().and_then(|index| file.section_by_index(index).ok())
-        else {
-            dynamic_shared.extend((raw.st_type() == STT_TLS).then(|| name.to_owned()));
-            continue;
-        };
-        let flags = section.elf_section_header().sh_flags(file.endian());
-        let retained = flags & SHF_GNU_RETAIN != 0;
-        let unqualified =
-            symbol.is_global() && !symbol.is_weak() && raw.st_visibility() == STV_DEFAULT;
-        let read_only = flags & u64::from(SHF_WRITE) == 0
-            || section.name().is_ok_and(|name| name.contains(".ro"));
-        match raw.st_type() {
-            // A kernel's own lambdas and local classes are `_ZZ`.
-            STT_FUNC if retained && !name.starts_with("_ZZ") => {
-                kernels.push(KernelDecl::new(name, None))
-            }
-            STT_FUNC if unqualified => host.push(names::demangle(name)),
-            STT_OBJECT if name.starts_with("_ZGV") => dynamic_initialiser = true,
-            STT_OBJECT if unqualified && !read_only => host.push(names::demangle(name)),
-            STT_OBJECT => {
-                constant += if retained { symbol.size() } else { 0 };
-                variables.extend(VariableDecl::untyped(name, retained));
-            }
-            STT_TLS if !name.contains("devsession") => {
-                let name = names::demangle(name);
-                let owner = name.rsplit_once("::").map_or(&*name, |(function, _)| function);
-                *static_shared.entry(owner.into()).or_default() += symbol.size();
-            }
-            _ => {}
-        }
-    }
-
-    if !host.is_empty() {
-        let log = format!("Neither `__global__` nor `__device__`: `{}`", host.join("`, `"));
-        return Err(Error::HostCode { name: source.name.clone(), log });
-    }
-    if dynamic_initialiser {
-        return Err(refuse(
+        .any(|section| section.name().is_ok_and(|name| name.starts_with(".init_array")))
+        || file.symbols().any(is_guard)
+    {
+        return refuse(
             "dynamic initialization is not supported for a variable in device code".into(),
+        );
+    }
+
+    let functions = || {
+        file.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text && !symbol.is_undefined())
+    };
+    let rows_of = |function: &Symbol<'_, '_>| {
+        statics_of(name(function), ROWS).iter().find_map(|rows| symbols.get(&**rows))
+    };
+    let kernels: Vec<_> = functions()
+        .filter_map(|function| Some((function, probe(unit, &file, rows_of(&function)?)?)))
+        .collect();
+    let instances = (0..unit.instances.len()).map(|number| {
+        let section = pointed_at(format!("devsession_instance_{number}"));
+        kernels
+            .iter()
+            .find(|(kernel, _)| kernel.section_index() == section)
+            .map_or(String::new(), |(kernel, _)| name(kernel).into())
+    });
+    let instances: Vec<_> = instances.collect();
+
+    let mut image = Image::default();
+    let shared: Vec<_> = file
+        .symbols()
+        .filter(|symbol| symbol.kind() == SymbolKind::Tls && !name(symbol).contains("devsession"))
+        .collect();
+    for (function, probe) in kernels {
+        let mut kernel = probe.into_kernel(unit, name(&function), &instances);
+        let reached = reached(&references, function.section_index());
+        let is_reached = |section: Option<SectionIndex>| {
+            section.is_some_and(|section| reached.contains(&section))
+        };
+        kernel.grid_sync = match ["devsession_sync_grid", "devsession_sync_group"]
+            .map(|barrier| is_reached(section_of(barrier)))
+        {
+            [true, _] => GridSync::Surely,
+            [_, true] => GridSync::Perhaps,
+            _ => GridSync::Never,
+        };
+        let is_index = |symbol: &Symbol<'_, '_>| {
+            ["threadIdx", "blockIdx", "blockDim", "gridDim"]
+                .contains(&&*names::demangle(name(symbol)))
+        };
+        let arrays = shared.iter().filter(|symbol| {
+            is_reached(symbol.section_index())
+                && !is_index(symbol)
+                && !name(symbol).starts_with("_ZGV")
+        });
+        let bytes: u64 = arrays.map(|symbol| symbol.size()).sum();
+        if bytes > MAX_STATIC_SHARED {
+            return refuse(format!(
+                "`{}` uses too much shared data ({bytes} bytes, {MAX_STATIC_SHARED} at most); use `extern __shared__` and `Grid::shared_bytes`",
+                kernel.name
+            ));
+        }
+        image.kernels.push(kernel);
+    }
+
+    let mut listed = HashSet::new();
+    for number in 0..unit.probed.len() {
+        let (rows, address) = (
+            symbols.get(&*format!("devsession_rows_{number}")),
+            format!("devsession_address_{number}"),
+        );
+        listed.extend(pointed_at(address.clone()));
+        image
+            .variables
+            .extend(rows.and_then(|rows| probe(unit, &file, rows)?.into_variable(unit, address)));
+    }
+    let constant: usize = image
+        .variables
+        .iter()
+        .filter(|variable| variable.constant_space)
+        .map(|variable| variable.bytes)
+        .sum();
+    if constant > MAX_CONSTANT {
+        return refuse(format!(
+            "too much global constant data ({constant} bytes, {MAX_CONSTANT} at most)"
         ));
     }
-    if let Some((owner, bytes)) =
-        static_shared.iter().find(|&(_, &bytes)| bytes > MAX_STATIC_SHARED)
-    {
-        return Err(refuse(format!(
-            "`{owner}` uses too much shared data ({bytes} bytes, {MAX_STATIC_SHARED} at most); \
-             use `extern __shared__` and `Grid::shared_bytes`"
-        )));
-    }
-    if constant > MAX_CONSTANT {
-        return Err(refuse(format!(
-            "too much global constant data ({constant} bytes, {MAX_CONSTANT} at most)"
-        )));
-    }
-    Ok(Survey { image: Image::new(vec![], kernels, variables), dynamic_shared })
+    let is_writable = |index| {
+        let section =
+            file.section_by_index(index).and_then(|section| section.name()).unwrap_or_default();
+        (section.starts_with(".data") || section.starts_with(".bss"))
+            && !section.starts_with(".data.rel.ro")
+    };
+    let mut data = file.symbols().filter(|symbol| {
+        symbol.kind() == SymbolKind::Data
+            && !name(symbol).contains("devsession")
+            && !name(symbol).starts_with('.')
+    });
+    image.has_hidden_variables = data.any(|symbol| {
+        symbol.section_index().is_some_and(|index| is_writable(index) && !listed.contains(&index))
+    });
+    Ok(image)
 }

@@ -1,75 +1,204 @@
 //! Compiles CUDA source with NVRTC, which needs no GPU.
 
 use super::nvrtc::Nvrtc;
-use crate::source::image::{Image, VariableDecl};
-use crate::source::{Source, diagnosis, headers, ptx, survey, text};
-use crate::types::limits::SOURCE_BYTES;
+use crate::source::build::{Compiler, build};
+use crate::source::cache::Output;
+use crate::source::extract::Unit;
+use crate::source::image::Image;
+use crate::source::options::Architecture;
+use crate::source::signature::{self, Row};
+use crate::source::target::Target;
+use crate::source::{Source, headers, ptx};
 use crate::{Error, Result};
-use std::ffi::{CString, c_int};
-use std::os::unix::ffi::OsStrExt;
+use std::collections::HashMap;
+use std::fmt::Write;
+use std::path::Path;
 
-/// `capability` is the device's, such as 90.
-pub(super) fn compile(source: &Source, capability: c_int) -> Result<Image> {
-    let nvrtc = Nvrtc::get()?;
-    let known = nvrtc.architectures.iter().copied().filter(|&known| known <= capability).max();
-    let known = known.ok_or_else(|| Error::NoNvrtc {
-        reason: format!("this one is too new for sm_{capability}"),
-    })?;
+/// The kernel that holds the probes of variables.
+const LIST: &str = "devsession_list";
+/// Where libcu++ makes `int64_t` a `long long` under NVRTC, in one version or another.
+const INTEGER_HEADERS: [&str; 3] = [
+    "cuda/std/cstdint",
+    "cuda/std/__cuda/cstdint_prelude.h",
+    "cuda/std/detail/libcxx/include/__cuda/cstdint_prelude.h",
+];
 
-    let theirs = &source.includes.headers;
-    let ours =
-        headers::shared().filter(|(name, _)| theirs.iter().all(|header| header.name != *name));
-    let mut in_memory = ours
-        .map(|(name, text)| Ok((c_string(name)?, c_string(text)?)))
-        .collect::<Result<Vec<_>>>()?;
-    let mut folders: Vec<_> = source.options.include_dirs.iter().map(|folder| &**folder).collect();
-    // NVRTC refuses a byte-order mark, so it is handed a copy without one.
-    for header in theirs.iter().filter(|header| header.has_byte_order_mark) {
-        let contents = text::decode(&text::read(&header.path, &SOURCE_BYTES)?);
-        in_memory.push((c_string(&header.name)?, c_string(text::tidy(&contents)?)?));
-        folders.extend(header.path.parent());
-    }
-    folders.extend(nvrtc.include_dirs.iter().map(|folder| &**folder));
-
-    let run = |architecture: String, appendix: &str, names: &[CString]| {
-        let includes =
-            folders.iter().map(|folder| c_string([b"-I", folder.as_os_str().as_bytes()].concat()));
-        let options = [&architecture, "-std=c++17", "-w"].map(c_string).into_iter().chain(includes);
-        let (unit, options) =
-            (c_string(source.unit(appendix))?, options.collect::<Result<Vec<_>>>()?);
-        nvrtc
-            .run(&unit, &in_memory, &options, names)
-            .map_err(|log| diagnosis::refusal(source, &log))
-    };
-    let found = ptx::parse(&run(format!("-arch=compute_{known}"), "", &[])?.ptx)?;
-    survey::complete(source, found, |image, probes| {
-        // Machine code loads on a driver that is older than NVRTC; PTX may not.
-        let kind = if known == capability { "sm" } else { "compute" };
-        let names = image.kernels.iter().map(|kernel| c_string(format!("&::{}", kernel.name)));
-        let output =
-            run(format!("-arch={kind}_{known}"), probes, &names.collect::<Result<Vec<_>>>()?)?;
-        let declared = ptx::parse(&output.ptx)?;
-        image
-            .kernels
-            .iter_mut()
-            .zip(output.symbols)
-            .for_each(|(kernel, symbol)| kernel.symbol = symbol);
-        // The symbol of a static variable holds a hash that may differ between the passes.
-        for variable in &mut image.variables {
-            if let Some(now) = declared.variables.iter().find(|now| now.name == variable.name) {
-                variable.symbol.clone_from(&now.symbol);
-            }
-        }
-        // A template's instance may bring variables that the first pass did not see.
-        let is_new = |now: &VariableDecl| !now.constant_space && !image.has_variable(&now.name);
-        image.has_hidden_variables =
-            declared.has_hidden_variables || declared.variables.iter().any(is_new);
-        image.code = if output.cubin.is_empty() { declared.code } else { output.cubin };
-        Ok(declared.kernels.into_iter().map(|kernel| kernel.symbol).collect())
-    })
+struct Gpu {
+    nvrtc: &'static Nvrtc,
+    target: Target,
+    options: Vec<String>,
+    /// Whether the device runs the cubin, or else only the PTX.
+    runs_cubin: bool,
 }
 
-fn c_string(text: impl AsRef<[u8]>) -> Result<CString> {
-    CString::new(text.as_ref())
-        .map_err(|_| Error::invalid("source", "it holds a NUL byte, so it is not text"))
+/// `capability` is the device's, such as 90, and `driver` the major version of CUDA that it has.
+pub(super) fn compile(source: &Source, capability: u32, driver: u32) -> Result<Image> {
+    compile_with(Nvrtc::choose(capability, driver)?, source, capability)
+}
+
+pub(super) fn compile_with(
+    nvrtc: &'static Nvrtc,
+    source: &Source,
+    capability: u32,
+) -> Result<Image> {
+    let chosen = source.options.chosen_architecture()?;
+    let newest = nvrtc.newest_up_to(capability).unwrap_or(capability);
+    let Architecture { capability: number, suffix, is_virtual } =
+        chosen.unwrap_or(Architecture { capability: newest, suffix: None, is_virtual: false });
+    let in_family = number <= capability && number / 10 == capability / 10;
+    let name = format!("{number}{}", String::from_iter(suffix));
+    if number > capability
+        || suffix == Some('a') && number != capability
+        || suffix.is_some() && !in_family
+    {
+        return Err(Error::invalid(
+            "architecture",
+            format!("this GPU is sm_{capability}, and can't run code for sm_{name}"),
+        ));
+    }
+    // Machine code loads on a driver that is older than NVRTC; PTX may not.
+    let runs_cubin = in_family && !is_virtual;
+    let given = &source.options;
+    let mut options = vec![
+        format!("-arch={}_{name}", if runs_cubin { "sm" } else { "compute" }),
+        format!("-std=c++{}", given.standard_year()),
+        "-w".into(),
+    ];
+    options.extend(given.fast_math.then(|| "--use_fast_math".into()));
+    options.extend(given.fmad.map(|on| format!("--fmad={on}")));
+    options.extend(given.line_info.unwrap_or(source.checking).then(|| "-lineinfo".into()));
+    options.extend(given.max_registers.map(|count| format!("--maxrregcount={count}")));
+    options.extend(given.flags.iter().cloned());
+
+    let theirs = given.include_dirs.iter().filter(|folder| headers::is_toolkit_folder(folder));
+    let toolkit: Vec<_> = theirs.chain(&nvrtc.include_dirs).cloned().collect();
+    options.extend(toolkit.iter().map(|folder| format!("-I{}", folder.display())));
+    let target = Target { is_gpu: true, capability: number, version: nvrtc.version, toolkit };
+    build(source, &Gpu { nvrtc, target, options, runs_cubin })
+}
+
+impl Compiler for Gpu {
+    fn target(&self) -> &Target {
+        &self.target
+    }
+
+    fn settings(&self) -> String {
+        format!("NVRTC {:?} {:?}", self.nvrtc.version, self.options)
+    }
+
+    fn identity(&self, unit: &Unit) -> Result<String> {
+        let included =
+            unit.text.lines().filter_map(|line| line.strip_prefix("#include <")?.strip_suffix('>'));
+        // An update of the toolkit changes at least one of these.
+        let names: Vec<_> = included
+            .chain(["", "cuda_fp16.hpp", "cuda/std/version", "cuda/std/__cccl/version.h"])
+            .collect();
+        let files = self
+            .target
+            .toolkit
+            .iter()
+            .flat_map(|folder| names.iter().map(|name| folder.join(name)));
+        let mut identity: String =
+            headers::for_gpu().flat_map(|(name, text)| [name, text]).collect();
+        for file in files.chain([self.nvrtc.path.clone()]) {
+            let stamp = file.metadata().map(|found| (found.len(), found.modified().ok()));
+            _ = write!(identity, "{file:?} {:?}", stamp.ok());
+        }
+        Ok(identity)
+    }
+
+    fn run(&self, unit: &Unit) -> Result<Output> {
+        let mut in_memory: Vec<_> =
+            headers::for_gpu().map(|(name, text)| (name, text.to_owned())).collect();
+        let patched = INTEGER_HEADERS
+            .iter()
+            .filter_map(|&name| Some((name, with_long_integers(&self.target, name)?)));
+        in_memory.extend(patched.filter(|_| !unit.long_long));
+        let names: Vec<_> =
+            unit.instances.iter().map(|(expression, _)| format!("&{expression}")).collect();
+        let mut options = self.options.clone();
+        if unit.needs_cpp20 {
+            options
+                .iter_mut()
+                .filter(|option| option.starts_with("-std="))
+                .for_each(|option| *option = "-std=c++20".into());
+        }
+        Ok(match self.nvrtc.run(&unit.text, &in_memory, &options, &names)? {
+            Ok(built) => {
+                Output::Built(vec![built.ptx, built.cubin, built.symbols.join("\n").into_bytes()])
+            }
+            Err(log) => Output::Refused(log),
+        })
+    }
+
+    fn image(&self, unit: &Unit, parts: &[Vec<u8>]) -> Result<Image> {
+        let [text, cubin, symbols] = parts else {
+            return Err(Error::bad_image("NVRTC's output is incomplete"));
+        };
+        let instances: Vec<_> =
+            String::from_utf8_lossy(symbols).split('\n').map(String::from).collect();
+        let text = String::from_utf8_lossy(text);
+        let (mut image, mut rows) = (ptx::parse(text.trim_end_matches('\0'))?, probe_rows(&text));
+        image.kernels.retain(|kernel| kernel.symbol != LIST);
+        for kernel in &mut image.kernels {
+            let probe = rows
+                .remove(&*kernel.symbol)
+                .and_then(|rows| signature::read(unit, &rows).into_iter().next());
+            let grid_sync = kernel.grid_sync;
+            match probe {
+                Some(probe) => *kernel = probe.into_kernel(unit, &kernel.symbol, &instances),
+                None => signature::name_instance(kernel, unit, &instances),
+            }
+            kernel.grid_sync = grid_sync;
+        }
+        let typed = signature::read(unit, &rows.remove(LIST).unwrap_or_default());
+        for typed in typed.into_iter().filter_map(|probe| probe.into_variable(unit, String::new()))
+        {
+            let by_path = image.variables.iter().position(|variable| variable.name == typed.name);
+            // With C linkage, its symbol has no namespace.
+            let is_bare = |symbol: &str| {
+                typed.name.rsplit("::").next() == Some(symbol)
+                    && unit.probed.iter().all(|other| other.paths[0] != symbol)
+            };
+            if let Some(index) = by_path
+                .or_else(|| image.variables.iter().position(|variable| is_bare(&variable.symbol)))
+            {
+                let variable = &mut image.variables[index];
+                (variable.name, variable.alias, variable.element) =
+                    (typed.name, typed.alias, typed.element);
+            }
+        }
+        if self.runs_cubin {
+            image.code.clone_from(cubin);
+        }
+        Ok(image)
+    }
+}
+
+/// A header of libcu++ with the 64-bit types that it has under nvcc.
+fn with_long_integers(target: &Target, name: &str) -> Option<String> {
+    let text = target
+        .toolkit
+        .iter()
+        .find_map(|folder| std::fs::read_to_string(Path::new(folder).join(name)).ok())?;
+    let patched = text.lines().map(|line| {
+        if line.contains("int64_t") { line.replace("long long", "long") } else { line.into() }
+    });
+    text.contains("signed long long").then(|| patched.collect::<Vec<_>>().join("\n") + "\n")
+}
+
+/// The rows that each kernel's probes left as comments.
+fn probe_rows(ptx: &str) -> HashMap<&str, Vec<Row>> {
+    let bodies = ptx.split(".entry ").skip(1).filter_map(|entry| entry.split_once('('));
+    let rows = |body: &str| {
+        let comments = body.split("// devsession ").skip(1).filter_map(|rest| rest.lines().next());
+        let codes = comments.map(|comment| {
+            comment.split_whitespace().filter_map(|code| code.parse().ok()).collect::<Vec<_>>()
+        });
+        codes.filter_map(|codes| codes.try_into().ok()).collect::<Vec<Row>>()
+    };
+    bodies
+        .map(|(symbol, body)| (symbol.trim(), rows(body)))
+        .filter(|(_, rows)| !rows.is_empty())
+        .collect()
 }

@@ -1,16 +1,12 @@
-//! Finds NVRTC and the toolkit's headers at run time, and wraps one compilation.
+//! Loads an NVRTC that suits the driver and the device, and wraps one compilation.
 
+use super::toolkit::{self, ROOT_VARIABLES};
 use crate::{Error, Result};
 use libloading::Library;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
-
-const ROOT_VARIABLES: [&str; 5] =
-    ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_LIBRARY_PATH", "CONDA_PREFIX"];
-const USUAL_ROOTS: [&str; 2] = ["/usr/local/cuda", "/opt/cuda"];
-const FILE_NAMES: [&str; 3] = ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"];
 
 type Handle = *mut c_void;
 type Strings = *const *const c_char;
@@ -34,71 +30,58 @@ pub(super) struct Nvrtc {
     ptx: (GetSize, GetBytes),
     cubin: (GetSize, GetBytes),
     /// The compute capabilities that it knows, such as 90.
-    pub architectures: Vec<c_int>,
+    architectures: Vec<c_int>,
+    pub version: (u32, u32),
+    pub path: PathBuf,
     pub include_dirs: Vec<PathBuf>,
     _library: Library,
 }
 
-pub(super) struct Output {
-    pub ptx: String,
+pub(super) struct Built {
+    pub ptx: Vec<u8>,
     /// Empty for a virtual architecture.
     pub cubin: Vec<u8>,
     /// The symbol of each name expression.
     pub symbols: Vec<String>,
 }
 
-/// Where a toolkit may be, the user's choices first.
-fn roots() -> Vec<PathBuf> {
-    let named = ROOT_VARIABLES.iter().filter_map(std::env::var_os).map(PathBuf::from);
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let with_nvcc = std::env::split_paths(&path).filter(|folder| folder.join("nvcc").is_file());
-    let with_nvcc = with_nvcc.filter_map(|folder| folder.parent().map(Path::to_path_buf));
-    named.chain(with_nvcc).chain(USUAL_ROOTS.map(PathBuf::from)).collect()
-}
-
-/// The toolkit's headers: those beside the loaded library if there are any, as they match it.
-fn include_dirs(function: *const c_void) -> Vec<PathBuf> {
+/// The file that a loaded function is from.
+fn file_of(function: *const c_void) -> Option<PathBuf> {
     // SAFETY: `dladdr` fills in the zeroed struct, whose file name is then a C string.
-    let library = unsafe {
+    let name = unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
         (libc::dladdr(function, &mut info) != 0)
             .then(|| CStr::from_ptr(info.dli_fname).to_string_lossy().into_owned())
     };
-    let beside = library.and_then(|path| {
-        Some(Path::new(&path).canonicalize().ok()?.parent()?.parent()?.to_path_buf())
-    });
-    let target = format!("targets/{}-linux/include", std::env::consts::ARCH);
-    let mut folders = beside
+    Path::new(&name?).canonicalize().ok()
+}
+
+fn c_strings<T: AsRef<str>>(texts: impl IntoIterator<Item = T>) -> Result<Vec<CString>> {
+    let strings = texts
         .into_iter()
-        .chain(roots())
-        .flat_map(|root| [root.join("include"), root.join(&target)]);
-    let folder = folders.find(|folder| folder.join("cuda_fp16.h").is_file());
-    folder.map_or(vec![], |folder| vec![folder.join("cccl"), folder])
+        .map(|text| CString::new(text.as_ref()))
+        .collect::<std::result::Result<_, _>>();
+    strings.map_err(|_| Error::invalid("source", "it holds a NUL byte, so it is not text"))
 }
 
 impl Nvrtc {
-    pub fn get() -> Result<&'static Self> {
-        static LOADED: OnceLock<Result<Nvrtc>> = OnceLock::new();
-        LOADED.get_or_init(Self::find).as_ref().map_err(Error::clone)
-    }
-
-    fn find() -> Result<Self> {
-        let candidates = match std::env::var_os("DEVSESSION_NVRTC") {
-            Some(path) => vec![PathBuf::from(path)],
-            None => {
-                let folders =
-                    roots().into_iter().flat_map(|root| [root.join("lib64"), root.join("lib")]);
-                folders
-                    .chain([PathBuf::new()])
-                    .flat_map(|folder| FILE_NAMES.map(|name| folder.join(name)))
-                    .collect()
-            }
-        };
-        // SAFETY: these are NVRTC's file names, or the user's own choice.
-        let found = candidates.iter().find_map(|path| unsafe { Self::open(path) }.ok());
-        found.ok_or_else(|| Error::NoNvrtc {
-            reason: match &candidates[..] {
-                [named] => format!("{} is not a library that has it", named.display()),
+    /// `driver` is the major version of CUDA that the driver has.
+    pub fn choose(capability: u32, driver: u32) -> Result<&'static Self> {
+        // Each is loaded only if those before it would not do, and then stays.
+        static CANDIDATES: OnceLock<Vec<(PathBuf, OnceLock<Option<Nvrtc>>)>> = OnceLock::new();
+        let candidates = CANDIDATES.get_or_init(|| {
+            let named = std::env::var_os("DEVSESSION_NVRTC").filter(|path| !path.is_empty());
+            let paths = named.map_or_else(toolkit::libraries, |path| vec![path.into()]);
+            paths.into_iter().map(|path| (path, OnceLock::new())).collect()
+        });
+        let loaded = candidates.iter().filter_map(|(path, loaded)| {
+            // SAFETY: these are NVRTC's file names, or the user's own choice.
+            loaded.get_or_init(|| unsafe { Self::open(path) }.ok()).as_ref()
+        });
+        Self::best(loaded, capability, driver).map_err(|unsuited| Error::NoNvrtc {
+            reason: match (unsuited, &candidates[..]) {
+                (Some(reason), _) => reason,
+                (None, [(named, _)]) => format!("{} is not a library that has it", named.display()),
                 _ => format!(
                     "it is not under {}, nor on the library path",
                     ROOT_VARIABLES.join(", ")
@@ -107,9 +90,43 @@ impl Nvrtc {
         })
     }
 
+    /// The first that makes machine code for the device and that the driver loads, or else the first
+    /// whose PTX will do. The error says why the first that there is won't.
+    pub(super) fn best<'a>(
+        mut loaded: impl Iterator<Item = &'a Self> + Clone,
+        capability: u32,
+        driver: u32,
+    ) -> std::result::Result<&'a Self, Option<String>> {
+        let mut usable = loaded
+            .clone()
+            .filter(|nvrtc| nvrtc.version.0 <= driver && nvrtc.newest_up_to(capability).is_some());
+        let exact = usable.clone().find(|nvrtc| nvrtc.newest_up_to(capability) == Some(capability));
+        exact.or_else(|| usable.next()).ok_or_else(|| {
+            let Self { version: (major, minor), path, .. } = loaded.next()?;
+            let limit = if *major > driver {
+                format!("a driver for CUDA {driver}")
+            } else {
+                format!("sm_{capability}")
+            };
+            Some(format!(
+                "{} is version {major}.{minor}, which is too new for {limit}",
+                path.display()
+            ))
+        })
+    }
+
+    /// The newest architecture that it knows and such a device runs.
+    pub fn newest_up_to(&self, capability: u32) -> Option<u32> {
+        self.architectures
+            .iter()
+            .map(|&known| known as u32)
+            .filter(|&known| known <= capability)
+            .max()
+    }
+
     /// # Safety
     /// The library at `path` is NVRTC, or is harmless to load.
-    unsafe fn open(path: &Path) -> std::result::Result<Self, libloading::Error> {
+    pub(super) unsafe fn open(path: &Path) -> std::result::Result<Self, libloading::Error> {
         // SAFETY: the caller's promise; each symbol gets its documented signature.
         unsafe {
             let library = Library::new(path)?;
@@ -122,6 +139,11 @@ impl Nvrtc {
             let list = *library
                 .get::<unsafe extern "C" fn(*mut c_int) -> c_int>("nvrtcGetSupportedArchs")?;
             list(architectures.as_mut_ptr());
+            let (mut major, mut minor) = (0, 0);
+            library.get::<unsafe extern "C" fn(*mut u32, *mut u32) -> c_int>("nvrtcVersion")?(
+                &mut major, &mut minor,
+            );
+            let path = file_of(list as *const c_void).unwrap_or_else(|| path.into());
             Ok(Self {
                 create: *library.get("nvrtcCreateProgram")?,
                 destroy: *library.get("nvrtcDestroyProgram")?,
@@ -132,23 +154,30 @@ impl Nvrtc {
                 ptx: (*library.get("nvrtcGetPTXSize")?, *library.get("nvrtcGetPTX")?),
                 cubin: (*library.get("nvrtcGetCUBINSize")?, *library.get("nvrtcGetCUBIN")?),
                 architectures,
-                include_dirs: include_dirs(list as *const c_void),
+                version: (major, minor),
+                include_dirs: toolkit::include_dirs(&path),
+                path,
                 _library: library,
             })
         }
     }
 
-    /// Compiles `unit`, with `headers` as pairs of name and text. The error is the log.
+    /// Compiles `unit`, with `headers` as pairs of name and text. The inner error is the log.
     pub fn run(
         &self,
-        unit: &CStr,
-        headers: &[(CString, CString)],
-        options: &[CString],
-        names: &[CString],
-    ) -> std::result::Result<Output, String> {
-        let (header_names, texts): (Vec<_>, Vec<_>) =
-            headers.iter().map(|(name, text)| (name.as_ptr(), text.as_ptr())).unzip();
-        let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+        unit: &str,
+        headers: &[(&str, String)],
+        options: &[String],
+        names: &[String],
+    ) -> Result<std::result::Result<Built, String>> {
+        let (unit, names) = (c_strings([unit])?.remove(0), c_strings(names)?);
+        let lists = [
+            c_strings(headers.iter().map(|header| header.0))?,
+            c_strings(headers.iter().map(|header| &header.1))?,
+            c_strings(options)?,
+        ];
+        let [header_names, texts, options] =
+            lists.each_ref().map(|list| list.iter().map(|text| text.as_ptr()).collect::<Vec<_>>());
         // A name in no real folder, so that the working directory is not searched for headers.
         let (name, count) = (c"/devsession/unit.cu".as_ptr(), headers.len() as c_int);
         let mut program = null_mut();
@@ -164,7 +193,7 @@ impl Nvrtc {
                 header_names.as_ptr(),
             );
             if code != 0 {
-                return Err(format!("nvrtcCreateProgram failed with error {code}"));
+                return Ok(Err(format!("nvrtcCreateProgram failed with error {code}")));
             }
             let read = |(get_size, get_bytes): (GetSize, GetBytes)| {
                 let mut size = 0;
@@ -187,15 +216,15 @@ impl Nvrtc {
             };
             names.iter().for_each(|name| _ = (self.add_name)(program, name.as_ptr()));
             let outcome = match (self.compile)(program, options.len() as c_int, options.as_ptr()) {
-                0 => Ok(Output {
-                    ptx: text(self.ptx),
+                0 => Ok(Built {
+                    ptx: read(self.ptx),
                     cubin: read(self.cubin),
                     symbols: names.iter().map(symbol).collect(),
                 }),
                 _ => Err(text(self.log)),
             };
             (self.destroy)(&mut program);
-            outcome
+            Ok(outcome)
         }
     }
 }

@@ -3,6 +3,7 @@
 use super::api::{self, call, check};
 use crate::backend::{Function, Loaded, Raw};
 use crate::source::image::{Image, KernelDecl};
+use crate::source::mangled;
 use crate::types::shape::{Kind, Type};
 use crate::{Error, Result};
 use cust::sys::{CUfunction, CUmodule};
@@ -53,8 +54,17 @@ fn function(module: CUmodule, kernel: &KernelDecl, max_shared: usize) -> Result<
         call!(cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED, max_shared as c_int - shared))?;
         max_shared - shared as usize
     };
-    let params = kernel.params.clone().map_or_else(|| params(function), Ok)?;
-    Ok(Function { raw: function as Raw, params, max_threads: threads as usize, max_shared })
+    let params = match &kernel.params {
+        Some(known) => known.clone(),
+        None => mangled::params(&kernel.symbol, params(function)?),
+    };
+    Ok(Function {
+        raw: function as Raw,
+        params,
+        grid_sync: kernel.grid_sync,
+        max_threads: threads as usize,
+        max_shared,
+    })
 }
 
 fn params(function: CUfunction) -> Result<Vec<Type>> {
