@@ -1,11 +1,14 @@
-//! The driver's calls, declared to return a plain integer.
+//! The driver's calls, loaded at run time so that a program starts where there is no driver, and
+//! declared to return a plain integer.
 //!
 //! `cust::sys` returns a closed enum from CUDA 11.4, and receiving a newer driver's code in it
 //! would be undefined behaviour. Its handle types are sound, and are used here.
 
 use crate::{Error, Result};
 use cust::sys::{CUcontext, CUevent, CUfunction, CUgraph, CUmodule, CUstream, CUuserObject};
+use libloading::Library;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::sync::OnceLock;
 
 pub(super) const INVALID_VALUE: c_int = 1;
 pub(super) const OUT_OF_MEMORY: c_int = 2;
@@ -28,12 +31,61 @@ pub(super) struct LaunchConfig {
     pub threads: [c_uint; 3],
     pub shared_bytes: c_uint,
     pub stream: CUstream,
-    pub attributes: *const c_void,
+    pub attributes: *const LaunchAttribute,
     pub attribute_count: c_uint,
 }
 
-// cust's build script links the library.
-unsafe extern "C" {
+/// `CUlaunchAttribute`, for one that is an integer.
+#[repr(C, align(8))]
+pub(super) struct LaunchAttribute {
+    pub id: [c_uint; 2],
+    pub value: [c_int; 16],
+}
+
+static TABLE: OnceLock<std::result::Result<Table, String>> = OnceLock::new();
+
+/// Must succeed before any other call here. The error says what is missing.
+pub(super) fn load() -> std::result::Result<(), String> {
+    TABLE.get_or_init(Table::load).as_ref().map(drop).map_err(String::clone)
+}
+
+macro_rules! table {
+    ($(pub fn $name:ident($($argument:ident: $type:ty),* $(,)?) -> c_int;)*) => {
+        #[allow(non_snake_case, reason = "these are the driver's names")]
+        struct Table {
+            $($name: unsafe extern "C" fn($($type),*) -> c_int,)*
+            _library: Library,
+        }
+
+        impl Table {
+            fn load() -> std::result::Result<Self, String> {
+                let cause = |error: libloading::Error| std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+                let too_old = |error| format!("NVIDIA's driver is older than CUDA 12.0 ({})", cause(error));
+                // SAFETY: this is the driver's file name, and each symbol gets its documented signature.
+                unsafe {
+                    let library = Library::new("libcuda.so.1").map_err(|error| format!("NVIDIA's driver is not installed ({})", cause(error)))?;
+                    Ok(Self { $($name: *library.get(stringify!($name)).map_err(too_old)?,)* _library: library })
+                }
+            }
+        }
+
+        $(
+            /// # Safety
+            /// As the driver's manual says.
+            #[inline(always)]
+            #[allow(non_snake_case, reason = "these are the driver's names")]
+            pub(super) unsafe fn $name($($argument: $type),*) -> c_int {
+                match TABLE.get() {
+                    // SAFETY: the caller's promise.
+                    Some(Ok(table)) => unsafe { (table.$name)($($argument),*) },
+                    _ => NOT_INITIALIZED,
+                }
+            }
+        )*
+    };
+}
+
+table! {
     pub fn cuInit(flags: c_uint) -> c_int;
     pub fn cuGetErrorString(code: c_int, text: *mut *const c_char) -> c_int;
     pub fn cuGetProcAddress(
@@ -42,6 +94,10 @@ unsafe extern "C" {
         version: c_int,
         flags: u64,
     ) -> c_int;
+    pub fn cuDriverGetVersion(version: *mut c_int) -> c_int;
+    pub fn cuDeviceGetCount(count: *mut c_int) -> c_int;
+    pub fn cuDeviceGetName(name: *mut u8, len: c_int, device: c_int) -> c_int;
+    pub fn cuDeviceTotalMem_v2(bytes: *mut usize, device: c_int) -> c_int;
     pub fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: c_int) -> c_int;
     pub fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: c_int) -> c_int;
     pub fn cuCtxGetCurrent(context: *mut CUcontext) -> c_int;
@@ -126,6 +182,12 @@ unsafe extern "C" {
     ) -> c_int;
     pub fn cuFuncGetAttribute(value: *mut c_int, attribute: c_int, function: CUfunction) -> c_int;
     pub fn cuFuncSetAttribute(function: CUfunction, attribute: c_int, value: c_int) -> c_int;
+    pub fn cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        blocks: *mut c_int,
+        function: CUfunction,
+        threads: c_int,
+        shared_bytes: usize,
+    ) -> c_int;
     pub fn cuLaunchKernelEx(
         config: *const LaunchConfig,
         function: CUfunction,

@@ -4,7 +4,7 @@ use super::api::{self, call};
 use crate::types::fork::{Process, is_forked_without_exec};
 use crate::{Device, Error, Result};
 use cust::sys::CUcontext;
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
@@ -18,6 +18,7 @@ fn no_gpu(reason: impl ToString) -> Error {
 pub(crate) fn devices() -> Result<Vec<Device>> {
     static FIRST_USE: OnceLock<Process> = OnceLock::new();
     FIRST_USE.get_or_init(Process::current).check()?;
+    api::load().map_err(no_gpu)?;
     // SAFETY: it has no precondition.
     unsafe { call!(cuInit(0)) }.map_err(|error| match error {
         // This is the driver's answer in a child whose parent had started it.
@@ -26,16 +27,26 @@ pub(crate) fn devices() -> Result<Vec<Device>> {
         }
         other => no_gpu(other),
     })?;
-    let describe = |ordinal: u32| {
-        let device = cust::device::Device::get_device(ordinal).map_err(no_gpu)?;
+    let describe = |ordinal: c_int| {
+        let (mut name, mut memory) = ([0; 256], 0);
+        // SAFETY: the outputs are locals, and the name has more room than it is said to.
+        unsafe {
+            call!(cuDeviceGetName(name.as_mut_ptr(), 255, ordinal))?;
+            call!(cuDeviceTotalMem_v2(&mut memory, ordinal))?;
+        }
+        let name =
+            CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
         Ok(Device {
             ordinal: Some(ordinal as usize),
-            name: device.name().map_err(no_gpu)?,
-            memory: device.total_memory().map_err(no_gpu)?,
+            name,
+            memory,
             processors: attribute(ordinal as usize, MULTIPROCESSORS)?,
         })
     };
-    (0..cust::device::Device::num_devices().map_err(no_gpu)?).map(describe).collect()
+    let mut count = 0;
+    // SAFETY: the output is a local.
+    unsafe { call!(cuDeviceGetCount(&mut count)) }.map_err(no_gpu)?;
+    (0..count).map(describe).collect()
 }
 
 pub(super) fn attribute(ordinal: usize, attribute: c_int) -> Result<usize> {
