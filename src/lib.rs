@@ -36,7 +36,9 @@
 //! | Cargo feature | What it adds |
 //! |---|---|
 //! | `cuda` | The GPU backend, and conversions between [`DevicePtr`] and `cust`'s `DevicePointer` |
-//! | `half` | `half::f16` as an [`Element`] that matches `__half` |
+//! | `half` | `half::f16` and `half::bf16` as [`Element`]s that match `__half` and `__nv_bfloat16` |
+//! | `num-complex` | `Complex<f32>` and `Complex<f64>` as elements that match `cuComplex` and `cuDoubleComplex` |
+//! | `bytemuck` | `Pod<T>`, which makes an element of any `bytemuck::Pod` |
 //! | `capi` | The C functions |
 
 mod backend;
@@ -67,18 +69,21 @@ pub use types::device::Device;
 pub use types::element::{Element, Integer};
 pub use types::error::{Error, Result};
 pub use types::grid::{Extent, Grid};
+#[cfg(feature = "bytemuck")]
+pub use types::pod::Pod;
 pub use types::pointer::{DevicePtr, HeapPtr, HostPtr};
 
 /// What [`element!`] expands to.
 #[doc(hidden)]
 pub mod __private {
     pub use crate::types::element::is_element;
-    pub use crate::types::shape::{Kind, Type};
+    pub use crate::types::shape::{Field, Kind, Type};
 }
 
 /// Runs the examples in the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/compiling.md")]
 #[doc = include_str!("../docs/nested-data.md")]
 struct Manual;

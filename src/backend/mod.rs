@@ -8,9 +8,9 @@ pub(crate) mod gpus;
 
 use crate::source::Source;
 use crate::source::image::Image;
-use crate::types::grid::Geometry;
+use crate::types::grid::{Geometry, GridSync};
 use crate::types::hold::Hold;
-use crate::types::shape::Type;
+use crate::types::param::Param;
 use crate::{Device, Error, Result};
 use std::ffi::c_void;
 use std::time::{Duration, Instant};
@@ -83,7 +83,8 @@ pub(crate) enum Foreign {
 
 pub(crate) struct Function {
     pub raw: Raw,
-    pub params: Vec<Type>,
+    pub params: Vec<Param>,
+    pub grid_sync: GridSync,
     pub max_threads: usize,
     pub max_shared: usize,
 }
@@ -152,6 +153,20 @@ pub(crate) trait Backend: Send + Sync {
     fn compile(&self, source: &Source) -> Result<Image>;
 
     fn load(&self, image: &Image) -> Result<Loaded>;
+
+    /// A GPU's compute capability, such as 90.
+    fn capability(&self) -> Option<u32>;
+
+    /// How many such blocks of the function can run at once.
+    ///
+    /// # Safety
+    /// See the trait.
+    unsafe fn resident_blocks(
+        &self,
+        function: Raw,
+        threads: usize,
+        shared_bytes: usize,
+    ) -> Result<usize>;
 
     /// Gives the heap behind kernels' `malloc` at least this size, and returns the size it has.
     fn heap_size(&self, at_least: usize) -> Result<usize>;

@@ -101,7 +101,8 @@ impl<'a> Arg<'a> {
     }
 }
 
-/// What can be passed to a kernel: a [`Handle`], an [`Element`] or a `bool` by value, or an [`Arg`].
+/// What can be passed to a kernel: a [`Handle`], an `Option` of one for a pointer that may be null,
+/// an [`Element`] or a `bool` by value, or an [`Arg`].
 #[diagnostic::on_unimplemented(
     message = "`{Self}` can't be passed to a kernel",
     note = "a kernel takes handles to device memory, and elements by value; upload host data first"
@@ -139,6 +140,14 @@ impl<T: Element> AsArg for Buffer<T> {
     #[inline]
     fn arg(&self) -> Arg<'_> {
         Arg::memory(self, false)
+    }
+}
+
+impl<H: Handle + Argument> Argument for Option<H> {}
+impl<H: Handle + AsArg> AsArg for Option<H> {
+    #[inline]
+    fn arg(&self) -> Arg<'_> {
+        self.as_ref().map_or(Arg::NULL, H::arg)
     }
 }
 

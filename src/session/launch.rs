@@ -1,20 +1,22 @@
 //! Checks a launch against the kernel's signature, finds what it touches, and queues it.
 
 use super::arg::{Arg, Args, Given};
-use super::check::Check;
+use super::check::{Check, report};
 use super::module::{Kernel, Program, Signature};
 use super::stream::Stream;
 use crate::backend::Op;
 use crate::engine::{Command, Uses};
 use crate::types::buffer::Span;
-use crate::types::grid::Geometry;
+use crate::types::grid::{Geometry, GridSync};
 use crate::types::limits::ARGUMENTS;
+use crate::types::param::Param;
 use crate::types::shape::{Kind, Type};
 use crate::{Error, Grid, Result};
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::fmt::Arguments;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 /// A launch with up to this many arguments keeps them on the stack.
 const MAX_ON_STACK: usize = 16;
@@ -72,7 +74,7 @@ impl Command for Launch<'_> {
 
 impl Stream {
     /// Queues a kernel, after checking the grid and each argument against its real signature. Does
-    /// not block.
+    /// not block. A kernel with a grid-wide barrier is launched cooperatively.
     ///
     /// A `const T*` parameter reads its buffer, and any other pointer may write it. The session
     /// also sees the buffers behind `DevicePtr`s in arguments that are passed by value, the module's
@@ -99,9 +101,17 @@ impl Stream {
         let geometry = grid.fit(function.max_threads, function.max_shared);
         let fits =
             engine.id() == program.engine.id() && args.len() <= ARGUMENTS.max && given == expected;
-        let Some(geometry) = geometry.filter(|_| fits) else {
+        let Some(mut geometry) = geometry.filter(|_| fits) else {
             return self.refuse_launch(kernel, grid, args.len(), given);
         };
+
+        if function.grid_sync != GridSync::Never {
+            geometry.cooperative = kernel.is_cooperative(grid, &geometry)?;
+        }
+        let checking = self.core().check != Check::Off;
+        if checking {
+            warn_of_signs(signature, args);
+        }
 
         let mut few = ([0; MAX_ON_STACK], [std::ptr::null(); MAX_ON_STACK]);
         let mut many;
@@ -112,7 +122,6 @@ impl Stream {
             (&mut many.0[..], &mut many.1[..])
         };
         let addresses = Cell::from_mut(addresses).as_slice_of_cells();
-        let checking = self.core().check != Check::Off;
         let mut launch = Launch {
             program,
             signature,
@@ -139,14 +148,43 @@ impl Stream {
         self.engine().check_open()?;
         self.engine().id().admit(kernel.program.engine.id())?;
         ARGUMENTS.check(args)?;
-        let (function, kernel) = (&kernel.signature().function, kernel.name().to_owned());
+        let function = &kernel.signature().function;
         Err(match function.params.len() {
-            expected if given != expected => Error::ArgumentCount { kernel, expected, given },
-            _ => {
-                let reason = grid.misfit(function.max_threads, function.max_shared);
-                Error::BadGrid { kernel, grid: Box::new(*grid), reason }
+            expected if given != expected => {
+                Error::ArgumentCount { kernel: kernel.name().into(), expected, given }
             }
+            _ => kernel.bad_grid(grid, grid.misfit(function.max_threads, function.max_shared)),
         })
+    }
+}
+
+/// Reports, once for a kernel, an integer that it will read as another number.
+#[cold]
+fn warn_of_signs(signature: &Signature, args: &[Arg<'_>]) {
+    let given = args.iter().filter(|arg| !matches!(arg.0, Given::Indirect { .. }));
+    for (position, (arg, param)) in (1..).zip(given.zip(&signature.function.params)) {
+        let Given::Value { bytes, of: Some(of), .. } = arg.0 else { continue };
+        let (want, have) = (param.best_guess().shape(), of.shape());
+        let differ = matches!(
+            (want.kind, have.kind),
+            (Kind::Signed, Kind::Unsigned) | (Kind::Unsigned, Kind::Signed)
+        );
+        if !differ || have.is_compound() || want.size != have.size {
+            continue;
+        }
+        let mut wide = [0; 16];
+        // SAFETY: an integer has no padding, and at most 8 bytes.
+        unsafe { bytes.start().copy_to(wide.as_mut_ptr(), bytes.len()) };
+        let unsigned = i128::from_le_bytes(wide);
+        let signed = unsigned << (128 - 8 * bytes.len()) >> (128 - 8 * bytes.len());
+        let (passed, read) =
+            if want.kind == Kind::Signed { (unsigned, signed) } else { (signed, unsigned) };
+        if passed != read && !signature.warned.swap(true, Ordering::Relaxed) {
+            let (name, param) = (&signature.name, param.best_guess());
+            report(format_args!(
+                "argument {position} of kernel `{name}` is the {of} {passed}, which its {param} parameter reads as {read}"
+            ));
+        }
     }
 }
 
@@ -161,10 +199,11 @@ fn mismatch(kernel: &str, index: usize, expected: Arguments<'_>, given: Argument
 fn bind(
     uses: &mut Uses<'_>,
     arg: &Arg<'_>,
-    param: &Type,
+    declared: &Param,
     kernel: &str,
     index: usize,
 ) -> Result<u64> {
+    let param = &declared.of;
     let fits = match arg.0 {
         Given::Value { of: Some(of), .. } | Given::Memory { of, .. } => param.accepts(of),
         Given::Value { bytes, .. } => param.shape().size == bytes.len(),
@@ -172,6 +211,11 @@ fn bind(
     };
     if !fits {
         return Err(mismatch(kernel, index, format_args!("{param}"), format_args!("{arg:?}")));
+    }
+    if let Given::Value { of: Some(of), .. } | Given::Memory { of, .. } = arg.0 {
+        declared.check(of).map_err(|misfit| {
+            mismatch(kernel, index, format_args!("{}", misfit.0), format_args!("{}", misfit.1))
+        })?;
     }
     match &arg.0 {
         Given::Memory { span, start, of, read_only } => {

@@ -18,6 +18,7 @@ mod launch;
 mod lending;
 mod lifecycle;
 mod module;
+mod occupancy;
 mod pinned;
 mod raw_copy;
 mod scope;

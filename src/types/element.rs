@@ -5,7 +5,7 @@ use crate::{DevicePtr, HeapPtr};
 
 /// A type that can live in device memory: the integers up to 64 bits, `f32`, `f64`,
 /// [`DevicePtr`], [`HeapPtr`], arrays of elements, structs declared with
-/// [`element!`](crate::element!), and `half::f16` with the `half` feature.
+/// [`element!`](crate::element!), and the types of the features `half`, `num-complex` and `bytemuck`.
 ///
 /// `bool`, `char` and enums are left out, because a kernel can leave any bits in a buffer.
 ///
@@ -58,6 +58,19 @@ integers!(Unsigned: u8, u16, u32, u64, usize);
 scalars!(Float: f32, f64);
 #[cfg(feature = "half")]
 scalars!(Half: half::f16);
+#[cfg(feature = "half")]
+scalars!(BFloat: half::bf16);
+
+// SAFETY: it is `repr(C)`, and so has the layout and validity of two of its parts.
+#[cfg(feature = "num-complex")]
+unsafe impl<T: Element> Element for num_complex::Complex<T> {
+    const TYPE: Type = <[T; 2]>::TYPE;
+    const HAS_POINTERS: bool = T::HAS_POINTERS;
+
+    fn pointers(base: usize, visit: &mut dyn FnMut(usize)) {
+        <[T; 2]>::pointers(base, visit);
+    }
+}
 
 // SAFETY: an array has its element's layout and validity.
 unsafe impl<T: Element, const N: usize> Element for [T; N] {
@@ -128,7 +141,14 @@ macro_rules! element {
             const TYPE: $crate::__private::Type = $crate::__private::Type::new(
                 $crate::__private::Kind::Struct,
                 ::core::mem::size_of::<Self>(),
-            );
+            )
+            .with_fields(|| const {
+                &[$($crate::__private::Field {
+                    name: ::core::stringify!($field),
+                    offset: ::core::mem::offset_of!(Self, $field),
+                    of: <$type as $crate::Element>::TYPE,
+                }),+]
+            });
             const HAS_POINTERS: bool = false $(|| <$type as $crate::Element>::HAS_POINTERS)+;
 
             fn pointers(base: usize, visit: &mut dyn FnMut(usize)) {

@@ -28,11 +28,18 @@ pub struct Grid {
 pub(crate) struct Geometry {
     pub blocks: [u32; 3],
     pub threads: [u32; 3],
-    #[cfg_attr(
-        not(feature = "cuda"),
-        allow(dead_code, reason = "a CPU block always has the most")
-    )]
     pub shared_bytes: u32,
+    /// Whether all of its blocks must run at once.
+    pub cooperative: bool,
+}
+
+/// Whether a kernel has a grid-wide barrier.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum GridSync {
+    Never,
+    /// A cubin does not tell for sure.
+    Perhaps,
+    Surely,
 }
 
 impl Grid {
@@ -52,6 +59,16 @@ impl Grid {
         Self { shared_bytes, ..self }
     }
 
+    /// How many blocks it has, along all axes together.
+    pub fn blocks(&self) -> usize {
+        product(self.blocks)
+    }
+
+    /// How many threads each block has, along all axes together.
+    pub fn threads(&self) -> usize {
+        product(self.threads)
+    }
+
     /// The grid as the device takes it, if it is within a kernel's limits.
     #[inline(always)]
     pub(crate) fn fit(&self, max_threads: usize, max_shared: usize) -> Option<Geometry> {
@@ -63,6 +80,7 @@ impl Grid {
             blocks: self.blocks.map(|count| count as u32),
             threads: self.threads.map(|count| count as u32),
             shared_bytes: self.shared_bytes as u32,
+            cooperative: false,
         })
     }
 
@@ -95,6 +113,10 @@ impl Grid {
     fn threads_per_block(&self) -> usize {
         self.threads.iter().product::<i64>() as usize
     }
+}
+
+fn product(axes: [i64; 3]) -> usize {
+    axes.iter().fold(1, |product, &count| product.saturating_mul(count.max(0) as usize))
 }
 
 /// The first axis whose count is negative or past its limit.

@@ -38,6 +38,7 @@ pub(crate) enum Rank {
     CpuMemory,
     CpuEvent,
     CpuTasks,
+    CpuGridBarrier,
     CpuStacks,
     CpuHeap,
 }

@@ -9,6 +9,9 @@ pub(crate) mod grid;
 pub(crate) mod hold;
 pub(crate) mod limits;
 pub(crate) mod lock;
+pub(crate) mod param;
+#[cfg(feature = "bytemuck")]
+pub(crate) mod pod;
 pub(crate) mod pointer;
 pub(crate) mod shape;
 pub(crate) mod tuples;

@@ -21,7 +21,28 @@ pub enum Kind {
     Struct,
     /// `devsession::Arena<T>`, which is passed like a pointer to `T`.
     Arena,
+    BFloat,
 }
+
+/// A field of an `element!` struct.
+pub struct Field {
+    pub name: &'static str,
+    pub offset: usize,
+    pub of: Type,
+}
+
+/// A function, because a struct may point to its own type.
+#[derive(Debug, Clone, Copy)]
+struct Fields(fn() -> &'static [Field]);
+
+/// Types are told apart without their fields.
+impl PartialEq for Fields {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Fields {}
 
 /// One type, without what it points to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -32,6 +53,7 @@ pub struct Shape {
     pub lane: usize,
     pub align: usize,
     pub constant: bool,
+    fields: Fields,
 }
 
 /// A type, what it points to, and what that points to.
@@ -39,31 +61,46 @@ pub struct Shape {
 pub struct Type(pub [Shape; 3]);
 
 impl Shape {
-    const UNKNOWN: Self = Self::new(Kind::Unknown, 0);
+    pub(crate) const UNKNOWN: Self = Self::new(Kind::Unknown, 0);
 
     const fn new(kind: Kind, size: usize) -> Self {
-        Self { kind, size, lane: size, align: 1, constant: false }
+        Self { kind, size, lane: size, align: 1, constant: false, fields: Fields(|| &[]) }
     }
 
     /// Unpacks the integer that `probe.h` computes for a C++ type.
     pub(crate) fn decode(code: u64) -> Option<Self> {
         use Kind::*;
-        let kinds =
-            [Unknown, Void, Bool, Signed, Unsigned, Integer, Float, Half, Pointer, Struct, Arena];
+        let kinds = [
+            Unknown, Void, Bool, Signed, Unsigned, Integer, Float, Half, Pointer, Struct, Arena,
+            BFloat,
+        ];
         let kind = *kinds.get((code & 15) as usize)?;
         let size = (code >> 24) as usize;
         let lane = match (code >> 16 & 255) as usize {
             0 => size,
             lane => lane,
         };
-        Some(Self { kind, size, lane, align: 1 << (code >> 8 & 31), constant: code & 16 != 0 })
+        Some(Self {
+            lane,
+            align: 1 << (code >> 8 & 31),
+            constant: code & 16 != 0,
+            ..Self::new(kind, size)
+        })
     }
 
-    fn is_compound(&self) -> bool {
+    pub(crate) fn fields(&self) -> &'static [Field] {
+        self.fields.0()
+    }
+
+    pub(crate) fn is_real(&self) -> bool {
+        matches!(self.kind, Kind::Float | Kind::Half | Kind::BFloat)
+    }
+
+    pub(crate) fn is_compound(&self) -> bool {
         self.kind == Kind::Struct || self.lane != self.size
     }
 
-    fn is_integer(&self) -> bool {
+    pub(crate) fn is_integer(&self) -> bool {
         matches!(self.kind, Kind::Bool | Kind::Signed | Kind::Unsigned | Kind::Integer)
     }
 }
@@ -73,6 +110,11 @@ impl Type {
 
     pub const fn new(kind: Kind, size: usize) -> Self {
         Self([Shape::new(kind, size), Shape::UNKNOWN, Shape::UNKNOWN])
+    }
+
+    pub const fn with_fields(mut self, fields: fn() -> &'static [Field]) -> Self {
+        self.0[0].fields = Fields(fields);
+        self
     }
 
     /// A pointer to this type, or an arena of it.
@@ -137,6 +179,10 @@ impl Type {
                 (Kind::Struct, _) | (_, Kind::Struct) => {
                     return want.is_compound() && have.is_compound();
                 }
+                // Raw words may stand for these, as they may for a struct.
+                (Kind::Half | Kind::BFloat, _) if have.is_compound() && !have.is_real() => {
+                    return want.is_compound() || want.kind == Kind::BFloat;
+                }
                 _ if want.lane != have.lane => return false,
                 (Kind::Pointer, Kind::Pointer) | (Kind::Arena, Kind::Arena) => {}
                 (Kind::Integer, _) => return have.is_integer(),
@@ -165,6 +211,7 @@ impl fmt::Display for Type {
                 Kind::Unsigned => return write!(f, "u{bits}"),
                 Kind::Integer => return write!(f, "i{bits} or u{bits}"),
                 Kind::Float | Kind::Half => return write!(f, "f{bits}"),
+                Kind::BFloat => return write!(f, "bf16"),
                 Kind::Struct => return write!(f, "a struct of {} bytes", shape.lane),
             }
         }

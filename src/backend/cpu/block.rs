@@ -4,16 +4,25 @@
 //! to wait. When no thread can move, the waits that are complete are released, and the round
 //! repeats. The kernel's side of this is `kernels/support/cpu/runtime.h`.
 
+use super::grid_barrier::GridBarrier;
 use super::heap;
 use super::stacks::BlockStacks;
 use crate::types::grid::Geometry;
 use crate::{Error, Result};
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::io::Write;
 
 const WARP: usize = 32;
 
-pub(super) type EntryPoint = unsafe extern "C" fn(*mut ThreadBlock, *const *const c_void);
+pub(super) type EntryPoint = unsafe extern "C" fn(*mut ThreadBlock, usize, *const usize);
+
+/// A kernel, and what calls it for each thread with the arguments at a list of addresses.
+#[derive(Clone, Copy)]
+pub(super) struct Code {
+    pub entry: EntryPoint,
+    pub function: usize,
+}
 
 #[repr(u32)]
 #[derive(Clone, Copy, PartialEq)]
@@ -23,6 +32,7 @@ enum Reason {
     WarpBarrier,
     Convergence,
     Pause,
+    GridBarrier,
 }
 
 #[repr(C)]
@@ -43,6 +53,7 @@ pub(super) struct ThreadBlock {
     count: u32,
     wait: unsafe extern "C" fn(*mut ThreadBlock, *mut Wait),
     fail: unsafe extern "C" fn(*mut ThreadBlock, *const c_char, *const c_char, c_int),
+    warn: unsafe extern "C" fn(*const c_char, *const c_char, c_int),
     allocate: extern "C" fn(usize) -> *mut c_void,
     release: extern "C" fn(*mut c_void),
     /// The running fiber's. Kernels don't see this field.
@@ -83,6 +94,14 @@ unsafe extern "C" fn fail(
     }
 }
 
+/// # Safety
+/// `what` and `file` are C strings.
+unsafe extern "C" fn warn(what: *const c_char, file: *const c_char, line: c_int) {
+    // SAFETY: the caller's promise.
+    let [what, file] = [what, file].map(|text| unsafe { CStr::from_ptr(text) }.to_string_lossy());
+    _ = writeln!(std::io::stderr(), "devsession: {file}:{line}: {what}");
+}
+
 type Fiber = Coroutine<(), Stop, ()>;
 
 /// A thread that waits, with a copy of what it asked for.
@@ -95,9 +114,11 @@ struct Parked {
 }
 
 /// Runs blocks of one launch, one after another.
-pub(super) struct Scheduler {
-    entry: EntryPoint,
-    arguments: *const *const c_void,
+pub(super) struct Scheduler<'a> {
+    code: Code,
+    arguments: &'a [usize],
+    /// `None` unless all of the launch's blocks run at once.
+    barrier: Option<&'a GridBarrier>,
     geometry: Geometry,
     stacks: BlockStacks,
     /// By rank. Between rounds, a thread that is not here has exited.
@@ -105,23 +126,25 @@ pub(super) struct Scheduler {
     waiting: usize,
 }
 
-impl Scheduler {
-    pub fn new(entry: EntryPoint, arguments: &[*const c_void], geometry: Geometry) -> Self {
+impl<'a> Scheduler<'a> {
+    pub fn new(
+        code: Code,
+        arguments: &'a [usize],
+        geometry: Geometry,
+        stacks: BlockStacks,
+        barrier: Option<&'a GridBarrier>,
+    ) -> Self {
         let parked = (0..geometry.threads.iter().product()).map(|_: u32| None).collect();
-        Self {
-            entry,
-            arguments: arguments.as_ptr(),
-            geometry,
-            stacks: BlockStacks::default(),
-            parked,
-            waiting: 0,
-        }
+        Self { code, arguments, barrier, geometry, stacks, parked, waiting: 0 }
     }
 
     /// # Safety
     /// The entry point and the arguments are alive, and the kernel is sound on them.
-    pub unsafe fn run(&mut self, index: [u32; 3]) -> Result<()> {
+    pub unsafe fn run(&mut self, number: u64) -> Result<()> {
         let Geometry { blocks, threads, .. } = self.geometry;
+        let [width, height, _] = blocks.map(u64::from);
+        let index = [number % width, number / width % height, number / width / height]
+            .map(|axis| axis as u32);
         let (count, yielder) = (self.parked.len() as u32, std::ptr::null());
         let (allocate, release) = (heap::allocate, heap::release);
         let mut block = ThreadBlock {
@@ -132,11 +155,12 @@ impl Scheduler {
             count,
             wait,
             fail,
+            warn,
             allocate,
             release,
             yielder,
         };
-        let (block, entry, arguments) = (&raw mut block, self.entry, self.arguments);
+        let (block, code, arguments) = (&raw mut block, self.code, self.arguments.as_ptr());
         let fault = |reason| Error::Fault {
             reason: format!("{reason}, in block {index:?}"),
             kernels: vec![],
@@ -155,12 +179,19 @@ impl Scheduler {
             // SAFETY: the caller's promise; no fiber is resumed after this function returns.
             let body = move |yielder: &Yielder<(), Stop>, ()| unsafe {
                 (*block).yielder = yielder;
-                entry(block, arguments);
+                (code.entry)(block, code.function, arguments);
             };
             self.resume(Coroutine::with_stack(stack, body)).map_err(fault)?;
         }
         while self.waiting > 0 {
-            let released = self.release();
+            let mut released = self.release();
+            let at_grid_barrier = |thread: &Parked| thread.reason == Reason::GridBarrier;
+            if released.is_empty()
+                && self.parked.iter().flatten().all(at_grid_barrier)
+                && self.barrier.is_some_and(GridBarrier::wait)
+            {
+                released.extend(0..self.parked.len());
+            }
             if released.is_empty() {
                 return Err(fault(
                     "threads wait at barriers or warp functions that the others never reach".into(),
@@ -226,6 +257,7 @@ impl Scheduler {
                         Some(select(&|other| alike(other) && other.value == thread.value))
                     }
                     Reason::Pause => Some(0),
+                    Reason::GridBarrier => None,
                 };
                 if let Some(came) = came {
                     // SAFETY: it is on the stack of a fiber that is still suspended.
@@ -247,7 +279,7 @@ fn abandon(mut fiber: Fiber) {
     unsafe { fiber.force_reset() };
 }
 
-impl Drop for Scheduler {
+impl Drop for Scheduler<'_> {
     fn drop(&mut self) {
         self.parked.drain(..).flatten().for_each(|parked| abandon(parked.fiber));
     }

@@ -3,6 +3,7 @@
 
 mod block;
 mod compile;
+mod grid_barrier;
 mod heap;
 mod object_file;
 mod program;
@@ -241,6 +242,14 @@ impl Backend for Cpu {
 
     fn load(&self, image: &Image) -> Result<Loaded> {
         program::load(image)
+    }
+
+    fn capability(&self) -> Option<u32> {
+        None
+    }
+
+    unsafe fn resident_blocks(&self, _: Raw, threads: usize, _: usize) -> Result<usize> {
+        Ok(program::resident_blocks(threads))
     }
 
     fn heap_size(&self, at_least: usize) -> Result<usize> {

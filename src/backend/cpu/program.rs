@@ -1,13 +1,17 @@
 //! Loads a compiled module into the process, and spreads a launch's blocks over the cores.
 
-use super::block::{EntryPoint, Scheduler};
+use super::block::{Code, EntryPoint, Scheduler};
+use super::grid_barrier::GridBarrier;
+use super::object_file;
 use super::raw::into_raw;
+use super::stacks::{self, BlockStacks};
 use crate::backend::{Function, Loaded, Raw};
 use crate::host::bytes::{Blob, Bytes};
 use crate::host::cores;
 use crate::source::image::Image;
 use crate::types::buffer::ALIGNMENT;
 use crate::types::grid::Geometry;
+use crate::types::param::Param;
 use crate::{Error, Result};
 use libloading::Library;
 use std::ffi::c_void;
@@ -15,9 +19,12 @@ use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+const ANCHOR: &str = "devsession_anchor";
 const MAX_THREADS: usize = 1024;
 /// What an H100 gives one block.
-const MAX_SHARED: usize = 227 << 10;
+pub(super) const MAX_SHARED: usize = 227 << 10;
+/// The most blocks of a launch with a grid-wide barrier, since each takes a thread of the host's.
+const MAX_RESIDENT_BLOCKS: usize = 512;
 /// A launch gets one more core for each this many threads.
 const THREADS_PER_CORE: u64 = 1 << 16;
 
@@ -27,21 +34,18 @@ unsafe extern "C" {
 
 /// Owns what a module's functions and variables point to.
 pub(super) struct CpuModule {
-    entries: Vec<CpuKernel>,
+    _entries: Vec<CpuKernel>,
     _library: Arc<Library>,
 }
 
 pub(super) struct CpuKernel {
     library: Arc<Library>,
-    run: EntryPoint,
+    code: Code,
     sizes: Vec<usize>,
 }
 
-/// A row of the table that `compile` appends to the source: kernels first, then variables.
-#[repr(C)]
-struct Export {
-    address: *const c_void,
-    bytes: usize,
+pub(super) fn resident_blocks(threads: usize) -> usize {
+    (stacks::MAX_RESERVED / threads).min(MAX_RESIDENT_BLOCKS)
 }
 
 pub(super) fn load(image: &Image) -> Result<Loaded> {
@@ -57,32 +61,59 @@ pub(super) fn load(image: &Image) -> Result<Loaded> {
             std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
         Error::bad_image(format!("{cause}; TMPDIR must name a folder that allows running code"))
     };
-    // SAFETY: `compile` refused code that would run on loading, and defined this table.
-    let (library, exports) = unsafe {
+    // SAFETY: `compile` refused code that would run on loading, and `runtime.h` defines this symbol.
+    let (library, anchor) = unsafe {
         let library = Arc::new(Library::new(file.path()).map_err(unloadable)?);
-        let table = *library.get::<*const Export>(b"devsession_exports").map_err(unloadable)?;
-        (library, std::slice::from_raw_parts(table, image.kernels.len() + image.variables.len()))
+        let anchor = *library.get::<*const u8>(ANCHOR).map_err(unloadable)?;
+        (library, anchor)
+    };
+    // Most symbols are hidden, so they are found by their distance from one that is not.
+    let offsets = object_file::offsets(&image.code)?;
+    let find = |symbols: &[String]| {
+        let found =
+            symbols.iter().find_map(|symbol| offsets.get(&**symbol)).zip(offsets.get(ANCHOR));
+        let (offset, from) = found
+            .ok_or_else(|| Error::bad_image(format!("the compiler left out `{}`", symbols[0])))?;
+        Ok(anchor.wrapping_offset(offset.wrapping_sub(*from) as isize))
     };
 
-    let (kernels, variables) = exports.split_at(image.kernels.len());
     let params = image.kernels.iter().map(|kernel| kernel.params.clone().unwrap_or_default());
-    let entries = kernels.iter().zip(params.clone()).map(|(export, params)| CpuKernel {
-        library: library.clone(),
-        // SAFETY: the table holds an instance of `devsession_entry` for each kernel.
-        run: unsafe { std::mem::transmute::<*const c_void, EntryPoint>(export.address) },
-        sizes: params.iter().map(|param| param.shape().size).collect(),
+    let entries = image.kernels.iter().zip(params.clone()).map(|(kernel, params)| {
+        let (function, entry) = (
+            find(std::slice::from_ref(&kernel.symbol))?,
+            find(&object_file::entry_symbols(&kernel.symbol))?,
+        );
+        let code = Code {
+            // SAFETY: `DEVSESSION_KERNEL` defines this pointer in the kernel.
+            entry: unsafe { entry.cast::<EntryPoint>().read() },
+            function: function as usize,
+        };
+        Ok(CpuKernel {
+            library: library.clone(),
+            code,
+            sizes: params.iter().map(Param::size).collect(),
+        })
     });
-    let program = CpuModule { entries: entries.collect(), _library: library };
-    let functions = program.entries.iter().zip(params).map(|(entry, params)| Function {
-        raw: std::ptr::from_ref(entry) as Raw,
-        params,
-        max_threads: MAX_THREADS,
-        max_shared: MAX_SHARED,
+    let entries = entries.collect::<Result<Vec<_>>>()?;
+    let functions =
+        entries.iter().zip(params).zip(&image.kernels).map(|((entry, params), kernel)| Function {
+            raw: std::ptr::from_ref(entry) as Raw,
+            params,
+            grid_sync: kernel.grid_sync,
+            max_threads: MAX_THREADS,
+            max_shared: MAX_SHARED,
+        });
+    let variables = image.variables.iter().map(|variable| {
+        let address = find(std::slice::from_ref(&variable.symbol))?;
+        // SAFETY: `DEVSESSION_VARIABLE` defines this pointer.
+        Ok(Some((unsafe { address.cast::<u64>().read() }, variable.bytes)))
     });
-    let functions = functions.collect();
-    let variables =
-        variables.iter().map(|export| Some((export.address as u64, export.bytes))).collect();
-    Ok(Loaded { functions, variables, raw: into_raw(program) })
+    let (functions, variables) = (functions.collect(), variables.collect::<Result<_>>()?);
+    Ok(Loaded {
+        functions,
+        variables,
+        raw: into_raw(CpuModule { _entries: entries, _library: library }),
+    })
 }
 
 impl CpuKernel {
@@ -103,16 +134,13 @@ impl CpuKernel {
             offsets.push(offset);
             end = offset + size;
         }
-        let (library, run) = (self.library.clone(), self.run);
+        let (library, code) = (self.library.clone(), self.code);
+        let run = if geometry.cooperative { run_together } else { run_grid };
         move || {
             let base = values.0.as_ptr() as usize;
             // SAFETY: the caller's promise; the library and the values are held until the end.
             let outcome = unsafe {
-                run_grid(
-                    run,
-                    geometry,
-                    &offsets.iter().map(|offset| base + offset).collect::<Vec<_>>(),
-                )
+                run(code, geometry, &offsets.iter().map(|offset| base + offset).collect::<Vec<_>>())
             };
             // Shows the kernel's `printf`. Flushing every stream would wait for any that is being read.
             // SAFETY: it is the C library's own stream.
@@ -125,22 +153,18 @@ impl CpuKernel {
 
 /// # Safety
 /// As for `Scheduler::run`; `arguments` are the addresses of the values.
-unsafe fn run_grid(run: EntryPoint, geometry: Geometry, arguments: &[usize]) -> Result<()> {
-    let [width, height, depth] = geometry.blocks.map(u64::from);
-    let blocks = width * height * depth;
+unsafe fn run_grid(code: Code, geometry: Geometry, arguments: &[usize]) -> Result<()> {
+    let blocks: u64 = geometry.blocks.map(u64::from).iter().product();
     let (next, fault) = (AtomicU64::new(0), OnceLock::new());
     let work = || {
-        let arguments: Vec<_> = arguments.iter().map(|&address| address as *const c_void).collect();
-        let mut scheduler = Scheduler::new(run, &arguments, geometry);
+        let mut scheduler = Scheduler::new(code, arguments, geometry, BlockStacks::default(), None);
         while fault.get().is_none() {
             let block = next.fetch_add(1, Ordering::Relaxed);
             if block >= blocks {
                 return;
             }
-            let index = [block % width, block / width % height, block / width / height];
             // SAFETY: the caller's promise.
-            _ = unsafe { scheduler.run(index.map(|axis| axis as u32)) }
-                .map_err(|error| fault.set(error));
+            _ = unsafe { scheduler.run(block) }.map_err(|error| fault.set(error));
         }
     };
     let wanted =
@@ -151,6 +175,43 @@ unsafe fn run_grid(run: EntryPoint, geometry: Geometry, arguments: &[usize]) -> 
             _ = std::thread::Builder::new().spawn_scoped(scope, work);
         }
         work();
+    });
+    fault.into_inner().map_or(Ok(()), Err)
+}
+
+/// Runs every block on a thread of its own, so that they can wait for each other.
+///
+/// # Safety
+/// As for `run_grid`.
+unsafe fn run_together(code: Code, geometry: Geometry, arguments: &[usize]) -> Result<()> {
+    let [blocks, threads] =
+        [geometry.blocks, geometry.threads].map(|axes| axes.iter().product::<u32>() as usize);
+    // Two launches that each held some of their stacks could wait for each other.
+    let mut all = BlockStacks::default();
+    all.reserve(blocks * threads);
+    let (barrier, fault) = (GridBarrier::new(blocks), OnceLock::new());
+    let fail = |error| {
+        _ = fault.set(error);
+        barrier.leave();
+    };
+    std::thread::scope(|scope| {
+        for block in 0..blocks {
+            let (stacks, barrier) = (all.split_off(threads), &barrier);
+            let work = move || {
+                // SAFETY: the caller's promise.
+                let outcome = unsafe {
+                    Scheduler::new(code, arguments, geometry, stacks, Some(barrier))
+                        .run(block as u64)
+                };
+                outcome.map_or_else(fail, |()| barrier.leave());
+            };
+            if let Err(error) = std::thread::Builder::new().spawn_scoped(scope, work) {
+                return fail(Error::Fault {
+                    reason: format!("no thread for block {block} ({error})"),
+                    kernels: vec![],
+                });
+            }
+        }
     });
     fault.into_inner().map_or(Ok(()), Err)
 }

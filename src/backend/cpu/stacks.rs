@@ -10,7 +10,7 @@ use corosensei::stack::DefaultStack;
 
 /// A GPU thread can have 512 KiB of local memory. Pages that are never touched cost nothing.
 const STACK_BYTES: usize = 640 << 10;
-const MAX_RESERVED: usize = 16 << 10;
+pub(super) const MAX_RESERVED: usize = 16 << 10;
 /// How many are kept while no block has a reservation.
 const MAX_IDLE: usize = 4096;
 
@@ -56,6 +56,15 @@ impl BlockStacks {
         let kept = stacks.spare.len().saturating_sub(count);
         self.unused.extend(stacks.spare.drain(kept..));
         changed.notify_all();
+    }
+
+    /// Hands part of the reservation to another block.
+    pub fn split_off(&mut self, count: usize) -> Self {
+        self.reserved -= count;
+        Self {
+            unused: self.unused.split_off(self.unused.len().saturating_sub(count)),
+            reserved: count,
+        }
     }
 
     /// Gives back the reservation of a block that has ended, if it made one.

@@ -7,6 +7,9 @@ mod context;
 mod interop;
 mod nvrtc;
 mod program;
+#[cfg(test)]
+mod tests;
+mod toolkit;
 
 pub(crate) use context::devices;
 
@@ -38,6 +41,7 @@ const PER_THREAD_STREAM: Raw = 2;
 pub(crate) struct Cuda {
     device: Device,
     ordinal: usize,
+    capability: u32,
     context: Context,
     captures: Captures,
 }
@@ -59,7 +63,15 @@ impl Cuda {
             reason: format!("GPU {ordinal} was asked for, and there are {}", devices.len()),
         };
         let device = devices.get(ordinal).ok_or_else(missing)?.clone();
-        Ok(Self { device, ordinal, context: Context::primary(ordinal)?, captures: Captures::new() })
+        let [major, minor] = CAPABILITY.map(|part| context::attribute(ordinal, part));
+        let capability = (major? * 10 + minor?) as u32;
+        Ok(Self {
+            device,
+            ordinal,
+            capability,
+            context: Context::primary(ordinal)?,
+            captures: Captures::new(),
+        })
     }
 
     /// # Safety
@@ -125,14 +137,15 @@ unsafe fn launch(
     geometry: &Geometry,
     arguments: &[*const c_void],
 ) -> c_int {
-    let Geometry { blocks, threads, shared_bytes } = *geometry;
+    static COOPERATIVE: api::LaunchAttribute = api::LaunchAttribute { id: [2, 0], value: [1; 16] };
+    let Geometry { blocks, threads, shared_bytes, cooperative } = *geometry;
     let config = api::LaunchConfig {
         blocks,
         threads,
         shared_bytes,
         stream,
-        attributes: null(),
-        attribute_count: 0,
+        attributes: if cooperative { &COOPERATIVE } else { null() },
+        attribute_count: cooperative.into(),
     };
     // It takes 1% to 2% less time than `cuLaunchKernel`.
     // SAFETY: the caller's promise.
@@ -262,8 +275,33 @@ impl Backend for Cuda {
     }
 
     fn compile(&self, source: &Source) -> Result<Image> {
-        let [major, minor] = CAPABILITY.map(|part| context::attribute(self.ordinal, part));
-        compile::compile(source, (major? * 10 + minor?) as c_int)
+        let mut version = 0;
+        // SAFETY: the output is a local.
+        unsafe { call!(cuDriverGetVersion(&mut version)) }?;
+        compile::compile(source, self.capability, version as u32 / 1000)
+    }
+
+    fn capability(&self) -> Option<u32> {
+        Some(self.capability)
+    }
+
+    unsafe fn resident_blocks(
+        &self,
+        function: Raw,
+        threads: usize,
+        shared_bytes: usize,
+    ) -> Result<usize> {
+        let (_context, mut blocks) = (self.context.enter()?, 0);
+        // SAFETY: the function is live, and the output is a local.
+        unsafe {
+            call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                &mut blocks,
+                function as _,
+                threads as c_int,
+                shared_bytes
+            ))
+        }?;
+        Ok(blocks as usize * self.device.processors)
     }
 
     fn load(&self, image: &Image) -> Result<Loaded> {

@@ -178,6 +178,20 @@ impl Backend for Probe {
         self.inner.load(image).inspect(|loaded| self.made(Resource::Module(loaded.raw)))
     }
 
+    fn capability(&self) -> Option<u32> {
+        None
+    }
+
+    unsafe fn resident_blocks(
+        &self,
+        function: Raw,
+        threads: usize,
+        shared_bytes: usize,
+    ) -> Result<usize> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.resident_blocks(function, threads, shared_bytes) }
+    }
+
     fn heap_size(&self, at_least: usize) -> Result<usize> {
         self.note("heap_size").and_then(|()| self.inner.heap_size(at_least))
     }
