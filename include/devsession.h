@@ -26,6 +26,9 @@
 // The GPU that `device` names.
 #define DS_BACKEND_CUDA 2
 
+// GPU 0 if the library, the driver and the machine have one, and the CPU if not.
+#define DS_BACKEND_GPU_OR_CPU 3
+
 // What `DEVSESSION_CHECK` says.
 #define DS_CHECK_DEFAULT 0
 
@@ -37,6 +40,15 @@
 
 // A driver allocation for each buffer, for compute-sanitizer.
 #define DS_CHECK_SEPARATE 3
+
+// The option's own default.
+#define DS_SWITCH_DEFAULT 0
+
+// The option is on.
+#define DS_SWITCH_ON 1
+
+// The option is off.
+#define DS_SWITCH_OFF 2
 
 // The entries have no length.
 #define DS_LENGTH_NONE 0
@@ -194,6 +206,8 @@ typedef struct ds_options {
     size_t staging_threads;
     // The most that such a copy sends at a time: a power of two from 4 KiB to 32 MiB.
     size_t staging_chunk;
+    // The folder that keeps compiled code for later processes, or "" for none.
+    const char *compile_cache;
 } ds_options;
 
 // A queue of work. Results are those of running the calls in the order in which they were made,
@@ -246,7 +260,7 @@ typedef struct ds_pinned {
     uint64_t id;
 } ds_pinned;
 
-// What to tell the compiler. Each list ends with a null pointer, and may itself be null.
+// What to tell the compiler. Zero is each field's default. Each list ends with a null pointer.
 typedef struct ds_compile_options {
     // `sizeof(ds_compile_options)`.
     size_t struct_size;
@@ -256,6 +270,20 @@ typedef struct ds_compile_options {
     const char *const *include_dirs;
     // The instances of template kernels, such as `scale<float>`.
     const char *const *instances;
+    // Other options of NVRTC's, each as one argument.
+    const char *const *flags;
+    // Such as `sm_90a`. The default is the GPU's own.
+    const char *architecture;
+    // The most registers that a thread may use.
+    size_t max_registers;
+    // The C++ standard: 11, 14, 17 or 20. The default is 17.
+    uint32_t standard;
+    // A `DS_SWITCH_` constant, for `--use_fast_math`. The default is off.
+    uint32_t fast_math;
+    // A `DS_SWITCH_` constant: whether `a * b + c` may be fused. The default is on.
+    uint32_t fmad;
+    // A `DS_SWITCH_` constant, for `-lineinfo`. The default is on in the checking modes.
+    uint32_t line_info;
 } ds_compile_options;
 
 // Code that is loaded in a session.
@@ -481,7 +509,7 @@ ds_status ds_download_pinned(struct ds_stream stream,
                              struct ds_pinned to,
                              size_t offset);
 
-// Compiles and loads CUDA C++ source. `options` may be null.
+// Compiles and loads the device code in CUDA C++ source. `options` may be null.
 ds_status ds_compile(struct ds_session session,
                      const char *source,
                      const struct ds_compile_options *options,
@@ -493,7 +521,7 @@ ds_status ds_compile_file(struct ds_session session,
                           const struct ds_compile_options *options,
                           struct ds_module *out);
 
-// Loads PTX or a cubin, which needs a GPU.
+// Loads PTX, a cubin or a fatbin, which needs a GPU.
 ds_status ds_load(struct ds_session session, const void *image, size_t bytes, struct ds_module *out);
 
 // The kernel with this name, as the source writes it.
@@ -570,7 +598,18 @@ ds_status ds_arena_needed(struct ds_stream stream, struct ds_arena arena, size_t
 // Frees an arena. The rows that were made from it stay.
 ds_status ds_arena_free(struct ds_stream stream, struct ds_arena arena);
 
+// A 1-D grid with at least `threads` threads, in blocks of the size that keeps the device fullest.
+ds_status ds_kernel_covering_grid(struct ds_kernel kernel, size_t threads, struct ds_grid *out);
+
+// As many blocks of `threads` threads as the device can run at once, which is the most that a
+// kernel with a grid-wide barrier can have. If `threads` is 0, the block's size is chosen too.
+ds_status ds_kernel_resident_grid(struct ds_kernel kernel,
+                                  size_t threads,
+                                  size_t shared_bytes,
+                                  struct ds_grid *out);
+
 // Queues a kernel, after checking the grid and the arguments against its signature. Does not block.
+// A kernel with a grid-wide barrier is launched cooperatively.
 ds_status ds_launch(struct ds_stream stream,
                     struct ds_kernel kernel,
                     struct ds_grid grid,

@@ -1,7 +1,7 @@
 //! Grids, arguments, and the launch.
 
 use super::arenas::ds_arena;
-use super::arguments::{array, bad_enum, size};
+use super::arguments::{array, bad_enum, give, size};
 use super::buffers::ds_buffer;
 use super::modules::ds_kernel;
 use super::objects::Id;
@@ -21,6 +21,43 @@ pub struct ds_grid {
     pub threads: [usize; 3],
     /// Each block's `extern __shared__` memory.
     pub shared_bytes: usize,
+}
+
+fn one_dimensional(grid: Grid, shared_bytes: usize) -> ds_grid {
+    ds_grid { blocks: [grid.blocks(), 1, 1], threads: [grid.threads(), 1, 1], shared_bytes }
+}
+
+/// A 1-D grid with at least `threads` threads, in blocks of the size that keeps the device fullest.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_kernel_covering_grid(
+    kernel: ds_kernel,
+    threads: usize,
+    out: *mut ds_grid,
+) -> ds_status {
+    // SAFETY: the header's rule for pointers.
+    unsafe {
+        give(out, || {
+            Ok(one_dimensional(kernel.get()?.covering_grid(size("threads", threads)?)?, 0))
+        })
+    }
+}
+
+/// As many blocks of `threads` threads as the device can run at once, which is the most that a
+/// kernel with a grid-wide barrier can have. If `threads` is 0, the block's size is chosen too.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_kernel_resident_grid(
+    kernel: ds_kernel,
+    threads: usize,
+    shared_bytes: usize,
+    out: *mut ds_grid,
+) -> ds_status {
+    let choose = || {
+        let threads = Some(size("threads", threads)?).filter(|&threads| threads > 0);
+        let grid = kernel.get()?.resident_grid(threads, size("shared_bytes", shared_bytes)?)?;
+        Ok(one_dimensional(grid, shared_bytes))
+    };
+    // SAFETY: the header's rule for pointers.
+    unsafe { give(out, choose) }
 }
 
 /// A buffer, for a pointer to any type.
@@ -120,6 +157,7 @@ impl ds_arg {
 }
 
 /// Queues a kernel, after checking the grid and the arguments against its signature. Does not block.
+/// A kernel with a grid-wide barrier is launched cooperatively.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_launch(
     stream: ds_stream,

@@ -1,6 +1,6 @@
 //! Compiling and loading, and a module's kernels and variables.
 
-use super::arguments::{Growing, array, give, output, string};
+use super::arguments::{Growing, array, bad_enum, give, output, size, string};
 use super::buffers::{ds_buffer, give_buffer};
 use super::objects::{self, Id, Kind, ModuleObject, Object};
 use super::sessions::ds_session;
@@ -31,7 +31,14 @@ pub struct ds_kernel {
 objects::id!(ds_module: Module(ModuleObject), |self| self.id);
 objects::id!(ds_kernel: Kernel(Kernel), |self| self.id);
 
-/// What to tell the compiler. Each list ends with a null pointer, and may itself be null.
+/// The option's own default.
+pub const DS_SWITCH_DEFAULT: u32 = 0;
+/// The option is on.
+pub const DS_SWITCH_ON: u32 = 1;
+/// The option is off.
+pub const DS_SWITCH_OFF: u32 = 2;
+
+/// What to tell the compiler. Zero is each field's default. Each list ends with a null pointer.
 #[repr(C)]
 #[derive(Debug, Clone, Copy)]
 pub struct ds_compile_options {
@@ -43,9 +50,23 @@ pub struct ds_compile_options {
     pub include_dirs: *const *const c_char,
     /// The instances of template kernels, such as `scale<float>`.
     pub instances: *const *const c_char,
+    /// Other options of NVRTC's, each as one argument.
+    pub flags: *const *const c_char,
+    /// Such as `sm_90a`. The default is the GPU's own.
+    pub architecture: *const c_char,
+    /// The most registers that a thread may use.
+    pub max_registers: usize,
+    /// The C++ standard: 11, 14, 17 or 20. The default is 17.
+    pub standard: u32,
+    /// A `DS_SWITCH_` constant, for `--use_fast_math`. The default is off.
+    pub fast_math: u32,
+    /// A `DS_SWITCH_` constant: whether `a * b + c` may be fused. The default is on.
+    pub fmad: u32,
+    /// A `DS_SWITCH_` constant, for `-lineinfo`. The default is on in the checking modes.
+    pub line_info: u32,
 }
 
-// SAFETY: it holds only an integer and raw pointers.
+// SAFETY: it holds only integers and raw pointers.
 unsafe impl Growing for ds_compile_options {
     const FIRST_SIZE: usize = 32;
 }
@@ -71,9 +92,32 @@ unsafe fn compile_options(options: *const ds_compile_options) -> Outcome<Compile
         }
         all = strings(options.include_dirs)
             .fold(all, |all, folder| all.include_dir(OsStr::from_bytes(folder.to_bytes())));
-        Ok(strings(options.instances)
-            .fold(all, |all, instance| all.instance(instance.to_string_lossy())))
+        all = strings(options.instances)
+            .fold(all, |all, instance| all.instance(instance.to_string_lossy()));
+        all = strings(options.flags).fold(all, |all, flag| all.flag(flag.to_string_lossy()));
+        if let Ok(name) = string("", options.architecture) {
+            all = all.architecture(name.to_string_lossy());
+        }
+        with_numbers(all, &options)
     }
+}
+
+fn with_numbers(mut all: CompileOptions, options: &ds_compile_options) -> Outcome<CompileOptions> {
+    if options.max_registers != 0 {
+        let count = size("max_registers", options.max_registers)?;
+        all = all.max_registers(count.try_into().unwrap_or(u32::MAX));
+    }
+    if options.standard != 0 {
+        all = all.standard(options.standard);
+    }
+    let switch = |all, name, value, set: fn(CompileOptions, bool) -> CompileOptions| match value {
+        DS_SWITCH_DEFAULT => Ok(all),
+        DS_SWITCH_ON | DS_SWITCH_OFF => Ok(set(all, value == DS_SWITCH_ON)),
+        other => Err(bad_enum(name, other)),
+    };
+    all = switch(all, "fast_math", options.fast_math, CompileOptions::fast_math)?;
+    all = switch(all, "fmad", options.fmad, CompileOptions::fmad)?;
+    switch(all, "line_info", options.line_info, CompileOptions::line_info)
 }
 
 /// # Safety
@@ -97,7 +141,7 @@ unsafe fn give_module(
     unsafe { give(out, register) }
 }
 
-/// Compiles and loads CUDA C++ source. `options` may be null.
+/// Compiles and loads the device code in CUDA C++ source. `options` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_compile(
     session: ds_session,
@@ -135,7 +179,7 @@ pub unsafe extern "C" fn ds_compile_file(
     }
 }
 
-/// Loads PTX or a cubin, which needs a GPU.
+/// Loads PTX, a cubin or a fatbin, which needs a GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_load(
     session: ds_session,

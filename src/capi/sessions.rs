@@ -1,10 +1,11 @@
 //! Sessions and streams.
 
-use super::arguments::{Growing, bad_enum, give, output, size};
+use super::arguments::{Growing, bad_enum, give, output, size, string};
 use super::objects::{self, Held, Id, Kind, Object};
 use super::status::{Failure, Outcome, boundary, ds_status};
 use crate::{Check, Session, Stream};
-use std::ffi::c_int;
+use std::ffi::{OsStr, c_char, c_int};
+use std::os::unix::ffi::OsStrExt;
 
 /// A queue of work. Results are those of running the calls in the order in which they were made,
 /// whatever their streams.
@@ -32,6 +33,8 @@ pub const DS_BACKEND_DEFAULT: u32 = 0;
 pub const DS_BACKEND_CPU: u32 = 1;
 /// The GPU that `device` names.
 pub const DS_BACKEND_CUDA: u32 = 2;
+/// GPU 0 if the library, the driver and the machine have one, and the CPU if not.
+pub const DS_BACKEND_GPU_OR_CPU: u32 = 3;
 
 /// What `DEVSESSION_CHECK` says.
 pub const DS_CHECK_DEFAULT: u32 = 0;
@@ -62,9 +65,11 @@ pub struct ds_options {
     pub staging_threads: usize,
     /// The most that such a copy sends at a time: a power of two from 4 KiB to 32 MiB.
     pub staging_chunk: usize,
+    /// The folder that keeps compiled code for later processes, or "" for none.
+    pub compile_cache: *const c_char,
 }
 
-// SAFETY: it holds only integers.
+// SAFETY: it holds only integers and a raw pointer.
 unsafe impl Growing for ds_options {
     const FIRST_SIZE: usize = 56;
 }
@@ -151,7 +156,15 @@ pub unsafe extern "C" fn ds_session_open(
                 output(out)?,
             )
         };
-        let session = options.map_or(Ok(Session::builder()), builder)?.open()?;
+        let mut builder = options.map_or(Ok(Session::builder()), builder)?;
+        let folder = options.map_or(std::ptr::null(), |options| options.compile_cache);
+        // SAFETY: the header's rule for pointers.
+        if let Ok(folder) = unsafe { string("", folder) } {
+            builder = builder.compile_cache(
+                (!folder.is_empty()).then(|| OsStr::from_bytes(folder.to_bytes()).into()),
+            );
+        }
+        let session = builder.open()?;
         out.write(ds_session {
             stream: ds_stream { id: objects::insert(Kind::Session, 0, Object::Session(session))? },
         });
@@ -164,7 +177,8 @@ fn builder(options: ds_options) -> Outcome<crate::Builder> {
         (DS_BACKEND_CUDA, device) => Session::builder().cuda(device),
         (DS_BACKEND_DEFAULT, 0) => Session::builder(),
         (DS_BACKEND_CPU, 0) => Session::builder().cpu(),
-        (DS_BACKEND_DEFAULT | DS_BACKEND_CPU, device) => {
+        (DS_BACKEND_GPU_OR_CPU, 0) => Session::builder().gpu_or_cpu(),
+        (DS_BACKEND_DEFAULT | DS_BACKEND_CPU | DS_BACKEND_GPU_OR_CPU, device) => {
             return Err(Failure::new(
                 ds_status::DS_ERROR_INVALID,
                 format!("`device` is {device}, so `backend` must be DS_BACKEND_CUDA"),

@@ -174,10 +174,54 @@ static void rows_heap_and_arena(void) {
     EXPECT(rows_are(rows, 3, (const size_t[]){0, 1, 2, 3}, (const double[]){0, 1, 2}));
 }
 
+static void options_and_grids(void) {
+    const char* source = "#include <cooperative_groups.h>\n"
+                         "__global__ void k(int* out) {\n"
+                         "    if (!threadIdx.x) atomicAdd(out, 1);\n"
+                         "    cooperative_groups::this_grid().sync();\n"
+                         "    out[1] = out[0], out[2] = __cplusplus + __CUDA_ARCH__ + RAW;\n"
+                         "}\n"
+                         "int main() { k<<<1, 1>>>(0); }";
+    ds_compile_options options = {.struct_size = sizeof options,
+                                  .flags = (const char* const[]){"-DRAW=1", NULL},
+                                  .architecture = "compute_75",
+                                  .max_registers = 64,
+                                  .standard = 20,
+                                  .fast_math = DS_SWITCH_ON,
+                                  .fmad = DS_SWITCH_OFF,
+                                  .line_info = DS_SWITCH_ON};
+    ds_module whole;
+    ds_kernel kernel;
+    ds_buffer out;
+    ds_grid grid;
+    int found[3] = {0, 0, 0};
+    CHECK(ds_compile(session, source, &options, &whole));
+    CHECK(ds_module_kernel(whole, "k", &kernel));
+    CHECK(ds_kernel_covering_grid(kernel, 5000, &grid));
+    EXPECT(grid.blocks[0] == (5000 + grid.threads[0] - 1) / grid.threads[0]);
+    CHECK(ds_kernel_resident_grid(kernel, 0, 64, &grid));
+    EXPECT(grid.blocks[0] > 1 && grid.threads[0] >= 32 && grid.shared_bytes == 64);
+
+    CHECK(ds_upload(session.stream, found, sizeof found, &out));
+    const ds_arg args[] = {ds_arg_buffer(out)};
+    CHECK(ds_launch(session.stream, kernel, grid, args, 1));
+    CHECK(ds_download(session.stream, out, found, sizeof found));
+    EXPECT(found[1] == (int)grid.blocks[0] && found[2] == 202002 + 750 + 1);
+    grid.blocks[0] += 1;
+    EXPECT(ds_launch(session.stream, kernel, grid, args, 1) == DS_ERROR_BAD_GRID);
+    CHECK(ds_free(session.stream, out));
+    CHECK(ds_module_unload(whole));
+
+    options.fmad = 7;
+    EXPECT(ds_compile(session, source, &options, &whole) == DS_ERROR_BAD_ENUM);
+}
+
 int main(void) {
     const ds_options options = {.struct_size = sizeof options, .budget = 64 << 20, .staging_chunk = 1 << 20};
-    const ds_compile_options compiling = {sizeof compiling, (const char* const[]){"SCALE=1000", "ON", NULL},
-                                          (const char* const[]){"kernels", NULL}, (const char* const[]){"sum<int>", NULL}};
+    const ds_compile_options compiling = {.struct_size = sizeof compiling,
+                                          .defines = (const char* const[]){"SCALE=1000", "ON", NULL},
+                                          .include_dirs = (const char* const[]){"kernels", NULL},
+                                          .instances = (const char* const[]){"sum<int>", NULL}};
     int device;
     struct CUstream_st* raw;
     CHECK(ds_session_open(&options, &session));
@@ -191,6 +235,7 @@ int main(void) {
     CHECK(ds_compile(session, SOURCE, &compiling, &module));
 
     buffers();
+    options_and_grids();
     arguments_and_symbols();
     rows_heap_and_arena();
     const ds_pinned pinned = pinned_copies();
