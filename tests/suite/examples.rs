@@ -24,6 +24,11 @@ fn two_wrappers() {
 }
 
 #[test]
+fn whole_program() {
+    prints("whole_program", &[], &["[25, 25, 25, 25, 25, 25, 25, 25, 25, 25]\n", "multiply<5>"]);
+}
+
+#[test]
 fn pinned_vs_pageable() -> Outcome {
     let (plot, gpu) =
         (tempfile::NamedTempFile::new()?, devsession::Session::new()?.device().is_gpu());

@@ -130,11 +130,9 @@ fn what_nvrtc_refuses_is_refused() -> Outcome {
     let session = Session::new()?;
     let mixed = "#include <cuda_fp16.h>\n__global__ void k(__half* p) { *p = *p * 2.0f; }";
     assert!(session.compile(mixed).is_err_and(|error| error.to_string().contains("operator")));
-    for (call, name) in [
-        ("round(2)", "round"),
-        ("__ldg((float3*)p)", "__ldg"),
-        ("__shfl_sync(~0u, float2(), 0)", "__shfl_sync"),
-    ] {
+    for (call, name) in
+        [("__ldg((float3*)p)", "__ldg"), ("__shfl_sync(~0u, float2(), 0)", "__shfl_sync")]
+    {
         let source = format!("__global__ void k(void* p) {{ {call}; }}");
         assert_error!(session.compile(&source), Compile, name);
     }

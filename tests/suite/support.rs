@@ -131,6 +131,13 @@ pub fn kernel(session: &Session, source: &str, name: &str) -> devsession::Result
     session.compile(source)?.kernel(name)
 }
 
+/// Runs a kernel that takes an `int*` on one thread, and returns what it stored.
+pub fn stored(session: &Session, module: &Module, name: &str) -> devsession::Result<i32> {
+    let out = session.zeros::<i32>(1)?;
+    unsafe { session.launch(&module.kernel(name)?, Grid::new(1, 1), (out,)) }?;
+    session.get(out, 0)
+}
+
 pub struct Wrappers(Module);
 
 impl Wrappers {

@@ -1,0 +1,291 @@
+// Whole programs that nvcc builds. Each starts with `////`, the kernel to launch on one thread, and
+// the integer that it stores.
+
+//// k = 7
+// Host code of every kind, around a kernel.
+#include <cublas_v2.h>
+#include <strings.h>
+#include <sys/time.h>
+#include <iostream>
+#include <map>
+#include <string>
+#include <vector>
+#include <chrono>
+using namespace std::chrono;
+using std::cout;
+#define CHECK(call) do { if ((call) != cudaSuccess) { std::cerr << #call "}" << '{'; exit(1); } } while (0)
+struct Timer { timeval start; cudaEvent_t event; Timer() : start{}, event(nullptr) { gettimeofday(&start, 0); } };
+static std::map<std::string, std::vector<int>> results = {{"a", {1, 2}}};
+const char* names[] = {"a", R"x(}" )x"};
+int counter = 0, *last = &counter;
+typedef std::vector<float> Floats;
+template <class T> std::ostream& operator<<(std::ostream& to, const std::vector<T>& v) { return to << v.size(); }
+void (*callback)(int) = nullptr;
+auto twice = [](int x) { return 2 * x; };
+enum Mode { quiet = 3, loud } mode = quiet;
+__global__ void k(int* out);
+int launch(int* out) try { k<<<1, 1>>>(out); CHECK(cudaGetLastError()); return 0; } catch (...) { return 1; }
+__global__ void k(int* out) { register int counter = quiet, results = loud; *out = counter + results; }
+int main() {
+#pragma omp parallel for
+    for (int i = 0; i < 2; ++i) cout << i;
+}
+
+//// k = 4321
+// Overloads and specialisations are chosen as nvcc chooses, even where only a template names them.
+struct Tag {};
+template <class T> struct Weight { static const int value = 0; };
+template <> struct Weight<Tag> { static const int value = 1; };
+template <class T> struct Weight<T*> { static const int value = 20; };
+template <class T> __device__ int rank(T) { return 0; }
+template <> int rank<float>(float) { return 300; }
+template <class T> __device__ int late(T value) { return found_by_argument(value); }
+__device__ int found_by_argument(Tag) { return 4000; }
+__global__ void k(int* out) { *out = Weight<Tag>::value + Weight<int*>::value + rank(1.f) + late(Tag()); }
+int main() {}
+
+//// k = 111
+// `int64_t` is `long`, as under nvcc, and needs no header.
+template <class T> struct Is { static const int value = 0; };
+template <> struct Is<long> { static const int value = 1; };
+template <> struct Is<long long> { static const int value = 2; };
+template <> struct Is<size_t> { static const int value = 10; };
+#include <cstdint>
+__global__ void k(int32_t* out) { *out = Is<int64_t>::value + Is<std::uint64_t>::value + 100 * Is<decltype(INT64_C(1))>::value; }
+
+//// k = 5
+// A source may have its own `uint64_t`, `min` and `uint`.
+#ifdef __CUDACC_RTC__
+typedef unsigned long long uint64_t;
+#endif
+namespace mine { typedef unsigned char uint; template <class T> __device__ T min(T, T) { return 3; } }
+__global__ void k(int* out) { *out = sizeof(mine::uint) + mine::min(1, 2) + uint64_t(1); }
+
+//// k = 63
+// Version macros and the platform's are nvcc's. Only <cuda.h> defines `CUDA_VERSION`.
+#ifndef CUDA_VERSION
+const int before = 1;
+#endif
+#include <cuda.h>
+__global__ void k(int* out) {
+    *out = before + 2 * (CUDA_VERSION == CUDART_VERSION);
+#if CUDA_VERSION >= 12000 && __CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10 == CUDART_VERSION
+    *out += 4;
+#endif
+#if defined(__linux__) && defined __NVCC__ && __GNUC__ > 4 && !defined(_WIN32)
+    *out += 8;
+#endif
+#if __CUDA_ARCH__ >= 700 && __cplusplus >= 201703L && defined(M_PI) && __has_include(<cuda_fp16.h>) && !__has_include("none.h")
+    *out += 16;
+#endif
+#ifndef __forceinline__
+#error
+#elif -1 > 0u && (2 || 1 / 0) && '\n' == 10 && 0x10 >> 2 == 04 && (1 ? 1 : 0)
+    *out += 32;
+#endif
+}
+
+//// k = 2
+// A macro of a toolkit's header decides a branch, which only the compiler can know.
+#include <math_constants.h>
+#ifndef CUDART_PI_F
+#error "no constants"
+__global__ void k(int* out) { *out = 1; }
+#elif defined(CUDART_NO_SUCH)
+#include "missing.h"
+#else
+__global__ void k(int* out) { *out = CUDART_PI_F - 1; }
+#endif
+int main() {}
+
+//// k_float = 44
+// One macro makes a kernel and its launcher, and the branches of an `#if` open the same bracket.
+#include <vector>
+#define JOIN2(a, b) a##b
+#define JOIN(a, b) JOIN2(a, b)
+#define COUNT(...) (0 __VA_OPT__(+ 1))
+#define FIRST(first, rest...) first
+#define SUM(a, ...) sum(a, ##__VA_ARGS__)
+#define TEXT(x) #x
+#define BOTH __host__ __device__
+BOTH int sum(int a, int b = 0) { return a + b; }
+const int self = 10;
+#define self (self + 1)
+#define MAKE(T)                                                                                  \
+    __global__ void JOIN(k_, T)(int* out) {                                                      \
+        _Pragma("unroll") for (int i = 0; i < 2; ++i) *out += self;                              \
+        *out += sizeof(T) + COUNT() + COUNT(a, b) + FIRST(2, 3, 4) + SUM(1) + SUM(1, 2) + sizeof(TEXT(a  "\n")) + JOIN(, 4); \
+    }                                                                                            \
+    void JOIN(launch_, T)(std::vector<T> v) { JOIN(k_, T)<<<1, 1>>>(nullptr); }
+MAKE(float) MAKE(double)
+#ifdef OLD
+void host(int a) {
+#else
+void host(long a) {
+#endif
+}
+
+//// k = 21
+// Macros are pushed and popped, and counted where the host code counts too.
+#define N 1
+#pragma push_macro("N")
+#undef N
+#define N 20
+const int inner = N;
+#pragma pop_macro("N")
+int host = __COUNTER__;
+const int next = __COUNTER__;
+__global__ void k(int* out) { *out = inner + N * next; }
+
+//// k = 48
+// A class keeps its layout without its host members.
+#include <iostream>
+#include <string>
+struct Base { int a; char b; Base() { a = rand(); } };
+struct Derived : Base { char c; };
+struct Shape { virtual void draw(std::ostream& to) const = 0; virtual ~Shape() {} int sides; };
+#pragma pack(push, 1)
+struct Packed { char a; int b; std::string name() const { return "p"; } };
+#pragma pack(pop)
+struct Log { std::string text; };
+class Point {
+    float x;
+    Log* log;
+    static int made;
+public:
+    typedef std::string Name;
+    Point() {}
+    Point(const Name& text);
+    __device__ int get() const;
+    friend std::ostream& operator<<(std::ostream& to, const Point& p) { return to << p.x; }
+};
+int Point::made = 0;
+Point::Point(const Name& text) : x(text.size()) { ++made; }
+__device__ int Point::get() const { return 3; }
+__constant__ Point origin;
+__global__ void k(int* out) { *out = sizeof(Derived) + sizeof(Shape) + sizeof(Packed) + sizeof(Point) + origin.get(); }
+
+//// k = 9
+// Host things that share a name with the kernel's own are no obstacle.
+#include <string>
+#include <cstdlib>
+#include <vector>
+const std::string name = "x";
+const int seed = rand();
+struct data { std::vector<int> values; };
+template <class T> struct Traits { static const int size = sizeof(T); };
+template <> struct Traits<std::string> { static const int size = 0; };
+__device__ int scale(int x) { return 2 * x; }
+void scale(std::vector<int>& all);
+void scale(int* all, int n) { for (int i = 0; i < n; ++i) all[i] *= 2; }
+__global__ void k(int* out) { int name = 1, seed = 2, data = Traits<short>::size; *out = name + scale(seed + data); }
+
+//// k = 16
+// Constants and `constexpr` functions need no qualifier.
+const float scale = 1.25f, inverse = 1.0 / scale;
+static const double table[] = {scale * 4, 1};
+constexpr int tile(int n) { return n ? 2 * tile(n - 1) : 1; }
+struct Sizes { static constexpr int rows() { return tile(2); } };
+const int rows = Sizes::rows(), columns = tile(3);
+static_assert(rows < columns, "");
+__constant__ float weight = scale * 4;
+__global__ void k(int* out) { __shared__ int s[rows][columns]; *out = sizeof s / 32 + inverse * 5 + weight + 3; }
+
+//// k = 19
+// The standard library's traits, limits and maths.
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <limits>
+#include <type_traits>
+#include <utility>
+using namespace std;
+template <class T, enable_if_t<is_integral_v<T>, int> = 0> __device__ T half_of(T x) { return x >> 1; }
+template <class T, enable_if_t<is_floating_point<T>::value, int> = 0> __device__ T half_of(T x) { return x / 2; }
+template <size_t... I> __device__ int sum(index_sequence<I...>) { return (0 + ... + I); }
+template <int N, bool Small = N < 4> __device__ int small() { return Small; }
+static_assert(is_same_v<decay_t<const int&>, make_signed_t<unsigned>> && is_same_v<common_type_t<int, float>, float>, "");
+static_assert(is_convertible_v<int, float> && !is_signed_v<size_t> && is_trivially_copyable_v<float2>, "");
+static_assert(numeric_limits<short>::min() == -32768 && numeric_limits<unsigned>::max() == ~0u && numeric_limits<long>::digits10 == 18, "");
+constexpr float endless = numeric_limits<float>::infinity();
+__constant__ float odd[] = {INFINITY, NAN, -endless};
+__global__ void k(int* out) {
+    *out = half_of(5) + half_of(3.f) * 2 + sum(make_index_sequence<4>()) + small<3>() + min(1, 2) + round(2) + pow(2.f, 0.0);
+    *out += numeric_limits<float>::digits - FLT_MANT_DIG + std::isnan(odd[1]) + std::lround(0.6f) + (odd[2] < -FLT_MAX);
+}
+
+//// k = 11
+// Operators are found without being named, and declarations of C linkage are read.
+extern "C" {
+typedef struct { int x, y; } Pair;
+int host_function(Pair*);
+extern __shared__ int dynamic[];
+}
+__device__ Pair operator+(Pair a, Pair b) { return {a.x + b.x, a.y + b.y}; }
+inline Pair operator-(Pair a, Pair b) { return {host_function(&a), b.y}; }
+inline __host__ __device__ float2 operator*(float2 a, float b) { return {a.x * b, a.y * b}; }
+struct Twice { __device__ int operator()(int x) const { return 2 * x; } };
+namespace deep::er { typedef int (*Step)(int); __device__ int next(int x) { return x + 1; } __device__ Step step = next; }
+namespace d = deep::er;
+__global__ void k(int* out) { *out = (Pair{1, 2} + Pair{.x = 3, .y = 4}).y + (make_float2(1, 1) * 2).x + d::step(Twice()(1)); }
+
+//// fill<32> = 32
+// A launcher's own instance of a template is found.
+template <int N> __global__ void fill(int* out) { *out = N; }
+void launch(int* out) { fill<32><<<1, 1>>>(out); }
+
+//// lib::sized<real, TILE> = 24
+// So is one whose arguments are named by a macro and from inside a namespace.
+#define TILE 3
+namespace lib {
+typedef double real;
+template <class T, unsigned N = 1> __global__ void sized(int* out) { *out = sizeof(T) * N; }
+void launch(int* out) { sized<real, TILE><<<1, 1>>>(out); }
+}
+
+//// tiled<float, 128, true> = 133
+// And one whose arguments are the launcher's constants.
+template <class T, int N, bool B> __global__ void tiled(int* out) { *out = sizeof(T) + N + B; }
+template <class T> void generic(int* out) { tiled<T, 1, false><<<1, 1>>>(out); }
+void launch(int* out, bool small) {
+    using Real = float;
+    if (small) { const int rows = 8; tiled<Real, rows, false><<<1, 1>>>(out); }
+    else { constexpr int half = 64, rows = 2 * half; tiled<Real, rows, true><<<1, 1>>>(out); }
+}
+
+//// k<M::b, unsigned> = 2
+// A specialisation needs no qualifier, and its arguments are spelled as in the source.
+enum class M { a, b };
+template <M m, class T> __global__ void k(int* out) { *out = 1; }
+template <> void k<M::b, unsigned>(int* out) { *out = 2; }
+template __global__ void k<M::a, unsigned>(int*);
+
+//// a::max = 3
+// A kernel may be in an inline namespace, and be named like a function.
+namespace a { inline namespace v1 { __device__ int max(int) { return 3; } __global__ void max(int* out) { *out = max(0); } } }
+__global__ void exp(float*, int) {}
+__global__ void norm(float*) {}
+
+//// ns::k = 6
+// C linkage inside a namespace, and parameters without names.
+namespace ns {
+extern "C" { __device__ int v = 6; }
+extern "C" __global__ void k(int* __restrict__ const out) { *out = v; }
+static __global__ void unnamed(const float[], unsigned, struct Opaque*, void (*)(int), float (*rows)[3], long long = 0) {}
+}
+
+//// k(int*) = 1
+// An overload is told by its parameters.
+__global__ void k(int* out) { *out = 1; }
+__global__ void k(const float*, unsigned) {}
+
+//// k = 8
+// The small floats, complex numbers and groups, also through a host library's header.
+#include <cublas_v2.h>
+#include <cooperative_groups.h>
+namespace cg = cooperative_groups;
+__global__ void k(int* out) {
+    const __half2 pair = __floats2half2_rn(1, 2);
+    *out = __high2float(pair) + __bfloat162float(__float2bfloat16(0)) + cuCabsf(make_cuComplex(3, 4)) + cg::this_thread_block().size();
+}
+int main() {}

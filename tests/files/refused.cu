@@ -1,0 +1,67 @@
+// Sources that both backends refuse. Each starts with `////`, the error, and what its message has.
+
+//// HostCode: `twice`, at source.cu:1
+int twice(int x) { return 2 * x; }
+__global__ void k(int* out) { *out = twice(1); }
+
+//// HostCode: `total`, at source.cu:1
+int total;
+__global__ void k(int* out) { *out = total; }
+
+//// HostCode: `get`, at source.cu:1
+struct S { int x; int get() { return x; } };
+__global__ void k(S* s) { s->x = s->get(); }
+
+//// HostCode: `pick`, at source.cu:2
+__device__ int pick(float) { return 1; }
+int pick(int) { return 2; }
+__global__ void k(int* out) { *out = pick(1); }
+
+//// Compile: S
+struct S { int x; S() { x = 1; } };
+__global__ void k(int* out) { S s; *out = s.x; }
+
+//// Compile: flaot
+struct S { flaot x; };
+__global__ void k(S* s) { s->x = 1; }
+int main() {}
+
+//// Compile: mispelt
+__host__ __device__ int both() { return mispelt; }
+__global__ void k(int* out) { *out = both(); }
+int main() {}
+
+//// Compile: <vector>
+#include <vector>
+__global__ void k(int* out) { std::vector<int> v; }
+
+//// Compile: source.cu:2: error: the header "helper.h" was not found
+#include <stdio.h>
+#include "helper.h"
+
+//// Compile: source.cu:2: error: #error no doubles
+#ifndef __NO_SUCH__
+#error no doubles
+#endif
+
+//// Compile: source.cu:2: error: device code depends on `CUBLAS_VER_MAJOR`
+#include <cublas_v2.h>
+#if CUBLAS_VER_MAJOR >= 11
+__global__ void k(int* out) { *out = 1; }
+#endif
+
+//// Compile: source.cu:1: error: this `{` is never closed
+__global__ void k(int* out) {
+    if (out) { *out = 1; }
+int main() {}
+
+//// Compile: has no `#endif`
+#if 1
+__global__ void k(int* out) {}
+
+//// Unsupported: source.cu:2 launches a kernel from device code
+__global__ void child(int* out) {}
+__global__ void parent(int* out) { child<<<1, 2>>>(out); }
+
+//// Compile: source.cu
+__global__ void k(int* out) { int sized[*out]; sized[0] = 1; *out = sized[out[1]]; }
