@@ -1,0 +1,176 @@
+//! Structs' fields, optional handles, and the element types of other crates, at a launch.
+
+use crate::support::*;
+use devsession::{Buffer, Check, DevicePtr, Element, Grid, Pod, Session, element};
+use half::{bf16, f16};
+use num_complex::Complex;
+
+/// Passes a `T` for `S`, both behind a pointer and by value.
+fn pass<T: Element>(session: &Session, declaration: &str) -> devsession::Result<()> {
+    let source = format!(
+        "{declaration}; __global__ void p(const S*) {{}} __global__ void v(S) {{}} __device__ S one;"
+    );
+    let (module, buffer, grid) =
+        (session.compile(&source)?, session.zeros::<T>(1)?, Grid::new(1, 1));
+    let by_pointer = unsafe { session.launch(&module.kernel("p")?, grid, (buffer,)) };
+    let by_value =
+        unsafe { session.launch(&module.kernel("v")?, grid, (session.get(buffer, 0)?,)) };
+    assert_eq!(
+        [by_value.is_ok(), module.symbol::<T>("one").is_ok()],
+        [by_pointer.is_ok(); 2],
+        "{declaration}"
+    );
+    by_pointer
+}
+
+element! {
+    struct Particle { id: i32, at: [f32; 2], mass: f64 }
+    struct Padded { id: i32, _pad: u32, at: [f32; 2], mass: f64 }
+    struct Mixed { n: i32, by: f32 }
+    struct Outer { tag: u8, inner: [Mixed; 2] }
+    struct Words { low: u32, high: u32 }
+    struct Node { next: DevicePtr<u8>, max_len: i64 }
+}
+
+#[test]
+fn fields_that_would_be_misread_are_named_with_both_offsets() -> Outcome {
+    let session = Session::new()?;
+    let particle = "struct S { int id; float2 at; double mass; }";
+    assert_error!(
+        pass::<Padded>(&session, "struct S { int id; float at[2]; double mass; }"),
+        ArgumentType,
+        "`at`, 2 × f32, at byte 4",
+        "at byte 8"
+    );
+    assert_error!(
+        pass::<Particle>(&session, particle),
+        ArgumentType,
+        "`at`, 2 × f32, at byte 8",
+        "at byte 4"
+    );
+    assert_error!(
+        pass::<Particle>(&session, "struct S { int a; float2 b; double c; }"),
+        ArgumentType,
+        "`b`",
+        "`at`"
+    );
+    assert_error!(pass::<Mixed>(&session, "struct S { float by; int n; }"), ArgumentType, "`by`");
+    assert_error!(
+        pass::<Mixed>(&session, "typedef struct { int a, b; } S"),
+        ArgumentType,
+        "`b`, i32",
+        "`by`, f32"
+    );
+    assert_error!(
+        pass::<Mixed>(&session, "template <class T> struct W { T x; }; using S = W<double>"),
+        ArgumentType,
+        "`x`, f64"
+    );
+    assert_error!(
+        pass::<Outer>(&session, "struct I { int n, by; }; struct S { char tag; I inner[2]; }"),
+        ArgumentType,
+        "`inner.by`"
+    );
+    assert_error!(
+        pass::<Words>(&session, "struct S { unsigned low; float high; }"),
+        ArgumentType,
+        "`high`"
+    );
+    assert_error!(
+        pass::<Node>(&session, "extern \"C\" { struct S { long maxLen; S* next; }; }"),
+        ArgumentType,
+        "`maxLen`"
+    );
+    Ok(())
+}
+
+#[test]
+fn what_is_read_rightly_passes() -> Outcome {
+    let session = Session::new()?;
+    pass::<Padded>(&session, "struct S { int id; float2 at; double mass; }")?;
+    pass::<Particle>(&session, "struct S { unsigned key; float x, y; int spare; double m; }")?;
+    pass::<Outer>(&session, "struct S { bool tag; struct { int n; float by; } inner[2]; }")?;
+    pass::<Mixed>(&session, "class S { float hidden[2]; }")?;
+    pass::<Mixed>(&session, "struct S { int n : 32; union { int bits; float by; }; }")?;
+    pass::<Mixed>(&session, "struct B { int n; }; struct S : B { float by; }")?;
+    pass::<Words>(&session, "struct S { float x; int y; }")?;
+    pass::<[u32; 2]>(&session, "struct S { float x; int y; }")?;
+    pass::<Node>(&session, "struct S { unsigned long long address; int max_len; }")?;
+    Ok(())
+}
+
+#[test]
+fn an_optional_handle_is_null_or_its_buffer() -> Outcome {
+    let source = "__global__ void k(int* out, const int* bias) { *out = bias ? *bias : -1; }";
+    let session = Session::new()?;
+    let (k, out) = (kernel(&session, source, "k")?, session.zeros::<i32>(1)?);
+    for (bias, expected) in [(Some(session.upload(&[7])?), 7), (None, -1)] {
+        unsafe { session.launch(&k, Grid::new(1, 1), (out, bias)) }?;
+        assert_eq!(session.get(out, 0)?, expected);
+    }
+    let other: Option<Buffer<f32>> = Some(out.cast()?);
+    assert_error!(unsafe { session.launch(&k, Grid::new(1, 1), (out, other)) }, ArgumentType);
+    Ok(())
+}
+
+#[test]
+fn other_crates_types_match_the_toolkits() -> Outcome {
+    #[repr(C)]
+    #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+    struct Scale {
+        by: f32,
+        unused: u32,
+    }
+    let source = "#include <cuda_bf16.h>\n#include <cuComplex.h>\nstruct Scale { float by; unsigned unused; };
+        __global__ void k(__nv_bfloat16* b, const __half2* h, cuDoubleComplex* z, Scale scale) {
+            *b = __float2bfloat16(__bfloat162float(*b) * __high2float(*h) * scale.by);
+            *z = cuCmul(*z, *z);
+        }";
+    let (session, grid, scale) =
+        (Session::new()?, Grid::new(1, 1), Pod(Scale { by: 4.0, unused: 0 }));
+    let k = kernel(&session, source, "k")?;
+    let b = session.upload(&[bf16::from_f32(1.5)])?;
+    let h = session.upload(&[[f16::ONE, f16::from_f32(2.0)]])?;
+    let z = session.upload(&[Complex::new(1.0, 2.0)])?;
+    unsafe { session.launch(&k, grid, (b, h, z, scale)) }?;
+    assert_eq!((session.get(b, 0)?.to_f32(), session.get(z, 0)?), (12.0, Complex::new(-3.0, 4.0)));
+
+    assert_error!(
+        unsafe { session.launch(&k, grid, (b.cast::<f16>()?, h, z, scale)) },
+        ArgumentType,
+        "bf16"
+    );
+    assert_error!(
+        unsafe { session.launch(&k, grid, (b, h.cast::<[bf16; 2]>()?, z, scale)) },
+        ArgumentType,
+        "2 × f16"
+    );
+    assert_error!(
+        unsafe { session.launch(&k, grid, (b, h, z.cast::<Complex<f32>>()?, scale)) },
+        ArgumentType
+    );
+    unsafe { session.launch(&k, grid, (b.cast::<[u8; 2]>()?, h.cast::<[u16; 2]>()?, z, scale)) }?;
+    Ok(())
+}
+
+#[test]
+fn the_checking_mode_warns_once_of_an_integer_that_changes_its_value() {
+    let printed = in_child(&[], || {
+        let session = Session::builder().check(Check::Guards).open()?;
+        let module = session.compile("__global__ void a(int) {} __global__ void b(size_t) {}")?;
+        for count in [5u32, 1 << 31, u32::MAX] {
+            unsafe { session.launch(&module.kernel("a")?, Grid::new(1, 1), (count,)) }?;
+        }
+        Ok(unsafe { session.launch(&module.kernel("b")?, Grid::new(1, 1), (-1i64,)) }?)
+    });
+    let Some(printed) = printed else { return };
+    assert_eq!(printed.matches("devsession: argument 1").count(), 2, "{printed}");
+    assert!(
+        printed.contains("the u32 2147483648, which its i32 parameter reads as -2147483648"),
+        "{printed}"
+    );
+    assert!(
+        printed.contains("the i64 -1, which its u64 parameter reads as 18446744073709551615"),
+        "{printed}"
+    );
+}
