@@ -12,6 +12,7 @@
 
 mod c_calls;
 mod calls;
+mod compiling;
 mod copies;
 mod nested;
 mod pipelines;
@@ -35,6 +36,7 @@ const GROUPS: &[Group] = &[
     ("calls", calls::run),
     ("scaling", scaling::run),
     ("c", c_calls::run),
+    ("compiling", compiling::run),
     ("rows", nested::rows),
     ("arena", nested::arena),
     ("gather", nested::gather),
