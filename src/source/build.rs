@@ -127,7 +127,7 @@ fn revise(unit: &Unit, log: &str, guesses: &Guesses) -> Option<(Guesses, Vec<Str
     }
     // Code that was written for NVRTC may count on its choice.
     revised.long_long = true;
-    (unit.uses_int64 && (log.contains("long") || log.contains("int64_t")))
+    (unit.uses_int64 && log.contains("long") || log.contains("int64_t\""))
         .then_some((revised, vec![]))
 }
 

@@ -1,7 +1,7 @@
 //! The headers that are not the user's own: ours, the toolkit's, and the system's.
 //!
 //! Those that device code can use are passed to the compiler. All others are left out, and
-//! `library.h` stands in for the parts of the standard library that nvcc lets a kernel use.
+//! `kernels/support/library` stands in for the parts of the standard library that nvcc lets a kernel use.
 
 use super::target::Target;
 use std::path::Path;
@@ -16,8 +16,9 @@ macro_rules! support {
 type Header = (&'static str, &'static str);
 
 /// Read before every source. Its declarations reach the compiler only if the source uses them.
-pub(super) const LIBRARY: &str = concat!(
-    include_str!("../../kernels/support/library/c.h"),
+pub(super) const C_NAMES: &str = support!("library/c.h").1;
+/// The same, before a source that names `std`.
+pub(super) const STD_NAMES: &str = concat!(
     include_str!("../../kernels/support/library/traits.h"),
     include_str!("../../kernels/support/library/std.h"),
 );
@@ -234,10 +235,16 @@ fn is_standard_library(name: &str) -> bool {
 /// What NVRTC is given besides the toolkit's headers, some of which ask for standard ones.
 #[cfg(feature = "cuda")]
 pub(crate) fn for_gpu() -> impl Iterator<Item = Header> {
-    let standard =
-        C_LIBRARY.split(' ').chain(["complex", "sstream", "limits", "utility", "algorithm"]);
-    let cub = ("cub/cub.cuh", include_str!("../../kernels/support/cub.h"));
-    SHARED.into_iter().chain([cub]).chain(standard.map(|name| (name, "\n")))
+    let stand_ins = [
+        ("cub/cub.cuh", support!("cub.h").1),
+        ("complex", support!("complex.h").1),
+        ("cfloat", LIMITS),
+    ];
+    let others = C_LIBRARY
+        .split(' ')
+        .chain(["sstream", "limits", "utility", "algorithm"])
+        .filter(|&name| name != "cfloat");
+    SHARED.into_iter().chain(stand_ins).chain(others.map(|name| (name, "\n")))
 }
 
 pub(crate) fn for_cpu() -> impl Iterator<Item = Header> {

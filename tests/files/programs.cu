@@ -55,9 +55,7 @@ __global__ void k(int32_t* out) { *out = Is<int64_t>::value + Is<std::uint64_t>:
 
 //// k = 5
 // A source may have its own `uint64_t`, `min` and `uint`.
-#ifdef __CUDACC_RTC__
 typedef unsigned long long uint64_t;
-#endif
 namespace mine { typedef unsigned char uint; template <class T> __device__ T min(T, T) { return 3; } }
 __global__ void k(int* out) { *out = sizeof(mine::uint) + mine::min(1, 2) + uint64_t(1); }
 
@@ -283,6 +281,7 @@ __global__ void k(const float*, unsigned) {}
 // The small floats, complex numbers and groups, also through a host library's header.
 #include <cublas_v2.h>
 #include <cooperative_groups.h>
+#include <cuda_pipeline.h>
 namespace cg = cooperative_groups;
 __global__ void k(int* out) {
     const __half2 pair = __floats2half2_rn(1, 2);

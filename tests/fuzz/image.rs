@@ -1,4 +1,4 @@
-//! PTX and cubins. The CPU backend reads an image before it says that it can't run one.
+//! PTX, cubins and fatbins. The CPU backend reads an image before it says that it can't run one.
 
 #![no_main]
 

@@ -15,7 +15,7 @@ fn the_standard_the_architecture_and_raw_defines_are_what_the_source_sees() -> O
     for (year, month) in [(11, 201103), (14, 201402), (17, 201703), (20, 202002)] {
         assert_eq!(value(&session, "__cplusplus", options().standard(year))?, month);
     }
-    let concept = "[]<class T>(T x) requires (sizeof(T) == 4) { return x; }(7)";
+    let concept = "7 * requires { zero + 1; }";
     assert_eq!(value(&session, concept, options().flag("-std=c++20"))?, 7);
     assert_eq!(value(&session, "__CUDA_ARCH__", options().architecture("compute_75"))?, 750);
     assert_eq!(

@@ -60,7 +60,7 @@ gpu_tests! {
             assert_error!(unsafe { session.launch(&kernel, grid, (out.cast::<i64>()?, 4i16, 2f32)) }, ArgumentType);
             // These are the same bits.
             let nothing = Grid::new(0, 1);
-            unsafe { session.launch(&kernel, nothing, (out.cast::<u8>()?, 4u16, [0u32])) }?;
+            unsafe { session.launch(&kernel, nothing, (out.cast::<u8>()?, 4u16, [0u16; 2])) }?;
             unsafe { session.launch(&kernel, nothing, (out.cast::<[u32; 2]>()?, 4i16, 2f32)) }?;
             unsafe { session.launch(&kernel, nothing, (session.device_ptr(out)?.address(), 4i16, 2f32)) }?;
             assert_error!(session.load(&bytes[..bytes.len() - 40]), BadImage);

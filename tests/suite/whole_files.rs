@@ -144,7 +144,7 @@ gpu_tests! {
                 let name = cases::programs()[index].0;
                 scope.spawn(move || {
                     fs::write(&file, source).unwrap();
-                    run(std::process::Command::new("nvcc").args(["-cubin", "-arch=native", "-w", "-o"]).args([&file.with_extension("cubin"), &file]));
+                    run(std::process::Command::new("nvcc").args(["-cubin", "-arch=native", "--expt-relaxed-constexpr", "-o"]).args([&file.with_extension("cubin"), &file]));
                     let module = session.load(fs::read(file.with_extension("cubin")).unwrap()).unwrap();
                     let symbol = session.compile(source).unwrap().kernel(name).unwrap();
                     let spellings = [name, symbol.name(), "k", "lib::sized<double, 3>", "k<1, unsigned>", "a::v1::max"];

@@ -1,6 +1,7 @@
 //! Compiles CUDA source with NVRTC, which needs no GPU.
 
 use super::nvrtc::Nvrtc;
+use super::patches;
 use crate::source::build::{Compiler, build};
 use crate::source::cache::Output;
 use crate::source::extract::Unit;
@@ -12,16 +13,9 @@ use crate::source::{Source, headers, ptx};
 use crate::{Error, Result};
 use std::collections::HashMap;
 use std::fmt::Write;
-use std::path::Path;
 
 /// The kernel that holds the probes of variables.
 const LIST: &str = "devsession_list";
-/// Where libcu++ makes `int64_t` a `long long` under NVRTC, in one version or another.
-const INTEGER_HEADERS: [&str; 3] = [
-    "cuda/std/cstdint",
-    "cuda/std/__cuda/cstdint_prelude.h",
-    "cuda/std/detail/libcxx/include/__cuda/cstdint_prelude.h",
-];
 
 struct Gpu {
     nvrtc: &'static Nvrtc,
@@ -64,6 +58,8 @@ pub(super) fn compile_with(
         format!("-std=c++{}", given.standard_year()),
         "-w".into(),
     ];
+    // NVRTC's own cache has answered `--use_fast_math` with code that was compiled without it.
+    options.extend((nvrtc.version >= (12, 9)).then(|| "--no-cache".into()));
     options.extend(given.fast_math.then(|| "--use_fast_math".into()));
     options.extend(given.fmad.map(|on| format!("--fmad={on}")));
     options.extend(given.line_info.unwrap_or(source.checking).then(|| "-lineinfo".into()));
@@ -110,10 +106,9 @@ impl Compiler for Gpu {
     fn run(&self, unit: &Unit) -> Result<Output> {
         let mut in_memory: Vec<_> =
             headers::for_gpu().map(|(name, text)| (name, text.to_owned())).collect();
-        let patched = INTEGER_HEADERS
-            .iter()
-            .filter_map(|&name| Some((name, with_long_integers(&self.target, name)?)));
-        in_memory.extend(patched.filter(|_| !unit.long_long));
+        if unit.text.contains("\n#include <") {
+            in_memory.extend(patches::patched(&self.target.toolkit, unit.long_long));
+        }
         let names: Vec<_> =
             unit.instances.iter().map(|(expression, _)| format!("&{expression}")).collect();
         let mut options = self.options.clone();
@@ -173,18 +168,6 @@ impl Compiler for Gpu {
         }
         Ok(image)
     }
-}
-
-/// A header of libcu++ with the 64-bit types that it has under nvcc.
-fn with_long_integers(target: &Target, name: &str) -> Option<String> {
-    let text = target
-        .toolkit
-        .iter()
-        .find_map(|folder| std::fs::read_to_string(Path::new(folder).join(name)).ok())?;
-    let patched = text.lines().map(|line| {
-        if line.contains("int64_t") { line.replace("long long", "long") } else { line.into() }
-    });
-    text.contains("signed long long").then(|| patched.collect::<Vec<_>>().join("\n") + "\n")
 }
 
 /// The rows that each kernel's probes left as comments.

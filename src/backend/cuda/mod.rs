@@ -6,6 +6,7 @@ mod compile;
 mod context;
 mod interop;
 mod nvrtc;
+mod patches;
 mod program;
 #[cfg(test)]
 mod tests;

@@ -10,5 +10,7 @@ mod includes;
 pub(crate) mod lexer;
 mod macros;
 mod reader;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use reader::{MISJUDGED, preprocess};

@@ -73,6 +73,26 @@ pub(crate) fn preprocess<'a>(
     target: &Target,
     flipped: &BTreeSet<usize>,
 ) -> (Expanded<'a>, Result<()>) {
+    // Reading the C++ library takes longer than reading most sources.
+    let with_std = source.text.contains("std::") || source.text.contains("namespace std");
+    let (expanded, outcome) = read(arena, source, target, flipped, with_std);
+    let names_std = |token: &Token<'_>| token.text == "std" && token.file >= FIRST_USER_FILE;
+    let is_wanted = expanded.tokens.iter().any(names_std)
+        || source.options.instances.iter().any(|name| name.contains("std"));
+    if is_wanted && !with_std {
+        read(arena, source, target, flipped, true)
+    } else {
+        (expanded, outcome)
+    }
+}
+
+fn read<'a>(
+    arena: &'a Bump,
+    source: &Source,
+    target: &Target,
+    flipped: &BTreeSet<usize>,
+    with_std: bool,
+) -> (Expanded<'a>, Result<()>) {
     let mut reader = Reader {
         source,
         target,
@@ -91,7 +111,7 @@ pub(crate) fn preprocess<'a>(
         out: Expanded::default(),
     };
     reader.out.files = vec!["<built in>".into(), "devsession/library.h".into()];
-    let outcome = reader.run().map_err(|error| match error {
+    let outcome = reader.run(with_std).map_err(|error| match error {
         Error::Compile { log, .. } => Error::Compile {
             name: source.name.clone(),
             log: format!("{}: error: {log}", reader.place()),
@@ -122,7 +142,7 @@ impl<'a> Following<'a> for Reader<'a, '_> {
 }
 
 impl<'a> Reader<'a, '_> {
-    fn run(&mut self) -> Result<()> {
+    fn run(&mut self, with_std: bool) -> Result<()> {
         let Source { name, path, text, options, .. } = self.source;
         self.define_privately(&self.target.macros(options))?;
         let defines =
@@ -136,7 +156,9 @@ impl<'a> Reader<'a, '_> {
             let file = self.name_file(name);
             self.push(self.files.tokens(text), file, path)?;
         }
-        self.push(self.files.tokens(headers::LIBRARY), FIRST_USER_FILE - 1, None)?;
+        for library in [if with_std { headers::STD_NAMES } else { "" }, headers::C_NAMES] {
+            self.push(self.files.tokens(library), FIRST_USER_FILE - 1, None)?;
+        }
 
         while let Some(first) = self.next()? {
             if !self.macros.may_expand(&first) {
