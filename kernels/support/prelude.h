@@ -21,4 +21,12 @@
 #endif
 #pragma nv_diag_suppress 1215, 1444 // The probes name vector types that CUDA 13 deprecates.
 #endif
+
+// Goes around the exponent of each call of `pow`, and makes an integer one a `double`.
+template <class T, class = decltype(T() % 1)> __device__ double devsession_promote(const T&, int);
+template <class T> __device__ T devsession_promote(const T&, long);
+template <class T> __device__ __forceinline__ constexpr auto devsession_exponent(const T& x) -> decltype(devsession_promote(x, 0)) {
+    return x;
+}
+
 #include "devsession/probe.h"

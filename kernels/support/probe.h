@@ -104,7 +104,7 @@ struct Listed<T, typename Void<typename T::devsession_record>::type> : Fields<ty
 // For a class, a row with its list's number from 1, and then each field. For other types, nothing.
 template <class T, bool = (Shape<T>::code & 15) == record> struct Record { typedef Rows<> rows; };
 template <class T> struct Record<T, true> : Listed<typename Innermost<T>::type> {};
-template <Code Offset, class T> using Field = Rows<Row<Offset, Shape<T>::code, 0>, typename Record<T>::rows>;
+template <Code Offset, class T> using Field = Rows<Row<Offset, Shape<T>::code, Shape<typename Shape<T>::target>::code>, typename Record<T>::rows>;
 
 template <class T, class First = typename Shape<T>::target, class Second = typename Shape<First>::target>
 struct Type {
@@ -172,11 +172,11 @@ typedef devsession_probe::Host devsession_host;
 template <class T> constexpr auto devsession_table = devsession_probe::table<T>();
 typedef devsession_probe::Export devsession_export;
 #define DEVSESSION_KERNEL(number, bound, ...)                                                         \
-    __attribute__((__used__)) static constexpr auto devsession_rows = ::devsession_table<::devsession_kernel<number, bound, __VA_ARGS__>>; \
-    __attribute__((__used__)) static constexpr auto devsession_entry = ::devsession_entry_of<__VA_ARGS__>;
+    DEVSESSION_KEPT static constexpr auto devsession_rows = ::devsession_table<::devsession_kernel<number, bound, __VA_ARGS__>>; \
+    DEVSESSION_KEPT static constexpr auto devsession_entry = ::devsession_entry_of<__VA_ARGS__>;
 #define DEVSESSION_VARIABLE(number, name)                                                             \
     extern "C" const auto devsession_rows_##number = devsession_table<devsession_variable<number, decltype(name)>>; \
-    extern "C" const devsession_export devsession_address_##number = {__builtin_addressof(name)};
+    extern "C" DEVSESSION_KEPT const devsession_export devsession_address_##number = {__builtin_addressof(name)};
 #define DEVSESSION_INSTANCE(number, ...) extern "C" const auto devsession_instance_##number = &__VA_ARGS__;
 #define DEVSESSION_LIST_BEGIN
 #define DEVSESSION_LIST_END
@@ -184,7 +184,7 @@ typedef devsession_probe::Export devsession_export;
 template <class T> __device__ __forceinline__ void devsession_put() { devsession_probe::put(T()); }
 #define DEVSESSION_KERNEL(number, bound, ...) ::devsession_put<::devsession_kernel<number, bound, __VA_ARGS__>>();
 #define DEVSESSION_VARIABLE(number, name) devsession_put<devsession_variable<number, decltype(name)>>();
-#define DEVSESSION_INSTANCE(number, ...) (void)sizeof(&__VA_ARGS__);
+#define DEVSESSION_INSTANCE(number, ...) if (false) (void)&__VA_ARGS__;
 #define DEVSESSION_LIST_BEGIN extern "C" __global__ void devsession_list() {
 #define DEVSESSION_LIST_END }
 #endif

@@ -105,8 +105,12 @@ fn revise(unit: &Unit, log: &str, guesses: &Guesses) -> Option<(Guesses, Vec<Str
     if unit.stopped.is_some() || guesses.long_long {
         return None;
     }
+    // Later complaints about a line tend to follow from the first.
+    let firsts = complaints
+        .chunk_by(|one, next| (one.file, one.line) == (next.file, next.line))
+        .map(|run| &run[0]);
     let blamed: Vec<_> =
-        complaints.iter().flat_map(|complaint| innermost(&unit.optional, complaint)).collect();
+        firsts.flat_map(|complaint| innermost(&unit.optional, complaint)).collect();
     if !blamed.is_empty() {
         revised.reduced.extend(blamed.iter().map(|optional| (optional.index, optional.reduction)));
         return Some((
@@ -114,15 +118,12 @@ fn revise(unit: &Unit, log: &str, guesses: &Guesses) -> Option<(Guesses, Vec<Str
             blamed.iter().flat_map(|optional| optional.names.clone()).collect(),
         ));
     }
-    let found = |complaint: &Complaint<'_>| {
-        unit.found
-            .get((complaint.line as usize).checked_sub(1)?)
-            .filter(|_| complaint.file == FOUND)
-    };
-    if let Some(unfound) =
-        complaints.iter().map(found).collect::<Option<Vec<_>>>().filter(|lines| !lines.is_empty())
-    {
-        revised.unfound.extend(unfound.into_iter().cloned());
+    // An instance that was found may be one that nvcc never makes. Asking for it shows its error.
+    let lines = log
+        .match_indices(FOUND)
+        .filter_map(|(at, _)| diagnosis::line_beside(&log[..at], &log[at + FOUND.len()..]));
+    revised.unfound.extend(lines.filter_map(|line| unit.found.get(line.checked_sub(1)?)).cloned());
+    if revised.unfound.len() > guesses.unfound.len() {
         return Some((revised, vec![]));
     }
     // Code that was written for NVRTC may count on its choice.
@@ -131,12 +132,20 @@ fn revise(unit: &Unit, log: &str, guesses: &Guesses) -> Option<(Guesses, Vec<Str
         .then_some((revised, vec![]))
 }
 
-/// The declarations on a complaint's line that hold no other such.
+/// The smallest declaration on a complaint's line with the unknown name that it is about, or else
+/// all there that hold no other.
 fn innermost<'u>(optional: &'u [Optional], complaint: &Complaint<'_>) -> Vec<&'u Optional> {
     let around = optional.iter().filter(|optional| {
         optional.file == complaint.file && optional.lines.contains(&complaint.line)
     });
+    let quoted =
+        complaint.message.split(['"', '\'']).skip(1).step_by(2).flat_map(|name| name.split("::"));
+    let names_it =
+        |optional: &&Optional| quoted.clone().any(|name| optional.unknown.contains(name));
     let span = |optional: &Optional| optional.lines.end() - optional.lines.start();
     let least = around.clone().map(span).min();
-    around.filter(|optional| Some(span(optional)) == least).collect()
+    match around.clone().filter(names_it).min_by_key(|optional| optional.tokens) {
+        Some(smallest) => vec![smallest],
+        None => around.filter(|optional| Some(span(optional)) == least).collect(),
+    }
 }

@@ -1,6 +1,6 @@
 //! Reads a compiler's log, and turns it into the error that says what to do.
 
-use super::extract::Unit;
+use super::extract::{HostName, Unit};
 use super::headers;
 use super::input::Source;
 use super::target::Target;
@@ -10,7 +10,7 @@ const MAX_LOG_LINES: usize = 24;
 const MAX_LINE_CHARS: usize = 400;
 
 /// How NVRTC, g++ and clang say that a name is not there for the using.
-const ABSENT: [&str; 9] = [
+const ABSENT: [&str; 8] = [
     "is undefined",
     "has no member",
     "no member named",
@@ -19,8 +19,10 @@ const ABSENT: [&str; 9] = [
     "undeclared",
     "is not a member",
     "does not name a",
-    "deleted function",
 ];
+/// How they say that a function is declared and not defined.
+const UNDEFINED: [&str; 4] =
+    ["undefined reference", "Unresolved extern", "but not defined", "undefined hidden symbol"];
 
 /// Signs in the CPU backend's log of what only a GPU can run.
 const GPU_ONLY: [(&[&str], &str); 4] = [
@@ -58,6 +60,17 @@ pub(super) fn complaints(log: &str) -> Vec<Complaint<'_>> {
     complaints.collect()
 }
 
+/// The line in `file(12)`, `file:12` or `line 12 of file`, from the text on each side of the name.
+pub(super) fn line_beside(before: &str, after: &str) -> Option<usize> {
+    let following = after
+        .strip_prefix(['(', ':'])
+        .and_then(|rest| rest.split(|c: char| !c.is_ascii_digit()).next());
+    following
+        .or_else(|| before.trim_end_matches('"').strip_suffix(" of ")?.rsplit(' ').next())?
+        .parse()
+        .ok()
+}
+
 /// Whether an error in the log has this name as a word. Quoted source does not count.
 pub(super) fn mentions(log: &str, name: &str) -> bool {
     let mut errors = log.lines().filter(|line| {
@@ -85,10 +98,40 @@ pub(super) fn refusal(source: &Source, target: &Target, unit: Unit, log: &str) -
         .collect::<Vec<_>>()
         .join("\n");
     let short = shorten(log);
-    if let Some((host, place)) = unit.host_names.iter().find(|(host, _)| mentions(&absent, host)) {
+    let undefined = log.lines().filter_map(|line| {
+        UNDEFINED.iter().find_map(|sign| {
+            Some(format!(
+                "error {}",
+                line.split_once(sign).map(|(before, after)| if after.len() > 1 {
+                    after
+                } else {
+                    before
+                })?
+            ))
+        })
+    });
+    let undefined = undefined.collect::<Vec<_>>().join("\n");
+    let is_used = |host: &&HostName| match host.is_declared {
+        true => {
+            mentions(&undefined, &host.name) || host.name == "operator" && undefined.contains("'_Z")
+        }
+        false => mentions(&absent, &host.name),
+    };
+    // A member's class is named with it.
+    if let Some(HostName { name: host, place, first_use, .. }) = unit
+        .host_names
+        .iter()
+        .filter(is_used)
+        .max_by_key(|host| (!host.first_use.is_empty(), host.name != "operator"))
+    {
+        let used = if first_use.is_empty() {
+            String::new()
+        } else {
+            format!(", and {first_use} names it")
+        };
         return Error::HostCode {
             name,
-            log: format!("`{host}`, at {place}, is the host's.\n{short}"),
+            log: format!("`{host}`, at {place}, is the host's{used}.\n{short}"),
         };
     }
     let sign = GPU_ONLY

@@ -25,6 +25,13 @@ pub(super) const STD_NAMES: &str = concat!(
 /// The macros of `<stdint.h>` and `<float.h>` that nvcc does not define by itself.
 pub(super) const LIMITS: &str = include_str!("../../kernels/support/library/limits.h");
 
+/// The macros of three headers that are left out, for conditions to see.
+pub(super) const STDIO_MACROS: &str =
+    "EOF (-1)\nBUFSIZ 8192\nSEEK_SET 0\nSEEK_CUR 1\nSEEK_END 2\nFILENAME_MAX 4096";
+pub(super) const PARAM_MACROS: &str =
+    "MIN(a, b) ((a) < (b) ? (a) : (b))\nMAX(a, b) ((a) > (b) ? (a) : (b))";
+pub(super) const ERRNO_MACROS: &str = "EPERM 1\nENOENT 2\nEIO 5\nEAGAIN 11\nENOMEM 12\nEBUSY 16\nEINVAL 22\nENOSPC 28\nEDOM 33\nERANGE 34";
+
 const SHARED: [Header; 3] = [
     support!("prelude.h"),
     support!("probe.h"),
@@ -169,16 +176,27 @@ pub(crate) fn is_toolkit_folder(folder: &Path) -> bool {
     signs.iter().any(|sign| folder.join(sign).is_file())
 }
 
-pub(super) fn origin(name: &str, target: &Target) -> Origin {
+fn is_installed(name: &str, target: &Target) -> bool {
     let mut folders =
         SYSTEM_FOLDERS.iter().map(Path::new).chain(target.toolkit.iter().map(|folder| &**folder));
+    folders.any(|folder| folder.join(name).is_file())
+}
+
+pub(super) fn origin(name: &str, target: &Target) -> Origin {
     if device_names(name).is_some() && (target.is_gpu || for_cpu().any(|(ours, _)| ours == name)) {
         Origin::Device
-    } else if is_known(name) || folders.any(|folder| folder.join(name).is_file()) {
+    } else if is_known(name) || is_installed(name, target) {
         Origin::Host
     } else {
         Origin::Missing
     }
+}
+
+/// What `__has_include` gives for a header that is not the user's.
+pub(super) fn exists(name: &str, target: &Target) -> bool {
+    let is_separate =
+        lists("mpi.h GL/* EGL/* GLFW/* X11/* cudnn* cutensor* nccl.h experimental/*", name);
+    is_known(name) && !is_separate || is_installed(name, target)
 }
 
 /// The device headers that a source may have come to rely on through this one.

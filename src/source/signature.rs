@@ -50,10 +50,10 @@ fn record(
 ) -> Option<()> {
     let Some(list) = (rows.split_off_first()?[0] as usize).checked_sub(1) else { return Some(()) };
     for name in unit.records.get(list)? {
-        let &[offset, code, _] = rows.split_off_first()?;
+        let &[offset, code, target] = rows.split_off_first()?;
         let (path, offset, shape) =
             (format!("{prefix}{name}"), base + offset as usize, Shape::decode(code)?);
-        leaves.push(Leaf { path: path.clone(), offset, shape });
+        leaves.push(Leaf { path: path.clone(), offset, shape, target: Shape::decode(target)? });
         if shape.kind == Kind::Struct {
             record(unit, rows, &format!("{path}."), offset, leaves)?;
         }

@@ -10,6 +10,13 @@ const NVCC_MACROS: &str = "__CUDACC__ 1\n__NVCC__ 1\n__linux__ 1\n__linux 1\n__g
     __ORDER_LITTLE_ENDIAN__ 1234\n__ORDER_BIG_ENDIAN__ 4321\n__BYTE_ORDER__ 1234\n__SIZEOF_POINTER__ 8\n\
     __CUDA_RUNTIME_H__\n__CUDA_RUNTIME_API_H__\n__DRIVER_TYPES_H__\n__VECTOR_TYPES_H__\n__SIZEOF_INT128__ 16\n";
 
+/// What those includes bring from glibc and libstdc++, and sources ask about.
+const SYSTEM_MACROS: &str = "__GLIBC__ 2\n__GLIBC_MINOR__ 36\n__GLIBCXX__ 20220819\n_GNU_SOURCE 1\n__WORDSIZE 64\n\
+    __LITTLE_ENDIAN 1234\n__BIG_ENDIAN 4321\n__PDP_ENDIAN 3412\n__BYTE_ORDER 1234\nLITTLE_ENDIAN 1234\n\
+    BIG_ENDIAN 4321\nBYTE_ORDER 1234\n__SIZEOF_INT__ 4\n__SIZEOF_LONG__ 8\n__SIZEOF_SIZE_T__ 8\n\
+    __CHAR_BIT__ 8\n__STDC_HOSTED__ 1\n__cpp_lib_void_t 201411L\n__cpp_lib_bool_constant 201505L\n\
+    __cpp_lib_integer_sequence 201304L\n__cpp_lib_type_trait_variable_templates 201510L\n";
+
 pub(crate) struct Target {
     pub is_gpu: bool,
     /// The compute capability that the code is for, such as 90.
@@ -30,11 +37,21 @@ impl Target {
             17 => "201703L",
             _ => "202002L",
         };
-        let mut lines =
-            format!("{NVCC_MACROS}__{}__ 1\n__cplusplus {standard}\n", std::env::consts::ARCH);
+        let mut lines = format!(
+            "{NVCC_MACROS}{SYSTEM_MACROS}__{}__ 1\n__cplusplus {standard}\n",
+            std::env::consts::ARCH
+        );
         _ = writeln!(lines, "__CUDA_ARCH__ {0}0\n__CUDA_ARCH_LIST__ {0}0", self.capability);
         _ = writeln!(lines, "__CUDACC_VER_MAJOR__ {major}\n__CUDACC_VER_MINOR__ {minor}");
         _ = writeln!(lines, "CUDART_VERSION {}", major * 1000 + minor * 10);
-        lines + if self.is_gpu { "__CUDACC_RTC__ 1" } else { "DEVSESSION_CPU 1" }
+        if cfg!(target_arch = "x86_64") {
+            lines += "__amd64__ 1\n__SSE__ 1\n__SSE2__ 1\n";
+        }
+        lines
+            + if self.is_gpu {
+                "__CUDACC_RTC__ 1"
+            } else {
+                "DEVSESSION_CPU 1\n__CUDACC_VER_BUILD__ 88"
+            }
     }
 }

@@ -288,3 +288,71 @@ __global__ void k(int* out) {
     *out = __high2float(pair) + __bfloat162float(__float2bfloat16(0)) + cuCabsf(make_cuComplex(3, 4)) + cg::this_thread_block().size();
 }
 int main() {}
+
+//// k = 127
+// Host members still count for layouts, traits and overloads.
+#include <cstdio>
+#include <string>
+#include <type_traits>
+struct Buffer { float* values; int len; ~Buffer() { puts("gone"); } };
+struct Image : Buffer { int width; };
+struct Named { int id = rand(); std::string name() const; int size() const; bool operator==(const Named&) const; };
+template <class T> struct Has {
+    template <class U> static char test(decltype(&U::name));
+    template <class U> static long test(...);
+    static const bool name = sizeof(test<T>(0)) == 1;
+};
+template <class T, class = void> struct Equal : std::false_type {};
+template <class T> struct Equal<T, decltype(void(std::declval<T>() == std::declval<T>()))> : std::true_type {};
+struct Copied { int x; Copied(const Copied& other) : x(other.x + 1) { puts("copied"); } ~Copied() { puts("gone"); } };
+int host_only(int x) { return puts("x"); }
+struct Both { __host__ __device__ int a() { return 32; } __host__ __device__ int b() { return host_only(1); } };
+__host__ __device__ int unused(int x) { return host_only(x); }
+__global__ void by_value(Copied copied, Image image) { *image.values = copied.x; }
+__global__ void k(int* out) {
+    *out = (sizeof(Image) == 16) + 2 * Has<Named>::name + 4 * !Has<Image>::name + 8 * Equal<Named>::value;
+    *out += 16 * !std::is_trivially_copyable<Copied>::value + Both().a() + 64 * !std::is_trivially_destructible<Image>::value;
+}
+
+//// k = 37
+// Specialisations stay, wherever and however they are written.
+#include <complex>
+#include <string>
+#include <tuple>
+namespace lib { template <class T> struct Size { static const int value = 0; }; }
+template <> struct ::lib::Size<int> { static const int value = 3; static inline const std::string name = "int"; };
+template <class T> struct Real { typedef T type; }; template <class T> struct Real<std::complex<T>> { typedef T type; };
+struct Swapped { int a, b; template <size_t I> __device__ int get() const { return I ? a : b; } };
+namespace std {
+template <> struct tuple_size<Swapped> : integral_constant<size_t, 2> {};
+template <size_t I> struct tuple_element<I, Swapped> { using type = int; };
+}
+__global__ void k(int* out) { auto [x, y] = Swapped{1, 3}; *out = lib::Size<int>::value + sizeof(Real<float>::type) + 10 * x; }
+
+//// k = 255
+// What NVRTC by itself reads differently.
+#include <stdint.h>
+#include <stdio.h>
+#include <sys/param.h>
+#include <stdexcept>
+#define COUNT(...) (0 __VA_OPT__(+ 1))
+struct Empty {};
+struct Slim { [[no_unique_address]] Empty empty; int x; };
+constexpr int checked(int x) { if (x < 0) throw std::invalid_argument("negative"); return x; }
+__global__ void k(int* out) {
+    constexpr int one = checked(1);
+    *out = (sizeof pow(2.f, *out) == 8) + 2 * (sizeof(Slim) == 4) + 4 * (L'é' == 233) + 8 * COUNT(a) + 16 * int((__int128)one << 100 >> 100);
+#if __BYTE_ORDER == __LITTLE_ENDIAN && __BYTE_ORDER != __BIG_ENDIAN && __WORDSIZE == 64 && defined(EOF) && defined MIN
+    *out += 32 + 64 * MIN(1, 2) + 128 * (sizeof fma(1.f, 2, 3) == 8);
+#endif
+}
+
+//// t<8> = 8
+// An instance is made only from what its names mean in the launcher, and spoils no other.
+const int N = 8;
+template <int M> __global__ void t(int* out) { static_assert(M != 5, ""); *out = M; }
+struct Launcher { static const int B = 2; void run(); };
+void Launcher::run() { t<B><<<1, 1>>>(0); }
+template <class T> void never() { t<5 + 0 * sizeof(T)><<<1, 1>>>(0); }
+void local() { enum { N = 3 }; t<N><<<1, 1>>>(0); }
+void closed() { { const int N = 2; } t<N><<<1, 1>>>(0); }

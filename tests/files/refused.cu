@@ -1,6 +1,6 @@
 // Sources that both backends refuse. Each starts with `////`, the error, and what its message has.
 
-//// HostCode: `twice`, at source.cu:1
+//// HostCode: `twice`, at source.cu:1, is the host's, and source.cu:2
 int twice(int x) { return 2 * x; }
 __global__ void k(int* out) { *out = twice(1); }
 
@@ -17,7 +17,7 @@ __device__ int pick(float) { return 1; }
 int pick(int) { return 2; }
 __global__ void k(int* out) { *out = pick(1); }
 
-//// Compile: S
+//// HostCode: `S`, at source.cu:1
 struct S { int x; S() { x = 1; } };
 __global__ void k(int* out) { S s; *out = s.x; }
 
@@ -65,3 +65,25 @@ __global__ void parent(int* out) { child<<<1, 2>>>(out); }
 
 //// Compile: source.cu
 __global__ void k(int* out) { int sized[*out]; sized[0] = 1; *out = sized[out[1]]; }
+
+//// HostCode: `S`, at source.cu:1
+struct S { int x; S(const S& other) : x(other.x + 1) {} };
+__global__ void k(S* s) { S copy = *s; s->x = copy.x; }
+
+//// HostCode: `operator`, at source.cu:2
+enum Flag { a = 1, b = 2 };
+Flag operator|(Flag, Flag) { return a; }
+__global__ void k(int* out) { *out = a | b; }
+
+//// Compile: iterator_traits
+#include <iterator>
+template <class T, class = void> struct Is { static const int value = 0; };
+template <class T> struct Is<T, std::void_t<typename std::iterator_traits<T>::value_type>> { static const int value = 1; };
+__global__ void k(int* out) { *out = Is<int*>::value; }
+
+//// Compile: timeval
+#include <sys/time.h>
+struct Timed { timeval start; int size() const; };
+template <class T> __device__ auto has(int) -> decltype(T().size()) { return 1; }
+template <class T> __device__ int has(...) { return 0; }
+__global__ void k(int* out) { *out = has<Timed>(0); }

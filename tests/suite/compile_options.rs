@@ -17,6 +17,14 @@ fn the_standard_the_architecture_and_raw_defines_are_what_the_source_sees() -> O
     }
     let concept = "7 * requires { zero + 1; }";
     assert_eq!(value(&session, concept, options().flag("-std=c++20"))?, 7);
+    let constrained = "template <class T> requires requires(T x) { x % 2; } __device__ int odd(T) { return 1; }
+        template <class T> __device__ int odd(T) requires std::floating_point<T> && requires { T(); } { return 20; }
+        __global__ void k(int* out) { *out = odd(1) + odd(1.0); }
+        int main() {}";
+    assert_eq!(
+        stored(&session, &session.compile_with(constrained, &options().standard(20))?, "k")?,
+        21
+    );
     assert_eq!(value(&session, "__CUDA_ARCH__", options().architecture("compute_75"))?, 750);
     assert_eq!(
         value(
@@ -65,7 +73,8 @@ gpu_tests! {
         assert_eq!(value(&session, flushes, options())?, 0);
         assert_eq!(value(&session, flushes, options().fast_math(true))?, 1);
         assert_eq!(value(&session, flushes, options().flag("--ftz=true"))?, 1);
-        assert_eq!(value(&session, "3", options().flag("-G"))?, 3);
+        let template = "__device__ int by = 1; template <int N> __global__ void k(int* out) { *out = N + by; }";
+        assert_eq!(stored(&session, &session.compile_with(template, &options().flag("-G").instance("k<2>"))?, "k<2>")?, 3);
         assert_error!(value(&session, "1", options().flag("--no-such")), Compile, "--no-such");
         assert_error!(value(&session, "1", options().architecture("sm_990")), Invalid, "can't run");
 

@@ -1,5 +1,6 @@
 // Stands in for <cuda_bf16.h>, which brings <cuda_fp16.h> with it. All but the names is in small_floats.h.
 #pragma once
+#define __CUDA_BF16_TYPES_EXIST__
 
 #include <cuda_fp16.h>
 

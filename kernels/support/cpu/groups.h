@@ -3,10 +3,11 @@
 #pragma once
 
 namespace devsession_cpu {
-// A kernel whose code leads to the first of these is launched with all of its blocks at once. One
-// that leads to the second, through a group of any kind, is launched so if its blocks fit.
+// A kernel is launched with all of its blocks at once if its code leads to the first of these, or to
+// both of the others: it names the grid, and waits for a group of any kind.
 extern "C" __attribute__((noinline)) inline void devsession_sync_grid() { wait(grid_barrier, 0, 0); }
 extern "C" __attribute__((noinline)) inline void devsession_sync_group() { wait(grid_barrier, 0, 1); }
+extern "C" __attribute__((noinline)) inline void devsession_name_grid() { asm volatile(""); }
 
 inline unsigned own_lane_() { return thread_rank() % 32; }
 inline unsigned lanes_before_(unsigned mask_, unsigned lane_) { return __popc(mask_ & ((1u << lane_) - 1)); }
@@ -94,7 +95,7 @@ public:
                 blockIdx.z * blockDim.z + threadIdx.z};
     }
 };
-inline grid_group this_grid() { return {}; }
+inline grid_group this_grid() { return devsession_cpu::devsession_name_grid(), grid_group(); }
 
 // What coalesced groups and tiles of up to a warp have in common.
 struct Lanes_ : thread_group {

@@ -1,5 +1,6 @@
 // Stands in for <cuda_fp16.h>. All but the names is in small_floats.h.
 #pragma once
+#define __CUDA_FP16_TYPES_EXIST__
 
 struct __nv_bfloat16;
 

@@ -8,7 +8,8 @@ typedef long clock_t;
 #define NULL __null
 #define __CUDACC__ 1
 
-#define __global__ __attribute__((__used__))
+#define DEVSESSION_KEPT __attribute__((__used__, __retain__))
+#define __global__ DEVSESSION_KEPT
 #define __device__
 #define __constant__
 #define __host__
@@ -78,23 +79,39 @@ template <size_t... I> struct Doubled<Indices<I...>, true> { typedef Indices<0, 
 template <size_t N> struct Count : Doubled<typename Count<N / 2>::indices, N % 2> {};
 template <> struct Count<0> { typedef Indices<> indices; };
 
+// A GPU copies a parameter's bits, and calls neither its constructor nor its destructor. Here, a class
+// that has one is passed as the address of a copy.
+template <class T> struct IsTrivial { static const bool value = __has_trivial_copy(T) && __has_trivial_destructor(T); };
+template <class T, bool = IsTrivial<T>::value> struct Parameter {
+    typedef T passed;
+    const T* value;
+    Parameter(void* from) : value(static_cast<T*>(from)) {}
+    const T& get() { return *value; }
+};
+template <class T> struct Parameter<T, false> {
+    typedef void* passed;
+    alignas(T) char copy[sizeof(T)];
+    Parameter(void* from) { __builtin_memcpy(copy, from, sizeof(T)); }
+    void* get() { return copy; }
+};
+
 // Runs the block's threads that have not started. When one of them waits, the scheduler calls this
 // again on another stack.
 template <class... T, size_t... I>
-inline void run_threads(ThreadBlock* self, void (*kernel)(T...), void** arguments, Indices<I...>) {
+inline void run_threads(ThreadBlock* self, void (*kernel)(typename Parameter<T>::passed...), void** arguments, Indices<I...>) {
     block = self, blockIdx = self->index, blockDim = self->threads, gridDim = self->blocks;
     const unsigned width = self->threads.x, height = self->threads.y;
     uint3& thread = threadIdx;
     while (self->next < self->count) {
         const unsigned rank = self->next++;
         thread = rank < width ? uint3{rank, 0, 0} : uint3{rank % width, rank / width % height, rank / width / height};
-        kernel(*static_cast<T*>(arguments[I])...);
+        kernel(Parameter<T>(arguments[I]).get()...);
     }
 }
 
 template <class Function> struct Entry;
 template <class... T> struct Entry<void(T...)> {
-    static void run(ThreadBlock* self, void (*kernel)(T...), void** arguments) {
+    static void run(ThreadBlock* self, void (*kernel)(typename Parameter<T>::passed...), void** arguments) {
         run_threads<T...>(self, kernel, arguments, typename Count<sizeof...(T)>::indices());
     }
 };

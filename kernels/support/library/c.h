@@ -47,6 +47,7 @@
 
 #define CHAR_MAX SCHAR_MAX
 #define CHAR_MIN SCHAR_MIN
+#define PATH_MAX 4096
 #define RAND_MAX INT_MAX
 #define EXIT_SUCCESS 0
 #define EXIT_FAILURE 1
@@ -59,6 +60,8 @@ typedef unsigned long ulong;
 typedef long ssize_t;
 typedef long off_t;
 typedef long time_t;
+typedef unsigned mode_t;
+typedef int pid_t;
 typedef float float_t;
 typedef double double_t;
 typedef struct _IO_FILE FILE;
@@ -89,9 +92,17 @@ DEVSESSION_EACH(DEVSESSION_UNARY, erf, erfc, exp, exp2, expm1) DEVSESSION_EACH(D
 DEVSESSION_EACH(DEVSESSION_UNARY, log1p, log2, logb, nearbyint, rint) DEVSESSION_EACH(DEVSESSION_UNARY, round, sin, sinh, sqrt, tan)
 DEVSESSION_EACH(DEVSESSION_UNARY, tanh, tgamma, trunc, lround, llround) DEVSESSION_EACH(DEVSESSION_UNARY, lrint, llrint, isnan, isinf, isfinite)
 DEVSESSION_EACH(DEVSESSION_BINARY, atan2, copysign, fdim, fmax, fmin) DEVSESSION_EACH(DEVSESSION_BINARY, fmod, hypot, nextafter, pow, remainder)
+template <class T, class U, class V, class = decltype(T() * 1.0 * U() * V())>
+__device__ double fma(T x, U y, V z) { return fma(double(x), double(y), double(z)); }
 #undef DEVSESSION_EACH
 #undef DEVSESSION_BINARY
 #undef DEVSESSION_UNARY
+
+// Host functions that a class may name in parts that no kernel uses. Nothing defines these.
+__device__ int rand();
+__device__ int puts(const char*);
+__device__ void exit(int);
+__device__ void abort();
 
 // Handles, which a struct may hold beside what its kernels use.
 typedef struct CUstream_st* CUstream;
@@ -113,6 +124,8 @@ typedef unsigned long long CUtexObject;
 typedef unsigned long long CUsurfObject;
 
 #ifdef DEVSESSION_CPU
+enum cudaError { cudaSuccess, cudaErrorInvalidValue, cudaErrorMemoryAllocation, cudaErrorUnknown = 999 };
+typedef cudaError cudaError_t;
 typedef struct CUstream_st* cudaStream_t;
 typedef struct CUevent_st* cudaEvent_t;
 typedef struct cudaArray* cudaArray_t;

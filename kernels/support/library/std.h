@@ -20,6 +20,13 @@ template <class T, class U, enable_if_t<!is_same<T, U>::value, int> = 0>
 __device__ auto min(T x, U y) -> decltype(::min(x, y)) { return ::min(x, y); }
 template <class T, class U, enable_if_t<!is_same<T, U>::value, int> = 0>
 __device__ auto max(T x, U y) -> decltype(::max(x, y)) { return ::max(x, y); }
+template <class T, class Less> constexpr const T& min(const T& x, const T& y, Less less) { return less(y, x) ? y : x; }
+template <class T, class Less> constexpr const T& max(const T& x, const T& y, Less less) { return less(x, y) ? y : x; }
+template <class T> constexpr T devsession_extreme(const T* next, const T* end, T best, bool least) {
+    return next == end ? best : devsession_extreme(next + 1, end, (least ? *next < best : best < *next) ? *next : best, least);
+}
+template <class T> constexpr T min(initializer_list<T> all) { return devsession_extreme(all.begin(), all.end(), *all.begin(), true); }
+template <class T> constexpr T max(initializer_list<T> all) { return devsession_extreme(all.begin(), all.end(), *all.begin(), false); }
 template <class T> constexpr const T& clamp(const T& x, const T& least, const T& most) {
     return x < least ? least : most < x ? most : x;
 }
@@ -52,7 +59,11 @@ template <class T, class U> struct pair {
     U second;
     constexpr pair() : first(), second() {}
     constexpr pair(const T& first, const U& second) : first(first), second(second) {}
+    pair(const pair&) = default;
+    __device__ pair& operator=(const pair& other) { return first = other.first, second = other.second, *this; }
 };
+template <class T> struct tuple_size;
+template <size_t I, class T> struct tuple_element;
 template <class T, class U> constexpr pair<T, U> make_pair(T first, U second) { return {first, second}; }
 
 template <class T, size_t N> struct array {
@@ -87,6 +98,13 @@ struct devsession_integer_limits : devsession_limits<T, Digits, Digits * 3 / 10>
     static constexpr T epsilon() { return 0; }
     static constexpr T infinity() { return 0; }
     static constexpr T quiet_NaN() { return 0; }
+};
+template <> struct numeric_limits<bool> {
+    static constexpr bool is_specialized = true, is_signed = false, is_integer = true;
+    static constexpr int digits = 1;
+    static constexpr bool max() { return true; }
+    static constexpr bool min() { return false; }
+    static constexpr bool lowest() { return false; }
 };
 #define DEVSESSION_INTEGER(T) template <> struct numeric_limits<T> : devsession_integer_limits<T> {};
 #define DEVSESSION_INTEGERS(T) DEVSESSION_INTEGER(signed T) DEVSESSION_INTEGER(unsigned T)

@@ -1,9 +1,10 @@
-// The parts of <type_traits> that device code uses.
+// The parts of <type_traits> and <concepts> that device code uses.
 
 namespace std {
 using ::size_t;
 using ::ptrdiff_t;
 typedef decltype(nullptr) nullptr_t;
+enum class byte : unsigned char {};
 
 template <class T, T Value> struct integral_constant {
     static constexpr T value = Value;
@@ -71,7 +72,7 @@ template <class, class> struct is_same : false_type {};
 template <class T> struct is_same<T, T> : true_type {};
 template <class T, class U> struct is_base_of : bool_constant<__is_base_of(T, U)> {};
 template <class T> __device__ void devsession_take(T);
-template <class, class, class = void> struct is_convertible : false_type {};
+template <class T, class U, class = void> struct is_convertible : bool_constant<is_same<T, void>::value && is_same<U, void>::value> {};
 template <class T, class U> struct is_convertible<T, U, decltype(devsession_take<U>(declval<T>()))> : true_type {};
 template <class...> struct conjunction : true_type {};
 template <class T, class... U> struct conjunction<T, U...> : conditional_t<T::value, conjunction<U...>, T> {};
@@ -86,7 +87,7 @@ DEVSESSION_TRAIT(is_void, devsession_among<T, void>::value)
 DEVSESSION_TRAIT(is_floating_point, devsession_among<T, float, double, long double>::value)
 DEVSESSION_TRAIT(is_integral, devsession_among<T, bool, char, signed char, unsigned char, wchar_t, char16_t, char32_t, short,
                  unsigned short, int, unsigned, long, unsigned long, long long, unsigned long long>::value)
-DEVSESSION_TRAIT(is_signed, is_floating_point<T>::value || devsession_among<T, char, signed char, short, int, long, long long>::value)
+DEVSESSION_TRAIT(is_signed, is_floating_point<T>::value || devsession_among<T, char, wchar_t, signed char, short, int, long, long long>::value)
 DEVSESSION_TRAIT(is_unsigned, is_integral<T>::value && !is_signed<T>::value)
 DEVSESSION_TRAIT(is_arithmetic, is_integral<T>::value || is_floating_point<T>::value)
 DEVSESSION_TRAIT(is_fundamental, is_arithmetic<T>::value || devsession_among<T, void, nullptr_t>::value)
@@ -103,6 +104,19 @@ template <size_t Bytes, size_t Alignment = 16> struct aligned_storage {
     struct type { alignas(Alignment) unsigned char bytes[Bytes]; };
 };
 template <size_t Bytes, size_t Alignment = 16> using aligned_storage_t = typename aligned_storage<Bytes, Alignment>::type;
+DEVSESSION_TRAIT(is_trivially_destructible, __has_trivial_destructor(T))
+DEVSESSION_TRAIT(is_default_constructible, __is_constructible(T)) DEVSESSION_TRAIT(is_copy_constructible, __is_constructible(T, const T&))
+DEVSESSION_TRAIT(is_polymorphic, __is_polymorphic(T)) DEVSESSION_TRAIT(is_abstract, __is_abstract(T))
+template <class T, class... U> struct is_constructible : bool_constant<__is_constructible(T, U...)> {};
+DEVSESSION_VALUE(is_constructible)
+#if __cplusplus >= 202002L
+template <class T> concept integral = is_integral<T>::value;
+template <class T> concept signed_integral = integral<T> && is_signed<T>::value;
+template <class T> concept unsigned_integral = integral<T> && !signed_integral<T>;
+template <class T> concept floating_point = is_floating_point<T>::value;
+template <class T, class U> concept same_as = is_same<T, U>::value && is_same<U, T>::value;
+template <class T, class U> concept convertible_to = is_convertible<T, U>::value;
+#endif
 template <class T> struct alignment_of : integral_constant<size_t, alignof(T)> {};
 #undef DEVSESSION_TRAIT
 #undef DEVSESSION_VALUE

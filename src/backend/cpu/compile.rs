@@ -28,7 +28,9 @@ const COMPILE: &str = "-c -O2 -Werror=vla -Wno-narrowing -fPIC -pipe -nostdinc -
     -fsanitize=integer-divide-by-zero,signed-integer-overflow,return";
 /// `kernels/support/cpu/checks.h` has what these and the sanitizers above call.
 const CHECKING: &str = "-fsanitize=shift-exponent,float-cast-overflow";
-const LINK: &str = "-shared -nodefaultlibs -Wl,-z,defs,-z,noexecstack,-Bsymbolic -lm -lc -lgcc";
+/// A function that no kernel reaches may call what is not defined.
+const LINK: &str =
+    "-shared -nodefaultlibs -Wl,--gc-sections,-z,defs,-z,noexecstack,-Bsymbolic -lm -lc -lgcc";
 
 struct Cpu<'a> {
     source: &'a Source,

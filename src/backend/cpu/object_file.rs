@@ -156,13 +156,12 @@ pub(super) fn describe(source: &Source, unit: &Unit, object: &[u8]) -> Result<Im
         let is_reached = |section: Option<SectionIndex>| {
             section.is_some_and(|section| reached.contains(&section))
         };
-        kernel.grid_sync = match ["devsession_sync_grid", "devsession_sync_group"]
-            .map(|barrier| is_reached(section_of(barrier)))
+        let calls = |function: &str| is_reached(section_of(function));
+        if calls("devsession_sync_grid")
+            || calls("devsession_sync_group") && calls("devsession_name_grid")
         {
-            [true, _] => GridSync::Surely,
-            [_, true] => GridSync::Perhaps,
-            _ => GridSync::Never,
-        };
+            kernel.grid_sync = GridSync::Surely;
+        }
         let is_index = |symbol: &Symbol<'_, '_>| {
             ["threadIdx", "blockIdx", "blockDim", "gridDim"]
                 .contains(&&*names::demangle(name(symbol)))

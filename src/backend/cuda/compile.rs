@@ -112,11 +112,9 @@ impl Compiler for Gpu {
         let names: Vec<_> =
             unit.instances.iter().map(|(expression, _)| format!("&{expression}")).collect();
         let mut options = self.options.clone();
-        if unit.needs_cpp20 {
-            options
-                .iter_mut()
-                .filter(|option| option.starts_with("-std="))
-                .for_each(|option| *option = "-std=c++20".into());
+        for extension in &unit.extensions {
+            options.retain(|option| option.split('=').next() != extension.split('=').next());
+            options.push(extension.to_string());
         }
         Ok(match self.nvrtc.run(&unit.text, &in_memory, &options, &names)? {
             Ok(built) => {

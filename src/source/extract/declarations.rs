@@ -105,7 +105,8 @@ impl<'a> Declaration<'a> {
     /// Where a function's body, its members' initialisers, or its `= 0` starts.
     pub fn signature_end(&self, syntax: &Syntax<'_, 'a>) -> usize {
         let after = self.head.params.as_ref().map_or(self.head.end, |params| params.end + 1);
-        syntax.find(after..self.tokens.end, &["{", ";", ":", "=", "try"]).unwrap_or(self.tokens.end)
+        let end = self.body.as_ref().map_or(self.tokens.end, |body| body.start);
+        syntax.find(after..end, &[";", ":", "=", "try"]).unwrap_or(end)
     }
 }
 
@@ -305,7 +306,10 @@ fn template_headers(syntax: &Syntax<'_, '_>, range: Range<usize>) -> (Template, 
     {
         (template, at) = match (syntax.text(at + 1), syntax.text(at + 2)) {
             ("<", ">") if template != Template::Generic => (Template::Specialisation, at + 3),
-            ("<", _) => (Template::Generic, syntax.after_angles(at + 1).unwrap_or(at + 2)),
+            ("<", _) => (
+                Template::Generic,
+                syntax.after_constraint(syntax.after_angles(at + 1).unwrap_or(at + 2)),
+            ),
             _ => (Template::Instantiation, at + 1),
         };
     }

@@ -60,7 +60,9 @@ pub(super) fn find<'a>(program: &Program<'_, 'a>) -> (Vec<Instance<'a>>, Vec<Unr
             let is_required =
                 |param: &Range<usize>| syntax.find(param.clone(), &["=", "..."]).is_none();
             let required = syntax
-                .split(header.start + 2..header.end)
+                .split(
+                    header.start + 2..syntax.after_angles(header.start + 1).unwrap_or(header.end),
+                )
                 .iter()
                 .filter(|param| is_required(param))
                 .count();
@@ -127,15 +129,11 @@ impl<'a> Resolver<'_, '_, 'a> {
                 words.push(name);
                 continue;
             }
-            let is_declarator = |&other: &usize| {
-                let before = syntax.before(other);
-                let follows_type = syntax.is_name(other - 1)
-                    || is_keyword(before) && before != "return"
-                    || matches!(before, "..." | ">");
-                syntax.text(other) == name && follows_type
-                    || self.continues_declaration(other, name)
-            };
-            if let Some(local) = (site.tokens.start + 1..at).rev().find(is_declarator) {
+            let mut earlier =
+                (site.tokens.start + 1..at).rev().filter(|&other| syntax.text(other) == name);
+            if let Some(local) =
+                earlier.find(|&other| self.may_declare(other) && self.is_in_scope(other, at))
+            {
                 words.extend(self.value_of(local)?);
                 continue;
             }
@@ -146,9 +144,8 @@ impl<'a> Resolver<'_, '_, 'a> {
                         .iter()
                         .any(|(path, at)| **path == *outer && syntax.text(*at) == name)
             };
-            let is_member = |index: usize| {
-                site.scope.class.is_some() && declarations[index].scope.class == site.scope.class
-            };
+            let is_in_class = site.scope.class.is_some() || self.program.owner(site).is_some();
+            let is_member = |index: usize| is_in_class && declarations[index].scope.class.is_some();
             let is_hosts = self.program.declared(name).any(|index| {
                 sides[index] == Side::Host && declarations[index].kind == Kind::Variable
             });
@@ -162,10 +159,37 @@ impl<'a> Resolver<'_, '_, 'a> {
         Some(words)
     }
 
-    /// Whether this is the `b` of `const int a = 1, b = 2`.
-    fn continues_declaration(&self, at: usize, name: &str) -> bool {
+    /// Whether a name in a launcher could be declared here, rather than used.
+    fn may_declare(&self, at: usize) -> bool {
         let syntax = &self.program.syntax;
-        syntax.text(at) == name && syntax.before(at) == "," && syntax.text(at + 1) == "="
+        let (before, next) = (syntax.before(at), syntax.text(at + 1));
+        let mut statement =
+            (0..at).rev().map(|at| syntax.text(at)).take_while(|text| !matches!(*text, ";" | "}"));
+        syntax.is_name(at - 1)
+            || is_keyword(before) && !matches!(before, "return" | "case" | "else")
+            || matches!(before, "..." | ">")
+            || matches!(before, "," | "&" | "*") && next == "="
+            || matches!(before, "{" | "," | "::")
+                && matches!(next, "=" | "," | "}" | ";")
+                && statement.any(|text| matches!(text, "enum" | "using"))
+    }
+
+    /// Whether no block that encloses `declared` ends before `used`. An enum's braces are no block.
+    fn is_in_scope(&self, declared: usize, used: usize) -> bool {
+        let syntax = &self.program.syntax;
+        let start = self.program.declarations[self.site].tokens.start;
+        let is_enum = |open: usize| {
+            (start..open)
+                .rev()
+                .map(|at| syntax.text(at))
+                .take_while(|text| !matches!(*text, ";" | "{" | "}"))
+                .any(|text| text == "enum")
+        };
+        !(start..declared).any(|open| {
+            syntax.text(open) == "{"
+                && (declared + 1..=used).contains(&syntax.after(open))
+                && !is_enum(open)
+        })
     }
 
     /// What a launcher's own constant or alias stands for.
@@ -183,7 +207,7 @@ impl<'a> Resolver<'_, '_, 'a> {
             .filter(|_| syntax.text(local + 1) == "=");
         match syntax.text(start) {
             "typedef" => self.resolve(start + 1..local),
-            "using" => self.resolve(value?),
+            "using" if start + 1 == local => self.resolve(value?),
             _ => {
                 syntax.find(start..local, &["const", "constexpr"])?;
                 Some([&["("][..], &self.resolve(value?)?, &[")"]].concat())

@@ -2,14 +2,16 @@
 //! headers, and that NVRTC and the CPU backend's compiler both take.
 
 mod declarations;
+mod dialect;
 mod edits;
 mod hazards;
 mod instances;
 mod probes;
 mod program;
+mod reduction;
 mod selection;
 mod syntax;
 mod unit;
 
 pub(crate) use probes::Place;
-pub(crate) use unit::{FOUND, Guesses, Optional, Unit};
+pub(crate) use unit::{FOUND, Guesses, HostName, Optional, Unit};

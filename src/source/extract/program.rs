@@ -30,6 +30,8 @@ pub(super) struct Program<'t, 'a> {
     by_name: HashMap<&'a str, Vec<usize>>,
     /// The names of the user's classes and enums.
     pub classes: HashSet<&'a str>,
+    /// Whether it has a `using namespace std`, in any scope.
+    pub uses_std: bool,
 }
 
 impl<'t, 'a> Program<'t, 'a> {
@@ -37,8 +39,20 @@ impl<'t, 'a> Program<'t, 'a> {
         let syntax = Syntax::new(expanded, name)?;
         let Declarations { all: declarations, namespaces, .. } = Declarations::read(&syntax);
         let (sides, implied, by_name, classes) = Default::default();
-        let mut program =
-            Self { expanded, syntax, declarations, namespaces, sides, implied, by_name, classes };
+        let uses_std = syntax.tokens.windows(3).any(|using| {
+            using[0].text == "using" && using[1].text == "namespace" && using[2].text == "std"
+        });
+        let mut program = Self {
+            expanded,
+            syntax,
+            declarations,
+            namespaces,
+            sides,
+            implied,
+            by_name,
+            classes,
+            uses_std,
+        };
         for index in 0..program.declarations.len() {
             let side = program.side(index);
             program.sides.push(side);

@@ -2,28 +2,20 @@
 //!
 //! A source without host code is kept whole. In any other, a declaration is kept if it is a kernel
 //! or a device variable, or if something that is kept mentions its name. That takes every overload
-//! and specialisation of the name, so the compiler chooses among them as nvcc does. Host functions
-//! and variables are never kept, but leave behind what keeps their absence from changing an answer:
-//! a deleted overload, a constructor, a table of virtual functions.
+//! and specialisation of the name, so the compiler chooses among them as nvcc does. A host function
+//! is kept as a declaration that nothing defines: overloads, traits and layouts then stay what they
+//! were, and a call of it is an error when the code is linked.
 
-use super::declarations::{Declaration, Kind, Space, Template};
+use super::declarations::{Declaration, Kind, Template};
 use super::edits::Edits;
 use super::program::{Program, Side};
-use super::syntax::is_keyword;
+use super::reduction::{self, Reduced};
 use crate::source::headers;
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 /// Functions that are called without being named.
 const UNNAMED_CALLS: [&str; 5] = ["operator", "begin", "end", "get", "swap"];
-
-/// What is left of a declaration that the compiler refused, for needing something of the host's.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub(crate) enum Reduced {
-    /// A class or a function without its body, so that using it is an error.
-    Declared,
-    Gone,
-}
 
 pub(super) struct Selection<'p, 't, 'a> {
     program: &'p Program<'t, 'a>,
@@ -36,7 +28,10 @@ pub(super) struct Selection<'p, 't, 'a> {
     pub prunes: bool,
     /// The names that were qualified with `std::`.
     in_std: HashSet<&'a str>,
-    uses_std: bool,
+    /// The names that are a template's first or last argument, but for those that a specialisation is for.
+    arguments: HashSet<&'a str>,
+    /// The names after `.` and `->`.
+    members: HashSet<&'a str>,
     unread: Vec<usize>,
 }
 
@@ -57,9 +52,8 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
             mentioned: HashSet::new(),
             prunes: sides.contains(&Side::Host) || has_host_header,
             in_std: HashSet::new(),
-            uses_std: declarations.iter().any(|using| {
-                using.kind == Kind::UsingNamespace && syntax.text(using.start + 2) == "std"
-            }),
+            arguments: HashSet::new(),
+            members: HashSet::new(),
             unread: vec![],
         };
         let outermost =
@@ -73,7 +67,7 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
                     .filter(|&index| !selection.kept[index] && selection.is_wanted_unnamed(index))
                     .collect::<Vec<_>>(),
             );
-            if selection.unread.is_empty() {
+            if selection.unread.is_empty() && !selection.declare_host_functions() {
                 break;
             }
             while let Some(index) = selection.unread.pop() {
@@ -83,15 +77,25 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
             }
         }
         selection.keep_assertions();
-        selection.delete_host_overloads();
+        selection.keep_constructors();
         selection
     }
 
     fn can_keep(&self, index: usize) -> bool {
-        let has_type = self.program.declarations[index].kind == Kind::Variable
-            && self.program.declarations[index].defined().is_some();
-        (self.program.sides[index] != Side::Host || has_type)
-            && self.reduced.get(&index) != Some(&Reduced::Gone)
+        let (program, declaration) = (self.program, &self.program.declarations[index]);
+        let is_field = declaration.kind == Kind::Variable
+            && declaration.scope.class.is_some()
+            && !declaration.has(&program.syntax, "static");
+        match program.sides[index] {
+            Side::Root => true,
+            Side::Host if declaration.kind != Kind::Variable || declaration.defined().is_none() => {
+                false
+            }
+            _ => {
+                self.reduced.get(&index) != Some(&Reduced::Gone)
+                    && (is_field || !self.prunes || !reduction::is_about_host_class(program, index))
+            }
+        }
     }
 
     /// Whether a declaration outside classes is wanted although nothing may mention its name.
@@ -129,9 +133,12 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
         let name = declaration.head.tag.as_ref().and_then(|tag| tag.name).or(declaration.head.name);
         let is_special =
             |at| declaration.template == Template::Specialisation || syntax.text(at + 1) == "<";
-        let is_std = |at| {
-            syntax.before(at - 1) == "std" && syntax.before(at - 2) != "::"
-                || declaration.scope.path.first().is_some_and(|outer| outer.name == "std")
+        // Of the standard library, only our own stand-ins are there to specialise.
+        let is_absent = |at: usize| {
+            let is_std = syntax.text(at.wrapping_sub(2)) == "std"
+                && syntax.text(at.wrapping_sub(4)) != "cuda"
+                || declaration.scope.path.first().is_some_and(|outer| outer.name == "std");
+            is_std && !self.program.named(syntax.text(at)).any(|other| self.program.is_ours(other))
         };
         let has_primary = |at| {
             self.program.declared(syntax.text(at)).any(|other| {
@@ -140,7 +147,7 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
         };
         let is_template =
             matches!(declaration.template, Template::Generic | Template::Specialisation);
-        name.is_some_and(|at| is_template && is_special(at) && !has_primary(at) && !is_std(at))
+        name.is_some_and(|at| is_template && is_special(at) && !has_primary(at) && !is_absent(at))
     }
 
     /// Whether the namespace of a `using namespace` is one that device code can have.
@@ -160,7 +167,7 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
     }
 
     fn mention(&mut self, name: &'a str, in_std: bool) {
-        let is_new_in_std = (in_std || self.uses_std) && self.in_std.insert(name);
+        let is_new_in_std = (in_std || self.program.uses_std) && self.in_std.insert(name);
         if !self.mentioned.insert(name) && !is_new_in_std && !in_std {
             return;
         }
@@ -181,7 +188,7 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
             ours if program.is_ours(index) && ours.scope.path.is_empty() => {
                 !is_taken || can_overload && ours.template == Template::Generic
             }
-            _ if program.is_ours(index) => in_std || self.uses_std && !is_taken,
+            _ if program.is_ours(index) => in_std || self.program.uses_std && !is_taken,
             theirs => program.owner(theirs).is_none(),
         }));
     }
@@ -193,9 +200,23 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
             .path
             .first()
             .is_some_and(|outer| outer.name == "std");
-        // nvcc lets `register` pass in C++17, and NVRTC does not.
-        range.clone().for_each(|at| self.edits.kept[at] = syntax.text(at) != "register");
+        self.edits.set(range.clone(), true);
+        self.members.extend(
+            range
+                .clone()
+                .filter(|&at| matches!(syntax.before(at), "." | "->" | "template"))
+                .map(|at| syntax.text(at)),
+        );
+        let head = &self.program.declarations[index].head;
+        let specialised = head.tag.as_ref().map_or(0..0, |tag| tag.key..tag.after_name);
         for at in syntax.mentions(range) {
+            let closes =
+                syntax.text(at + 1).starts_with('>') && matches!(syntax.before(at), "<" | ",");
+            if (closes || syntax.before(at) == "<" && syntax.text(at + 1) == ",")
+                && !specialised.contains(&at)
+            {
+                self.arguments.insert(syntax.text(at));
+            }
             self.mention(
                 syntax.text(at),
                 is_in_std || syntax.before(at) == "::" && syntax.before(at - 1) == "std",
@@ -208,14 +229,7 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
         let declaration = &declarations[index];
         let Range { start, mut end } = declaration.tokens;
         self.kept[index] = true;
-        if let Some(qualifiers) = implied.get(&index) {
-            let linkage = syntax.text(declaration.start) == "extern"
-                && syntax.text(declaration.start + 1).starts_with('"');
-            self.edits.insert(
-                syntax.after_attributes(declaration.start + 2 * usize::from(linkage)),
-                qualifiers,
-            );
-        }
+        implied.get(&index).inspect(|qualifiers| self.qualify(declaration, qualifiers));
         if self.reduced.contains_key(&index) {
             end = declaration
                 .defined()
@@ -223,20 +237,13 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
             self.keep_tokens(start..end, index);
             return self.edits.insert(end, ";");
         }
-        match declaration.kind {
-            Kind::Variable
-                if declaration.space == Space::Unstated && declaration.scope.class.is_none() =>
-            {
-                self.make_constant(index)
-            }
-            // The toolkit's header may be left out.
-            Kind::UsingNamespace
-                if declaration.scope.path.is_empty()
-                    && matches!(syntax.text(start + 2), "nvcuda" | "cub" | "thrust" | "cuda") =>
-            {
-                self.edits.insert(start, &format!("namespace {} {{}}", syntax.text(start + 2)));
-            }
-            _ => {}
+        // The toolkit's header may be left out.
+        let library = syntax.text(start + 2);
+        if declaration.kind == Kind::UsingNamespace
+            && declaration.scope.path.is_empty()
+            && matches!(library, "nvcuda" | "cub" | "thrust" | "cuda")
+        {
+            self.edits.insert(start, &format!("namespace {library} {{}}"));
         }
         // Of a host variable that defines its type, only the type is kept.
         if let (Side::Host, Some((tag, body))) = (sides[index], declaration.defined()) {
@@ -247,60 +254,135 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
         self.keep_class(index, start..end);
     }
 
+    fn qualify(&mut self, function: &Declaration<'a>, qualifiers: &str) {
+        let syntax = &self.program.syntax;
+        let has_linkage = syntax.text(function.start) == "extern"
+            && syntax.text(function.start + 1).starts_with('"');
+        self.edits.insert(
+            syntax.after_attributes(function.start + 2 * usize::from(has_linkage)),
+            qualifiers,
+        );
+    }
+
     /// Keeps the range, but for the members in it that are the host's.
     fn keep_class(&mut self, index: usize, range: Range<usize>) {
-        let Program { declarations, syntax, sides, .. } = self.program;
-        let (mut at, mut has_constructor) = (range.start, false);
+        let Program { declarations, syntax, .. } = self.program;
+        let mut at = range.start;
         for &inner in &declarations[index].members {
             let member = &declarations[inner];
             self.keep_tokens(at..member.tokens.start, index);
             at = member.tokens.end;
-            let (name, name_at) = (member.name(syntax), member.head.name.unwrap_or(member.start));
-            let is_constructor =
-                declarations[index].names.contains(&name) && syntax.before(name_at) != "~";
-            let is_empty = member
-                .body
-                .as_ref()
-                .is_some_and(|body| body.len() == 2 && syntax.before(body.start - 1) == "(");
             if self.can_keep(inner) {
                 self.keep(inner);
-            } else if member.kind != Kind::Function
-                || sides[inner] != Side::Host && !member.has(syntax, "virtual")
-            {
-                continue;
             } else if member.has(syntax, "virtual") {
+                // The class keeps its table of virtual functions, and so its layout.
                 self.edits.insert(
                     member.tokens.start,
                     &format!("__device__ virtual void devsession_virtual_{inner}() {{}}"),
-                );
-            } else if is_constructor && is_empty {
-                // A variable on the device may have a type whose constructor does nothing.
-                self.edits.insert(member.tokens.start, &format!("__device__ {name}() {{}}"));
-            } else if is_constructor && !std::mem::replace(&mut has_constructor, true) {
-                // It stays no aggregate, which also decides whether a derived class may use its padding.
-                self.edits.insert(
-                    member.tokens.start,
-                    &format!("__device__ {name}(::devsession_host&);"),
                 );
             }
         }
         self.keep_tokens(at..range.end, index);
     }
 
-    /// nvcc lets a kernel read any `const` number whose value is known, and NVRTC only a `constexpr` one.
-    fn make_constant(&mut self, index: usize) {
-        let (declaration, syntax) = (&self.program.declarations[index], &self.program.syntax);
-        let is_plain = ["constexpr", "extern", "volatile", "*", "&"]
+    /// Whether it is a host function that kept code could notice, and that can be declared.
+    fn is_noticed(&self, index: usize) -> bool {
+        let (program, syntax) = (self.program, &self.program.syntax);
+        let (host, signature) = (&program.declarations[index], program.signature(index));
+        let is_plain = host.kind == Kind::Function
+            && program.sides[index] == Side::Host
+            && host.head.qualifiers.is_empty()
+            && matches!(host.template, Template::No | Template::Generic);
+        if !is_plain || self.kept[index] || self.reduced.contains_key(&index) {
+            return false;
+        }
+        let name = host.name(syntax);
+        let is_called = UNNAMED_CALLS.contains(&name) || self.mentioned.contains(name);
+        let mut classes = syntax
+            .mentions(signature.clone())
+            .map(|at| syntax.text(at))
+            .filter(|name| program.classes.contains(name));
+        let is_noticed = match host.scope.class {
+            Some(class) => {
+                self.kept[class]
+                    && !self.reduced.contains_key(&class)
+                    && (is_called || self.members.contains(name))
+            }
+            None => self.mentioned.contains(name) || is_called && classes.clone().next().is_some(),
+        };
+        let is_named_member =
+            host.scope.class.is_some() && name != "operator" && !program.classes.contains(name);
+        let is_virtual =
+            host.has(syntax, "virtual") || syntax.find(signature, &["override", "final"]).is_some();
+        is_noticed
+            && !is_virtual
+            && classes.all(|class| self.mentioned.contains(class))
+            && (is_named_member || !reduction::is_about_host_class(program, index))
+    }
+
+    /// Returns whether there were any.
+    fn declare_host_functions(&mut self) -> bool {
+        let Program { declarations, syntax, .. } = self.program;
+        let noticed: Vec<_> =
+            (0..declarations.len()).filter(|&index| self.is_noticed(index)).collect();
+        for &index in &noticed {
+            let (host, signature) = (&declarations[index], self.program.signature(index));
+            let params = host.head.params.iter().flat_map(|params| syntax.split(params.clone()));
+            let names: Vec<_> = params.filter_map(|param| syntax.parameter(param).1).collect();
+            for at in signature.clone().filter(|&at| syntax.text(at) != "__host__") {
+                if names.contains(&at) {
+                    self.edits.kept[at] = true
+                } else {
+                    self.keep_tokens(at..at + 1, index)
+                }
+            }
+            for class in reduction::host_classes(self.program, index) {
+                if self.edits.kept[class.start] {
+                    self.edits
+                        .insert(class.start, &format!("::devsession_number<{}>", class.start));
+                    self.edits.set(class, false);
+                }
+            }
+            // A variable on the device may have a type whose constructor and destructor do nothing.
+            let is_empty = host
+                .body
+                .as_ref()
+                .is_some_and(|body| body.len() == 2 && syntax.before(body.start - 1) == "(");
+            let is_special = host
+                .scope
+                .class
+                .is_some_and(|class| declarations[class].names.contains(&host.name(syntax)));
+            self.qualify(host, "__device__");
+            self.edits.insert(signature.end, if is_empty && is_special { "{}" } else { ";" });
+            self.kept[index] = true;
+        }
+        !noticed.is_empty()
+    }
+
+    /// A class whose constructor can't be declared gets another, so that it stays no aggregate. That
+    /// also decides whether a derived class may use its padding.
+    fn keep_constructors(&mut self) {
+        let Program { declarations, syntax, .. } = self.program;
+        let classes = declarations
             .iter()
-            .all(|word| !declaration.has(syntax, word));
-        let has_value =
-            syntax.find(declaration.head.end..declaration.tokens.end, &["=", "{", "("]).is_some();
-        if is_plain
-            && has_value
-            && self.program.sides[index] != Side::Host
-            && declaration.head.qualifiers.is_empty()
-        {
-            self.edits.insert(syntax.after_attributes(declaration.start), "constexpr");
+            .enumerate()
+            .filter(|&(index, _)| self.kept[index] && !self.reduced.contains_key(&index));
+        for (_, class) in classes {
+            let is_constructor =
+                |at: usize| class.names.contains(&syntax.text(at)) && syntax.before(at) != "~";
+            let mut left_out = class
+                .members
+                .iter()
+                .filter(|&&inner| !self.kept[inner])
+                .map(|&inner| &declarations[inner]);
+            if let Some(member) = left_out.find(|member| {
+                member.kind == Kind::Function && member.head.name.is_some_and(is_constructor)
+            }) {
+                self.edits.insert(
+                    member.tokens.start,
+                    &format!("__device__ {}(::devsession_host&);", member.name(syntax)),
+                );
+            }
         }
     }
 
@@ -318,116 +400,15 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
         }
     }
 
-    /// Where nvcc would choose a host function and refuse the call, no device overload may be chosen.
-    fn delete_host_overloads(&mut self) {
-        let Program { declarations, syntax, sides, .. } = self.program;
-        let mut deleted = HashSet::new();
-        for (index, host) in declarations.iter().enumerate() {
-            let Some(params) = host.head.params.clone().filter(|_| sides[index] == Side::Host)
-            else {
-                continue;
-            };
-            let name = host.name(syntax);
-            let competes = |other: usize| {
-                let Declaration { kind, scope, .. } = &declarations[other];
-                self.kept[other]
-                    && *kind == Kind::Function
-                    && sides[other] == Side::Either
-                    && scope.class == host.scope.class
-                    && !self.program.is_ours(other)
-            };
-            let is_plain = host.head.qualifiers.is_empty()
-                && matches!(host.template, Template::No | Template::Generic)
-                && !is_keyword(name)
-                && !host.has(syntax, "virtual")
-                && !host.has(syntax, "friend");
-            if !is_plain
-                || self.reduced.contains_key(&index)
-                || !self.program.named(name).any(competes)
-            {
-                continue;
-            }
-            let (signature, types) =
-                (self.program.signature(index), syntax.parameter_types(params));
-            let is_absent = |name: &str| {
-                name == "std"
-                    || self.program.classes.contains(name) && !self.mentioned.contains(name)
-            };
-            // Deleting a copy or a default constructor would stop what nvcc allows.
-            let is_special =
-                host.scope.class.is_some_and(|class| declarations[class].names.contains(&name))
-                    && (types.is_empty() || types.contains(&name));
-            let key = (
-                host.scope.class,
-                host.scope.path.iter().map(|outer| outer.name).collect::<Vec<_>>(),
-                name,
-                types,
-            );
-            if is_special
-                || signature.clone().any(|at| is_absent(syntax.text(at)))
-                || !deleted.insert(key)
-            {
-                continue;
-            }
-            signature.clone().for_each(|at| self.edits.kept[at] = syntax.text(at) != "__host__");
-            self.edits.insert(syntax.after_attributes(host.start), "__device__");
-            self.edits.insert(signature.end, "= delete;");
-            self.kept[index] = true;
-        }
+    /// What to leave of a declaration if the compiler finds an error in it.
+    pub fn reduction(&self, index: usize) -> Option<Reduced> {
+        let is_whole = !self.reduced.contains_key(&index);
+        (self.prunes && self.kept[index])
+            .then(|| reduction::next(self.program, &self.kept, &self.arguments, index, is_whole))?
     }
 
-    /// What to leave of a declaration in which the compiler found an error, if it can be done without.
-    pub fn reduction(&self, index: usize) -> Option<Reduced> {
-        let (program, declaration) = (self.program, &self.program.declarations[index]);
-        let (is_member, has) =
-            (declaration.scope.class.is_some(), |word| declaration.has(&program.syntax, word));
-        // Without it, its name would mean something in an outer scope.
-        let is_special = declaration
-            .head
-            .tag
-            .as_ref()
-            .and_then(|tag| tag.name)
-            .is_some_and(|at| program.syntax.text(at + 1) == "<");
-        let hides = !is_special
-            && declaration.names.iter().any(|name| {
-                program.declared(name).any(|other| {
-                    self.kept[other]
-                        && program.declarations[other].scope.path.len()
-                            < declaration.scope.path.len() + usize::from(is_member)
-                })
-            });
-        let is_whole = !self.reduced.contains_key(&index);
-        match declaration.kind {
-            _ if !self.prunes
-                || !self.kept[index]
-                || program.is_ours(index)
-                || program.sides[index] == Side::Root =>
-            {
-                None
-            }
-            Kind::Function if declaration.space == Space::Device => None,
-            Kind::Function
-                if is_whole
-                    && declaration.body.is_some()
-                    && program.sides[index] != Side::Host
-                    && program.owner(declaration).is_none() =>
-            {
-                Some(Reduced::Declared)
-            }
-            Kind::Variable if is_member && !has("static") => None,
-            Kind::Type
-                if is_whole
-                    && declaration.declarators.is_empty()
-                    && declaration.defined().is_some_and(|(tag, _)| {
-                        tag.name.is_some() && program.syntax.text(tag.key) != "enum"
-                    }) =>
-            {
-                Some(Reduced::Declared)
-            }
-            Kind::Type if is_member && declaration.names.is_empty() => None,
-            Kind::Type | Kind::Variable if hides => None,
-            Kind::Assertion | Kind::Other => None,
-            _ => Some(Reduced::Gone),
-        }
+    /// Whether kept code has this word.
+    pub fn has_word(&self, word: &str) -> bool {
+        self.mentioned.contains(word) || self.members.contains(word)
     }
 }

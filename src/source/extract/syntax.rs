@@ -219,7 +219,7 @@ impl<'t, 'a> Syntax<'t, 'a> {
     }
 
     /// The names in a range that may refer to something in a namespace.
-    pub fn mentions(&self, range: Range<usize>) -> impl Iterator<Item = usize> {
+    pub fn mentions(&self, range: Range<usize>) -> impl Iterator<Item = usize> + Clone {
         range.filter(|&at| {
             self.is_name(at) && !matches!(self.before(at), "." | "->") || self.is_return_type(at)
         })
@@ -257,7 +257,7 @@ impl<'t, 'a> Syntax<'t, 'a> {
     }
 
     /// Like `after`, but also past a name's template arguments.
-    fn after_operand(&self, at: usize) -> usize {
+    pub fn after_operand(&self, at: usize) -> usize {
         let has_arguments = self.is_name(at) && self.text(at + 1) == "<";
         has_arguments.then(|| self.after_angles(at + 1)).flatten().unwrap_or(self.after(at))
     }
@@ -285,6 +285,22 @@ impl<'t, 'a> Syntax<'t, 'a> {
                 _ => return at,
             };
         }
+    }
+
+    /// The token after the `requires` clause that starts here, if one does.
+    pub fn after_constraint(&self, mut at: usize) -> usize {
+        let mut joiners: &[&str] = &["requires"];
+        while joiners.contains(&self.text(at)) {
+            at += 1 + usize::from(self.text(at + 1) == "::");
+            at = match self.text(at) {
+                "requires" if self.text(at + 1) == "(" => self.after(self.after(at + 1)),
+                "requires" => self.after(at + 1),
+                _ if self.is_name(at) => self.qualified(at).2,
+                _ => self.after(at),
+            };
+            joiners = &["&&", "||"];
+        }
+        at
     }
 
     /// Reads up to a declarator's name. `typed` is whether its type came before the range.
@@ -360,6 +376,7 @@ impl<'t, 'a> Syntax<'t, 'a> {
         let is_scoped =
             self.text(key) == "enum" && matches!(self.text(key + 1), "class" | "struct");
         let at = self.after_attributes(key + 1 + usize::from(is_scoped));
+        let at = at + usize::from(self.text(at) == "::");
         let (name, after_name) = match self.is_name(at).then(|| self.qualified(at)) {
             Some((_, name, end)) => (Some(name), end),
             None => (None, at),
@@ -372,8 +389,14 @@ impl<'t, 'a> Syntax<'t, 'a> {
 
     /// The `{` of a function's body, or the `;` that it has instead. `range` follows its parameters.
     pub fn body_or_end(&self, range: Range<usize>) -> Option<usize> {
-        let mut initialises = false;
+        let (mut initialises, mut constrained_until) = (false, 0);
         self.outermost(range).find(|&at| {
+            if at >= constrained_until {
+                constrained_until = self.after_constraint(at);
+            }
+            if at < constrained_until {
+                return false;
+            }
             initialises |= self.text(at) == ":";
             let is_member =
                 initialises && (self.is_name(at - 1) || self.before(at).starts_with('>'));

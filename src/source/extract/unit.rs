@@ -1,19 +1,19 @@
 //! The text for one run of a compiler, and what is needed to understand its outcome.
 
-use super::declarations::Kind;
 use super::probes::{Place, Probed, Probes};
 use super::program::{Program, Side};
-use super::selection::{Reduced, Selection};
-use super::{hazards, instances};
+use super::reduction::{self, Reduced};
+use super::selection::Selection;
+use super::{dialect, hazards, instances};
 use crate::source::headers;
 use crate::source::input::Source;
-use crate::source::preprocess::expanded::{Doubt, Expanded, FIRST_USER_FILE};
+use crate::source::preprocess::expanded::{Doubt, Expanded};
 use crate::source::preprocess::lexer::lex;
 use crate::source::preprocess::{MISJUDGED, preprocess};
 use crate::source::target::Target;
 use crate::{Error, Result};
 use bumpalo::Bump;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt::Write;
 use std::ops::RangeInclusive;
 
@@ -49,15 +49,15 @@ pub(crate) struct Unit {
     pub found: Vec<String>,
     /// What could be done without, each class before its members.
     pub optional: Vec<Optional>,
-    /// The name and the place of each host function and variable that kept code mentions.
-    pub host_names: Vec<(String, String)>,
+    /// What kept code mentions of the host's.
+    pub host_names: Vec<HostName>,
     /// The headers that were left out, and whether kept code seems to use them.
     pub left_out: Vec<(String, bool)>,
     /// Where the CPU backend's result may not be a GPU's.
     pub hazards: Vec<String>,
-    /// Whether it has designated initialisers, which nvcc and g++ take before C++20 too.
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only NVRTC needs telling"))]
-    pub needs_cpp20: bool,
+    /// The options that make NVRTC take what nvcc and g++ always do.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only NVRTC needs them"))]
+    pub extensions: Vec<&'static str>,
     /// Whether it has one of the types that `Guesses::long_long` decides.
     pub uses_int64: bool,
     #[cfg_attr(
@@ -67,11 +67,23 @@ pub(crate) struct Unit {
     pub long_long: bool,
 }
 
+pub(crate) struct HostName {
+    pub name: String,
+    pub place: String,
+    /// Where kept code first has the name.
+    pub first_use: String,
+    /// Whether it is declared, so that only linking finds a use of it.
+    pub is_declared: bool,
+}
+
 pub(crate) struct Optional {
     pub index: usize,
     pub file: String,
     pub lines: RangeInclusive<u32>,
     pub names: Vec<String>,
+    /// The names in it that no declaration of the source's has.
+    pub unknown: BTreeSet<String>,
+    pub tokens: usize,
     pub reduction: Reduced,
 }
 
@@ -124,7 +136,7 @@ impl Unit {
         source: &Source,
         guesses: &Guesses,
     ) -> Result<(Self, Vec<&'a str>)> {
-        let Program { expanded, syntax, declarations, .. } = program;
+        let Program { expanded, syntax, .. } = program;
         let (found, unresolved) = instances::find(program);
         let named = source.options.instances.iter().flat_map(|name| lex(arena.alloc_str(name)));
         let wanted: Vec<_> = named
@@ -143,6 +155,7 @@ impl Unit {
             return Err(Error::Unsupported { what: "dynamic parallelism", reason });
         }
         let kept: Vec<_> = kept().map(|at| syntax.text(at)).collect();
+        dialect::adapt(program, &selection.kept, &mut selection.edits);
         let Probes { probed, records, preamble } = Probes::add(program, &mut selection);
 
         let used = selection.mentioned.iter().chain(&expanded.unknown);
@@ -170,40 +183,12 @@ impl Unit {
                 .map(|header| (header.clone(), is_used(header)))
                 .collect(),
             hazards: if source.checking { hazards::find(program, &selection) } else { vec![] },
-            needs_cpp20: kept.windows(2).any(|pair| pair == ["{", "."]),
+            extensions: extensions(&kept),
             uses_int64: kept.contains(&"DEVSESSION_INT64"),
             long_long: guesses.long_long,
             ..Self::default()
         };
-        for (index, declaration) in declarations.iter().enumerate() {
-            let [first, last] =
-                [declaration.tokens.start, declaration.tokens.end - 1].map(|at| syntax.tokens[at]);
-            let names = || declaration.names.iter().map(|name| name.to_string());
-            if program.sides[index] == Side::Host
-                && matches!(declaration.kind, Kind::Function | Kind::Variable)
-            {
-                let is_member = |name: &String| {
-                    declaration.scope.class.is_some_and(|class| selection.kept[class])
-                        && kept.contains(&&**name)
-                };
-                let names =
-                    names().filter(|name| selection.mentioned.contains(&**name) || is_member(name));
-                unit.host_names.extend(names.map(|name| (name, program.place(index))));
-            }
-            if let Some(reduction) =
-                selection.reduction(index).filter(|_| first.file >= FIRST_USER_FILE)
-            {
-                let (file, lines) =
-                    (expanded.files[first.file as usize].clone(), first.line..=last.line);
-                unit.optional.push(Optional {
-                    index,
-                    file,
-                    lines,
-                    names: names().collect(),
-                    reduction,
-                });
-            }
-        }
+        unit.note_declarations(program, &selection);
         unit.list(
             source,
             expanded,
@@ -211,6 +196,66 @@ impl Unit {
             guesses,
         );
         Ok((unit, kept))
+    }
+
+    /// Notes what a compiler's complaint could be about.
+    fn note_declarations(&mut self, program: &Program<'_, '_>, selection: &Selection<'_, '_, '_>) {
+        let Program { expanded, syntax, declarations, .. } = program;
+        let mut first_uses = HashMap::new();
+        for function in (0..declarations.len())
+            .filter(|&index| selection.kept[index] && program.sides[index] != Side::Host)
+        {
+            declarations[function]
+                .body
+                .clone()
+                .into_iter()
+                .flatten()
+                .for_each(|at| _ = first_uses.entry(syntax.text(at)).or_insert(at));
+        }
+        for (index, declaration) in
+            declarations.iter().enumerate().filter(|&(index, _)| !program.is_ours(index))
+        {
+            let (is_host, is_kept) = (program.sides[index] == Side::Host, selection.kept[index]);
+            let is_in_kept = declaration.scope.class.is_none_or(|class| selection.kept[class]);
+            let is_absent = !is_kept
+                && (is_host || reduction::is_about_host_class(program, index))
+                && program.owner(declaration).is_none();
+            if is_in_kept && (is_host && is_kept || is_absent) {
+                let names = declaration.names.iter().filter(|name| {
+                    is_kept || selection.has_word(name) && !program.classes.contains(*name)
+                });
+                self.host_names.extend(names.map(|name| {
+                    HostName {
+                        name: name.to_string(),
+                        place: program.place(index),
+                        first_use: first_uses
+                            .get(name)
+                            .map_or(String::new(), |&at| expanded.place(&syntax.tokens[at])),
+                        is_declared: is_kept,
+                    }
+                }));
+            }
+            let Some(reduction) = selection.reduction(index) else { continue };
+            let [first, last] =
+                [declaration.tokens.start, declaration.tokens.end - 1].map(|at| syntax.tokens[at]);
+            let words = declaration
+                .tokens
+                .clone()
+                .filter(|&at| selection.edits.kept[at] && syntax.is_name(at))
+                .map(|at| syntax.text(at));
+            self.optional.push(Optional {
+                index,
+                file: expanded.files[first.file as usize].clone(),
+                lines: first.line..=last.line,
+                names: declaration.names.iter().map(|name| name.to_string()).collect(),
+                unknown: words
+                    .filter(|word| !program.named(word).any(|other| selection.kept[other]))
+                    .map(String::from)
+                    .collect(),
+                tokens: declaration.tokens.len(),
+                reduction,
+            });
+        }
     }
 
     /// Appends the probes of the variables and of the instances.
@@ -244,6 +289,13 @@ impl Unit {
                 );
                 self.found.push(expression.clone());
                 self.instances.push((expression, names));
+            } else if guesses.unfound.contains(&expression) {
+                let kernel = expression.split('<').next().unwrap_or_default().replace(' ', "");
+                let note = format!(
+                    "the source's own `{}` does not compile here",
+                    expression.replace(' ', "")
+                );
+                self.unresolved.push((kernel.trim_start_matches("::").into(), note));
             } else if let Some((_, known)) =
                 self.instances.iter_mut().find(|(known, _)| *known == expression)
             {
@@ -262,6 +314,16 @@ impl Unit {
             self.text.truncate(start);
         }
     }
+}
+
+fn extensions(kept: &[&str]) -> Vec<&'static str> {
+    let is_designated = kept.windows(2).any(|pair| pair == ["{", "."]);
+    let cpp20 = (is_designated || kept.contains(&"no_unique_address")).then_some("-std=c++20");
+    let int128 = kept
+        .iter()
+        .any(|word| word.starts_with("__int128") || *word == "__uint128_t")
+        .then_some("--device-int128");
+    cpp20.into_iter().chain(int128).collect()
 }
 
 fn prelude(guesses: &Guesses) -> String {

@@ -167,5 +167,6 @@ fn character(text: &str) -> Option<Value> {
             .map_or((*letter).into(), |index| 7 + index as u64),
         _ => inside.parse::<char>().ok()?.into(),
     };
-    Some(Value { bits, unsigned: false })
+    let is_plain = text.starts_with('\'') && cfg!(target_arch = "x86_64");
+    Some(Value { bits: if is_plain { bits as i8 as u64 } else { bits }, unsigned: false })
 }

@@ -225,7 +225,9 @@ pub(super) fn expand<'a>(
         };
         let macros = following.macros();
         let body = macros.substitute(&called, &arguments, token)?;
-        macros.used_private |= called.private;
+        // NVRTC has `__VA_OPT__` only in C++20.
+        macros.used_private |=
+            called.private || called.variadic && called.text.contains("__VA_OPT__");
         called.expanding.set(true);
         pending.push(Pending::End(called));
         pending.extend(body.into_iter().rev().map(Pending::Token));

@@ -307,10 +307,14 @@ impl<'a> Reader<'a, '_> {
         definition.into_iter().for_each(|text| self.tell(text, Role::Always));
     }
 
+    /// Those that the source has defined itself stay as they are.
     fn define_privately(&mut self, lines: &str) -> Result<()> {
         let tokens = self.files.tokens(lines);
         let mut lines = tokens.chunk_by(|_, next| !next.starts_line);
-        lines.try_for_each(|line| self.macros.define(line, true).map(drop))
+        lines.try_for_each(|line| match self.macros.defined.contains_key(line[0].text) {
+            true => Ok(()),
+            false => self.macros.define(line, true).map(drop),
+        })
     }
 
     /// Moves the innermost conditional on to the branch that this directive starts.
@@ -393,8 +397,13 @@ impl<'a> Reader<'a, '_> {
                     let close = rest.iter().position(|token| token.text == ")").unwrap_or(1);
                     let include = Include::parse(&rest[2..])
                         .ok_or_else(|| mistake("`__has_include` needs a header"))?;
-                    let origin = headers::origin(&include.name, self.target);
-                    (close + 1, Some(self.find(&include).is_some() || origin != Origin::Missing))
+                    (
+                        close + 1,
+                        Some(
+                            self.find(&include).is_some()
+                                || headers::exists(&include.name, self.target),
+                        ),
+                    )
                 }
                 _ => (1, is_known(first.text).then_some(false)),
             };
@@ -446,6 +455,11 @@ impl<'a> Reader<'a, '_> {
                 self.tell(NO_ASSERT.into(), Role::Always)
             }
             "cuda.h" => self.define_privately("CUDA_VERSION CUDART_VERSION\n__cuda_cuda_h__")?,
+            "stdio.h" | "cstdio" | "iostream" | "fstream" | "string" => {
+                self.define_privately(headers::STDIO_MACROS)?
+            }
+            "sys/param.h" => self.define_privately(headers::PARAM_MACROS)?,
+            "errno.h" | "cerrno" => self.define_privately(headers::ERRNO_MACROS)?,
             _ => {}
         }
         if headers::brings_limits(&name) && self.once.insert(PathBuf::new()) {
