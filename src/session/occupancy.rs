@@ -32,7 +32,14 @@ impl Kernel {
     /// can have.
     pub fn resident_grid(&self, threads: Option<usize>, shared_bytes: usize) -> Result<Grid> {
         let threads = threads.map_or_else(|| self.best_block(shared_bytes), Ok)?;
-        let blocks = if threads == 0 { 0 } else { self.resident_blocks(threads, shared_bytes)? };
+        let bound = self.signature().bound;
+        if !(1..=bound).contains(&threads) {
+            return Err(self.bad_grid(
+                &Grid::new(1, threads),
+                format!("a block must have 1 to {bound} threads"),
+            ));
+        }
+        let blocks = self.resident_blocks(threads, shared_bytes)?;
         Ok(Grid::new(blocks, threads).shared_bytes(shared_bytes))
     }
 

@@ -15,6 +15,8 @@ pub(crate) struct Leaf {
     pub path: String,
     pub offset: usize,
     pub shape: Shape,
+    /// What it points to.
+    pub target: Shape,
 }
 
 #[derive(Debug, Clone)]
@@ -37,7 +39,15 @@ struct Detail {
 pub(crate) type Misfit = (String, String);
 
 impl Param {
-    pub fn exact(of: Type, leaves: Vec<Leaf>) -> Self {
+    pub fn exact(of: Type, mut leaves: Vec<Leaf>) -> Self {
+        // A vector is compared as one field.
+        let vector = of.0.iter().find(|shape| is_number(shape) && shape.is_compound());
+        leaves.extend(vector.map(|&shape| Leaf {
+            path: "the vector".into(),
+            offset: 0,
+            shape,
+            target: Shape::UNKNOWN,
+        }));
         Self { of, detail: (!leaves.is_empty()).then(|| Detail::new(Type::UNKNOWN, leaves)) }
     }
 
@@ -85,7 +95,7 @@ impl Detail {
         if contradicts(&self.hint, given) {
             return Err(Box::new((self.hint.to_string(), given.to_string())));
         }
-        let structs = of.0.iter().zip(&given.0).find(|(want, _)| want.kind == Kind::Struct);
+        let structs = of.0.iter().zip(&given.0).find(|(want, _)| want.is_compound());
         if let Some((_, have)) = structs.filter(|(want, have)| want.size == have.lane) {
             let mut fields = vec![];
             flatten(have, "", 0, &mut fields);
@@ -129,7 +139,12 @@ fn contradicts(hint: &Type, given: &Type) -> bool {
 fn flatten(shape: &Shape, prefix: &str, base: usize, leaves: &mut Vec<Leaf>) {
     for field in shape.fields() {
         let (path, offset) = (format!("{prefix}{}", field.name), base + field.offset);
-        leaves.push(Leaf { path: path.clone(), offset, shape: *field.of.shape() });
+        leaves.push(Leaf {
+            path: path.clone(),
+            offset,
+            shape: *field.of.shape(),
+            target: *field.of.pointee(),
+        });
         flatten(field.of.shape(), &format!("{path}."), offset, leaves);
     }
 }
@@ -168,7 +183,7 @@ impl Leaf {
         format!(
             "`{}`, {}, at byte {}",
             self.path,
-            Type([self.shape, Shape::UNKNOWN, Shape::UNKNOWN]),
+            Type([self.shape, self.target, Shape::UNKNOWN]),
             self.offset
         )
     }
@@ -205,9 +220,16 @@ fn compare(wanted: &[Leaf], given: &[Leaf]) -> Option<Misfit> {
             && want.offset == have.offset
             && from.lane > to.lane;
         // As with the fourth float of a vector, which often holds an integer's bits.
-        let is_packed = to.is_compound() && to.lane == from.lane && !want.is_named_like(have);
+        let has_floats =
+            haves.iter().any(|other| other.overlaps(want) && other.shape.kind == to.kind);
+        let is_packed = to.is_compound()
+            && to.is_real()
+            && from.is_integer()
+            && has_floats
+            && to.lane == from.lane;
         let is_split = to.is_integer() && from.is_integer() && !want.is_named_like(have);
         is_float_for_pointer
+            || is_other_number(&want.target, &have.target)
             || is_other_number(to, from) && !(may_be_words || is_wider || is_packed || is_split)
     });
 

@@ -6,6 +6,8 @@ use devsession::{Grid, Kernel, Session};
 pub const ROUND: &str = "#include <cooperative_groups.h>
     namespace cg = cooperative_groups;
     __device__ __noinline__ void wait() { cg::this_grid().sync(); }
+    __device__ __noinline__ void wait_for(cg::thread_group group) { group.sync(); }
+    __global__ void any_group() { wait_for(cg::this_grid()); }
     __global__ void pass(unsigned* values) {
         __shared__ unsigned taken;
         for (int round = 0; round < 3; ++round) {
@@ -48,6 +50,10 @@ fn a_grid_wide_barrier_runs_or_is_refused_before_it_does() -> Outcome {
         "grid-wide barrier",
         format!("only {most} can")
     );
+    assert_error!(
+        unsafe { session.launch(&module.kernel("any_group")?, Grid::new(1 << 20, 32), ()) },
+        BadGrid
+    );
     // Its neighbour in the module has no such limit.
     unsafe { session.launch(&module.kernel("count")?, grid, (total,)) }?;
     assert_eq!(session.get(total, 0)? as usize, (most + 1) * 128 - 1);
@@ -88,7 +94,7 @@ fn a_chosen_grid_covers_the_work_within_the_kernels_bounds() -> Outcome {
         resident.blocks() >= session.device().processors()
             && (32..=100).contains(&resident.threads())
     );
-    assert_error!(mark.resident_grid(Some(2000), 0), BadGrid, "threads");
+    assert_error!(mark.resident_grid(Some(101), 0), BadGrid, "1 to 100 threads");
     assert_error!(mark.resident_grid(None, 1 << 30), BadGrid, "shared memory");
     session.close()?;
     assert_error!(mark.covering_grid(1), Closed);

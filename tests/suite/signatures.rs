@@ -28,6 +28,9 @@ element! {
     struct Padded { id: i32, _pad: u32, at: [f32; 2], mass: f64 }
     struct Mixed { n: i32, by: f32 }
     struct Outer { tag: u8, inner: [Mixed; 2] }
+    struct Counts { at: DevicePtr<i32>, x: i32, y: i32 }
+    struct Point { x: f32, y: f32, z: f32, id: i32 }
+    struct Ints { x: i32, y: i32 }
     struct Words { low: u32, high: u32 }
     struct Node { next: DevicePtr<u8>, max_len: i64 }
 }
@@ -81,6 +84,12 @@ fn fields_that_would_be_misread_are_named_with_both_offsets() -> Outcome {
         ArgumentType,
         "`maxLen`"
     );
+    assert_error!(
+        pass::<Counts>(&session, "struct S { float* at; int x, y; }"),
+        ArgumentType,
+        "pointer to f32"
+    );
+    assert_error!(pass::<Ints>(&session, "typedef float2 S"), ArgumentType, "`x`, i32");
     Ok(())
 }
 
@@ -93,9 +102,28 @@ fn what_is_read_rightly_passes() -> Outcome {
     pass::<Mixed>(&session, "class S { float hidden[2]; }")?;
     pass::<Mixed>(&session, "struct S { int n : 32; union { int bits; float by; }; }")?;
     pass::<Mixed>(&session, "struct B { int n; }; struct S : B { float by; }")?;
+    pass::<Point>(&session, "typedef float4 S")?;
+    pass::<Counts>(&session, "struct S { void* at; int2 xy; }")?;
     pass::<Words>(&session, "struct S { float x; int y; }")?;
     pass::<[u32; 2]>(&session, "struct S { float x; int y; }")?;
     pass::<Node>(&session, "struct S { unsigned long long address; int max_len; }")?;
+    Ok(())
+}
+
+#[test]
+fn a_parameter_is_copied_bit_by_bit_whatever_its_constructors() -> Outcome {
+    let source = "struct S { int x, y; S(const S& other) : x(rand()) {} ~S() { exit(1); } };
+        __global__ void k(int* out, S s) { s.y += threadIdx.x; out[threadIdx.x] = s.x + s.y; }";
+    let session = Session::new()?;
+    let out = session.zeros::<i32>(3)?;
+    unsafe {
+        session.launch(
+            &kernel(&session, source, "k")?,
+            Grid::new(1, 3),
+            (out, Ints { x: 10, y: 1 }),
+        )
+    }?;
+    assert_eq!(session.download(out)?, [11, 12, 13]);
     Ok(())
 }
 
