@@ -92,7 +92,7 @@ pub(crate) fn without_comments(text: &str, keep_strings: bool) -> String {
 }
 
 /// The length of the literal that `text` starts with. An unclosed one ends with its line.
-fn literal_len(text: &str) -> usize {
+pub(super) fn literal_len(text: &str) -> usize {
     let mut characters = text.char_indices();
     let quote = characters.next().map(|(_, quote)| quote);
     while let Some((index, character)) = characters.next() {

@@ -1,5 +1,7 @@
 //! Splits C++ text into preprocessing tokens. It accepts any text: what is wrong is found later.
 
+use crate::source::text::literal_len;
+
 /// Longest first.
 const MARKS: [&str; 28] = [
     "<<<", ">>>", "<<=", ">>=", "...", "->*", "<=>", "::", "->", "++", "--", "<<", ">>", "<=",
@@ -146,22 +148,10 @@ fn number(text: &str) -> usize {
     (1..bytes.len()).find(|&at| !continues(at)).unwrap_or(bytes.len())
 }
 
-/// An unclosed literal ends with its line.
+/// With the suffix of a user-defined literal.
 fn quoted(text: &str) -> usize {
-    let mut characters = text.char_indices();
-    let quote = characters.next().map(|(_, quote)| quote);
-    while let Some((index, character)) = characters.next() {
-        match character {
-            '\\' => _ = characters.next(),
-            '\n' => return index,
-            _ if Some(character) == quote => {
-                let rest = &text[index + 1..];
-                return index + 1 + if rest.starts_with('_') { span(rest, in_word) } else { 0 };
-            }
-            _ => {}
-        }
-    }
-    text.len()
+    let (literal, rest) = text.split_at(literal_len(text));
+    literal.len() + if rest.starts_with('_') { span(rest, in_word) } else { 0 }
 }
 
 fn raw_string(text: &str) -> Option<usize> {

@@ -4,13 +4,17 @@
 //! to be undefined, and leaves a check of that for the compiler: a condition that was misjudged is
 //! an `#error` with its number, and the next attempt takes the other branch.
 
+mod branches;
+mod characters;
 mod condition;
 pub(crate) mod expanded;
-mod includes;
+mod files;
+mod including;
 pub(crate) mod lexer;
 mod macros;
 mod reader;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use reader::{MISJUDGED, preprocess};
+pub(crate) use branches::MISJUDGED;
+pub(crate) use reader::preprocess;

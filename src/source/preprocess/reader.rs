@@ -1,11 +1,11 @@
 //! Walks through the files, and obeys their directives.
 
-use super::condition;
-use super::expanded::{Call, Directive, Doubt, Expanded, FIRST_USER_FILE, Role};
-use super::includes::{Files, Include};
+use super::characters::check_characters;
+use super::expanded::{Call, Directive, Expanded, FIRST_USER_FILE, Role};
+use super::files::Files;
 use super::lexer::{Kind, Token, spell};
 use super::macros::{Following, Macro, Macros, expand, mistake};
-use crate::source::headers::{self, Origin};
+use crate::source::headers;
 use crate::source::input::Source;
 use crate::source::target::Target;
 use crate::source::text;
@@ -16,53 +16,46 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 use std::rc::Rc;
 
-/// What the compiler's log has before the number of a condition that was misjudged.
-pub(crate) const MISJUDGED: &str = "devsession_misjudged_";
+pub(super) const NO_ASSERT: &str = "#undef assert\n#define assert(...) ((void)0)";
 
-/// Macros of both compilers, which are not expanded here because their uses mean something.
-const BUILT_IN: &str = "__host__ __device__ __global__ __shared__ __constant__ __managed__ __align__ \
-    __forceinline__ __launch_bounds__ __grid_constant__ __has_include __FILE__ __LINE__ __COUNTER__ assert NULL";
-
-const NO_ASSERT: &str = "#undef assert\n#define assert(...) ((void)0)";
-
-struct OpenFile<'a> {
-    tokens: Rc<[Token<'a>]>,
-    at: usize,
-    path: Option<PathBuf>,
-    file: u32,
+pub(super) struct OpenFile<'a> {
+    pub tokens: Rc<[Token<'a>]>,
+    pub at: usize,
+    pub path: Option<PathBuf>,
+    pub file: u32,
     /// What a `#line` has added to its line numbers.
-    shift: u32,
+    pub shift: u32,
     /// How many conditionals were open at its start.
-    conditionals: usize,
+    pub conditionals: usize,
 }
 
-struct Conditional {
-    active: bool,
+pub(super) struct Conditional {
+    pub active: bool,
     /// Whether no later branch can be taken.
-    decided: bool,
-    doubtful: bool,
+    pub decided: bool,
+    pub doubtful: bool,
 }
 
-struct Reader<'a, 's> {
-    source: &'s Source,
-    target: &'s Target,
-    flipped: &'s BTreeSet<usize>,
-    macros: Macros<'a>,
-    files: Files<'a>,
-    open: Vec<OpenFile<'a>>,
-    conditionals: Vec<Conditional>,
+pub(super) struct Reader<'a, 's> {
+    pub source: &'s Source,
+    pub target: &'s Target,
+    pub flipped: &'s BTreeSet<usize>,
+    pub macros: Macros<'a>,
+    pub files: Files<'a>,
+    pub open: Vec<OpenFile<'a>>,
+    pub conditionals: Vec<Conditional>,
     /// How many conditions were left for the compiler to check.
-    checks: usize,
+    pub checks: usize,
     /// Whether the compiler has been given a header of the toolkit's.
-    passed_header: bool,
-    undefined: HashSet<&'a str>,
-    once: HashSet<PathBuf>,
-    pushed: HashMap<&'a str, Vec<Option<Rc<Macro<'a>>>>>,
+    pub passed_header: bool,
+    pub undefined: HashSet<&'a str>,
+    pub once: HashSet<PathBuf>,
+    pub pushed: HashMap<&'a str, Vec<Option<Rc<Macro<'a>>>>>,
     /// The tokens of the call that is being expanded.
-    written: Vec<Token<'a>>,
+    pub written: Vec<Token<'a>>,
     /// The file and the line of the latest token or directive.
-    place: (u32, u32),
-    out: Expanded<'a>,
+    pub place: (u32, u32),
+    pub out: Expanded<'a>,
 }
 
 /// Returns what it got through, and the error that stopped it, if any. `flipped` numbers the
@@ -186,11 +179,11 @@ impl<'a> Reader<'a, '_> {
         Ok(())
     }
 
-    fn place(&self) -> String {
+    pub(super) fn place(&self) -> String {
         format!("{}:{}", self.out.files[self.place.0 as usize], self.place.1)
     }
 
-    fn name_file(&mut self, name: &str) -> u32 {
+    pub(super) fn name_file(&mut self, name: &str) -> u32 {
         let name = text::quotable(name);
         let known =
             self.out.files[FIRST_USER_FILE as usize..].iter().position(|known| *known == name);
@@ -200,7 +193,12 @@ impl<'a> Reader<'a, '_> {
         })
     }
 
-    fn push(&mut self, tokens: Rc<[Token<'a>]>, file: u32, path: Option<PathBuf>) -> Result<()> {
+    pub(super) fn push(
+        &mut self,
+        tokens: Rc<[Token<'a>]>,
+        file: u32,
+        path: Option<PathBuf>,
+    ) -> Result<()> {
         INCLUDE_DEPTH.check(self.open.len())?;
         // Skipping what an include guard leaves out takes little time, and no memory.
         let is_guarded = matches!(&tokens[..], [_, test, name, ..]
@@ -249,7 +247,7 @@ impl<'a> Reader<'a, '_> {
         }
     }
 
-    fn tell(&mut self, text: String, role: Role) {
+    pub(super) fn tell(&mut self, text: String, role: Role) {
         let (before, (file, line)) = (self.out.tokens.len(), self.place);
         self.out.directives.push(Directive { before, file, line, text, role });
     }
@@ -308,164 +306,13 @@ impl<'a> Reader<'a, '_> {
     }
 
     /// Those that the source has defined itself stay as they are.
-    fn define_privately(&mut self, lines: &str) -> Result<()> {
+    pub(super) fn define_privately(&mut self, lines: &str) -> Result<()> {
         let tokens = self.files.tokens(lines);
         let mut lines = tokens.chunk_by(|_, next| !next.starts_line);
         lines.try_for_each(|line| match self.macros.defined.contains_key(line[0].text) {
             true => Ok(()),
             false => self.macros.define(line, true).map(drop),
         })
-    }
-
-    /// Moves the innermost conditional on to the branch that this directive starts.
-    fn branch(&mut self, name: Token<'a>, operands: &[Token<'a>]) -> Result<()> {
-        let Some(Conditional { decided, doubtful, .. }) = self.conditionals.pop() else {
-            return Ok(());
-        };
-        let doubts = self.out.doubts.len();
-        let [not, defined] = [("!", Kind::Mark), ("defined", Kind::Word)]
-            .map(|(text, kind)| Token { text, kind, ..name });
-        let operand = &operands[..operands.len().min(1)];
-        let active = match name.text {
-            "endif" => return Ok(()),
-            _ if decided => false,
-            "else" => true,
-            "if" | "elif" => self.judge(operands)?,
-            "ifdef" | "elifdef" => self.judge(&[&[defined], operand].concat())?,
-            _ => self.judge(&[&[not, defined], operand].concat())?,
-        };
-        let doubtful = doubtful || self.out.doubts.len() > doubts;
-        self.conditionals.push(Conditional { active, decided: decided || active, doubtful });
-        Ok(())
-    }
-
-    fn judge(&mut self, operands: &[Token<'a>]) -> Result<bool> {
-        self.macros.in_condition = true;
-        let expanded = self.macros.expanded(operands);
-        self.macros.in_condition = false;
-        let test = self.answer_questions(&expanded?)?;
-        let seems = condition::holds(&test)?;
-        let unknown: Vec<_> =
-            test.iter().filter(|token| condition::is_name(token)).map(|name| name.text).collect();
-        if unknown.is_empty() {
-            return Ok(seems);
-        }
-        let (condition, place) = (self.checks, self.place());
-        let holds = seems != self.flipped.contains(&condition);
-        self.checks += 1;
-        let mut owners = unknown
-            .iter()
-            .filter_map(|name| Some((name, headers::version_owner(name, &self.out.left_out)?)));
-        if let Some((name, header)) = owners.next() {
-            self.out.doubts.push(Doubt {
-                condition,
-                place,
-                name: name.to_string(),
-                header: header.into(),
-            });
-        }
-        self.out.asked_compiler |=
-            self.passed_header || unknown.iter().any(|name| name.starts_with("__"));
-        self.out.unknown.extend(unknown);
-        let test: Vec<_> = test.iter().map(|token| token.text).collect();
-        let not = if holds { "!" } else { "" };
-        self.tell(
-            format!("#if {not}({})\n#error {MISJUDGED}{condition}\n#endif", test.join(" ")),
-            Role::Always,
-        );
-        Ok(holds)
-    }
-
-    /// Replaces each `defined`, `__has_include` and name whose value is known by that value.
-    fn answer_questions(&mut self, mut rest: &[Token<'a>]) -> Result<Vec<Token<'a>>> {
-        let mut test = vec![];
-        while let Some(&first) = rest.first() {
-            let is_known =
-                |name| self.macros.defined.contains_key(name) || self.undefined.contains(name);
-            let texts: Vec<_> = rest.iter().take(4).map(|token| token.text).collect();
-            let (len, answer) = match texts[..] {
-                ["defined", "(", name, ")"] | ["defined", name, ..] => {
-                    let is_built_in =
-                        BUILT_IN.split(' ').any(|known| known == name) && !is_known(name);
-                    let defined = self.macros.defined.contains_key(name) || is_built_in;
-                    (
-                        if texts[1] == "(" { texts.len() } else { 2 },
-                        (defined || is_known(name)).then_some(defined),
-                    )
-                }
-                ["__has_include", "(", ..] => {
-                    let close = rest.iter().position(|token| token.text == ")").unwrap_or(1);
-                    let include = Include::parse(&rest[2..])
-                        .ok_or_else(|| mistake("`__has_include` needs a header"))?;
-                    (
-                        close + 1,
-                        Some(
-                            self.find(&include).is_some()
-                                || headers::exists(&include.name, self.target),
-                        ),
-                    )
-                }
-                _ => (1, is_known(first.text).then_some(false)),
-            };
-            match answer {
-                Some(answer) => test.push(self.macros.made(if answer { "1" } else { "0" }, first)?),
-                None => test.extend(&rest[..len]),
-            }
-            rest = &rest[len..];
-        }
-        Ok(test)
-    }
-
-    fn find(&self, include: &Include) -> Option<PathBuf> {
-        include.find(self.open.last()?.path.as_deref(), self.source)
-    }
-
-    fn include(&mut self, operands: &[Token<'a>]) -> Result<()> {
-        let include = match Include::parse(operands) {
-            Some(include) => include,
-            None => Include::parse(&self.macros.expanded(operands)?)
-                .ok_or_else(|| mistake("`#include` needs a name in quotes or in angle brackets"))?,
-        };
-        let Some(path) = self.find(&include) else { return self.include_system(include.name) };
-        let real = path.canonicalize().map_err(|error| Error::file(&path, error))?;
-        if self.once.contains(&real) {
-            return Ok(());
-        }
-        let (tokens, file) = (self.files.read(&real)?, self.name_file(&path.to_string_lossy()));
-        self.push(tokens, file, Some(path))
-    }
-
-    fn include_system(&mut self, name: String) -> Result<()> {
-        let pass = |reader: &mut Self, name: &str, implied| {
-            reader.passed_header = true;
-            reader.tell(format!("#include <{name}>"), Role::Header { name: name.into(), implied });
-        };
-        match headers::origin(&name, self.target) {
-            Origin::Missing => {
-                let remedy = "name its folder in `CompileOptions::include_dir`";
-                return Err(mistake(format!("the header \"{name}\" was not found; {remedy}")));
-            }
-            Origin::Device => pass(self, &name, false),
-            Origin::Host if self.out.left_out.contains(&name) => {}
-            Origin::Host => self.out.left_out.push(name.clone()),
-        }
-        headers::brought_by(&name, self.target).for_each(|brought| pass(self, brought, true));
-        match &*name {
-            "assert.h" | "cassert" if self.macros.defined.contains_key("NDEBUG") => {
-                self.tell(NO_ASSERT.into(), Role::Always)
-            }
-            "cuda.h" => self.define_privately("CUDA_VERSION CUDART_VERSION\n__cuda_cuda_h__")?,
-            "stdio.h" | "cstdio" | "iostream" | "fstream" | "string" => {
-                self.define_privately(headers::STDIO_MACROS)?
-            }
-            "sys/param.h" => self.define_privately(headers::PARAM_MACROS)?,
-            "errno.h" | "cerrno" => self.define_privately(headers::ERRNO_MACROS)?,
-            _ => {}
-        }
-        if headers::brings_limits(&name) && self.once.insert(PathBuf::new()) {
-            self.push(self.files.tokens(headers::LIMITS), FIRST_USER_FILE - 1, None)?;
-        }
-        Ok(())
     }
 
     fn pragma(&mut self, operands: &[Token<'a>]) {
@@ -507,21 +354,4 @@ impl<'a> Reader<'a, '_> {
         }
         Ok(())
     }
-}
-
-/// Names a character that an editor shows as something else, or not at all.
-fn check_characters(tokens: &[Token<'_>]) -> Result<()> {
-    let stray = tokens.iter().find(|token| token.kind == Kind::Stray);
-    let Some(character) = stray.and_then(|token| token.text.chars().next()) else { return Ok(()) };
-    let what = match character {
-        '\u{a0}' | '\u{202f}' | '\u{2007}' => "a no-break space",
-        '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}' => "an invisible character",
-        '\u{2018}'..='\u{201f}' => "a typographic quote",
-        '\u{2010}'..='\u{2015}' | '\u{2212}' => "a typographic dash",
-        char::REPLACEMENT_CHARACTER => "a byte that is not UTF-8, such as Latin-1's no-break space",
-        _ if character.is_whitespace() => "an unusual space",
-        _ => "a character that C++ does not allow",
-    };
-    let code = u32::from(character);
-    Err(mistake(format!("this line holds {what} (U+{code:04X}); retype it in ASCII")))
 }

@@ -1,0 +1,118 @@
+//! Decides which branch of each `#if` is read, and what the compiler must check of that.
+
+use super::condition;
+use super::expanded::{Doubt, Role};
+use super::files::Include;
+use super::lexer::{Kind, Token};
+use super::macros::mistake;
+use super::reader::{Conditional, Reader};
+use crate::Result;
+use crate::source::headers;
+
+/// What the compiler's log has before the number of a condition that was misjudged.
+pub(crate) const MISJUDGED: &str = "devsession_misjudged_";
+
+/// Macros of both compilers, which are not expanded here because their uses mean something.
+const BUILT_IN: &str = "__host__ __device__ __global__ __shared__ __constant__ __managed__ __align__ \
+    __forceinline__ __launch_bounds__ __grid_constant__ __has_include __FILE__ __LINE__ __COUNTER__ assert NULL";
+
+impl<'a> Reader<'a, '_> {
+    /// Moves the innermost conditional on to the branch that this directive starts.
+    pub(super) fn branch(&mut self, name: Token<'a>, operands: &[Token<'a>]) -> Result<()> {
+        let Some(Conditional { decided, doubtful, .. }) = self.conditionals.pop() else {
+            return Ok(());
+        };
+        let doubts = self.out.doubts.len();
+        let [not, defined] = [("!", Kind::Mark), ("defined", Kind::Word)]
+            .map(|(text, kind)| Token { text, kind, ..name });
+        let operand = &operands[..operands.len().min(1)];
+        let active = match name.text {
+            "endif" => return Ok(()),
+            _ if decided => false,
+            "else" => true,
+            "if" | "elif" => self.judge(operands)?,
+            "ifdef" | "elifdef" => self.judge(&[&[defined], operand].concat())?,
+            _ => self.judge(&[&[not, defined], operand].concat())?,
+        };
+        let doubtful = doubtful || self.out.doubts.len() > doubts;
+        self.conditionals.push(Conditional { active, decided: decided || active, doubtful });
+        Ok(())
+    }
+
+    fn judge(&mut self, operands: &[Token<'a>]) -> Result<bool> {
+        self.macros.in_condition = true;
+        let expanded = self.macros.expanded(operands);
+        self.macros.in_condition = false;
+        let test = self.answer_questions(&expanded?)?;
+        let seems = condition::holds(&test)?;
+        let unknown: Vec<_> =
+            test.iter().filter(|token| condition::is_name(token)).map(|name| name.text).collect();
+        if unknown.is_empty() {
+            return Ok(seems);
+        }
+        let (condition, place) = (self.checks, self.place());
+        let holds = seems != self.flipped.contains(&condition);
+        self.checks += 1;
+        let mut owners = unknown
+            .iter()
+            .filter_map(|name| Some((name, headers::version_owner(name, &self.out.left_out)?)));
+        if let Some((name, header)) = owners.next() {
+            self.out.doubts.push(Doubt {
+                condition,
+                place,
+                name: name.to_string(),
+                header: header.into(),
+            });
+        }
+        self.out.asked_compiler |=
+            self.passed_header || unknown.iter().any(|name| name.starts_with("__"));
+        self.out.unknown.extend(unknown);
+        let test: Vec<_> = test.iter().map(|token| token.text).collect();
+        let not = if holds { "!" } else { "" };
+        self.tell(
+            format!("#if {not}({})\n#error {MISJUDGED}{condition}\n#endif", test.join(" ")),
+            Role::Always,
+        );
+        Ok(holds)
+    }
+
+    /// Replaces each `defined`, `__has_include` and name whose value is known by that value.
+    fn answer_questions(&mut self, mut rest: &[Token<'a>]) -> Result<Vec<Token<'a>>> {
+        let mut test = vec![];
+        while let Some(&first) = rest.first() {
+            let is_known =
+                |name| self.macros.defined.contains_key(name) || self.undefined.contains(name);
+            let texts: Vec<_> = rest.iter().take(4).map(|token| token.text).collect();
+            let (len, answer) = match texts[..] {
+                ["defined", "(", name, ")"] | ["defined", name, ..] => {
+                    let is_built_in =
+                        BUILT_IN.split(' ').any(|known| known == name) && !is_known(name);
+                    let defined = self.macros.defined.contains_key(name) || is_built_in;
+                    (
+                        if texts[1] == "(" { texts.len() } else { 2 },
+                        (defined || is_known(name)).then_some(defined),
+                    )
+                }
+                ["__has_include", "(", ..] => {
+                    let close = rest.iter().position(|token| token.text == ")").unwrap_or(1);
+                    let include = Include::parse(&rest[2..])
+                        .ok_or_else(|| mistake("`__has_include` needs a header"))?;
+                    (
+                        close + 1,
+                        Some(
+                            self.find(&include).is_some()
+                                || headers::exists(&include.name, self.target),
+                        ),
+                    )
+                }
+                _ => (1, is_known(first.text).then_some(false)),
+            };
+            match answer {
+                Some(answer) => test.push(self.macros.made(if answer { "1" } else { "0" }, first)?),
+                None => test.extend(&rest[..len]),
+            }
+            rest = &rest[len..];
+        }
+        Ok(test)
+    }
+}

@@ -1,0 +1,64 @@
+//! Obeys an `#include`: reads the user's header, or passes another on, or leaves it out.
+
+use super::expanded::{FIRST_USER_FILE, Role};
+use super::files::Include;
+use super::lexer::Token;
+use super::macros::mistake;
+use super::reader::{NO_ASSERT, Reader};
+use crate::source::headers::{self, Origin};
+use crate::{Error, Result};
+use std::path::PathBuf;
+
+impl<'a> Reader<'a, '_> {
+    pub(super) fn find(&self, include: &Include) -> Option<PathBuf> {
+        include.find(self.open.last()?.path.as_deref(), self.source)
+    }
+
+    pub(super) fn include(&mut self, operands: &[Token<'a>]) -> Result<()> {
+        let include = match Include::parse(operands) {
+            Some(include) => include,
+            None => Include::parse(&self.macros.expanded(operands)?)
+                .ok_or_else(|| mistake("`#include` needs a name in quotes or in angle brackets"))?,
+        };
+        let Some(path) = self.find(&include) else { return self.include_system(include.name) };
+        let real = path.canonicalize().map_err(|error| Error::file(&path, error))?;
+        if self.once.contains(&real) {
+            return Ok(());
+        }
+        let (tokens, file) = (self.files.read(&real)?, self.name_file(&path.to_string_lossy()));
+        self.push(tokens, file, Some(path))
+    }
+
+    fn include_system(&mut self, name: String) -> Result<()> {
+        let pass = |reader: &mut Self, name: &str, implied| {
+            reader.passed_header = true;
+            reader.tell(format!("#include <{name}>"), Role::Header { name: name.into(), implied });
+        };
+        match headers::origin(&name, self.target) {
+            Origin::Missing => {
+                let remedy = "name its folder in `CompileOptions::include_dir`";
+                return Err(mistake(format!("the header \"{name}\" was not found; {remedy}")));
+            }
+            Origin::Device => pass(self, &name, false),
+            Origin::Host if self.out.left_out.contains(&name) => {}
+            Origin::Host => self.out.left_out.push(name.clone()),
+        }
+        headers::brought_by(&name, self.target).for_each(|brought| pass(self, brought, true));
+        match &*name {
+            "assert.h" | "cassert" if self.macros.defined.contains_key("NDEBUG") => {
+                self.tell(NO_ASSERT.into(), Role::Always)
+            }
+            "cuda.h" => self.define_privately("CUDA_VERSION CUDART_VERSION\n__cuda_cuda_h__")?,
+            "stdio.h" | "cstdio" | "iostream" | "fstream" | "string" => {
+                self.define_privately(headers::STDIO_MACROS)?
+            }
+            "sys/param.h" => self.define_privately(headers::PARAM_MACROS)?,
+            "errno.h" | "cerrno" => self.define_privately(headers::ERRNO_MACROS)?,
+            _ => {}
+        }
+        if headers::brings_limits(&name) && self.once.insert(PathBuf::new()) {
+            self.push(self.files.tokens(headers::LIMITS), FIRST_USER_FILE - 1, None)?;
+        }
+        Ok(())
+    }
+}
