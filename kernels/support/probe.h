@@ -31,7 +31,8 @@ template <class T, class = void> struct Other {
 };
 template <class T> struct Other<T, decltype(void(sizeof(T)))> : Sized<T, __is_enum(T) ? integer : record> {};
 
-template <class T> struct Shape : Other<T> {};
+// The second parameter only puts off the work for each built-in type until it is asked about.
+template <class T, class = void> struct Shape : Other<T> {};
 template <> struct Shape<void> {
     static const Code code = nothing;
     typedef void target;
@@ -62,7 +63,7 @@ template <class T, size_t N> struct Shape<const T[N]> : Array<const T, N> {};
 template <class T, size_t N> struct Shape<volatile T[N]> : Array<T, N> {};
 template <class T, size_t N> struct Shape<const volatile T[N]> : Array<const T, N> {};
 
-#define DEVSESSION_SHAPE(type, kind, lane) template <> struct Shape<type> : Sized<type, kind, lane> {};
+#define DEVSESSION_SHAPE(type, kind, lane) template <class Void> struct Shape<type, Void> : Sized<type, kind, lane, Void> {};
 #define DEVSESSION_SHAPES(scalar, vector, kind)       \
     DEVSESSION_SHAPE(scalar, kind, 0)                 \
     DEVSESSION_SHAPE(vector##2, kind, sizeof(scalar)) \

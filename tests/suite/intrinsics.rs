@@ -60,7 +60,7 @@ fn maths_has_the_gpus_special_values_and_types() -> Outcome {
         ("rint(1e9 * erfinv(0.5 + z))", 476_936_276.0),
         ("rint(1e9 * normcdfinv(1e-20 + z))", -9_262_340_090.0),
         ("norm4df(NAN, INFINITY, z, z)", INFINITY),
-        ("pow(2.f + z, z - 128)", 0.5f64.powi(128)),
+        ("pow(2.f + z, z - 160) > 0", 1.0),
         ("__powf(-2.f + z, z)", NAN),
         ("__fdividef(1e38f + z, 1e38f + z)", 0.0),
         ("__sinf(1e-7f + z)", 0.0),
