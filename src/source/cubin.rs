@@ -6,7 +6,7 @@ use super::names;
 use crate::types::grid::GridSync;
 use crate::{Error, Result};
 use object::LittleEndian as Le;
-use object::elf::{FileHeader64, SHT_SYMTAB, STT_FUNC, STT_OBJECT};
+use object::elf::{ET_REL, FileHeader64, SHT_SYMTAB, STT_FUNC, STT_OBJECT};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 
 const EM_CUDA: u16 = 190;
@@ -72,5 +72,12 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Image> {
             _ => {}
         }
     }
-    Ok(Image { code: bytes.to_vec(), kernels, variables, has_hidden_variables, ..Image::default() })
+    Ok(Image {
+        code: bytes.to_vec(),
+        is_relocatable: header.e_type(Le) == ET_REL,
+        kernels,
+        variables,
+        has_hidden_variables,
+        ..Image::default()
+    })
 }

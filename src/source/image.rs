@@ -9,6 +9,9 @@ use crate::types::shape::Type;
 pub(crate) struct Image {
     /// NUL-terminated PTX, a cubin, or the CPU backend's shared object.
     pub code: Vec<u8>,
+    /// Whether it is a cubin that must be linked before it runs.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only a GPU loads cubins"))]
+    pub is_relocatable: bool,
     pub kernels: Vec<KernelDecl>,
     pub variables: Vec<VariableDecl>,
     /// Whether kernels may write a variable that is not listed, such as a function's `static`.

@@ -47,7 +47,8 @@ gpu_tests! {
         ];
         let (session, grid) = (Session::cuda(0)?, Grid::new(1, 1));
         let images = std::thread::scope(|scope| kinds.map(|flags| scope.spawn(move || nvcc(source, flags))).map(|built| built.join().unwrap()));
-        for bytes in images {
+        for (flags, bytes) in kinds.iter().zip(images) {
+            println!("{flags}");
             let (module, out) = (session.load(&bytes)?, session.zeros::<i32>(2)?);
             let kernel = module.kernel("a::k<256>")?;
             session.set(module.symbol("bias")?, 0, 30)?;

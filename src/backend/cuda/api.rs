@@ -5,7 +5,9 @@
 //! would be undefined behaviour. Its handle types are sound, and are used here.
 
 use crate::{Error, Result};
-use cust::sys::{CUcontext, CUevent, CUfunction, CUgraph, CUmodule, CUstream, CUuserObject};
+use cust::sys::{
+    CUcontext, CUevent, CUfunction, CUgraph, CUlinkState, CUmodule, CUstream, CUuserObject,
+};
 use libloading::Library;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
@@ -73,7 +75,7 @@ macro_rules! table {
             /// # Safety
             /// As the driver's manual says.
             #[inline(always)]
-            #[allow(non_snake_case, reason = "these are the driver's names")]
+            #[allow(non_snake_case, clippy::too_many_arguments, reason = "these are the driver's")]
             pub(super) unsafe fn $name($($argument: $type),*) -> c_int {
                 match TABLE.get() {
                     // SAFETY: the caller's promise.
@@ -168,6 +170,24 @@ table! {
         options: *const c_int,
         values: *mut *mut c_void,
     ) -> c_int;
+    pub fn cuLinkCreate_v2(
+        count: c_uint,
+        options: *const c_int,
+        values: *mut *mut c_void,
+        linker: *mut CUlinkState,
+    ) -> c_int;
+    pub fn cuLinkAddData_v2(
+        linker: CUlinkState,
+        kind: c_int,
+        data: *const u8,
+        bytes: usize,
+        name: *const c_char,
+        count: c_uint,
+        options: *const c_int,
+        values: *mut *mut c_void,
+    ) -> c_int;
+    pub fn cuLinkComplete(linker: CUlinkState, cubin: *mut *const u8, bytes: *mut usize) -> c_int;
+    pub fn cuLinkDestroy(linker: CUlinkState) -> c_int;
     pub fn cuModuleUnload(module: CUmodule) -> c_int;
     pub fn cuModuleGetFunction(
         function: *mut CUfunction,

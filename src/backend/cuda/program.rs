@@ -8,29 +8,22 @@ use crate::types::shape::{Kind, Type};
 use crate::{Error, Result};
 use cust::sys::{CUfunction, CUmodule};
 use std::ffi::{CStr, CString, c_int, c_void};
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
 const ERROR_LOG_AND_SIZE: [c_int; 2] = [5, 6];
+const CUBIN_INPUT: c_int = 0;
 const MAX_THREADS: c_int = 0;
 const STATIC_SHARED: c_int = 1;
 const MAX_DYNAMIC_SHARED: c_int = 8;
 
 /// The context must be current. `max_shared` is what the device gives one block.
 pub(super) fn load(image: &Image, max_shared: usize) -> Result<Loaded> {
-    let (mut module, mut log) = (null_mut(), [0u8; 8192]);
-    let mut values = [log.as_mut_ptr().cast(), (log.len() - 1) as *mut c_void];
-    let (code, options) = (image.code.as_ptr(), ERROR_LOG_AND_SIZE.as_ptr());
-    // SAFETY: PTX ends in a NUL, a cubin was checked to be whole, and the log has the size given.
-    unsafe { call!(cuModuleLoadDataEx(&mut module, code, 2, options, values.as_mut_ptr())) }
-        .map_err(|error| {
-            let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-            match error {
-                Error::Driver { reason, .. } => {
-                    Error::bad_image(format!("{reason}\n{log}").trim_end())
-                }
-                fault => fault,
-            }
-        })?;
+    let linked = image.is_relocatable.then(|| link(&image.code)).transpose()?;
+    let (mut module, code) = (null_mut(), linked.as_ref().unwrap_or(&image.code).as_ptr());
+    // SAFETY: PTX ends in a NUL, a cubin was checked to be whole, and there are two options.
+    with_log(|options, values| unsafe {
+        call!(cuModuleLoadDataEx(&mut module, code, 2, options, values))
+    })?;
     let describe = || {
         let functions = image.kernels.iter().map(|kernel| function(module, kernel, max_shared));
         let variables = image.variables.iter().map(|declared| variable(module, &declared.symbol));
@@ -40,6 +33,42 @@ pub(super) fn load(image: &Image, max_shared: usize) -> Result<Loaded> {
     };
     // SAFETY: nothing else has seen the module.
     describe().inspect_err(|_| _ = unsafe { api::cuModuleUnload(module) })
+}
+
+/// Gives `work` the two options that collect the driver's log, and adds that to its error.
+fn with_log<T>(work: impl FnOnce(*const c_int, *mut *mut c_void) -> Result<T>) -> Result<T> {
+    let mut log = [0u8; 8192];
+    let mut values = [log.as_mut_ptr().cast(), (log.len() - 1) as *mut c_void];
+    work(ERROR_LOG_AND_SIZE.as_ptr(), values.as_mut_ptr()).map_err(|error| {
+        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+        match error {
+            Error::Driver { reason, .. } => Error::bad_image(format!("{reason}\n{log}").trim_end()),
+            fault => fault,
+        }
+    })
+}
+
+/// The driver loads a relocatable cubin as it is, but refuses its kernels if it has variables.
+fn link(cubin: &[u8]) -> Result<Vec<u8>> {
+    let (mut linker, mut linked, mut bytes) = (null_mut(), null(), 0);
+    // SAFETY: the outputs are locals. The linker ends before its log does, and after its result is copied.
+    with_log(|options, values| unsafe {
+        call!(cuLinkCreate_v2(2, options, values, &mut linker))?;
+        let added = call!(cuLinkAddData_v2(
+            linker,
+            CUBIN_INPUT,
+            cubin.as_ptr(),
+            cubin.len(),
+            c"the cubin".as_ptr(),
+            0,
+            null(),
+            null_mut()
+        ));
+        let completed = added.and_then(|()| call!(cuLinkComplete(linker, &mut linked, &mut bytes)));
+        let copy = completed.map(|()| std::slice::from_raw_parts(linked, bytes).to_vec());
+        api::cuLinkDestroy(linker);
+        copy
+    })
 }
 
 fn function(module: CUmodule, kernel: &KernelDecl, max_shared: usize) -> Result<Function> {
