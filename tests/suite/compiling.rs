@@ -135,6 +135,8 @@ fn what_the_cpu_backend_cannot_run_is_named() -> Outcome {
     let inline_ptx =
         r#"__global__ void k(unsigned* out) { asm("mov.u32 %0, %%laneid;" : "=r"(*out)); }"#;
     assert_error!(session.compile(inline_ptx), Unsupported, "inline PTX");
+    let matrices = "#include <mma.h>\nusing namespace nvcuda::wmma;\n__global__ void k() { fragment<accumulator, 16, 16, 16, float> f; }";
+    assert_error!(session.compile(matrices), Unsupported, "<mma.h>");
     assert_error!(
         session.load(include_str!("../../kernels/builtin.ptx")),
         Unsupported,

@@ -107,7 +107,7 @@ pub(super) fn next(
             Some(Reduced::Declared)
         }
         Kind::Variable if is_member && !declaration.has(syntax, "static") => None,
-        Kind::Assertion | Kind::Other => None,
+        Kind::Assertion | Kind::UsingNamespace | Kind::Other => None,
         _ if is_special || declaration.names.is_empty() && is_member => None,
         // Without it, its name would mean something in an outer scope.
         Kind::Type | Kind::Variable
