@@ -206,8 +206,6 @@ typedef struct ds_options {
     size_t staging_threads;
     // The most that such a copy sends at a time: a power of two from 4 KiB to 32 MiB.
     size_t staging_chunk;
-    // The folder that keeps compiled code for later processes, or "" for none.
-    const char *compile_cache;
 } ds_options;
 
 // A queue of work. Results are those of running the calls in the order in which they were made,

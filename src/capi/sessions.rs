@@ -1,11 +1,10 @@
 //! Sessions and streams.
 
-use super::arguments::{Growing, bad_enum, give, output, size, string};
+use super::arguments::{Growing, bad_enum, give, output, size};
 use super::objects::{self, Held, Id, Kind, Object};
 use super::status::{Failure, Outcome, boundary, ds_status};
 use crate::{Check, Session, Stream};
-use std::ffi::{OsStr, c_char, c_int};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::c_int;
 
 /// A queue of work. Results are those of running the calls in the order in which they were made,
 /// whatever their streams.
@@ -65,11 +64,9 @@ pub struct ds_options {
     pub staging_threads: usize,
     /// The most that such a copy sends at a time: a power of two from 4 KiB to 32 MiB.
     pub staging_chunk: usize,
-    /// The folder that keeps compiled code for later processes, or "" for none.
-    pub compile_cache: *const c_char,
 }
 
-// SAFETY: it holds only integers and a raw pointer.
+// SAFETY: it holds only integers.
 unsafe impl Growing for ds_options {
     const FIRST_SIZE: usize = 56;
 }
@@ -156,15 +153,7 @@ pub unsafe extern "C" fn ds_session_open(
                 output(out)?,
             )
         };
-        let mut builder = options.map_or(Ok(Session::builder()), builder)?;
-        let folder = options.map_or(std::ptr::null(), |options| options.compile_cache);
-        // SAFETY: the header's rule for pointers.
-        if let Ok(folder) = unsafe { string("", folder) } {
-            builder = builder.compile_cache(
-                (!folder.is_empty()).then(|| OsStr::from_bytes(folder.to_bytes()).into()),
-            );
-        }
-        let session = builder.open()?;
+        let session = options.map_or(Ok(Session::builder()), builder)?.open()?;
         out.write(ds_session {
             stream: ds_stream { id: objects::insert(Kind::Session, 0, Object::Session(session))? },
         });

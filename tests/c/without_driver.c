@@ -4,7 +4,7 @@
 #include <string.h>
 
 int main(void) {
-    ds_options options = {.struct_size = sizeof options, .compile_cache = ""};
+    ds_options options = {.struct_size = sizeof options};
     ds_session session;
     size_t count;
     int device;

@@ -196,7 +196,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let options = ds_options {
         struct_size: size_of::<ds_options>(),
         backend: DS_BACKEND_CPU,
-        compile_cache: std::ptr::null(),
         check: DS_CHECK_OFF,
         device: 0,
         budget: 1 << 20,
