@@ -27,17 +27,28 @@ libfuzzer_sys::fuzz_target!(|input: (Option<(&str, &str)>, Option<&str>, &[u8])|
     let spell = |&byte: &u8| match byte.checked_sub(128) {
         Some(index) => format!("{} ", words[usize::from(index) % words.len()]),
         // Without these, no path leads out of the source.
-        None if byte == b'/' && bytes.windows(2).any(|pair| pair == b"\"/" || pair == b"</") => "|".into(),
+        None if byte == b'/' && bytes.windows(2).any(|pair| pair == b"\"/" || pair == b"</") => {
+            "|".into()
+        }
         None => char::from(byte).into(),
     };
-    let options = define.into_iter().fold(CompileOptions::new(), |all, (name, value)| all.define(name, value));
+    let options = define
+        .into_iter()
+        .fold(CompileOptions::new(), |all, (name, value)| all.define(name, value));
     let options = instance.into_iter().fold(options, CompileOptions::instance);
     let outcome = SESSION.compile_with(&bytes.iter().map(spell).collect::<String>(), &options);
     assert!(matches!(
         outcome,
-        Err(Error::File { .. } | Error::Invalid { .. } | Error::Limit { .. } | Error::Compile { .. } | Error::Unsupported { .. })
+        Err(Error::File { .. }
+            | Error::Invalid { .. }
+            | Error::Limit { .. }
+            | Error::Compile { .. }
+            | Error::Unsupported { .. })
     ));
     if define.is_some_and(|(name, value)| [name, value].concat().contains(['\n', '\r', '\0'])) {
-        assert!(matches!(outcome, Err(Error::Invalid { .. } | Error::Limit { .. })), "a define broke out of its line");
+        assert!(
+            matches!(outcome, Err(Error::Invalid { .. } | Error::Limit { .. })),
+            "a define broke out of its line"
+        );
     }
 });
