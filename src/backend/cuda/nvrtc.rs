@@ -35,6 +35,8 @@ pub(super) struct Nvrtc {
     pub path: PathBuf,
     pub include_dirs: Vec<PathBuf>,
     _library: Library,
+    /// NVRTC opens this by its bare name, which finds the one beside it only if that is loaded already.
+    _builtins: Option<Library>,
 }
 
 pub(super) struct Built {
@@ -156,6 +158,10 @@ impl Nvrtc {
                 architectures,
                 version: (major, minor),
                 include_dirs: toolkit::include_dirs(&path),
+                _builtins: Library::new(
+                    path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}")),
+                )
+                .ok(),
                 path,
                 _library: library,
             })
