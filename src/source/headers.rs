@@ -86,7 +86,7 @@ const RUNTIME: &str = "cuda.h cuda_runtime.h cuda_runtime_api.h cuda_device_runt
 
 const HOST_LIBRARIES: &str = "cublas* cudnn* cufft* cufile.h cupti* curand.h curand_mtgp32_host.h \
     cusolver* cusparse* cutensor* cuda_egl_interop.h cuda_gl_interop.h cuda_occupancy.h cudaGL.h \
-    cudaProfiler.h cudaTypedefs.h nccl.h npp* nvjpeg.h nvJitLink.h nvml.h nvrtc.h nvToolsExt* nvtx3/* \
+    cudaEGL.h cudaVDPAU.h cudaProfiler.h cudaTypedefs.h nccl.h npp* nvjpeg.h nvJitLink.h nvml.h nvrtc.h nvToolsExt* nvtx3/* \
     cub/device/* cub/util_allocator.cuh thrust/*";
 
 /// The toolkit's headers for device code, and how the names start that a source uses them by.

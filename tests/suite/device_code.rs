@@ -94,6 +94,8 @@ fn qualifiers_classes_and_new_work() -> Outcome {
             #pragma unroll
             for (int i = 0; i < 2; ++i) out[i] = counter->next() + triangle(step);
             delete counter;
+            int room[2];
+            out[0] += *new (room) int[2]();
         }";
     let session = Session::new()?;
     let out = session.zeros::<i32>(2)?;

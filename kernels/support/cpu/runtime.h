@@ -163,6 +163,7 @@ inline void devsession_free(void* memory) { devsession_cpu::block->release(memor
 #define malloc devsession_malloc
 #define free devsession_free
 inline void* operator new(size_t, void* place) noexcept { return place; }
+inline void* operator new[](size_t, void* place) noexcept { return place; }
 void* operator new(size_t bytes) { return malloc(bytes); }
 void* operator new[](size_t bytes) { return malloc(bytes); }
 void operator delete(void* memory) noexcept { free(memory); }
