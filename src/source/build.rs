@@ -28,11 +28,10 @@ pub(crate) trait Compiler {
 }
 
 pub(crate) fn build(source: &Source, compiler: &impl Compiler) -> Result<Image> {
-    let (mut guesses, mut attempts) = (Guesses::default(), 0);
+    let mut guesses = Guesses::default();
     // The logs that led to a revision, each with the names that it made the unit do without.
     let mut earlier: Vec<(String, Vec<String>)> = vec![];
     loop {
-        attempts += 1;
         let unit = Unit::new(source, compiler.target(), &guesses)?;
         let output = output(source, compiler, &unit, |log| revise(&unit, log, &guesses).is_some())?;
         let log = match &*output {
@@ -45,7 +44,7 @@ pub(crate) fn build(source: &Source, compiler: &impl Compiler) -> Result<Image> 
             }
         };
         if let Some((revised, names)) =
-            revise(&unit, log, &guesses).filter(|_| attempts < MAX_ATTEMPTS)
+            revise(&unit, log, &guesses).filter(|_| earlier.len() + 1 < MAX_ATTEMPTS)
         {
             guesses = revised;
             earlier.push((log.clone(), names));

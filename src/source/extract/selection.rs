@@ -26,8 +26,6 @@ pub(super) struct Selection<'p, 't, 'a> {
     pub mentioned: HashSet<&'a str>,
     /// Whether the source has host code, so that only what kernels reach is kept.
     pub prunes: bool,
-    /// The names that were qualified with `std::`.
-    in_std: HashSet<&'a str>,
     /// The names that are a template's first or last argument, but for those that a specialisation is for.
     arguments: HashSet<&'a str>,
     /// The names after `.` and `->`.
@@ -51,7 +49,6 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
             kept: vec![false; declarations.len()],
             mentioned: HashSet::new(),
             prunes: sides.contains(&Side::Host) || has_host_header,
-            in_std: HashSet::new(),
             arguments: HashSet::new(),
             members: HashSet::new(),
             unread: vec![],
@@ -167,8 +164,7 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
     }
 
     fn mention(&mut self, name: &'a str, in_std: bool) {
-        let is_new_in_std = (in_std || self.program.uses_std) && self.in_std.insert(name);
-        if !self.mentioned.insert(name) && !is_new_in_std && !in_std {
+        if !self.mentioned.insert(name) && !in_std {
             return;
         }
         let program = self.program;

@@ -99,6 +99,10 @@ impl Unit {
             other => other?,
         };
         let (unit, kept) = Self::extract(&arena, &program, source, guesses)?;
+        // Only a revision reduces anything, and the attempt before it has made the check below.
+        if !guesses.reduced.is_empty() {
+            return Ok(unit);
+        }
         // A version that can't be known must make no difference to the device code.
         for Doubt { condition, place, name, header } in &expanded.doubts {
             let flipped = guesses.flipped.range(..condition).chain([condition]).copied().collect();
@@ -106,7 +110,7 @@ impl Unit {
             let other = outcome.and_then(|()| Program::read(&other, &source.name));
             let first_try = Guesses::default();
             let other = other.and_then(|other| Self::extract(&arena, &other, source, &first_try));
-            if guesses.reduced.is_empty() && other.is_ok_and(|(_, other)| other != kept) {
+            if other.is_ok_and(|(_, other)| other != kept) {
                 let log = format!(
                     "{place}: error: device code depends on `{name}`, which would come from <{header}>, \
                      and that header is left out; give its value with `CompileOptions::define`"
