@@ -5,12 +5,12 @@ use crate::backend::Resource;
 use std::sync::Arc;
 
 /// Releases a resource when dropped.
-pub(crate) struct Owned {
+pub(crate) struct OwnedResource {
     driver: Arc<Driver>,
     resource: Resource,
 }
 
-impl Owned {
+impl OwnedResource {
     /// # Safety
     /// The resource has no other owner, and this is dropped only when `Backend::release` allows.
     pub unsafe fn new(driver: &Arc<Driver>, resource: Resource) -> Self {
@@ -18,7 +18,7 @@ impl Owned {
     }
 }
 
-impl Drop for Owned {
+impl Drop for OwnedResource {
     fn drop(&mut self) {
         // SAFETY: promised to `new`.
         unsafe { self.driver.release(self.resource) };

@@ -3,7 +3,7 @@
 //! The driver pins touched huge pages several times faster than it allocates pinned memory itself.
 
 use super::Driver;
-use super::owned::Owned;
+use super::owned::OwnedResource;
 use crate::Result;
 use crate::backend::Resource;
 use crate::host::crew::Crew;
@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 pub(crate) struct PinnedPages {
     /// Dropped first.
-    _pin: Owned,
+    _pin: OwnedResource,
     pages: Pages,
 }
 
@@ -32,10 +32,14 @@ impl PinnedPages {
 
 /// # Safety
 /// The range stays mapped while the pin lives, and no queued work uses it when the pin is dropped.
-pub(crate) unsafe fn pin(driver: &Arc<Driver>, start: *mut u8, bytes: usize) -> Result<Owned> {
+pub(crate) unsafe fn pin(
+    driver: &Arc<Driver>,
+    start: *mut u8,
+    bytes: usize,
+) -> Result<OwnedResource> {
     // SAFETY: the caller's promise.
     unsafe {
         driver.call(|backend| backend.pin(start, bytes))?;
-        Ok(Owned::new(driver, Resource::Pin(start as usize)))
+        Ok(OwnedResource::new(driver, Resource::Pin(start as usize)))
     }
 }

@@ -4,7 +4,7 @@
 //! then spoil the capture or mean nothing, so each is refused.
 
 use super::Driver;
-use super::owned::Owned;
+use super::owned::OwnedResource;
 use super::suspects::QueueSuspects;
 use crate::backend::{Goal, Op, Raw, Resource};
 use crate::types::hold::Hold;
@@ -19,14 +19,18 @@ pub(crate) struct Queue {
     shared: AtomicBool,
     suspects: Arc<QueueSuspects>,
     /// `None` for an adopted stream.
-    owned: Option<Owned>,
+    owned: Option<OwnedResource>,
 }
 
 impl Queue {
     pub fn new(driver: &Arc<Driver>, default: bool) -> Result<Self> {
         let raw = driver.call(|backend| backend.create_stream(default))?;
         // SAFETY: it was just made, and a stream can be released with work on it.
-        Ok(Self::over(driver, raw, Some(unsafe { Owned::new(driver, Resource::Stream(raw)) })))
+        Ok(Self::over(
+            driver,
+            raw,
+            Some(unsafe { OwnedResource::new(driver, Resource::Stream(raw)) }),
+        ))
     }
 
     /// # Safety
@@ -35,7 +39,7 @@ impl Queue {
         Self::over(driver, raw, None)
     }
 
-    fn over(driver: &Arc<Driver>, raw: Raw, owned: Option<Owned>) -> Self {
+    fn over(driver: &Arc<Driver>, raw: Raw, owned: Option<OwnedResource>) -> Self {
         let (shared, suspects) = (owned.is_none().into(), driver.suspects.for_new_queue());
         Self { driver: driver.clone(), raw, shared, suspects, owned }
     }

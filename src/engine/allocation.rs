@@ -8,7 +8,7 @@
 use super::state::{Engine, LockedState, State};
 use super::streams::OpenStream;
 use crate::backend::Resource;
-use crate::driver::owned::Owned;
+use crate::driver::owned::OwnedResource;
 use crate::tracking::access::{Access, Key};
 use crate::tracking::pool::Piece;
 use crate::tracking::registry::{Origin, ScopeId, Tag};
@@ -153,15 +153,20 @@ impl Engine {
     }
 
     /// Asks the backend for memory, if the budget allows.
-    fn request(&self, state: &mut LockedState<'_>, bytes: usize) -> Result<Option<(u64, Owned)>> {
+    fn request(
+        &self,
+        state: &mut LockedState<'_>,
+        bytes: usize,
+    ) -> Result<Option<(u64, OwnedResource)>> {
         let counted = bytes.next_multiple_of(ALIGNMENT);
         if counted > self.room(state) {
             return Ok(None);
         }
         state.memory.requested_bytes += counted;
         // SAFETY: it was just made, and it is dropped only after the streams have been waited for.
-        let own =
-            |address| (address, unsafe { Owned::new(&self.driver, Resource::Memory(address)) });
+        let own = |address| {
+            (address, unsafe { OwnedResource::new(&self.driver, Resource::Memory(address)) })
+        };
         let granted = self.change_memory(state, |state| {
             state.unlocked(|| Ok(self.driver.call(|backend| backend.alloc(bytes))?.map(own)))
         });

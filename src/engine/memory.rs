@@ -1,6 +1,6 @@
 //! The memory that a session has from the driver: in use, in its pools, or on its way back.
 
-use crate::driver::owned::Owned;
+use crate::driver::owned::OwnedResource;
 use crate::driver::pages::PinnedPages;
 use crate::tracking::pool::{COMMON, Piece, Pool};
 use crate::tracking::reuse::StreamPool;
@@ -35,9 +35,9 @@ pub(super) struct HeldPiece {
 
 #[derive(Default)]
 pub(super) struct Memory {
-    pub device: StreamPool<Owned>,
+    pub device: StreamPool<OwnedResource>,
     /// By address.
-    pub separate: HashMap<u64, Owned>,
+    pub separate: HashMap<u64, OwnedResource>,
     pub held: VecDeque<HeldPiece>,
     pub retired: Vec<Retired>,
     /// The device memory that is not in the pool: separate or retired.

@@ -13,7 +13,7 @@ use super::uses::Uses;
 use super::waits::{both, unless_captured};
 use crate::Result;
 use crate::backend::is_over;
-use crate::driver::owned::Owned;
+use crate::driver::owned::OwnedResource;
 use crate::tracking::access::Key;
 use crate::tracking::registry::{Entry, Origin};
 use crate::tracking::timeline::{Ticks, keep_latest};
@@ -60,7 +60,7 @@ impl Engine {
     }
 
     /// Removes a module's entries, and unloads it once nothing can run it any more.
-    pub fn unload(&self, module: Owned, entries: &[Key]) -> Result<()> {
+    pub fn unload(&self, module: OwnedResource, entries: &[Key]) -> Result<()> {
         let mut turn = Turn::new(self);
         let mut state = self.lock_anyway()?;
         let declare = |uses: &mut Uses<'_>| {

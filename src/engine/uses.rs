@@ -1,6 +1,6 @@
 //! How an operation tells the engine what it touches.
 
-use crate::driver::owned::Owned;
+use crate::driver::owned::OwnedResource;
 use crate::tracking::access::{Key, Role, Use};
 use crate::tracking::reach::Stored;
 use crate::tracking::registry::Registry;
@@ -14,7 +14,7 @@ use std::ops::Range;
 /// gives that of the span's start.
 pub(crate) struct Uses<'a> {
     pub(super) buffers: &'a mut Registry,
-    pub(super) pool: &'a StreamPool<Owned>,
+    pub(super) pool: &'a StreamPool<OwnedResource>,
     pub(super) list: &'a mut Vec<Use>,
     pub(super) stored: &'a mut Option<Stored>,
     /// Whether the stream is being captured into a graph.

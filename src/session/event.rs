@@ -3,7 +3,7 @@
 use super::stream::Stream;
 use crate::Result;
 use crate::backend::{Goal, Op, Raw, Resource};
-use crate::driver::owned::Owned;
+use crate::driver::owned::OwnedResource;
 use crate::engine::{Engine, command};
 use crate::types::fork::Shared;
 use std::fmt;
@@ -20,7 +20,7 @@ use std::time::Duration;
 /// ```
 pub struct Event {
     raw: Raw,
-    _owned: Owned,
+    _owned: OwnedResource,
     engine: Shared<Engine>,
 }
 
@@ -30,7 +30,7 @@ impl Stream {
         let (engine, driver) = (self.engine(), self.driver());
         let raw = driver.call(|backend| backend.create_event(true))?;
         // SAFETY: it was just made, and an event can be released at any time.
-        let owned = unsafe { Owned::new(driver, Resource::Event(raw)) };
+        let owned = unsafe { OwnedResource::new(driver, Resource::Event(raw)) };
         // SAFETY: the event is alive, and no memory is named.
         unsafe { engine.submit(self.place(), &mut command(|_| Ok(Some(Op::Record(raw))))) }?;
         Ok(Event { raw, _owned: owned, engine: engine.clone() })

@@ -1,7 +1,7 @@
 //! Compiled code: its kernels and its variables.
 
 use crate::backend::{Function, Resource};
-use crate::driver::owned::Owned;
+use crate::driver::owned::OwnedResource;
 use crate::engine::{Engine, Uses};
 use crate::source::image::{Image, VariableDecl};
 use crate::source::names;
@@ -32,7 +32,7 @@ pub(super) struct Program {
     uses: Vec<(Key, bool)>,
     has_hidden_variables: bool,
     /// `None` only while it is dropped.
-    module: Option<Owned>,
+    module: Option<OwnedResource>,
     pub engine: Shared<Engine>,
 }
 
@@ -79,7 +79,7 @@ impl Module {
         engine.wait_for_running_kernels()?;
         let loaded = engine.driver().call(|backend| backend.load(image))?;
         // SAFETY: it was just made, and once it has been used, the engine decides when it is dropped.
-        let module = unsafe { Owned::new(engine.driver(), Resource::Module(loaded.raw)) };
+        let module = unsafe { OwnedResource::new(engine.driver(), Resource::Module(loaded.raw)) };
         let kernels =
             image.kernels.iter().zip(loaded.functions).map(|(kernel, function)| Signature {
                 name: kernel.name.as_str().into(),
