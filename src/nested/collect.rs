@@ -74,7 +74,10 @@ impl Table {
         };
         match status.problem() {
             Some((row, Problem::Negative)) => Ok(Some(self.lengths.negative(stream, row))),
-            Some((row, Problem::Exhausted)) => Ok(Some(Error::HeapExhausted { row, heap })),
+            Some((row, Problem::Exhausted)) => {
+                let wanted = (status.total as usize).saturating_mul(self.unit);
+                Ok(Some(Error::HeapExhausted { row, heap, wanted }))
+            }
             Some((row, _)) => absurd(row, "which does not fit in"),
             None if status.total > most => {
                 let first_past =

@@ -139,6 +139,7 @@ fn a_bad_row_is_named_and_the_others_do_not_leak() {
             unsafe { session.collect(table, ints()) },
             HeapExhausted,
             "8388608",
+            "want 16777216 in all",
             "heap_size"
         );
         assert!(
