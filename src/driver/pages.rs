@@ -4,30 +4,56 @@
 
 use super::Driver;
 use super::owned::OwnedResource;
-use crate::Result;
 use crate::backend::Resource;
+use crate::host::available::available_memory;
 use crate::host::crew::Crew;
 use crate::host::pages::Pages;
+use crate::{Error, Result};
 use std::sync::Arc;
 
+/// Pinned memory can't be paged out, so it leaves this much for the rest of the process.
+const KEPT_AVAILABLE: usize = 16 << 20;
+
 pub(crate) struct PinnedPages {
-    /// Dropped first.
-    _pin: OwnedResource,
+    /// Dropped first. `None` only for the memory of spilled buffers.
+    _pin: Option<OwnedResource>,
     pages: Pages,
 }
 
 impl PinnedPages {
     /// The caller drops it only when no queued work uses it.
     pub fn new(driver: &Arc<Driver>, bytes: usize, crew: &Crew) -> Result<Self> {
-        let mut pages = Pages::new(bytes)?;
-        pages.touch(crew);
+        let pages = touched(bytes, crew)?;
         // SAFETY: the pages are unmapped after the pin is released.
-        Ok(Self { _pin: unsafe { pin(driver, pages.start(), bytes) }?, pages })
+        Ok(Self { _pin: Some(unsafe { pin(driver, pages.start(), bytes) }?), pages })
+    }
+
+    /// Like `new`, but ordinary memory if the driver refuses to pin it. Copies with that may block.
+    pub fn pinned_if_allowed(driver: &Arc<Driver>, bytes: usize, crew: &Crew) -> Result<Self> {
+        let pages = touched(bytes, crew)?;
+        // SAFETY: the pages are unmapped after the pin is released.
+        match unsafe { pin(driver, pages.start(), bytes) } {
+            Err(Error::OutOfHostMemory { .. }) => Ok(Self { _pin: None, pages }),
+            pinned => Ok(Self { _pin: Some(pinned?), pages }),
+        }
     }
 
     pub fn start(&self) -> *mut u8 {
         self.pages.start()
     }
+}
+
+fn touched(bytes: usize, crew: &Crew) -> Result<Pages> {
+    let available = available_memory();
+    if bytes.saturating_add(KEPT_AVAILABLE) > available {
+        let reason = format!(
+            "the machine, or the container's limit, leaves the process {available}; free host memory, or work in smaller pieces"
+        );
+        return Err(Error::OutOfHostMemory { requested: bytes, reason });
+    }
+    let mut pages = Pages::new(bytes)?;
+    pages.touch(crew);
+    Ok(pages)
 }
 
 /// # Safety

@@ -4,8 +4,8 @@ use super::state::{Engine, LockedState, State};
 use super::waits::{both, unless_captured};
 use crate::backend::{is_over, wait_out};
 use crate::driver::pages::PinnedPages;
+use crate::host::available::available_memory;
 use crate::host::crew::Crew;
-use crate::host::pages;
 use crate::tracking::access::{Access, Key};
 use crate::tracking::pool::{COMMON, Piece};
 use crate::tracking::registry::{Origin, Tag};
@@ -34,11 +34,11 @@ impl Engine {
         }
         let size = state.memory.pinned.block_size(rounded);
         // The system would promise more than it has, and kill the process when it is touched.
-        let fits = || size <= pages::available_memory();
+        let fits = || size <= available_memory();
         if state.memory.pinned.idle_bytes() > MAX_IDLE_BYTES || !state.unlocked(fits) {
             self.release_idle_pinned(state)?;
             if !state.unlocked(fits) {
-                return Err(Error::OutOfHostMemory { requested: bytes });
+                return Err(Error::no_host_memory(bytes));
             }
         }
         let pages = state.unlocked(|| PinnedPages::new(&self.driver, size, crew))?;

@@ -1,5 +1,6 @@
 //! Host memory and host threads: what makes copies fast on this side of the link.
 
+pub(crate) mod available;
 pub(crate) mod bytes;
 pub(crate) mod crew;
 pub(crate) mod memcpy;

@@ -17,7 +17,7 @@ pub(crate) struct Pages {
 impl Pages {
     pub fn new(bytes: usize) -> Result<Self> {
         let map = MmapMut::map_anon(bytes + HUGE_PAGE);
-        let map = map.map_err(|_| Error::OutOfHostMemory { requested: bytes })?.into();
+        let map = map.map_err(|_| Error::no_host_memory(bytes))?.into();
         let pages = Self { map, bytes };
         ask_for_huge_pages(pages.start(), bytes);
         Ok(pages)
@@ -54,12 +54,12 @@ impl Pages {
 pub(crate) fn reserve<T>(len: usize) -> Result<Vec<T>> {
     let requested = len.saturating_mul(size_of::<T>());
     let mut values = Vec::<T>::new();
-    values.try_reserve_exact(len).map_err(|_| Error::OutOfHostMemory { requested })?;
+    values.try_reserve_exact(len).map_err(|_| Error::no_host_memory(requested))?;
     ask_for_huge_pages(values.as_mut_ptr().cast(), requested);
     Ok(values)
 }
 
-fn ask_for_huge_pages(start: *mut u8, bytes: usize) {
+pub(crate) fn ask_for_huge_pages(start: *mut u8, bytes: usize) {
     let skipped = start.align_offset(HUGE_PAGE);
     let whole = bytes.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
     if whole > 0 {
@@ -83,12 +83,4 @@ pub(crate) fn physical_memory() -> usize {
     let (pages, size) =
         unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
     pages.max(0) as usize * size.max(0) as usize
-}
-
-/// What can be had without swapping, as far as the system tells.
-pub(crate) fn available_memory() -> usize {
-    let report = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let line = report.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
-    let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<usize>().ok());
-    kib.map_or_else(physical_memory, |kib| kib << 10)
 }

@@ -23,7 +23,7 @@ impl Transfer {
         Ok(Self { staging: Staging::new(driver, settings)?, slots: UploadSlots::new() })
     }
 
-    pub fn crew(&self) -> &Crew {
+    pub fn crew(&self) -> &Arc<Crew> {
         &self.staging.crew
     }
 
@@ -63,7 +63,7 @@ impl Transfer {
             _ if bytes == 0 => return claim.end(),
             Route::Direct => {}
             Route::Bounce => {
-                if let Some(slot) = self.slots.take(claim, self.crew())? {
+                if let Some(slot) = self.slots.take(claim, &self.staging)? {
                     if claim.has_other_streams() {
                         claim.request_fence();
                     }

@@ -1,5 +1,6 @@
 //! Which way a pageable copy goes, by its size.
 
+pub(super) const SLOTS: usize = 8;
 /// The size of an upload slot.
 pub(super) const SLOT_BYTES: usize = 512 << 10;
 /// The driver puts an upload up to this size inside its command.

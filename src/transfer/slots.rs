@@ -5,17 +5,16 @@
 //! stream learns that by waiting when it has run out, so it needs no events. Among several streams,
 //! the last slots are kept for those that have none, and the driver is asked about the others' copies.
 
-use super::route::SLOT_BYTES;
+use super::route::{SLOT_BYTES, SLOTS};
+use super::staging::Staging;
 use crate::Result;
 use crate::driver::pages::PinnedPages;
 use crate::engine::{Claim, Engine};
-use crate::host::crew::Crew;
 use crate::tracking::timeline::Tick;
 use crate::types::lock::{Lock, Rank};
 
-const SLOTS: usize = 8;
 const KEPT_FOR_OTHERS: usize = 2;
-pub(super) const BYTES: usize = SLOTS * SLOT_BYTES;
+const BYTES: usize = SLOTS * SLOT_BYTES;
 
 #[derive(Clone, Copy, PartialEq)]
 enum SlotState {
@@ -67,13 +66,14 @@ impl UploadSlots {
     }
 
     /// A slot for the claim's upload, after waiting for its stream if none is free. `None` means
-    /// that other streams have them all, and that this one has been waited for.
-    pub fn take(&self, claim: &Claim<'_>, crew: &Crew) -> Result<Option<UploadSlot>> {
+    /// that other streams have them all, and that this one has been waited for, or that none can be
+    /// pinned.
+    pub fn take(&self, claim: &Claim<'_>, staging: &Staging) -> Result<Option<UploadSlot>> {
         let (engine, mut guard) = (claim.engine(), self.0.lock());
         let slots = match &mut *guard {
             Some(slots) => slots,
             None => {
-                let pages = PinnedPages::new(engine.driver(), BYTES, crew)?;
+                let Some(pages) = staging.pin(BYTES)? else { return Ok(None) };
                 guard.insert(Slots { pages, states: [SlotState::Free; SLOTS] })
             }
         };

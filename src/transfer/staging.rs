@@ -1,6 +1,7 @@
 //! The pinned memory, streams and threads that pageable copies borrow. All are made when first
 //! needed, and the memory is bounded whatever a copy's size.
 
+use super::route::{SLOT_BYTES, SLOTS};
 use crate::backend::wait_out;
 use crate::driver::Driver;
 use crate::driver::pages::PinnedPages;
@@ -14,11 +15,14 @@ use crate::{Error, Result};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 const DEFAULT_CHUNK: usize = 4 << 20;
 const MAX_THREADS: usize = 12;
 const MAX_CHUNKS: usize = 16;
-const MAX_BYTES: usize = (64 << 20) - super::slots::BYTES;
+const MAX_BYTES: usize = (64 << 20) - SLOTS * SLOT_BYTES;
+/// After a refusal to pin, copies go through the driver for this long before it is tried again.
+const REFUSAL_LASTS: Duration = Duration::from_secs(1);
 
 /// The builder's choices.
 #[derive(Debug, Clone, Copy, Default)]
@@ -35,11 +39,13 @@ pub(super) struct Idle {
 }
 
 pub(super) struct Staging {
-    pub crew: Crew,
+    pub crew: Arc<Crew>,
     /// A power of two.
     pub chunk: usize,
     idle: Lock<Idle>,
     chunks: AtomicUsize,
+    /// When pinning was last refused.
+    refused: Lock<Option<Instant>>,
     pub driver: Arc<Driver>,
 }
 
@@ -67,10 +73,11 @@ impl Staging {
             ));
         }
         Ok(Self {
-            crew: Crew::new(threads),
+            crew: Arc::new(Crew::new(threads)),
             chunk,
             idle: Lock::new(Rank::IdleStaging, Idle::default()),
             chunks: AtomicUsize::new(0),
+            refused: Lock::new(Rank::RefusedPin, None),
             driver: driver.clone(),
         })
     }
@@ -86,7 +93,8 @@ impl Staging {
         (!idle.chunks.is_empty() || !idle.queues.is_empty()).then_some(idle)
     }
 
-    /// Up to `wanted` chunks, or `None` if other copies have them all. Never waits for one.
+    /// Up to `wanted` chunks, or `None` if other copies have them all or none can be pinned. Never
+    /// waits for one.
     ///
     /// The link writes several times slower into memory that a core still has in its cache. So
     /// chunks take turns, and a caller that wants `cold` ones gets new ones until the limit is reached.
@@ -110,8 +118,25 @@ impl Staging {
         if self.chunks.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_err() {
             return Ok(None);
         }
-        let chunk = PinnedPages::new(&self.driver, self.chunk, &self.crew);
-        chunk.map(Some).inspect_err(|_| _ = self.chunks.fetch_sub(1, Ordering::Relaxed))
+        let chunk = self.pin(self.chunk);
+        if !matches!(chunk, Ok(Some(_))) {
+            self.chunks.fetch_sub(1, Ordering::Relaxed);
+        }
+        chunk
+    }
+
+    /// New pinned memory, or `None` if the host or the driver refuses.
+    pub fn pin(&self, bytes: usize) -> Result<Option<PinnedPages>> {
+        if self.refused.lock().is_some_and(|when| when.elapsed() < REFUSAL_LASTS) {
+            return Ok(None);
+        }
+        match PinnedPages::new(&self.driver, bytes, &self.crew) {
+            Err(Error::OutOfHostMemory { .. }) => {
+                *self.refused.lock() = Some(Instant::now());
+                Ok(None)
+            }
+            pages => pages.map(Some),
+        }
     }
 
     /// Runs `work` with a stream that nothing else uses, and blocks until that stream is idle.

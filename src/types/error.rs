@@ -79,10 +79,10 @@ pub enum Error {
         total: usize,
     },
 
-    /// The host has no room, or would not pin the memory.
-    #[error("out of host memory: {requested} bytes requested; work in smaller pieces")]
+    /// The host has no room, would not pin the memory, or has all that the session may spill.
+    #[error("out of host memory: {requested} bytes requested; {reason}")]
     #[non_exhaustive]
-    OutOfHostMemory { requested: usize },
+    OutOfHostMemory { requested: usize, reason: String },
 
     /// A device address is in no live buffer.
     #[error(
@@ -296,6 +296,10 @@ impl Error {
 
     pub(crate) fn is_captured(&self) -> bool {
         matches!(self, Self::Unsupported { what: DURING_CAPTURE, .. })
+    }
+
+    pub(crate) fn no_host_memory(requested: usize) -> Self {
+        Self::OutOfHostMemory { requested, reason: "work in smaller pieces".into() }
     }
 
     pub(crate) fn bad_row(row: usize, reason: impl Into<String>) -> Self {

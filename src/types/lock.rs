@@ -26,8 +26,11 @@ pub(crate) enum Rank {
     CompileCache,
     UploadSlots,
     IdleStaging,
+    RefusedPin,
     CrewHelpers,
     CrewJobs,
+    /// The list of the process's sessions.
+    Engines,
     /// A session's bookkeeping. The backend is never called under it.
     Engine,
     Queues,

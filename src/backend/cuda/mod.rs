@@ -172,12 +172,17 @@ impl Backend for Cuda {
         // SAFETY: the caller keeps the range mapped.
         unsafe { call!(cuMemHostRegister_v2(start, bytes, PORTABLE_AND_MAPPED)) }.map_err(|error| {
             match error {
-                Error::Driver { code: api::OUT_OF_MEMORY, .. } => {
-                    Error::OutOfHostMemory { requested: bytes }
-                }
                 Error::Driver { code: api::ALREADY_PINNED, .. } => {
                     Error::invalid("memory to pin", "it is pinned already")
                 }
+                // Sandboxes and limits on locked memory refuse with several codes.
+                Error::Driver { code, reason, .. } => Error::OutOfHostMemory {
+                    requested: bytes,
+                    reason: format!(
+                        "the driver would not pin them: {reason} (CUDA error {code}); \
+                         copy from ordinary memory instead"
+                    ),
+                },
                 other => other,
             }
         })
