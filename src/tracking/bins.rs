@@ -57,6 +57,15 @@ impl Bins {
         bins.map(|bin| self.heads[bin])
     }
 
+    /// The head of every bin from the highest down to `lowest` that holds anything.
+    pub fn heads_down_to(&self, lowest: usize) -> impl Iterator<Item = u32> {
+        let levels = (lowest / STEPS..LEVELS).rev().filter(|&level| self.steps[level] != 0);
+        let bins = levels.flat_map(|level| (level * STEPS..(level + 1) * STEPS).rev());
+        bins.filter(move |&bin| bin >= lowest)
+            .map(|bin| self.head(bin))
+            .filter(|&head| head != NONE)
+    }
+
     /// Returns the old head.
     #[inline(always)]
     pub fn set_head(&mut self, bin: usize, head: u32) -> u32 {

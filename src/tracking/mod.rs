@@ -5,8 +5,10 @@
 
 pub(crate) mod access;
 mod addresses;
+pub(crate) mod allowance;
 mod bins;
 pub(crate) mod claims;
+pub(crate) mod gaps;
 mod links;
 pub(crate) mod pool;
 pub(crate) mod reach;

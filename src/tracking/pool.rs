@@ -6,27 +6,33 @@
 //! neighbours on the same shelf. That is put off for the piece returned last, since a wrapper that
 //! is called again wants the same size again.
 //!
-//! Small and large requests use separate blocks, so that a small buffer never keeps a large block
-//! from being returned.
+//! Small and large requests use separate blocks, so that a small buffer never keeps a large one's
+//! memory from being returned. A block is one driver allocation or, as `gaps.rs` tells, addresses.
 
 use super::bins::{Bins, NONE, bin_of};
-use crate::types::buffer::ALIGNMENT;
+use crate::types::buffer::{ALIGNMENT, GRANULE};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-/// The driver's own granule, and a huge page.
-const GRANULE: usize = 2 << 20;
-const MAX_SMALL_REQUEST: usize = 4 << 20;
+pub(crate) const MAX_SMALL_REQUEST: usize = 4 << 20;
 const MAX_SHARED_BLOCK: usize = 256 << 20;
 /// An idle large block is not cut for a request this many times smaller.
 const WORST_FIT: usize = 8;
 
 /// The shelf that serves everybody.
 pub(crate) const COMMON: usize = 0;
+/// The shelf of addresses that have no memory.
+pub(crate) const GAPS: usize = 1;
 
 /// Part of a block, in the hands of whoever took it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Piece(u32);
+
+impl Piece {
+    fn at(index: u32) -> Option<Self> {
+        (index != NONE).then_some(Self(index))
+    }
+}
 
 /// Memory that the pool was given, with whatever its user keeps per block.
 pub(crate) struct Block<B> {
@@ -66,6 +72,9 @@ struct Shelf {
 }
 
 pub(crate) struct Pool<B> {
+    /// Whether its blocks are addresses, and not driver allocations.
+    is_virtual: bool,
+    max_small: usize,
     nodes: Vec<Node>,
     spare_nodes: Vec<u32>,
     blocks: Vec<Option<Block<B>>>,
@@ -75,7 +84,7 @@ pub(crate) struct Pool<B> {
     /// Includes every block that is one free piece.
     maybe_idle: Vec<u32>,
     shelves: Vec<Shelf>,
-    /// In blocks for small requests, then for large ones.
+    /// The memory in blocks for small requests, then for large ones.
     reserved: [usize; 2],
     /// The piece returned last, which is in no bin yet.
     recent: Option<Piece>,
@@ -86,27 +95,38 @@ fn note_size(by_size: &mut BTreeSet<(usize, u32)>, piece: (usize, u32), free: bo
     _ = if free { by_size.insert(piece) } else { by_size.remove(&piece) };
 }
 
-fn is_large(bytes: usize) -> bool {
-    bytes > MAX_SMALL_REQUEST
-}
-
 impl<B> Default for Pool<B> {
     fn default() -> Self {
+        Self::new(false, MAX_SMALL_REQUEST)
+    }
+}
+
+impl<B> Pool<B> {
+    pub fn new(is_virtual: bool, max_small: usize) -> Self {
         Self {
+            is_virtual,
+            max_small,
             nodes: vec![],
             spare_nodes: vec![],
             blocks: vec![],
             spare_blocks: vec![],
             extents: BTreeMap::new(),
             maybe_idle: vec![],
-            shelves: vec![Shelf::default()],
+            shelves: vec![Shelf::default(), Shelf::default()],
             reserved: [0; 2],
             recent: None,
         }
     }
-}
 
-impl<B> Pool<B> {
+    pub fn is_virtual(&self) -> bool {
+        self.is_virtual
+    }
+
+    #[inline(always)]
+    pub fn is_large(&self, bytes: usize) -> bool {
+        bytes > self.max_small
+    }
+
     /// Makes sure that there is such a shelf.
     pub fn add_shelf(&mut self, shelf: usize) {
         self.shelves.resize_with(self.shelves.len().max(shelf + 1), Shelf::default);
@@ -131,40 +151,68 @@ impl<B> Pool<B> {
 
     #[inline(always)]
     fn find(&self, bytes: usize, shelf: usize) -> Option<u32> {
-        let (bins, bin) = (&self.shelves[shelf].bins[usize::from(is_large(bytes))], bin_of(bytes));
+        let (bins, bin) = (self.bins(self.is_large(bytes), shelf), bin_of(bytes));
         let head = bins.head(bin);
         let fits = head != NONE && self.nodes[head as usize].bytes >= bytes;
         let index = if fits { head } else { bins.first_above(bin)? };
         let node = &self.nodes[index as usize];
-        (!(node.large && node.is_whole() && node.bytes / WORST_FIT > bytes)).then_some(index)
+        let wasteful = node.large && node.is_whole() && node.bytes / WORST_FIT > bytes;
+        (self.is_virtual || !wasteful).then_some(index)
+    }
+
+    #[inline(always)]
+    pub(super) fn bins(&self, large: bool, shelf: usize) -> &Bins {
+        &self.shelves[shelf].bins[usize::from(large)]
     }
 
     /// Takes `bytes` from the shelf's smallest piece that holds them, whatever its block is for:
     /// the last resort before running out of memory.
     pub fn scavenge(&mut self, bytes: usize, shelf: usize) -> Option<Piece> {
+        let &(_, index) = self.by_size(shelf).range((bytes, 0)..).next()?;
+        Some(self.cut(index, bytes))
+    }
+
+    /// Takes as much of `bytes` as the shelf's largest piece holds, if that is at least `least`.
+    pub fn take_part(&mut self, bytes: usize, least: usize, shelf: usize) -> Option<Piece> {
+        let &(size, index) = self.by_size(shelf).last().filter(|(size, _)| *size >= least)?;
+        Some(self.cut(index, bytes.min(size)))
+    }
+
+    fn by_size(&mut self, shelf: usize) -> &BTreeSet<(usize, u32)> {
         self.merge_recent();
         if self.shelves[shelf].by_size.is_none() {
             let sizes =
                 self.pieces_on(shelf).map(|index| (self.nodes[index as usize].bytes, index));
             self.shelves[shelf].by_size = Some(sizes.collect());
         }
-        let &(_, index) = self.shelves[shelf].by_size.as_ref()?.range((bytes, 0)..).next()?;
-        Some(self.cut(index, bytes))
+        self.shelves[shelf].by_size.get_or_insert_default()
     }
 
     /// The size of the block to add when `take` fails. Shared blocks grow by an eighth of what is
     /// reserved, which bounds both their number and the unused part of the last.
     pub fn block_size(&self, bytes: usize) -> usize {
-        let shared = if is_large(bytes) { 0 } else { self.reserved[0] / 8 };
+        let shared = if self.is_large(bytes) { 0 } else { self.reserved[0] / 8 };
         bytes.max(shared.min(MAX_SHARED_BLOCK)).next_multiple_of(GRANULE)
     }
 
     /// Adds a block, takes its first `taken` bytes, and puts the rest on `shelf`.
     pub fn add(&mut self, addresses: Range<u64>, payload: B, taken: usize, shelf: usize) -> Piece {
+        let first = self.add_block(addresses, payload, self.is_large(taken), shelf);
+        self.count_memory(first, true);
+        self.cut(first.0, taken)
+    }
+
+    /// Returns its one free piece.
+    pub(super) fn add_block(
+        &mut self,
+        addresses: Range<u64>,
+        payload: B,
+        large: bool,
+        shelf: usize,
+    ) -> Piece {
         let (address, bytes) = (addresses.start, (addresses.end - addresses.start) as usize);
         let block = self.spare_blocks.pop().unwrap_or(self.blocks.len() as u32);
         self.blocks.resize_with(self.blocks.len().max(block as usize + 1), || None);
-        let large = is_large(taken);
         let first = self.store(Node {
             address,
             bytes,
@@ -180,9 +228,15 @@ impl<B> Pool<B> {
         });
         self.blocks[block as usize] = Some(Block { address, bytes, payload, first, listed: false });
         self.extents.insert(address, bytes);
-        self.reserved[usize::from(large)] += bytes;
         self.link(first);
-        self.cut(first, taken)
+        Piece(first)
+    }
+
+    /// Notes that a piece has got memory, or lost it.
+    pub fn count_memory(&mut self, piece: Piece, got: bool) {
+        let Node { bytes, large, .. } = self.nodes[piece.0 as usize];
+        let reserved = &mut self.reserved[usize::from(large)];
+        *reserved = if got { *reserved + bytes } else { *reserved - bytes };
     }
 
     #[inline(always)]
@@ -217,14 +271,29 @@ impl<B> Pool<B> {
     }
 
     fn pieces_on(&self, shelf: usize) -> impl Iterator<Item = u32> {
-        let next =
-            |&index: &u32| Some(self.nodes[index as usize].next).filter(|&next| next != NONE);
         let heads = self.shelves[shelf].bins.iter().flat_map(Bins::heads);
-        heads.flat_map(move |head| std::iter::successors(Some(head), next))
+        heads.flat_map(|head| self.bin_from(head)).map(|piece| piece.0)
+    }
+
+    pub(super) fn bin_from(&self, head: u32) -> impl Iterator<Item = Piece> {
+        let next = |piece: &Piece| Piece::at(self.nodes[piece.0 as usize].next);
+        std::iter::successors(Piece::at(head), next)
+    }
+
+    /// The pieces before and after it in its block.
+    pub(super) fn neighbours(&self, piece: Piece) -> (Option<Piece>, Option<Piece>) {
+        let node = &self.nodes[piece.0 as usize];
+        (Piece::at(node.before), Piece::at(node.after))
+    }
+
+    /// The shelf of a piece that is free.
+    pub(super) fn free_on(&self, piece: Piece) -> Option<usize> {
+        let node = &self.nodes[piece.0 as usize];
+        node.free.then_some(node.shelf.into())
     }
 
     #[inline(always)]
-    fn merge_recent(&mut self) {
+    pub fn merge_recent(&mut self) {
         if let Some(piece) = self.recent.take() {
             self.merge(piece);
         }
@@ -292,7 +361,8 @@ impl<B> Pool<B> {
         listed.retain(|&block| {
             let first = self.block(block).first;
             let first = self.nodes[first as usize];
-            let idle = first.free && first.is_whole();
+            let has_memory = usize::from(first.shelf) != GAPS;
+            let idle = first.free && first.is_whole() && has_memory != self.is_virtual;
             self.block(block).listed = idle;
             bytes += if idle { first.bytes } else { 0 };
             idle
@@ -301,7 +371,7 @@ impl<B> Pool<B> {
         bytes
     }
 
-    /// Removes the blocks that are one free piece.
+    /// Removes the blocks that are one free piece or, in a pool over virtual memory, one gap.
     pub fn remove_idle(&mut self) -> Vec<Block<B>> {
         self.idle_bytes();
         let mut idle = vec![];
@@ -311,7 +381,9 @@ impl<B> Pool<B> {
             self.spare_nodes.push(block.first);
             self.spare_blocks.push(index);
             self.extents.remove(&block.address);
-            self.reserved[usize::from(self.nodes[block.first as usize].large)] -= block.bytes;
+            if !self.is_virtual {
+                self.count_memory(Piece(block.first), false);
+            }
             idle.push(block);
         }
         idle
@@ -320,21 +392,39 @@ impl<B> Pool<B> {
     /// Takes the start of a free piece and leaves the rest free.
     #[inline]
     fn cut(&mut self, index: u32, bytes: usize) -> Piece {
-        debug_assert!(bytes > 0 && bytes.is_multiple_of(ALIGNMENT));
         self.unlink(index);
-        let node = self.nodes[index as usize];
-        if node.bytes > bytes {
-            let address = node.address + bytes as u64;
-            let rest =
-                self.store(Node { address, bytes: node.bytes - bytes, before: index, ..node });
-            self.link(rest);
-            if node.after != NONE {
-                self.nodes[node.after as usize].before = rest;
-            }
-            self.nodes[index as usize].after = rest;
-            self.nodes[index as usize].bytes = bytes;
-        }
+        self.split(Piece(index), bytes).into_iter().for_each(|rest| self.link(rest.0));
         Piece(index)
+    }
+
+    /// Takes all of a piece that is free.
+    pub fn take_whole(&mut self, piece: Piece) {
+        self.unlink(piece.0);
+    }
+
+    /// Shortens a piece that was taken to `bytes`, and returns the rest, which is taken too.
+    #[inline(always)]
+    pub fn split(&mut self, Piece(index): Piece, bytes: usize) -> Option<Piece> {
+        debug_assert!(bytes > 0 && bytes.is_multiple_of(ALIGNMENT));
+        let node = self.nodes[index as usize];
+        if node.bytes <= bytes {
+            return None;
+        }
+        let address = node.address + bytes as u64;
+        let rest = self.store(Node { address, bytes: node.bytes - bytes, before: index, ..node });
+        if node.after != NONE {
+            self.nodes[node.after as usize].before = rest;
+        }
+        self.nodes[index as usize].after = rest;
+        self.nodes[index as usize].bytes = bytes;
+        Some(Piece(rest))
+    }
+
+    /// Adds to a piece that was taken the one behind it, which was taken too.
+    pub fn join(&mut self, first: Piece, second: Piece) -> Piece {
+        debug_assert_eq!(self.nodes[first.0 as usize].after, second.0);
+        self.absorb(first.0, second.0);
+        first
     }
 
     /// Joins `second` to the piece just before it. Neither is in a bin.

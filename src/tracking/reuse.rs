@@ -15,7 +15,7 @@
 //! Taking and giving cost constant time. A miss looks at a few streams, and goes through a stream's
 //! pieces only when the frees since the last time have paid for that.
 
-use super::pool::{Block, COMMON, Piece, Pool};
+use super::pool::{Block, COMMON, GAPS, Piece, Pool};
 use super::timeline::{Tick, Ticks, Timeline, keep_latest};
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -54,8 +54,10 @@ pub(crate) struct StreamPool<B> {
     period: u64,
 }
 
-fn shelf_of(stream: usize) -> usize {
-    stream + 1
+const FIRST_STREAM_SHELF: usize = GAPS + 1;
+
+pub(crate) fn shelf_of(stream: usize) -> usize {
+    FIRST_STREAM_SHELF + stream
 }
 
 /// The shelf for memory that no work is left on.
@@ -65,8 +67,13 @@ fn finished_shelf<E>(timeline: &Timeline<E>) -> usize {
 
 impl<B> Default for StreamPool<B> {
     fn default() -> Self {
+        Self::over(Pool::default())
+    }
+}
+
+impl<B> StreamPool<B> {
+    pub fn over(mut pool: Pool<(Ticks, B)>) -> Self {
         let first = StreamMemory { listed: true, ..StreamMemory::default() };
-        let mut pool = Pool::default();
         pool.add_shelf(shelf_of(0));
         Self {
             pool,
@@ -77,9 +84,7 @@ impl<B> Default for StreamPool<B> {
             period: 0,
         }
     }
-}
 
-impl<B> StreamPool<B> {
     pub fn add_stream(&mut self, stream: usize) {
         self.pool.add_shelf(shelf_of(stream));
         self.streams.resize_with(self.streams.len().max(stream + 1), StreamMemory::default);
@@ -105,7 +110,7 @@ impl<B> StreamPool<B> {
                 ticks.iter().copied().for_each(visit);
             }
             (shelf, count) => {
-                let tick = Tick { stream: shelf - 1, count };
+                let tick = Tick { stream: shelf - FIRST_STREAM_SHELF, count };
                 if !timeline.is_done(tick) {
                     visit(tick);
                 }
@@ -167,12 +172,24 @@ impl<B> StreamPool<B> {
         let keeper = &mut self.streams[tick.stream];
         keeper.latest = keeper.latest.max(tick.count);
         keeper.gives += 1;
-        if !std::mem::replace(&mut keeper.listed, true) {
-            self.keepers.push_back(tick.stream);
-        }
+        self.list(tick.stream);
         if taker != tick.stream {
             self.streams[tick.stream].stray_bytes += self.add_stray(piece, taker);
         }
+    }
+
+    #[inline(always)]
+    fn list(&mut self, stream: usize) {
+        if !std::mem::replace(&mut self.streams[stream].listed, true) {
+            self.keepers.push_back(stream);
+        }
+    }
+
+    /// Undoes the taking of a piece, however long ago.
+    pub fn put_back(&mut self, piece: Piece) {
+        let (shelf, _) = self.pool.taken_from(piece);
+        shelf.checked_sub(FIRST_STREAM_SHELF).into_iter().for_each(|stream| self.list(stream));
+        self.pool.put_back(piece);
     }
 
     /// Returns its size.
@@ -274,6 +291,20 @@ impl<B> StreamPool<B> {
         strays_only: bool,
         timeline: &Timeline<E>,
     ) -> Option<Piece> {
+        self.share_until(strays_only, timeline, |pool| pool.take(bytes, stream))
+    }
+
+    /// Shares all memory that work is still queued on.
+    pub fn share_unfinished<E>(&mut self, timeline: &Timeline<E>) {
+        self.share_until(false, timeline, |_| None);
+    }
+
+    fn share_until<E>(
+        &mut self,
+        strays_only: bool,
+        timeline: &Timeline<E>,
+        take: impl Fn(&mut Self) -> Option<Piece>,
+    ) -> Option<Piece> {
         let remember = |remembered: &mut Ticks, ticks: &[Tick]| {
             remembered.extend_from_slice(ticks);
             remembered.retain(|tick| !timeline.is_done(*tick));
@@ -281,7 +312,7 @@ impl<B> StreamPool<B> {
         };
         let mut keepers = if timeline.has_one_stream() { 0 } else { self.keepers.len() };
         loop {
-            if let Some(piece) = self.take(bytes, stream) {
+            if let Some(piece) = take(self) {
                 return Some(piece);
             }
             if let Some((piece, ticks)) = self.parked.pop_front() {
@@ -325,6 +356,16 @@ impl<B> StreamPool<B> {
     /// Whether any memory is kept for a stream or parked, and so may hide an idle block.
     pub fn keeps_any<E>(&self, timeline: &Timeline<E>) -> bool {
         !(timeline.has_one_stream() || self.keepers.is_empty() && self.parked.is_empty())
+    }
+
+    /// The shelves that may have free pieces.
+    pub fn shelves(&self) -> Vec<usize> {
+        [COMMON].into_iter().chain(self.keepers.iter().map(|&stream| shelf_of(stream))).collect()
+    }
+
+    /// For reshaping pieces.
+    pub fn pool_mut(&mut self) -> &mut Pool<(Ticks, B)> {
+        &mut self.pool
     }
 
     /// For questions about its blocks and pieces.

@@ -10,6 +10,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 /// Every allocation starts at a multiple of this, as the driver's do.
 pub(crate) const ALIGNMENT: usize = 256;
+/// The least memory that the driver gives, and a huge page.
+pub(crate) const GRANULE: usize = 2 << 20;
 
 /// Names a session for the life of the process. The low 16 bits tell its device, so that an error
 /// can name a session that is long gone.
