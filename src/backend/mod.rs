@@ -15,12 +15,21 @@ use crate::{Device, Error, Result};
 use std::ffi::c_void;
 use std::time::{Duration, Instant};
 
-/// A backend's own name for a stream, an event, a module or a function.
+/// A backend's own name for a stream, an event, a chunk, a module or a function.
 pub(crate) type Raw = usize;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Resource {
     Memory(u64),
+    Addresses {
+        address: u64,
+        bytes: usize,
+    },
+    Chunk(Raw),
+    Mapping {
+        address: u64,
+        bytes: usize,
+    },
     /// Host memory that is pinned, by its address.
     Pin(usize),
     Stream(Raw),
@@ -104,6 +113,29 @@ pub(crate) trait Backend: Send + Sync {
     /// Initialised memory aligned to 256, or `None` if the device is full. `bytes` is positive.
     fn alloc(&self, bytes: usize) -> Result<Option<u64>>;
 
+    /// The bytes that the device has left, for all processes.
+    fn free_memory(&self) -> Result<usize>;
+
+    /// Whether the next three may be called. Their addresses and sizes are multiples of `GRANULE`.
+    /// Neither they nor the release of what they make wait for any work.
+    fn has_virtual_memory(&self) -> bool;
+
+    /// Addresses with no memory behind them, or `None` if there are not so many.
+    fn reserve(&self, bytes: usize) -> Result<Option<u64>>;
+
+    /// Memory with no address, or `None` if the device is full.
+    fn create_chunk(&self, bytes: usize) -> Result<Option<Raw>>;
+
+    /// Puts all of a chunk at an address, or returns `false` if the device is too full for that. The
+    /// memory there is initialised. A chunk may be at several addresses, if the work on one is
+    /// ordered after the work on the other.
+    ///
+    /// # Safety
+    /// The addresses are reserved, and nothing is mapped there.
+    unsafe fn map(&self, address: u64, chunk: Raw, bytes: usize) -> Result<bool>;
+
+    /// A refusal to pin is `OutOfHostMemory`.
+    ///
     /// # Safety
     /// The range must stay mapped until its pin is released.
     unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Result<()>;
@@ -117,7 +149,7 @@ pub(crate) trait Backend: Send + Sync {
     fn create_event(&self, timed: bool) -> Result<Raw>;
 
     /// # Safety
-    /// The resource is not used again. No queued work uses memory or a pin that is released.
+    /// The resource is not used again. No queued work uses memory, a mapping or a pin that is released.
     unsafe fn release(&self, resource: Resource) -> Result<()>;
 
     /// # Safety

@@ -3,6 +3,7 @@
 //!
 //! Any call through it may block, so none is made under the engine's lock. Debug builds check that.
 
+pub(crate) mod chunks;
 pub(crate) mod fence;
 pub(crate) mod owned;
 pub(crate) mod pages;

@@ -5,6 +5,7 @@ mod block;
 mod compile;
 mod grid_barrier;
 mod heap;
+mod memory;
 mod object_file;
 mod program;
 mod queue;
@@ -12,17 +13,17 @@ mod raw;
 mod stacks;
 
 use super::{Backend, Foreign, Goal, Loaded, Op, Raw, Resource};
-use crate::host::pages::{self, Pages};
+use crate::host::pages;
 use crate::host::{cores, memcpy};
 use crate::source::Source;
 use crate::source::image::Image;
 use crate::types::hold::Hold;
 use crate::types::lock::{Lock, Rank};
 use crate::{Device, Error, Result};
+use memory::Memory;
 use program::{CpuKernel, CpuModule};
 use queue::{Fault, Position, Worker};
 use raw::{borrow, into_raw};
-use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -33,12 +34,6 @@ pub(crate) struct Cpu {
     fault: Fault,
     /// Whether work runs only when something waits for it: the latest that a GPU could run it.
     lazy: bool,
-}
-
-#[derive(Default)]
-struct Memory {
-    allocations: HashMap<u64, Pages>,
-    bytes: usize,
 }
 
 struct Event {
@@ -63,7 +58,7 @@ impl Cpu {
             Device { ordinal: None, name: format!("{processors} cores"), memory, processors };
         Self {
             device,
-            memory: Lock::new(Rank::CpuMemory, Memory::default()),
+            memory: Lock::new(Rank::CpuMemory, Memory::new(memory)),
             fault: Fault::default(),
             lazy: false,
         }
@@ -80,11 +75,6 @@ impl Cpu {
         let mut cpu = Self::new();
         cpu.device.ordinal = Some(ordinal);
         cpu
-    }
-
-    fn remove_allocation(&self, address: u64) -> Option<Pages> {
-        let mut memory = self.memory.lock();
-        memory.allocations.remove(&address).inspect(|pages| memory.bytes -= pages.bytes())
     }
 
     fn health(&self) -> Result<()> {
@@ -122,14 +112,28 @@ impl Backend for Cpu {
     }
 
     fn alloc(&self, bytes: usize) -> Result<Option<u64>> {
-        let mut memory = self.memory.lock();
-        // The system would promise more than it has, and kill the process when it is touched.
-        let fits = memory.bytes + bytes <= self.device.memory;
-        let Some(pages) = fits.then(|| Pages::new(bytes).ok()).flatten() else { return Ok(None) };
-        let address = pages.start() as u64;
-        memory.allocations.insert(address, pages);
-        memory.bytes += bytes;
-        Ok(Some(address))
+        Ok(self.memory.lock().alloc(bytes))
+    }
+
+    fn free_memory(&self) -> Result<usize> {
+        Ok(self.memory.lock().free())
+    }
+
+    fn has_virtual_memory(&self) -> bool {
+        true
+    }
+
+    fn reserve(&self, bytes: usize) -> Result<Option<u64>> {
+        Ok(memory::reserve(bytes))
+    }
+
+    fn create_chunk(&self, bytes: usize) -> Result<Option<Raw>> {
+        Ok(self.memory.lock().create_chunk(bytes))
+    }
+
+    unsafe fn map(&self, address: u64, _: Raw, bytes: usize) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { memory::map(address, bytes) })
     }
 
     unsafe fn pin(&self, _: *mut u8, _: usize) -> Result<()> {
@@ -149,10 +153,18 @@ impl Backend for Cpu {
     }
 
     unsafe fn release(&self, resource: Resource) -> Result<()> {
-        // SAFETY: each was made by `into_raw` from this type, and is not used again.
+        // SAFETY: each was made by this backend as that type, and is not used again.
         unsafe {
             match resource {
-                Resource::Memory(address) => drop(self.remove_allocation(address)),
+                Resource::Memory(address) => {
+                    let pages = self.memory.lock().remove_allocation(address);
+                    drop(pages);
+                }
+                Resource::Addresses { address, bytes } => {
+                    memory::release_addresses(address, bytes)?
+                }
+                Resource::Chunk(chunk) => self.memory.lock().release_chunk(chunk),
+                Resource::Mapping { address, bytes } => memory::unmap(address, bytes)?,
                 Resource::Pin(_) => {}
                 Resource::Stream(raw) => drop(Box::from_raw(raw as *mut Worker)),
                 Resource::Event(raw) => drop(Box::from_raw(raw as *mut Event)),

@@ -44,6 +44,34 @@ pub(super) struct LaunchAttribute {
     pub value: [c_int; 16],
 }
 
+/// `CUmemLocation`.
+#[repr(C)]
+#[derive(Default)]
+pub(super) struct Location {
+    pub kind: c_int,
+    pub id: c_int,
+}
+
+/// `CUmemAllocationProp`.
+#[repr(C)]
+#[derive(Default)]
+pub(super) struct ChunkProperties {
+    pub kind: c_int,
+    pub handle_kinds: c_int,
+    pub location: Location,
+    pub windows_only: usize,
+    pub compression: u8,
+    pub rdma: u8,
+    pub unused: [u8; 6],
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+pub(super) struct AccessRule {
+    pub location: Location,
+    pub flags: c_int,
+}
+
 static TABLE: OnceLock<std::result::Result<Table, String>> = OnceLock::new();
 
 /// Must succeed before any other call here. The error says what is missing.
@@ -101,6 +129,7 @@ table! {
     pub fn cuDeviceGetName(name: *mut u8, len: c_int, device: c_int) -> c_int;
     pub fn cuDeviceTotalMem_v2(bytes: *mut usize, device: c_int) -> c_int;
     pub fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: c_int) -> c_int;
+    pub fn cuDeviceCanAccessPeer(can: *mut c_int, device: c_int, peer: c_int) -> c_int;
     pub fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: c_int) -> c_int;
     pub fn cuCtxGetCurrent(context: *mut CUcontext) -> c_int;
     pub fn cuCtxGetId(context: CUcontext, id: *mut u64) -> c_int;
@@ -112,6 +141,35 @@ table! {
 
     pub fn cuMemAlloc_v2(address: *mut u64, bytes: usize) -> c_int;
     pub fn cuMemFree_v2(address: u64) -> c_int;
+    pub fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) -> c_int;
+    pub fn cuMemGetAllocationGranularity(
+        granule: *mut usize,
+        properties: *const ChunkProperties,
+        option: c_int,
+    ) -> c_int;
+    pub fn cuMemAddressReserve(
+        address: *mut u64,
+        bytes: usize,
+        alignment: usize,
+        wanted: u64,
+        flags: u64,
+    ) -> c_int;
+    pub fn cuMemAddressFree(address: u64, bytes: usize) -> c_int;
+    pub fn cuMemCreate(
+        chunk: *mut u64,
+        bytes: usize,
+        properties: *const ChunkProperties,
+        flags: u64,
+    ) -> c_int;
+    pub fn cuMemRelease(chunk: u64) -> c_int;
+    pub fn cuMemMap(address: u64, bytes: usize, offset: usize, chunk: u64, flags: u64) -> c_int;
+    pub fn cuMemUnmap(address: u64, bytes: usize) -> c_int;
+    pub fn cuMemSetAccess(
+        address: u64,
+        bytes: usize,
+        rules: *const AccessRule,
+        count: usize,
+    ) -> c_int;
     pub fn cuMemHostRegister_v2(start: *mut u8, bytes: usize, flags: c_uint) -> c_int;
     pub fn cuMemHostUnregister(start: *mut u8) -> c_int;
     pub fn cuPointerGetAttributes(

@@ -11,6 +11,7 @@ mod program;
 #[cfg(test)]
 mod tests;
 mod toolkit;
+mod virtual_memory;
 
 pub(crate) use context::devices;
 
@@ -28,6 +29,7 @@ use cust::sys::{CUevent, CUstream};
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::{from_mut, null, null_mut};
 use std::time::Duration;
+use virtual_memory::VirtualMemory;
 
 const PORTABLE_AND_MAPPED: c_uint = 1 | 2;
 const NON_BLOCKING: c_uint = 1;
@@ -45,6 +47,7 @@ pub(crate) struct Cuda {
     capability: u32,
     context: Context,
     captures: Captures,
+    virtual_memory: Option<VirtualMemory>,
 }
 
 /// What the driver knows of an address. Everything is 0 for ordinary host memory.
@@ -72,7 +75,16 @@ impl Cuda {
             capability,
             context: Context::primary(ordinal)?,
             captures: Captures::new(),
+            virtual_memory: VirtualMemory::of(ordinal, devices.len())?,
         })
+    }
+
+    fn with_virtual_memory<R: Default>(
+        &self,
+        work: impl FnOnce(&VirtualMemory) -> Result<R>,
+    ) -> Result<R> {
+        let _context = self.context.enter()?;
+        self.virtual_memory.as_ref().map_or(Ok(R::default()), work)
     }
 
     /// # Safety
@@ -167,6 +179,29 @@ impl Backend for Cuda {
         }
     }
 
+    fn free_memory(&self) -> Result<usize> {
+        let (_context, mut free) = (self.context.enter()?, 0);
+        // SAFETY: the outputs are locals.
+        unsafe { call!(cuMemGetInfo_v2(&mut free, &mut 0)) }.map(|()| free)
+    }
+
+    fn has_virtual_memory(&self) -> bool {
+        self.virtual_memory.is_some()
+    }
+
+    fn reserve(&self, bytes: usize) -> Result<Option<u64>> {
+        self.with_virtual_memory(|memory| memory.reserve(bytes))
+    }
+
+    fn create_chunk(&self, bytes: usize) -> Result<Option<Raw>> {
+        self.with_virtual_memory(|memory| memory.create_chunk(bytes))
+    }
+
+    unsafe fn map(&self, address: u64, chunk: Raw, bytes: usize) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        self.with_virtual_memory(|memory| unsafe { memory.map(address, chunk, bytes) })
+    }
+
     unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Result<()> {
         let _context = self.context.enter()?;
         // SAFETY: the caller keeps the range mapped.
@@ -210,10 +245,20 @@ impl Backend for Cuda {
     }
 
     unsafe fn release(&self, resource: Resource) -> Result<()> {
-        let _context = self.context.enter()?;
+        let _context = match (self.context.enter(), resource) {
+            // Virtual memory belongs to no context, and so outlasts a reset of the device.
+            (
+                Err(_),
+                Resource::Addresses { .. } | Resource::Chunk(_) | Resource::Mapping { .. },
+            ) => None,
+            (entered, _) => Some(entered?),
+        };
         // SAFETY: the caller's promise. Unloading a module waits for its kernels.
         unsafe {
             match resource {
+                Resource::Addresses { address, bytes } => call!(cuMemAddressFree(address, bytes)),
+                Resource::Chunk(chunk) => call!(cuMemRelease(chunk as u64)),
+                Resource::Mapping { address, bytes } => call!(cuMemUnmap(address, bytes)),
                 Resource::Memory(address) => call!(cuMemFree_v2(address)),
                 Resource::Pin(start) => call!(cuMemHostUnregister(start as _)),
                 Resource::Stream(stream) => call!(cuStreamDestroy_v2(stream as _)),

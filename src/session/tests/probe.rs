@@ -7,7 +7,7 @@ use crate::source::image::Image;
 use crate::types::hold::Hold;
 use crate::{Builder, Device, Error, Result, Session};
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -39,6 +39,11 @@ pub struct Log {
     /// The next call of this name says that it has come, and then waits to be let go.
     pub held: Option<(&'static str, Sender<()>, Receiver<()>)>,
     pub waits: usize,
+    /// The size of a device that the sessions with this log share, if it is to be a small one.
+    pub capacity: Option<usize>,
+    /// The size of each allocation and chunk.
+    pub sizes: HashMap<Resource, usize>,
+    pub refuses_pins: bool,
 }
 
 pub struct Probe {
@@ -96,6 +101,17 @@ impl Probe {
     fn made(&self, resource: Resource) {
         assert!(self.log.lock().live.insert(resource));
     }
+
+    fn made_memory(&self, resource: Resource, bytes: usize) {
+        self.made(resource);
+        self.log.lock().sizes.insert(resource, bytes);
+    }
+
+    fn room(&self) -> usize {
+        let log = self.log.lock();
+        log.capacity
+            .map_or(usize::MAX, |capacity| capacity.saturating_sub(log.sizes.values().sum()))
+    }
 }
 
 impl Backend for Probe {
@@ -105,11 +121,55 @@ impl Backend for Probe {
 
     fn alloc(&self, bytes: usize) -> Result<Option<u64>> {
         self.note("alloc")?;
-        Ok(self.inner.alloc(bytes)?.inspect(|&address| self.made(Resource::Memory(address))))
+        if bytes > self.room() {
+            return Ok(None);
+        }
+        Ok(self
+            .inner
+            .alloc(bytes)?
+            .inspect(|&address| self.made_memory(Resource::Memory(address), bytes)))
+    }
+
+    fn free_memory(&self) -> Result<usize> {
+        self.note("free_memory")?;
+        Ok(self.inner.free_memory()?.min(self.room()))
+    }
+
+    fn has_virtual_memory(&self) -> bool {
+        self.inner.has_virtual_memory()
+    }
+
+    fn reserve(&self, bytes: usize) -> Result<Option<u64>> {
+        self.note("reserve")?;
+        Ok(self
+            .inner
+            .reserve(bytes)?
+            .inspect(|&address| self.made(Resource::Addresses { address, bytes })))
+    }
+
+    fn create_chunk(&self, bytes: usize) -> Result<Option<Raw>> {
+        self.note("create_chunk")?;
+        if bytes > self.room() {
+            return Ok(None);
+        }
+        Ok(self
+            .inner
+            .create_chunk(bytes)?
+            .inspect(|&chunk| self.made_memory(Resource::Chunk(chunk), bytes)))
+    }
+
+    unsafe fn map(&self, address: u64, chunk: Raw, bytes: usize) -> Result<bool> {
+        self.note("map")?;
+        assert!(self.log.lock().live.contains(&Resource::Chunk(chunk)));
+        unsafe { self.inner.map(address, chunk, bytes) }
+            .inspect(|_| self.made(Resource::Mapping { address, bytes }))
     }
 
     unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Result<()> {
         self.note("pin")?;
+        if self.log.lock().refuses_pins {
+            return Err(Error::no_host_memory(bytes));
+        }
         unsafe { self.inner.pin(start, bytes) }.map(|()| self.made(Resource::Pin(start as usize)))
     }
 
@@ -130,6 +190,7 @@ impl Backend for Probe {
     /// A release takes effect even if it reports a failure. A wait that fails has not waited.
     unsafe fn release(&self, resource: Resource) -> Result<()> {
         assert!(self.log.lock().live.remove(&resource), "{resource:?} was released twice");
+        self.log.lock().sizes.remove(&resource);
         self.note("release").and(unsafe { self.inner.release(resource) })
     }
 

@@ -1,0 +1,94 @@
+//! Device memory whose addresses and physical chunks are had apart. None of these calls waits for
+//! running kernels.
+
+use super::api::{self, AccessRule, ChunkProperties, Location, call};
+use super::context;
+use crate::backend::Raw;
+use crate::types::buffer::GRANULE;
+use crate::{Error, Result};
+use std::ffi::c_int;
+
+const SUPPORTED: c_int = 102;
+const RDMA_SUPPORTED: c_int = 110;
+const RESIDENT: c_int = 1;
+const ON_DEVICE: c_int = 1;
+const READ_AND_WRITE: c_int = 3;
+
+pub(super) struct VirtualMemory {
+    properties: ChunkProperties,
+    /// The device itself, and then its peers. `cudaDeviceEnablePeerAccess` does not cover such
+    /// memory, so each mapping is opened to every GPU that could be given access.
+    access: Vec<AccessRule>,
+}
+
+/// `None` if the driver has no room.
+fn unless_full<T>(outcome: Result<()>, made: T) -> Result<Option<T>> {
+    match outcome {
+        Err(Error::Driver { code: api::OUT_OF_MEMORY, .. }) => Ok(None),
+        outcome => outcome.map(|()| Some(made)),
+    }
+}
+
+impl VirtualMemory {
+    /// `None` if the device has none, or none in granules of our size.
+    pub fn of(ordinal: usize, devices: usize) -> Result<Option<Self>> {
+        if context::attribute(ordinal, SUPPORTED)? == 0 {
+            return Ok(None);
+        }
+        let location = |device: usize| Location { kind: ON_DEVICE, id: device as c_int };
+        let properties = ChunkProperties {
+            kind: RESIDENT,
+            location: location(ordinal),
+            // Network cards can then read it, as they can what `cudaMalloc` gives.
+            rdma: context::attribute(ordinal, RDMA_SUPPORTED)? as u8,
+            ..ChunkProperties::default()
+        };
+        let mut granule = 0;
+        // SAFETY: the output is a local.
+        let asked = unsafe { call!(cuMemGetAllocationGranularity(&mut granule, &properties, 0)) };
+        if asked.is_err() || !GRANULE.is_multiple_of(granule) {
+            return Ok(None);
+        }
+        let is_peer = |&other: &usize| {
+            let mut can = 0;
+            // SAFETY: the output is a local, which a failure leaves alone.
+            unsafe { api::cuDeviceCanAccessPeer(&mut can, other as c_int, ordinal as c_int) };
+            can == 1
+        };
+        let peers = (0..devices).filter(|&other| other != ordinal).filter(is_peer);
+        let rule = |device| AccessRule { location: location(device), flags: READ_AND_WRITE };
+        let access = [ordinal].into_iter().chain(peers).map(rule).collect();
+        Ok(Some(Self { properties, access }))
+    }
+
+    pub fn reserve(&self, bytes: usize) -> Result<Option<u64>> {
+        let mut address = 0;
+        // SAFETY: the output is a local.
+        let reserved = unsafe { call!(cuMemAddressReserve(&mut address, bytes, GRANULE, 0, 0)) };
+        unless_full(reserved, address)
+    }
+
+    pub fn create_chunk(&self, bytes: usize) -> Result<Option<Raw>> {
+        let mut chunk = 0;
+        // SAFETY: the output is a local.
+        let created = unsafe { call!(cuMemCreate(&mut chunk, bytes, &self.properties, 0)) };
+        unless_full(created, chunk as Raw)
+    }
+
+    /// # Safety
+    /// As for `Backend::map`.
+    pub unsafe fn map(&self, address: u64, chunk: Raw, bytes: usize) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        let mapped = unsafe {
+            let open = |rules: &[AccessRule]| {
+                call!(cuMemSetAccess(address, bytes, rules.as_ptr(), rules.len()))
+            };
+            call!(cuMemMap(address, bytes, 0, chunk as u64, 0)).and_then(|()| {
+                // A peer that is full, or is another process's alone, must not stop this GPU.
+                let opened = open(&self.access).or_else(|_| open(&self.access[..1]));
+                opened.inspect_err(|_| _ = api::cuMemUnmap(address, bytes))
+            })
+        };
+        unless_full(mapped, ()).map(|mapped| mapped.is_some())
+    }
+}
