@@ -40,7 +40,8 @@ impl Access {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
     Plain,
-    /// The buffer is about to be freed, so even a read keeps other callers out.
+    /// The buffer is about to be freed or moved, so even a read keeps other callers out. It need not be
+    /// resident.
     Last,
     /// It stands for a table's group of targets, and touches none of the table's bytes.
     Group,

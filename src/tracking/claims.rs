@@ -146,7 +146,7 @@ impl Claims {
         granted
     }
 
-    fn list_the_lone_call(&mut self) {
+    pub fn list_the_lone_call(&mut self) {
         self.lists.resize_with(LISTS, Vec::new);
         self.alone.take().into_iter().for_each(|alone| self.list(alone, true));
     }
@@ -173,6 +173,23 @@ impl Claims {
 
     pub fn loans(&self) -> usize {
         self.kept.iter().filter(|kept| kept.is_loan).count()
+    }
+
+    /// Whether a claim's holder may be waiting for the calling thread: a borrower may wait for
+    /// anything, and anyone for a claim that is kept for this thread.
+    pub fn may_wait_for_this_thread(&self) -> bool {
+        self.kept.iter().any(|kept| kept.is_loan || kept.thread == thread::current().id())
+    }
+
+    /// `None` if no listed call involves the entry, and otherwise whether none of those is kept for the
+    /// calling thread.
+    pub fn is_others(&self, key: Key) -> Option<bool> {
+        self.listed_for(key).next()?;
+        let own = self.kept.iter().filter(|kept| kept.thread == thread::current().id());
+        Some(
+            own.into_iter()
+                .all(|kept| self.listed_for(key).all(|listed| listed.ticket != kept.ticket)),
+        )
     }
 
     /// The number of another thread's loan that conflicts with a call that is in line.

@@ -13,6 +13,7 @@ mod links;
 pub(crate) mod pool;
 pub(crate) mod reach;
 pub(crate) mod registry;
+pub(crate) mod residency;
 pub(crate) mod reuse;
 pub(crate) mod timeline;
 pub(crate) mod usage;

@@ -4,9 +4,10 @@
 //! of addresses only when its address is asked for. Entries are listed, so that going through them
 //! costs nothing for those that were freed, only in scopes and from the first time that is done.
 
-use super::access::{Key, Use, overlap};
+use super::access::{Access, Key, Use, overlap};
 use super::links::Links;
 use super::pool::Piece;
+use super::timeline::Tick;
 use super::usage::Usage;
 use crate::types::buffer::{SessionId, Span, element_size};
 use crate::types::hold::Hold;
@@ -25,6 +26,8 @@ pub(crate) enum Origin {
     Pool(Piece, u16),
     /// A driver allocation of its own.
     Separate,
+    /// Its contents are on the host, and it has no address.
+    Spilled,
     Adopted,
     Variable {
         read_only: bool,
@@ -39,7 +42,7 @@ impl Origin {
     /// Whether it is device memory that the session allocated.
     #[inline]
     pub fn is_owned(self) -> bool {
-        matches!(self, Self::Empty | Self::Pool(..) | Self::Separate)
+        matches!(self, Self::Empty | Self::Pool(..) | Self::Separate | Self::Spilled)
     }
 
     #[inline(always)]
@@ -69,6 +72,12 @@ impl Tag {
             element: || (std::any::type_name::<T>(), element_size::<T>()),
             site: Some(Location::caller()),
         }
+    }
+
+    /// The site, unless it is in this library, such as a C function. That would tell the user nothing.
+    pub fn users_site(&self) -> Option<&'static Location<'static>> {
+        let library = file!().trim_end_matches("tracking/registry.rs");
+        self.site.filter(|site| !site.file().starts_with(library))
     }
 }
 
@@ -136,6 +145,17 @@ impl Entry {
     pub fn exposed_on(&self, bytes: &Range<usize>) -> impl Iterator<Item = usize> {
         let overlaps = |exposure: &&Exposure| overlap(&exposure.range, bytes);
         self.exposures().iter().filter(overlaps).map(|exposure| exposure.stream)
+    }
+
+    /// Whether a graph or a borrower may still use its address.
+    pub fn is_held(&self) -> bool {
+        self.extras.as_ref().is_some_and(|extras| extras.holds.iter().any(Hold::is_alive))
+    }
+
+    /// Makes every use of it wait for this work.
+    pub fn inherit(&mut self, ticks: &[Tick]) {
+        let all = Access { range: 0..self.bytes, write: true };
+        ticks.iter().for_each(|&tick| self.usage.inherit(all.clone(), tick));
     }
 
     pub fn scope(&self) -> Option<ScopeId> {
@@ -227,6 +247,23 @@ impl Registry {
         self.entries.remove(key);
     }
 
+    /// Gives an entry other memory.
+    pub fn relocate(&mut self, key: Key, address: u64, origin: Origin) {
+        let entry = &mut self.entries[key];
+        if std::mem::take(&mut entry.indexed) {
+            self.by_address.remove(&entry.address);
+        }
+        (entry.address, entry.origin) = (address, origin);
+        if self.indexes_all || origin == Origin::Separate {
+            self.index_address(key);
+        }
+    }
+
+    /// It takes time for the freed ones too.
+    pub fn entries(&self) -> impl Iterator<Item = (Key, &Entry)> {
+        self.entries.iter()
+    }
+
     /// Removes everything but pinned memory, which may outlive its session.
     pub fn clear_device_memory(&mut self) {
         let on_device =
@@ -309,7 +346,8 @@ impl Registry {
     /// Lets `find` see an entry.
     pub fn index_address(&mut self, key: Key) {
         let entry = &mut self.entries[key];
-        let on_device = !matches!(entry.origin, Origin::Module | Origin::Pinned(_));
+        let on_device =
+            !matches!(entry.origin, Origin::Module | Origin::Pinned(_) | Origin::Spilled);
         // A compiler may give equal constants one address. The first keeps it.
         if !entry.indexed && on_device && entry.bytes > 0 {
             entry.indexed = *self.by_address.entry(entry.address).or_insert(key) == key;
