@@ -8,8 +8,8 @@
 //! So a tick always stands for work that is already queued, and a call that fails before step 3
 //! leaves no trace.
 
+use super::schedule::OpenStream;
 use super::state::{Engine, LockedState, State};
-use super::streams::OpenStream;
 use super::turn::Turn;
 use super::uses::Uses;
 use crate::backend::{Op, wait_out};
@@ -157,16 +157,23 @@ impl<'a> Claim<'a> {
         &mut self,
         declare: impl FnMut(&mut Uses<'_>) -> Result<R>,
     ) -> Result<R> {
-        let mut state = self.turn.engine.lock()?;
-        let declared =
-            self.turn.take(&mut state, self.stream.index, self.graph.is_some(), declare)?;
+        self.admit_locked(&mut self.turn.engine.lock()?, declare)
+    }
+
+    #[inline(always)]
+    pub(super) fn admit_locked<R>(
+        &mut self,
+        state: &mut LockedState<'_>,
+        declare: impl FnMut(&mut Uses<'_>) -> Result<R>,
+    ) -> Result<R> {
+        let declared = self.turn.take(state, self.stream.index, self.graph.is_some(), declare)?;
         self.ticket = state.claims.last_ticket();
         self.has_other_streams = !state.schedule.timeline.has_one_stream();
         if self.has_other_streams {
-            self.wait_for_hazards(&mut state)?;
+            self.wait_for_hazards(state)?;
         }
         if self.graph.is_none() {
-            self.turn.engine.record_wanted_fence(&mut state, self.stream.index)?;
+            self.turn.engine.record_wanted_fence(state, self.stream.index)?;
         }
         self.start = state.schedule.end(self.stream.index);
         Ok(declared)

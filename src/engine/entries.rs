@@ -1,10 +1,11 @@
 //! What is asked of the registry, and noted in it, without any work on a stream.
 
+use super::schedule::OpenStream;
 use super::state::Engine;
-use super::streams::OpenStream;
 use crate::tracking::access::Key;
 use crate::tracking::reach::Stored;
 use crate::tracking::registry::{Entry, Exposure, Extras, Origin, ScopeId, Tag};
+use crate::tracking::residency;
 use crate::types::buffer::Span;
 use crate::{Error, Result};
 
@@ -15,6 +16,8 @@ pub(crate) struct Totals {
     pub peak: usize,
     pub reserved: usize,
     pub pinned: usize,
+    pub spill_host: usize,
+    pub spill: residency::Totals,
 }
 
 impl Engine {
@@ -34,13 +37,16 @@ impl Engine {
     }
 
     pub fn totals(&self) -> Result<Totals> {
-        let memory = &self.lock()?.memory;
+        let state = self.lock()?;
+        let memory = &state.memory;
         Ok(Totals {
             live_buffers: memory.live_buffers,
             live: memory.live_bytes,
             peak: memory.peak_bytes,
-            reserved: memory.reserved(),
+            reserved: self.reserved(&state),
             pinned: memory.pinned.reserved(),
+            spill_host: memory.residency.host.reserved(),
+            spill: memory.residency.totals,
         })
     }
 
@@ -87,7 +93,7 @@ impl Engine {
             .map(|key| state.buffers.whole(key)))
     }
 
-    /// The span's address, for use outside the session's own buffers.
+    /// The span's address, for use outside the session's own buffers. The buffer is fixed or lent.
     pub fn share_address(&self, span: &Span) -> Result<u64> {
         let mut state = self.lock()?;
         let key = state.buffers.resolve(span)?;

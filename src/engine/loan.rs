@@ -7,8 +7,8 @@
 //! which is freed before the loan ends is not reused until then.
 
 use super::claim::Claim;
+use super::schedule::OpenStream;
 use super::state::{Engine, State};
-use super::streams::OpenStream;
 use super::uses::Uses;
 use crate::Result;
 use crate::tracking::access::Use;

@@ -9,11 +9,16 @@
 mod allocation;
 mod claim;
 mod entries;
+mod growth;
+mod idle;
 mod loan;
 mod memory;
+mod neighbours;
 mod pinned;
 mod release;
+mod resize;
 mod schedule;
+mod shortage;
 mod state;
 mod streams;
 mod turn;
@@ -22,7 +27,7 @@ mod waits;
 
 pub(crate) use claim::{Claim, Command, command};
 pub(crate) use memory::Settings;
+pub(crate) use schedule::OpenStream;
 pub(crate) use state::Engine;
-pub(crate) use streams::OpenStream;
 pub(crate) use turn::Turn;
 pub(crate) use uses::Uses;

@@ -1,10 +1,10 @@
 //! Pinned host memory: allocating it, and waiting for the copies that use it.
 
+use super::growth::unless_closed;
 use super::state::{Engine, LockedState, State};
-use super::waits::{both, unless_captured};
+use super::waits::both;
 use crate::backend::{is_over, wait_out};
 use crate::driver::pages::PinnedPages;
-use crate::host::available::available_memory;
 use crate::host::crew::Crew;
 use crate::tracking::access::{Access, Key};
 use crate::tracking::pool::{COMMON, Piece};
@@ -13,15 +13,19 @@ use crate::tracking::timeline::{Ticks, keep_latest};
 use crate::types::buffer::ALIGNMENT;
 use crate::{Error, Result};
 
-/// Pinned memory can't be paged out, so past this much, idle blocks make way for a new one. Below
-/// it they stay, since unpinning waits for every running kernel.
-const MAX_IDLE_BYTES: usize = 256 << 20;
+/// Pinned memory can't be paged out, so idle blocks make way for a new one if they hold more than was
+/// ever in use and this much. Until then they stay, since unpinning waits for every running kernel,
+/// and a program that takes turns with sizes would pin each anew.
+const MIN_KEPT_IDLE: usize = 256 << 20;
 
 impl Engine {
     /// Returns the entry and its start.
     pub fn allocate_pinned(&self, bytes: usize, crew: &Crew) -> Result<(Key, *mut u8)> {
         let mut state = self.lock()?;
         let piece = (bytes > 0).then(|| self.find_pinned(&mut state, bytes, crew)).transpose()?;
+        let memory = &mut state.memory;
+        memory.pinned_used += piece.map_or(0, |piece| memory.pinned.bytes(piece));
+        memory.pinned_peak = memory.pinned_peak.max(memory.pinned_used);
         let start = piece.map_or(ALIGNMENT as u64, |piece| state.memory.pinned.address(piece));
         let (_, key) = state.buffers.insert(start, bytes, Origin::Pinned(piece), Tag::BYTES);
         Ok((key, start as *mut u8))
@@ -32,20 +36,17 @@ impl Engine {
         if let Some(piece) = state.memory.pinned.take(rounded, COMMON) {
             return Ok(piece);
         }
-        let size = state.memory.pinned.block_size(rounded);
-        // The system would promise more than it has, and kill the process when it is touched.
-        let fits = || size <= available_memory();
-        if state.memory.pinned.idle_bytes() > MAX_IDLE_BYTES || !state.unlocked(fits) {
+        let memory = &mut state.memory;
+        let size = memory.pinned.block_size(rounded);
+        if memory.pinned.idle_bytes() > memory.pinned_peak + MIN_KEPT_IDLE {
             self.release_idle_pinned(state)?;
-            if !state.unlocked(fits) {
-                return Err(Error::no_host_memory(bytes));
-            }
         }
-        let pages = state.unlocked(|| PinnedPages::new(&self.driver, size, crew))?;
-        if state.closed {
-            state.unlocked(|| drop(pages));
-            return Err(Error::Closed);
+        let mut pages = state.unlocked(|| PinnedPages::new(&self.driver, size, crew));
+        if matches!(pages, Err(Error::OutOfHostMemory { .. })) {
+            self.release_idle_pinned(state)?;
+            pages = state.unlocked(|| PinnedPages::new(&self.driver, size, crew));
         }
+        let pages = unless_closed(state, pages)?;
         let start = pages.start() as u64;
         Ok(state.memory.pinned.add(start..start + size as u64, pages, rounded, COMMON))
     }
@@ -53,7 +54,7 @@ impl Engine {
     fn release_idle_pinned(&self, state: &mut LockedState<'_>) -> Result<()> {
         let State { memory, schedule, .. } = &mut **state;
         memory.retire_idle_pinned_blocks(&schedule.timeline);
-        unless_captured(self.release_retired(state).map(drop))
+        self.release_unless_captured(state)
     }
 
     /// Makes an entry for the caller's own memory, which it has pinned.
@@ -90,10 +91,16 @@ impl Engine {
         };
         let waited = self.wait_for_all(&mut state, &copies);
         match is_over(&waited) {
-            true => state.memory.pinned.give(piece, COMMON, 0),
+            true => state.memory.give_pinned(piece),
             false => state.memory.unfinished_pinned.push((piece, copies)),
         }
-        if state.closed { waited.and(self.release_idle_pinned(&mut state)) } else { waited }
+        let over_cap =
+            self.settings.max_idle.is_some_and(|cap| state.memory.pinned.idle_bytes() > cap);
+        if state.closed || over_cap {
+            waited.and(self.release_idle_pinned(&mut state))
+        } else {
+            waited
+        }
     }
 }
 

@@ -1,23 +1,20 @@
-//! Where memory goes: back to the pool when a buffer is freed, and from there to the driver.
-//!
-//! Nothing goes to the driver while work may touch it. It is retired first, and released after a
-//! wait for every stream, since a kernel may have reached it in a way that was not declared. If that
-//! wait fails, or it has a hold on it, it stays retired until a later release.
+//! The end of a buffer, a module and a session, and where their memory goes.
 
 use super::claim::Claim;
-use super::memory::{HeldPiece, Retired};
+use super::memory::Place;
+use super::schedule::OpenStream;
 use super::state::{Engine, LockedState, State};
-use super::streams::OpenStream;
 use super::turn::Turn;
 use super::uses::Uses;
-use super::waits::{both, unless_captured};
+use super::waits::both;
 use crate::Result;
 use crate::backend::is_over;
 use crate::driver::owned::OwnedResource;
 use crate::tracking::access::Key;
 use crate::tracking::registry::{Entry, Origin};
+use crate::tracking::residency::Standing;
 use crate::tracking::timeline::{Ticks, keep_latest};
-use crate::types::buffer::{ALIGNMENT, Span};
+use crate::types::buffer::Span;
 use crate::types::hold::Hold;
 
 impl Engine {
@@ -30,7 +27,7 @@ impl Engine {
 
     /// The usual `free`, or `false` to leave it to the path that can block or fail.
     fn free_warm(&self, span: &Span) -> bool {
-        if !span.owner || !self.driver.is_healthy() {
+        if !span.owner || !self.frees_plainly || !self.driver.is_healthy() {
             return false;
         }
         let state = &mut *self.state.lock();
@@ -41,6 +38,7 @@ impl Engine {
         if state.closed || state.claims.involve(key) {
             return false;
         }
+        state.memory.used_bytes -= state.memory.device.pool().bytes(piece);
         let (pool, timeline) = (&mut state.memory.device, &state.schedule.timeline);
         match entry.usage.lone_unfinished(timeline) {
             Some(tick) => pool.give_after(piece, taker.into(), tick, timeline),
@@ -64,7 +62,7 @@ impl Engine {
         let mut turn = Turn::new(self);
         let mut state = self.lock_anyway()?;
         let declare = |uses: &mut Uses<'_>| {
-            entries.iter().for_each(|&key| uses.last_of_entry(key));
+            entries.iter().for_each(|&key| _ = uses.last_of_entry(key, false));
             Ok(())
         };
         // It fails only if the session is closing or has faulted, and the module then goes with it.
@@ -91,48 +89,7 @@ impl Engine {
             return waited;
         }
         state.memory.retire(module, 0, holds);
-        unless_captured(self.release_retired(&mut state).map(drop))
-    }
-
-    /// Takes over host memory that queued work may still use, until the next `trim` or `close`.
-    pub fn retire(&self, resource: impl Send + 'static) {
-        self.state.lock().memory.retire(resource, 0, vec![]);
-    }
-
-    /// Returns to the driver all that nothing uses.
-    pub fn trim(&self) -> Result<()> {
-        let mut state = self.lock()?;
-        let State { memory, schedule, .. } = &mut *state;
-        memory.reclaim_held(usize::MAX, &schedule.timeline);
-        memory.device.reclaim(true, &schedule.timeline);
-        if memory.device.keeps_any(&schedule.timeline) || !memory.unfinished_pinned.is_empty() {
-            self.wait_for_streams(&mut state)?;
-        }
-        let State { memory, schedule, .. } = &mut *state;
-        memory.device.reclaim(true, &schedule.timeline);
-        memory.retire_idle_device_blocks();
-        memory.retire_idle_pinned_blocks(&schedule.timeline);
-        self.release_retired(&mut state).map(drop)
-    }
-
-    /// Releases what is retired and has no hold on it. Returns whether that was anything.
-    pub(super) fn release_retired(&self, state: &mut LockedState<'_>) -> Result<bool> {
-        let unused = |retired: &mut Retired| !retired.holds.iter().any(Hold::is_alive);
-        let unused: Vec<_> = state.memory.retired.extract_if(.., unused).collect();
-        if unused.is_empty() {
-            return Ok(false);
-        }
-        self.change_memory(state, |state| {
-            let waited = self.wait_for_streams(state);
-            if is_over(&waited) {
-                let bytes: usize = unused.iter().map(|retired| retired.device_bytes).sum();
-                state.unlocked(|| drop(unused));
-                state.memory.unpooled_bytes -= bytes;
-            } else {
-                state.memory.retired.extend(unused);
-            }
-            waited.map(|()| true)
-        })
+        self.release_unless_captured(&mut state)
     }
 
     /// Refuses further work, and blocks until the calls that are under way have queued theirs.
@@ -141,7 +98,7 @@ impl Engine {
         let mut state = self.lock_anyway()?;
         let was_open = !std::mem::replace(&mut state.closed, true);
         self.changed.notify_all();
-        while state.claims.len() > state.claims.loans() {
+        while state.claims.len() > state.claims.loans() || state.memory.residency.has_mover {
             self.changed.wait(&mut state);
         }
         Ok(was_open)
@@ -163,8 +120,11 @@ impl Engine {
             memory.retire_idle_pinned_blocks(&schedule.timeline);
             memory.held.clear();
             let device = (std::mem::take(&mut memory.device), std::mem::take(&mut memory.separate));
+            let chunks =
+                (std::mem::take(&mut memory.mappings), std::mem::take(&mut memory.retired_runs));
             let retired = std::mem::take(&mut memory.retired);
-            state.unlocked(|| drop((device, retired)));
+            let copies = std::mem::take(&mut memory.residency);
+            state.unlocked(|| drop((device, chunks, retired, copies)));
         }
         waited
     }
@@ -209,42 +169,47 @@ impl Claim<'_> {
         self.turn.give_up(state);
 
         if let Some(heir) = heir.and_then(|heir| state.buffers.resolve(heir).ok()) {
-            let scope = state.buffers[key].scope();
-            state.buffers.set_scope(heir, scope);
-            if let Some(label) = state.buffers[key].label().map(String::from) {
-                state.buffers[heir].extras().label = Some(label);
-            }
+            state.bequeath(key, heir);
         }
         let holds = state.take_holds(key);
         state.unregister(key);
         let State { memory, schedule, .. } = &mut **state;
-        match origin {
-            Origin::Pool(piece, taker) if holds.is_empty() => {
-                memory.device.give(piece, taker.into(), unfinished, &schedule.timeline)
-            }
-            Origin::Pool(piece, taker) => {
-                memory.held.push_back(HeldPiece { piece, taker: taker.into(), unfinished, holds })
-            }
-            Origin::Separate => {
-                let owned = memory.separate.remove(&address);
-                memory.retire(owned, bytes.next_multiple_of(ALIGNMENT), holds);
-                engine.driver.defer(unless_captured(engine.release_retired(state).map(drop)));
-            }
-            _ => {}
+        memory.give_back(Place { address, origin, unfinished }, bytes, holds, &schedule.timeline);
+        if origin == Origin::Separate {
+            engine.driver.defer(engine.release_unless_captured(state));
+        } else if engine.settings.max_idle.is_some() {
+            engine.driver.defer(engine.heed_cap(state, false));
         }
         Ok(())
     }
 }
 
 impl State {
+    /// Gives a buffer's scope and label to the one that succeeds it, which is kept resident if it was.
+    pub(super) fn bequeath(&mut self, key: Key, heir: Key) {
+        let scope = self.buffers[key].scope();
+        self.buffers.set_scope(heir, scope);
+        if let Some(label) = self.buffers[key].label().map(String::from) {
+            self.buffers[heir].extras().label = Some(label);
+        }
+        let standings = [key, heir].map(|key| self.memory.residency.standing(key));
+        if standings == [Some(Standing::Kept), Some(Standing::Movable)] {
+            self.memory.residency.set_standing(heir, Standing::Kept);
+        }
+    }
+
     /// Takes an entry out of every group, and returns the work that may still use its memory.
-    fn detach(&mut self, key: Key) -> Ticks {
+    pub(super) fn detach(&mut self, key: Key) -> Ticks {
         self.buffers.leave_group(key, &self.schedule.timeline);
         let entry = &self.buffers[key];
         let mut unfinished = entry.usage.unfinished(&self.schedule.timeline);
         for exposure in entry.exposures() {
             let end = self.schedule.end(exposure.stream);
             unfinished.extend((!self.schedule.timeline.is_done(end)).then_some(end));
+        }
+        // A kernel on the default stream may have reached it without declaring that.
+        if let Some(Standing::Kept | Standing::Fixed) = self.memory.residency.standing(key) {
+            unfinished.push(self.schedule.end(0));
         }
         keep_latest(&mut unfinished);
         unfinished
@@ -256,11 +221,12 @@ impl State {
         holds.into_iter().filter(Hold::is_alive).collect()
     }
 
-    fn unregister(&mut self, key: Key) {
+    pub(super) fn unregister(&mut self, key: Key) {
         let entry = &self.buffers[key];
         if entry.origin.is_owned() {
             self.memory.count_free(entry.bytes);
         }
+        self.memory.residency.remove(key);
         self.buffers.dissolve_group(key, &self.schedule.timeline);
         self.buffers.remove(key);
     }

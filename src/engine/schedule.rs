@@ -3,9 +3,31 @@
 use crate::Result;
 use crate::driver::fence::Fence;
 use crate::driver::queue::Queue;
+use crate::host::crew::Crew;
 use crate::tracking::timeline::{Tick, Timeline};
 use crate::types::limits::STREAMS;
 use std::sync::Arc;
+
+/// A stream's place in the schedule. Its owner ends it with `Engine::close_stream`.
+pub(crate) struct OpenStream {
+    pub(super) index: usize,
+    pub(super) queue: Arc<Queue>,
+}
+
+impl OpenStream {
+    pub fn index(&self) -> usize {
+        self.index
+    }
+}
+
+/// What a session that spills moves buffers with.
+pub(super) struct Lanes {
+    pub out: OpenStream,
+    pub back: OpenStream,
+    pub host_budget: usize,
+    /// Touches new host memory.
+    pub crew: Arc<Crew>,
+}
 
 pub(super) struct StreamState {
     pub queue: Arc<Queue>,

@@ -1,22 +1,30 @@
 //! The engine's state, and the lock over it.
 
 use super::memory::{Memory, Settings};
-use super::schedule::Schedule;
+use super::schedule::{Lanes, Schedule};
 use crate::driver::Driver;
 use crate::tracking::claims::Claims;
 use crate::tracking::registry::Registry;
-use crate::types::buffer::SessionId;
+use crate::types::buffer::{ALIGNMENT, SessionId};
 use crate::types::lock::{Lock, Locked, Rank, Signal};
 use crate::{Error, Result};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub(crate) struct Engine {
     pub(super) id: SessionId,
     pub(super) settings: Settings,
+    /// The most that live buffers can have: the budget, or the device's memory.
+    pub(super) limit: usize,
+    /// Whether an allocation is only a piece and an entry.
+    pub(super) allocates_plainly: bool,
+    /// Whether a `free` is only the reverse.
+    pub(super) frees_plainly: bool,
     pub(super) driver: Arc<Driver>,
     pub(super) state: Lock<State>,
     /// Notified when a claim, a use of a queue or a change to the pool ends.
     pub(super) changed: Signal,
+    pub(super) mover_left: Signal,
+    pub(super) lanes: OnceLock<Lanes>,
 }
 
 /// Aligned, so that it shares no cache line with the lock's word or with what is read without it.
@@ -36,7 +44,7 @@ impl Engine {
         let id = SessionId::next(driver.device());
         let state = State {
             buffers: Registry::new(id),
-            memory: Memory::default(),
+            memory: Memory::new(&settings),
             schedule: Schedule::new(),
             claims: Claims::default(),
             closed: false,
@@ -44,9 +52,14 @@ impl Engine {
         Self {
             id,
             settings,
+            limit: settings.budget_in(ALIGNMENT).min(driver.device().memory),
+            allocates_plainly: settings.spill.is_none() && settings.guard_bytes == 0,
+            frees_plainly: settings.spill.is_none() && settings.max_idle.is_none(),
             driver,
             state: Lock::new(Rank::Engine, state),
             changed: Signal::default(),
+            mover_left: Signal::default(),
+            lanes: OnceLock::new(),
         }
     }
 
@@ -58,6 +71,16 @@ impl Engine {
     #[inline(always)]
     pub fn driver(&self) -> &Arc<Driver> {
         &self.driver
+    }
+
+    #[inline(always)]
+    pub fn spills(&self) -> bool {
+        self.settings.spill.is_some()
+    }
+
+    /// What it has from the driver, without the part of a last granule that lies past the budget.
+    pub(super) fn reserved(&self, state: &State) -> usize {
+        state.memory.reserved().min(self.limit)
     }
 
     /// The calls that have a claim or wait for one.

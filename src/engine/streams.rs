@@ -1,23 +1,12 @@
 //! Opens, waits for and closes streams.
 
+use super::schedule::OpenStream;
 use super::state::{Engine, LockedState};
 use super::waits::{both, unless_captured};
 use crate::Result;
 use crate::backend::{Raw, is_over};
 use crate::driver::queue::Queue;
 use std::sync::Arc;
-
-/// A stream's place in the schedule. Its owner ends it with `Engine::close_stream`.
-pub(crate) struct OpenStream {
-    pub(super) index: usize,
-    pub(super) queue: Arc<Queue>,
-}
-
-impl OpenStream {
-    pub fn index(&self) -> usize {
-        self.index
-    }
-}
 
 impl Engine {
     /// The first is the default stream.
@@ -45,7 +34,8 @@ impl Engine {
     pub fn synchronize_stream(&self, stream: &OpenStream) -> Result<()> {
         let mut state = self.lock()?;
         let end = state.schedule.end(stream.index);
-        self.wait_for(&mut state, end)
+        self.wait_for(&mut state, end)?;
+        self.heed_cap(&mut state, false)
     }
 
     pub fn synchronize(&self) -> Result<()> {
@@ -55,7 +45,7 @@ impl Engine {
         for stream in std::mem::take(&mut state.schedule.abandoned) {
             outcome = outcome.and(self.end_stream(&mut state, stream));
         }
-        outcome
+        outcome.and_then(|()| self.heed_cap(&mut state, true))
     }
 
     /// Blocks until the stream's work is done. If that can't be waited for, the stream stays open

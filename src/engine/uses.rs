@@ -8,13 +8,14 @@ use crate::tracking::reuse::StreamPool;
 use crate::types::buffer::Span;
 use crate::{Error, Result};
 use std::ops::Range;
+use std::sync::Arc;
 
 /// Collects an operation's uses, and checks each handle. It exists under the engine's lock, so
 /// whoever is given it must neither block nor call the engine. A method that returns an address
 /// gives that of the span's start.
 pub(crate) struct Uses<'a> {
     pub(super) buffers: &'a mut Registry,
-    pub(super) pool: &'a StreamPool<OwnedResource>,
+    pub(super) pool: &'a StreamPool<Arc<OwnedResource>>,
     pub(super) list: &'a mut Vec<Use>,
     pub(super) stored: &'a mut Option<Stored>,
     /// Whether the stream is being captured into a graph.
@@ -79,10 +80,12 @@ impl Uses<'_> {
         Ok(address)
     }
 
-    /// Like `last`, for one of a module's entries.
-    pub(super) fn last_of_entry(&mut self, key: Key) {
-        self.entry(key, false);
-        self.list.last_mut().into_iter().for_each(|used| used.role = Role::Last);
+    /// Like `last`, for an entry that the claim will remove or move. Returns whether it is alive.
+    pub(super) fn last_of_entry(&mut self, key: Key, write: bool) -> bool {
+        let before = self.list.len();
+        self.entry(key, write);
+        self.list[before..].iter_mut().for_each(|used| used.role = Role::Last);
+        self.list.len() > before
     }
 
     /// Bytes of an entry of pinned memory.

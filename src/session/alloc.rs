@@ -38,6 +38,9 @@ impl Stream {
     /// Moves the contents, as far as they fit, the label and the scope to a new buffer of `len`
     /// elements, and frees the old one. Added elements are unspecified. After an error the old handle
     /// still works.
+    ///
+    /// The new buffer takes over the old one's memory where it can, so growing in small steps costs
+    /// linear time.
     #[track_caller]
     pub fn resize<T: Element>(&self, buffer: Buffer<T>, len: usize) -> Result<Buffer<T>> {
         let (old, guarded) = (&buffer.span, self.core().check == Check::Guards);
@@ -45,7 +48,13 @@ impl Stream {
         if guarded {
             self.check_guards(old, None)?;
         }
-        let resized = self.alloc::<T>(len)?;
+        let (bytes, tag) = (byte_size(len, element_size::<T>())?, Tag::of::<T>());
+        if let Some(resized) = self.engine().resize_in_place(self.place(), old, bytes, tag)? {
+            return Ok(resized.typed());
+        }
+        let resized = self
+            .allocate_slowly(bytes, tag, (bytes > old.bytes).then_some(old.bytes))?
+            .typed::<T>();
         self.or_free(resized, || {
             let (new, bytes) = (&resized.span, old.bytes.min(resized.span.bytes));
             // One claim covers the copy and the free, so that no write can come between them.
@@ -97,13 +106,13 @@ impl Stream {
             Some((key, serial)) => {
                 Ok(Span::owning(self.engine().id(), key.get(), serial, 0, bytes))
             }
-            None => self.allocate_slowly(bytes, tag),
+            None => self.allocate_slowly(bytes, tag, None),
         }
     }
 
     #[cold]
-    fn allocate_slowly(&self, bytes: usize, tag: Tag) -> Result<Span> {
-        let span = self.engine().allocate(self.place(), bytes, tag, self.scope)?;
+    fn allocate_slowly(&self, bytes: usize, tag: Tag, outgrown: Option<usize>) -> Result<Span> {
+        let span = self.engine().allocate(self.place(), bytes, tag, self.scope, outgrown)?;
         if self.core().check == Check::Guards && bytes > 0 {
             self.poison_new(&span)?;
         }

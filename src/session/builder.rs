@@ -34,6 +34,9 @@ enum Place {
 pub struct Builder {
     place: Option<Place>,
     budget: Option<usize>,
+    max_idle: Option<usize>,
+    spill: Option<usize>,
+    virtual_memory: Option<bool>,
     heap_size: Option<usize>,
     staging: transfer::Settings,
     check: Option<Check>,
@@ -57,7 +60,7 @@ impl Session {
         Self::builder().cpu().open()
     }
 
-    /// Settings for a session: its device, budget, heap, staging and checking.
+    /// Settings for a session: its device, memory, heap, staging and checking.
     pub fn builder() -> Builder {
         Builder::default()
     }
@@ -89,6 +92,20 @@ impl Builder {
     /// Limits the device memory that the session reserves. Sizes count in steps of 256 bytes.
     pub fn budget(self, bytes: usize) -> Self {
         Self { budget: Some(bytes), ..self }
+    }
+
+    /// Returns idle device memory beyond this much to the driver, as soon as a `free`, a `synchronize`
+    /// or an allocation that grows the pool finds its work done. The same cap holds for idle
+    /// [`Pinned`](crate::Pinned) memory. Without one, memory stays until it is needed elsewhere.
+    pub fn max_idle(self, bytes: usize) -> Self {
+        Self { max_idle: Some(bytes), ..self }
+    }
+
+    /// Whether the pool uses the driver's virtual memory where there is any, whatever
+    /// `DEVSESSION_VIRTUAL_MEMORY` says. It does by default. Turn it off for `cudaIpcGetMemHandle`,
+    /// which refuses such memory; the pool can then give back only whole driver allocations.
+    pub fn virtual_memory(self, on: bool) -> Self {
+        Self { virtual_memory: Some(on), ..self }
     }
 
     /// Makes the heap behind kernels' `malloc` at least this large; it starts at 8 MiB.
@@ -135,6 +152,10 @@ impl Builder {
 
     pub(crate) fn open_on(self, backend: Box<dyn Backend>) -> Result<Session> {
         let check = self.check.map_or_else(Check::from_environment, Ok)?;
+        let virtual_memory =
+            self.virtual_memory.map_or_else(virtual_memory_from_environment, Ok)?
+                && backend.has_virtual_memory()
+                && check != Check::Separate;
         let driver = Driver::new(backend);
         let transfer = Transfer::new(&driver, self.staging)?;
         if let Some(bytes) = self.heap_size {
@@ -142,6 +163,9 @@ impl Builder {
         }
         let settings = engine::Settings {
             budget: self.budget,
+            max_idle: self.max_idle,
+            spill: self.spill,
+            virtual_memory,
             guard_bytes: check.guard_bytes(),
             separate: check == Check::Separate,
         };
@@ -153,7 +177,9 @@ impl Builder {
             .unwrap_or_else(disk::default_folder)
             .and_then(|folder| std::path::absolute(folder).ok());
         let core = Shared::new(Core { engine, check, compile_cache, transfer, builtin });
-        Ok(Session { default: Stream::open(&core, queue, None)? })
+        let default = Stream::open(&core, queue, None)?;
+        Engine::introduce(&core.engine);
+        Ok(Session { default })
     }
 }
 
@@ -172,5 +198,14 @@ fn place_from_environment() -> Result<Place> {
             "DEVSESSION_BACKEND",
             format!("{other:?} is none of `cpu`, `cuda` and `auto`"),
         )),
+    }
+}
+
+fn virtual_memory_from_environment() -> Result<bool> {
+    const NAME: &str = "DEVSESSION_VIRTUAL_MEMORY";
+    match std::env::var_os(NAME).unwrap_or_default().to_string_lossy().trim() {
+        "" | "1" => Ok(true),
+        "0" => Ok(false),
+        other => Err(Error::invalid(NAME, format!("{other:?} is neither `0` nor `1`"))),
     }
 }

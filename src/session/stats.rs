@@ -3,7 +3,7 @@
 use super::lifecycle::Session;
 use super::stream::Stream;
 use crate::Result;
-use crate::tracking::registry::Entry;
+use crate::tracking::registry::{Entry, Origin};
 use crate::types::buffer::Span;
 use std::fmt;
 use std::panic::Location;
@@ -24,6 +24,16 @@ pub struct Stats {
     pub pinned_bytes: usize,
     /// The host memory that is pinned for pageable copies.
     pub staging_bytes: usize,
+    /// The live allocations that are on the host now, in a session that [spills](crate::Builder::spill).
+    pub spilled_buffers: usize,
+    /// Their size, which is part of `live_bytes`.
+    pub spilled_bytes: usize,
+    /// The host memory that is taken for spilling, in use or not.
+    pub spill_host_bytes: usize,
+    /// All that spilling has copied to the host so far.
+    pub copied_out_bytes: u64,
+    /// All that it has copied back.
+    pub copied_back_bytes: u64,
 }
 
 /// One live allocation. It displays as `buffer "weights" (1,000 × f32), allocated at main.rs:12`.
@@ -40,17 +50,16 @@ pub struct BufferInfo {
     pub bytes: usize,
     /// The call that allocated it, if that was in Rust.
     pub site: Option<&'static Location<'static>>,
+    /// Whether it is on the host now.
+    pub spilled: bool,
 }
 
 impl BufferInfo {
     pub(super) fn of(entry: &Entry) -> Self {
         let (tag, bytes, (element, size)) = (entry.tag, entry.bytes, (entry.tag.element)());
         let label = entry.label().map(String::from);
-        // A place in this library, such as a C function, would tell the user nothing.
-        let site = tag
-            .site
-            .filter(|site| !site.file().starts_with(file!().trim_end_matches("session/stats.rs")));
-        Self { label, element, len: bytes / size, bytes, site }
+        let spilled = entry.origin == Origin::Spilled;
+        Self { label, element, len: bytes / size, bytes, site: tag.users_site(), spilled }
     }
 }
 
@@ -86,6 +95,11 @@ impl Session {
             reserved_bytes: totals.reserved,
             pinned_bytes: totals.pinned,
             staging_bytes: self.core().transfer.bytes(),
+            spilled_buffers: totals.spill.spilled_buffers,
+            spilled_bytes: totals.spill.spilled_bytes,
+            spill_host_bytes: totals.spill_host,
+            copied_out_bytes: totals.spill.copied_out,
+            copied_back_bytes: totals.spill.copied_back,
         })
     }
 

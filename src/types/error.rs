@@ -64,10 +64,11 @@ pub enum Error {
     #[non_exhaustive]
     SizeOverflow { len: usize, size: usize },
 
-    /// The device or the session's budget has no room, even after unused blocks were returned.
+    /// The device or the session's budget has no room, even after idle memory was returned. `free` is
+    /// what the device has left for all processes, and `report` says who holds the rest.
     #[error(
         "out of device memory: {requested} bytes requested, with {live} live and {reserved} \
-         reserved of {}; free some buffers or work in smaller pieces",
+         reserved of {}; the device has {free} free. {report}",
         budget.map_or(format!("the device's {total}"), |budget| format!("a budget of {budget}"))
     )]
     #[non_exhaustive]
@@ -77,6 +78,8 @@ pub enum Error {
         reserved: usize,
         budget: Option<usize>,
         total: usize,
+        free: usize,
+        report: String,
     },
 
     /// The host has no room, would not pin the memory, or has all that the session may spill.

@@ -5,7 +5,7 @@
 
 use crate::{Error, Result};
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, Weak};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -80,6 +80,11 @@ pub(crate) struct Shared<T>(Arc<T>, Process);
 impl<T> Shared<T> {
     pub fn new(value: T) -> Self {
         Self(Arc::new(value), Process::current())
+    }
+
+    /// The caller keeps it where no forked child looks.
+    pub fn downgrade(&self) -> Weak<T> {
+        Arc::downgrade(&self.0)
     }
 }
 

@@ -108,10 +108,10 @@ fn variables_that_have_no_handle_are_ordered_too() -> Outcome {
 #[test]
 fn memory_that_was_freed_on_one_stream_is_reused_in_order_on_another() -> Outcome {
     // The budget leaves no other memory.
-    let session = Session::builder().budget(256).check(devsession::Check::Off).open()?;
+    let session = Session::builder().budget(2 << 20).check(devsession::Check::Off).open()?;
     let (module, stream) = (session.compile(SOURCE)?, session.stream()?);
     for (first, second) in [(&*session, &stream), (&stream, &*session)] {
-        let old = first.alloc::<i32>(1)?;
+        let old = first.alloc::<i32>(1 << 19)?;
         let address = first.device_ptr(old)?;
         once(first, &module, "slow_set", (old, 1))?;
         first.free(old)?;

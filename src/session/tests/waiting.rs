@@ -26,14 +26,15 @@ fn no_backend_call_holds_up_a_thread_that_has_its_own_stream_and_bytes() -> Resu
     let (add5, one) = (session.compile(WRAPPERS)?.kernel("add5")?, Grid::new(1, 1));
     let (theirs, ours, data) = (session.stream()?, session.stream()?, session.zeros::<i32>(2)?);
     let (their_half, our_half) = (data.slice(..1)?, data.slice(1..)?);
-    let calls: [(_, &(dyn Fn() -> Result<()> + Sync)); 8] = [
+    let calls: [(_, &(dyn Fn() -> Result<()> + Sync)); 9] = [
         // As when the driver's queue is full.
         ("launch", &|| unsafe { theirs.launch(&add5, one, (their_half, 1usize)) }),
         ("copy", &|| theirs.fill(their_half, 1)),
         ("event", &|| session.get(their_half, 0).map(drop)),
         ("wait", &|| theirs.get(their_half, 0).map(drop)),
-        ("alloc", &|| theirs.free(theirs.alloc::<u8>(30 << 20)?)),
-        ("release", &|| theirs.free(theirs.alloc::<u8>(40 << 20)?)),
+        ("create_chunk", &|| theirs.free(theirs.alloc::<u8>(30 << 20)?)),
+        ("map", &|| theirs.free(theirs.alloc::<u8>(40 << 20)?)),
+        ("release", &|| session.trim()),
         ("pin", &|| theirs.pinned::<u8>(8 << 20).map(drop)),
         ("load", &|| session.compile(WRAPPERS).map(drop)),
     ];
@@ -92,7 +93,7 @@ fn no_write_comes_between_the_steps_of_one_call() -> Result<()> {
         ),
         (
             "copy",
-            &|data| session.download(session.resize(data, 2)?),
+            &|data| session.download(session.resize(data, 2 << 20)?.slice(..2)?),
             (vec![1, 2], Err(Error::Freed)),
         ),
     ];
@@ -156,7 +157,7 @@ fn a_session_that_can_never_wait_leaks_what_its_work_uses() -> Result<()> {
     session.zeros::<u8>(1)?;
     log.lock().waits_fail = true;
     assert!(session.close().is_err());
-    assert!(log.lock().live.iter().any(|left| matches!(left, backend::Resource::Memory(_))));
+    assert!(log.lock().live.iter().any(|left| matches!(left, backend::Resource::Mapping { .. })));
     Ok(())
 }
 
@@ -216,7 +217,7 @@ fn a_producer_that_runs_ahead_of_its_consumers_grows_the_pool_only_so_far() -> R
 #[test]
 fn a_buffer_whose_guards_are_not_yet_painted_has_no_overrun() -> Result<()> {
     let session = Session::builder().check(Check::Guards).cpu().open()?;
-    let unpainted = || session.engine().allocate(session.place(), 64, Tag::BYTES, None);
+    let unpainted = || session.engine().allocate(session.place(), 64, Tag::BYTES, None, None);
     session.free(unpainted()?.typed::<u8>())?;
     unpainted()?;
     session.close()

@@ -1,0 +1,98 @@
+//! The error for a request that no memory could be found for, which says who has it.
+
+use super::state::{Engine, LockedState, State};
+use crate::Error;
+use crate::tracking::registry::Origin;
+use std::collections::HashMap;
+use std::panic::Location;
+
+const MAX_HOLDERS: usize = 5;
+
+/// Buffers count together if they have the same label or, without one, the same place in the source.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Holder<'a> {
+    Label(&'a str),
+    Site(&'a Location<'a>),
+    Unknown,
+}
+
+impl Engine {
+    #[cold]
+    pub(super) fn out_of_memory(&self, state: &mut LockedState<'_>, requested: usize) -> Error {
+        let remedy =
+            "Free some buffers, work in smaller pieces, or let the session spill to the host";
+        self.out_of_memory_with(state, requested, remedy)
+    }
+
+    pub(super) fn out_of_memory_with(
+        &self,
+        state: &mut LockedState<'_>,
+        requested: usize,
+        remedy: &str,
+    ) -> Error {
+        let (live, reserved) = (state.memory.live_bytes, self.reserved(state));
+        let (spilled, idle) = (state.memory.residency.totals.spilled_bytes, state.memory.idle());
+        let mut report = state.holders();
+        if spilled > 0 {
+            report += &format!("Of what is live, {spilled} bytes are spilled to the host. ");
+        }
+        if state.memory.used_bytes + requested <= self.limit && idle >= requested {
+            report += &format!(
+                "{idle} bytes are idle, but lie between live buffers in parts too small to use, or \
+                 are kept for a graph or a borrower. "
+            );
+        }
+        let ask =
+            || (self.driver.call(|backend| backend.free_memory()), self.reserved_by_neighbours());
+        let (free, neighbours) = match state.unlocked(ask) {
+            (Ok(free), neighbours) => (free, neighbours),
+            (Err(error), _) => return error,
+        };
+        if neighbours > 0 {
+            report += &format!("This process's other sessions have {neighbours} bytes. ");
+        }
+        report += remedy;
+        let (budget, total) = (self.settings.budget, self.driver.device().memory);
+        Error::OutOfMemory { requested, live, reserved, budget, total, free, report }
+    }
+}
+
+impl State {
+    /// A sentence on who has the most of the device, if anybody has any.
+    fn holders(&self) -> String {
+        let mut holders = HashMap::<Holder<'_>, (usize, usize)>::new();
+        for (_, entry) in self.buffers.entries() {
+            if matches!(entry.origin, Origin::Pool(..) | Origin::Separate) {
+                let unlabelled = entry.tag.users_site().map_or(Holder::Unknown, Holder::Site);
+                let (bytes, count) =
+                    holders.entry(entry.label().map_or(unlabelled, Holder::Label)).or_default();
+                *bytes += entry.bytes;
+                *count += 1;
+            }
+        }
+        let mut holders: Vec<_> =
+            holders.into_iter().map(|(holder, held)| (std::cmp::Reverse(held), holder)).collect();
+        holders.sort_unstable();
+        let describe = |(std::cmp::Reverse((bytes, count)), holder): &(
+            std::cmp::Reverse<(usize, usize)>,
+            Holder<'_>,
+        )| {
+            let buffers = if *count == 1 { "1 buffer".into() } else { format!("{count} buffers") };
+            match holder {
+                Holder::Label(label) => format!("{bytes} bytes in {buffers} labelled {label:?}"),
+                Holder::Site(site) => format!(
+                    "{bytes} bytes in {buffers} allocated at {}:{}",
+                    site.file(),
+                    site.line()
+                ),
+                Holder::Unknown => format!("{bytes} bytes in {buffers} with no label"),
+            }
+        };
+        let largest: Vec<_> = holders.iter().take(MAX_HOLDERS).map(describe).collect();
+        if largest.is_empty() {
+            String::new()
+        } else {
+            format!("The largest holders: {}. ", largest.join("; "))
+        }
+    }
+}
