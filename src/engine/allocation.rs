@@ -82,6 +82,7 @@ impl Engine {
             }
             None => match self.find_place(&mut state, bytes, stream)? {
                 Some(place) => place,
+                None if self.spills() => self.spill_for_new(&mut state, bytes, stream)?,
                 None => return Err(self.out_of_memory(&mut state, bytes)),
             },
         };

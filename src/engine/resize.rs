@@ -51,6 +51,9 @@ impl Engine {
         }
         let mut claim = Claim::new(self, stream);
         let mut state = self.lock()?;
+        if self.spills() {
+            self.regrow_through_host(&mut state, span, bytes, stream.index)?;
+        }
         claim.turn.take(&mut state, stream.index, false, |uses| {
             uses.last(span, true)?;
             uses.buffer(span, false)
@@ -130,7 +133,8 @@ impl Engine {
                 continue;
             }
             let try_again = !std::mem::replace(&mut is_last_resort, true)
-                || state.memory.unpooled_bytes > 0 && self.release_retired(state)?;
+                || state.memory.unpooled_bytes > 0 && self.release_retired(state)?
+                || self.spills() && self.spill_if_possible(state, excess.max(1))?;
             if !try_again {
                 return Ok(None);
             }

@@ -14,7 +14,7 @@ use crate::tracking::reach::Stored;
 use std::time::{Duration, Instant};
 
 /// How long a call waits for another thread's loan, before it goes ahead as if made inside that.
-const LOAN_PATIENCE: Duration = Duration::from_secs(1);
+pub(super) const LOAN_PATIENCE: Duration = Duration::from_secs(1);
 
 /// A call's place in line, and then its claim. Dropping it gives up either.
 pub(crate) struct Turn<'a> {
@@ -88,11 +88,37 @@ impl<'a> Turn<'a> {
             if waiting.as_ref().is_some_and(|waiting| waiting.uses != *uses.list) {
                 self.engine.changed.notify_all();
             }
-            if claims.try_claim(call) {
+            let spills = self.engine.spills();
+            if spills && self.step_out_for_spilled(state, call, stream)? {
+                continue;
+            }
+            if state.claims.try_claim(call) {
+                if spills {
+                    state.note_uses(call);
+                }
                 return Ok(declared);
             }
             waiting = Some(self.wait(state, call, waiting.and_then(|waiting| waiting.loan))?);
         }
+    }
+
+    /// Brings back the call's buffers that are spilled. Returns whether there were any, in which case
+    /// it must declare its uses again.
+    #[cold]
+    fn step_out_for_spilled(
+        &mut self,
+        state: &mut LockedState<'_>,
+        call: CallId,
+        stream: usize,
+    ) -> Result<bool> {
+        if !Engine::misses_any(state, state.claims.uses(call)) {
+            return Ok(false);
+        }
+        let uses = state.claims.withdraw(call);
+        self.stored = None;
+        self.engine.changed.notify_all();
+        self.engine.bring_back(state, &uses, stream).inspect_err(|_| self.give_up(state))?;
+        Ok(true)
     }
 
     /// Blocks until something has changed. `earlier` is the loan that it has been waiting for.

@@ -46,7 +46,7 @@ impl Table {
                 ));
             }
         };
-        stream.address_of(&span)?;
+        stream.check_handle(&span)?;
         Ok(Self {
             pointers: Column::new(span, stride, pointer, Width::of::<u64>()),
             lengths,

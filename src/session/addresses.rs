@@ -8,7 +8,15 @@ use crate::{Buffer, DevicePtr, Handle, Result};
 impl Stream {
     /// The address that a kernel would get for the handle, to put in a struct or a table. It orders
     /// nothing: for launches of your own, use [`lend`](Self::lend) or [`expose`](Self::expose).
+    ///
+    /// In a session that spills, the buffer stays on the device from then on.
     pub fn device_ptr<H: Handle>(&self, handle: H) -> Result<DevicePtr<H::Target>> {
+        self.engine().fix(self.place(), &handle.span())?;
+        self.present_address(handle)
+    }
+
+    /// The address of a buffer that can't move now.
+    pub(super) fn present_address<H: Handle>(&self, handle: H) -> Result<DevicePtr<H::Target>> {
         let address = self.engine().share_address(&handle.span())?;
         Ok(DevicePtr::from_address(address + handle.start() as u64))
     }
@@ -22,6 +30,7 @@ impl Stream {
         target: H,
     ) -> Result<()> {
         self.match_len(slot, "the address", 1)?;
+        self.engine().fix(self.place(), &target.span())?;
         let (mut claim, (to, address)) = self
             .engine()
             .acquire(self.place(), |uses| uses.address_slot(&slot.span, &target.span()))?;
@@ -32,7 +41,13 @@ impl Stream {
 
     /// Like `device_ptr`, for an address that goes only into the session's own buffers.
     pub(crate) fn address_of(&self, span: &Span) -> Result<u64> {
+        self.engine().fix(self.place(), span)?;
         self.engine().inspect(span, |entry, _| entry.address + span.offset as u64)
+    }
+
+    /// Fails unless the handle is a good one.
+    pub(crate) fn check_handle(&self, span: &Span) -> Result<()> {
+        self.engine().inspect(span, |_, _| ())
     }
 
     /// Notes that the first word of `slot`, in a new buffer, points into `target`.
@@ -42,6 +57,7 @@ impl Stream {
 
     /// Notes that a new buffer holds pointers into itself, from the span's start on.
     pub(crate) fn set_nested(&self, pointers: &Span) -> Result<()> {
+        self.engine().fix(self.place(), pointers)?;
         self.engine().set_nested(pointers)
     }
 

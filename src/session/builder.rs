@@ -101,6 +101,23 @@ impl Builder {
         Self { max_idle: Some(bytes), ..self }
     }
 
+    /// When the budget or the device is full, moves the least recently used buffers to at most
+    /// `host_budget` bytes of pinned memory. Any use brings a buffer back, under the same handle.
+    ///
+    /// A buffer whose address has been given out stays on the device. One whose address only a kernel
+    /// has stored needs [`keep_resident`](Stream::keep_resident).
+    ///
+    /// ```
+    /// let session = devsession::Session::builder().budget(5 << 20).spill(1 << 30).open()?;
+    /// let (first, second) = (session.upload(&vec![1; 1 << 20])?, session.upload(&vec![2; 1 << 20])?);
+    /// assert_eq!(session.stats()?.spilled_bytes, 4 << 20);
+    /// assert_eq!((session.get(first, 0)?, session.get(second, 0)?), (1, 2));
+    /// # devsession::Result::Ok(())
+    /// ```
+    pub fn spill(self, host_budget: usize) -> Self {
+        Self { spill: Some(host_budget), ..self }
+    }
+
     /// Whether the pool uses the driver's virtual memory where there is any, whatever
     /// `DEVSESSION_VIRTUAL_MEMORY` says. It does by default. Turn it off for `cudaIpcGetMemHandle`,
     /// which refuses such memory; the pool can then give back only whole driver allocations.
@@ -178,6 +195,7 @@ impl Builder {
             .and_then(|folder| std::path::absolute(folder).ok());
         let core = Shared::new(Core { engine, check, compile_cache, transfer, builtin });
         let default = Stream::open(&core, queue, None)?;
+        core.engine.open_lanes(core.transfer.crew())?;
         Engine::introduce(&core.engine);
         Ok(Session { default })
     }

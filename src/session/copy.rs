@@ -137,8 +137,16 @@ impl Stream {
     /// # Safety
     /// `to` is writable for the span's size.
     pub(super) unsafe fn download_pageable(&self, span: &Span, to: *mut u8) -> Result<()> {
-        let (mut claim, from) =
-            self.engine().acquire(self.place(), |uses| uses.buffer(span, false))?;
+        let (mut claim, from) = match self
+            .engine()
+            .acquire(self.place(), |uses| uses.buffer(span, false))
+        {
+            Err(full @ (Error::OutOfMemory { .. } | Error::OutOfHostMemory { .. })) => {
+                // SAFETY: the caller's promise.
+                return unsafe { self.engine().read_spilled(span, to) }?.then_some(()).ok_or(full);
+            }
+            acquired => acquired?,
+        };
         // SAFETY: the caller's promise; the claim reads the span.
         unsafe { self.core().transfer.download(&mut claim, from, span.bytes, to) }
     }

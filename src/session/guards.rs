@@ -83,7 +83,9 @@ impl Stream {
     /// Reports a damaged guard of the span's buffer once, and repairs it.
     pub(super) fn check_guards(&self, span: &Span, culprit: Option<&str>) -> Result<()> {
         let (whole, guarded, info) = self.engine().inspect(span, |entry, whole| {
-            let guarded = entry.extras.as_ref().is_some_and(|extras| extras.guarded);
+            // Nothing has written a spilled buffer since its guards were last looked at.
+            let guarded = entry.extras.as_ref().is_some_and(|extras| extras.guarded)
+                && entry.origin != Origin::Spilled;
             (whole, guarded, BufferInfo::of(entry))
         })?;
         if !guarded {

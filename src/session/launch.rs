@@ -84,7 +84,8 @@ impl Stream {
     /// # Safety
     /// The kernel must stay inside the memory that it is given, write nothing that counts as read,
     /// and be free of data races. With several streams, every buffer that it touches must be one
-    /// that the session sees.
+    /// that the session sees. In a session that spills, a buffer whose address a kernel stores for a
+    /// later one must be [kept resident](Self::keep_resident) meanwhile.
     #[inline]
     pub unsafe fn launch(&self, kernel: &Kernel, grid: Grid, args: impl Args) -> Result<()> {
         // SAFETY: the caller's promise.

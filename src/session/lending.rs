@@ -23,7 +23,7 @@ impl<H: Handle> Lend for H {
     type Addresses = DevicePtr<H::Target>;
 
     fn addresses(&self, stream: &Stream) -> Result<Self::Addresses> {
-        stream.device_ptr(*self)
+        stream.present_address(*self)
     }
 }
 
@@ -74,6 +74,8 @@ impl Stream {
     /// a second, in case it is waiting for them: they then count as made inside it. A buffer that is
     /// freed meanwhile keeps its memory until `work` returns.
     ///
+    /// In a session that spills, the addresses hold only for what `work` queues.
+    ///
     /// It fails if the thread's current device is not the session's. While `work` runs, the session's
     /// context is current. On the CPU backend it blocks first, and `work` gets host addresses and a
     /// null stream.
@@ -90,11 +92,12 @@ impl Stream {
         handles: L,
         work: impl FnOnce(L::Addresses, *mut c_void) -> R,
     ) -> Result<R> {
-        let (addresses, mut spans) = (handles.addresses(self)?, vec![]);
+        let mut spans = vec![];
         handles.spans(&mut spans);
         self.check_device()?;
         let raw = self.raw()?;
         let mut loan = self.engine().lend(self.place(), &spans)?;
+        let addresses = handles.addresses(self)?;
         let (mut call, mut result) = (Some(move || work(addresses, raw)), None);
         self.driver()
             .call(|backend| backend.in_context(&mut || result = call.take().map(|call| call())))?;

@@ -22,6 +22,7 @@ mod occupancy;
 mod pinned;
 mod raw_copy;
 mod scope;
+mod spilling;
 mod stats;
 mod stream;
 #[cfg(test)]
