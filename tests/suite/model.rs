@@ -27,6 +27,7 @@ struct World {
     wrappers: Wrappers,
     module: Module,
     known: Vec<Known>,
+    spills: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -146,6 +147,7 @@ impl World {
                 None
             }
             action => {
+                let spills = self.spills;
                 reads(stream.scope(|stream| {
                     match action {
                         13 => stream
@@ -218,6 +220,20 @@ impl World {
                             })??;
                             Ok(host)
                         }
+                        22 | 23 => {
+                            match stream.evict(part) {
+                                Err(Error::Invalid { .. }) if !spills => {}
+                                evicted => evicted?,
+                            }
+                            (action == 23).then(|| stream.prefetch(part)).transpose()?;
+                            stream.download(part)
+                        }
+                        24 => {
+                            stream.keep_resident(part, true)?;
+                            stream
+                                .download(part)
+                                .and_then(|read| stream.keep_resident(part, false).map(|()| read))
+                        }
                         _ => {
                             assert!(matches!(
                                 stream.alloc::<i32>(1 << 40),
@@ -244,7 +260,7 @@ impl World {
 fn any_program_agrees_with_the_model_and_ends_at_zero_live_bytes() {
     let ends = prop_oneof![Just([0, 64]), [0..40usize, 25..68]];
     let step = (
-        0..23u8,
+        0..26u8,
         0..3usize,
         any::<[prop::sample::Index; 2]>(),
         ends,
@@ -261,17 +277,33 @@ fn any_program_agrees_with_the_model_and_ends_at_zero_live_bytes() {
     });
     let checks =
         prop::sample::select(&[Check::Off, Check::Off, Check::Guards, Check::Separate][..]);
-    for_all(40, (prop::collection::vec(step, 0..120), checks), |(steps, check)| {
-        let session = Session::builder()
-            .budget(64 << 20)
+    // Whether it spills, uses virtual memory, and caps idle memory.
+    let pools = (any::<bool>(), prop::bool::weighted(0.75), prop::bool::weighted(0.25));
+    let programs = (prop::collection::vec(step, 0..120), checks, pools);
+    for_all(80, programs, |(steps, check, (spills, virtual_memory, capped))| {
+        // The smaller budget holds four of the largest buffers.
+        let builder = if spills {
+            Session::builder().budget(96 << 10).spill(64 << 20)
+        } else {
+            Session::builder().budget(64 << 20)
+        };
+        let session = if capped { builder.max_idle(0) } else { builder }
+            .virtual_memory(virtual_memory)
             .staging_chunk(4096)
             .staging_threads(2)
             .check(check)
             .open()?;
         let (wrappers, module) = (Wrappers::new(&session)?, session.compile(HEAP)?);
         let streams = vec![session.stream()?, session.stream()?];
-        let mut world =
-            World { session, other: Session::new()?, streams, wrappers, module, known: vec![] };
+        let mut world = World {
+            session,
+            other: Session::new()?,
+            streams,
+            wrappers,
+            module,
+            known: vec![],
+            spills,
+        };
         for step in &steps {
             world.step(step)?;
             let live = world.known.iter().filter_map(|known| known.1.as_ref());
@@ -287,8 +319,14 @@ fn any_program_agrees_with_the_model_and_ends_at_zero_live_bytes() {
         world.session.trim()?;
         let stats = world.session.stats()?;
         assert_eq!(
-            (stats.live_buffers, stats.live_bytes, stats.reserved_bytes, stats.pinned_bytes),
-            (0, 0, 0, 0)
+            (
+                stats.live_buffers,
+                stats.live_bytes,
+                stats.reserved_bytes,
+                stats.pinned_bytes,
+                stats.spill_host_bytes
+            ),
+            (0, 0, 0, 0, 0)
         );
         Ok(world.session.close()?)
     });

@@ -90,17 +90,45 @@ const STEPS: &[Step<'static>] = &[
         }
         Ok(())
     },
+    &|session, _| {
+        let grown = session.resize(session.upload(&[1])?, 1 << 20)?;
+        assert_eq!(session.get(session.resize(grown, 9)?, 0)?, 1);
+        Ok(())
+    },
+    &|session, _| {
+        let [first, _] = [session.zeros::<u8>(4 << 20)?, session.alloc::<u8>(1)?];
+        session.free(first)?;
+        session.free(session.zeros::<u8>(5 << 20)?).and_then(|()| session.synchronize())
+    },
     &|session, _| session.trim(),
 ];
 
+/// These need a session that spills.
+const SPILLING_STEPS: &[Step<'static>] = &[
+    &|session, kept| {
+        let (first, second) = (session.zeros::<i32>(6 << 18)?, session.zeros::<i32>(6 << 18)?);
+        session.copy(first.slice(..LARGE)?, kept)?;
+        launch(session, &session.stream()?, WRAPPERS, "add5", (second, 4usize))?;
+        assert_eq!((session.get(first, 1)?, session.get(second, 1)?), (1, 5));
+        Ok(())
+    },
+    &|session, kept| {
+        session.evict(kept).and_then(|()| session.prefetch(kept))?;
+        session.evict(kept).and_then(|()| session.keep_resident(kept, true))?;
+        session.keep_resident(kept, false).and_then(|()| session.evict(kept))?;
+        session.trim().and_then(|()| session.lend(kept, |_, _| ()))
+    },
+    &|session, _| {
+        let stranded = session.zeros::<u8>(6 << 20)?;
+        session.device_ptr(session.zeros::<u8>(6 << 20)?)?;
+        session.get(stranded, 0).map(|value| assert_eq!(value, 0))
+    },
+];
+
 /// Runs one step in a new session, and returns every error that it gave.
-fn run(step: Step<'_>, check: Check, log: &Arc<Mutex<Log>>) -> Vec<Error> {
-    let builder = Session::builder()
-        .budget(10 << 20)
-        .heap_size(1)
-        .staging_threads(1)
-        .staging_chunk(4096)
-        .check(check);
+fn run(step: Step<'_>, builder: &Builder, log: &Arc<Mutex<Log>>) -> Vec<Error> {
+    let builder =
+        builder.clone().budget(10 << 20).heap_size(1).staging_threads(1).staging_chunk(4096);
     let session = match Probe::open(builder, Cpu::lazy(), log) {
         Ok(session) => session,
         Err(error) => return vec![error],
@@ -125,13 +153,24 @@ fn run(step: Step<'_>, check: Check, log: &Arc<Mutex<Log>>) -> Vec<Error> {
 #[test]
 fn each_failure_is_an_error_that_leaks_nothing_and_spares_earlier_buffers() {
     let mut failed = std::collections::BTreeSet::new();
-    for check in [Check::Off, Check::Guards, Check::Separate] {
-        for (index, &step) in STEPS.iter().enumerate() {
+    let checked = [Check::Off, Check::Guards, Check::Separate]
+        .map(|check| Session::builder().check(check).virtual_memory(true));
+    let pools = [
+        checked[0].clone().virtual_memory(false),
+        checked[0].clone().max_idle(0),
+        checked[0].clone().spill(1 << 30),
+    ];
+    // The host's budget holds little more than one of those steps' buffers.
+    let spilling = checked.clone().map(|builder| (builder.spill(7 << 20), SPILLING_STEPS));
+    for (builder, steps) in
+        checked.into_iter().chain(pools).map(|builder| (builder, STEPS)).chain(spilling)
+    {
+        for (index, &step) in steps.iter().enumerate() {
             for failing in 0.. {
                 let log = Arc::new(Mutex::new(Log { failing: Some(failing), ..Log::default() }));
-                let (errors, log) = (run(step, check, &log), log.lock());
+                let (errors, log) = (run(step, &builder, &log), log.lock());
                 let place = format!(
-                    "step {index} with {check:?}, failing call {failing} of {:?}",
+                    "step {index} with {builder:?}, failing call {failing} of {:?}",
                     log.calls
                 );
                 assert!(log.live.is_empty(), "{:?} leaked in {place}", log.live);
@@ -148,7 +187,7 @@ fn each_failure_is_an_error_that_leaks_nothing_and_spares_earlier_buffers() {
         }
     }
     // Compiles are cached, so the next test fails that call.
-    assert!(failed.len() >= 15, "only {failed:?} failed");
+    assert!(failed.len() >= 18, "only {failed:?} failed");
 }
 
 #[test]

@@ -4,6 +4,7 @@
 
 mod call_counts;
 mod failures;
+mod memory;
 mod ordering;
 mod probe;
 mod tables;

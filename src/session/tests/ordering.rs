@@ -28,7 +28,14 @@ struct Call {
 
 fn programs() -> impl Strategy<Value = Vec<Call>> {
     let len = prop_oneof![1..40usize, 1..LEN];
-    let call = (0..12u8, 0..STREAMS, 0..BUFFERS, [0..LEN, 0..LEN], len, any::<i32>());
+    let call = (
+        prop_oneof![12 => 0..12u8, 2 => Just(13)],
+        0..STREAMS,
+        0..BUFFERS,
+        [0..LEN, 0..LEN],
+        len,
+        any::<i32>(),
+    );
     let call = call.prop_map(|(action, stream, buffer, starts, len, value)| Call {
         action,
         stream,
@@ -103,7 +110,12 @@ fn outcome(
                 unsafe { stream.launch(&module.kernel("through")?, one, (table, len)) }?;
                 stream.free(table).map(|()| expected.iter_mut().for_each(|value| *value ^= 9))?;
             }
-            11 => buffers[buffer] = stream.resize(buffers[buffer], LEN)?,
+            11 => {
+                let longer = stream.resize(buffers[buffer], LEN + len)?;
+                buffers[buffer] = stream.resize(longer, LEN)?;
+            }
+            // It is refused if the session does not spill, or the buffer's address was stored.
+            13 => assert!(matches!(stream.evict(part), Ok(()) | Err(Error::Invalid { .. }))),
             _ => session.synchronize()?,
         }
     }
@@ -143,6 +155,14 @@ fn always_agree(cases: u32, open: impl Fn() -> Result<Session>) {
 #[test]
 fn on_a_backend_that_runs_everything_as_late_as_it_may() {
     always_agree(150, || builder().open_on(Box::new(Cpu::lazy())));
+}
+
+#[test]
+fn and_while_buffers_are_spilled() {
+    // Each of three threads has 24 KiB that may have to stay, and more while it resizes.
+    let spilling = || builder().budget(128 << 10).spill(1 << 20);
+    always_agree(100, || spilling().open_on(Box::new(Cpu::lazy())));
+    always_agree(20, || spilling().open());
 }
 
 #[test]

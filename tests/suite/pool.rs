@@ -1,0 +1,212 @@
+//! What the pool reserves, what it gives back, and what it says when it is full.
+
+use crate::support::*;
+use devsession::{Buffer, Builder, Check, Error, Session};
+use proptest::prelude::*;
+
+const MIB: usize = 1 << 20;
+
+fn builder() -> Builder {
+    Session::builder().check(Check::Off).virtual_memory(true)
+}
+
+fn reserved(session: &Session) -> usize {
+    session.stats().unwrap().reserved_bytes
+}
+
+/// A buffer with a mark in each MiB, which shows if another buffer gets any of its memory.
+struct Marked(Buffer<u32>, u32);
+
+impl Marked {
+    fn new(session: &Session, bytes: usize, mark: u32) -> devsession::Result<Self> {
+        let marked = Self(session.alloc(bytes.div_ceil(4))?, mark);
+        marked.places().try_for_each(|place| session.set(marked.0, place, mark)).map(|()| marked)
+    }
+
+    fn places(&self) -> impl Iterator<Item = usize> + use<> {
+        (0..self.0.len()).step_by(MIB / 4).chain([self.0.len() - 1])
+    }
+
+    fn free(self, session: &Session) -> devsession::Result<()> {
+        for place in self.places() {
+            assert_eq!(session.get(self.0, place)?, self.1);
+        }
+        session.free(self.0)
+    }
+}
+
+#[test]
+fn a_small_survivor_keeps_little_of_the_memory_that_it_was_cut_from() -> Outcome {
+    for (before, kept) in [(0, 66), (200, 66), (450, 5), (100, 1)] {
+        let session = builder().budget(1000 * MIB).open()?;
+        session.free(session.alloc::<u8>(520 * MIB)?)?;
+        let front = session.alloc::<u8>(before * MIB)?;
+        let survivor = Marked::new(&session, kept * MIB, 7)?;
+        session.free(front)?;
+        session.free(session.alloc::<u8>((996 - kept) * MIB)?)?;
+        session.trim()?;
+        assert!(reserved(&session) <= (kept + 3) * MIB, "{:?}", session.stats());
+        survivor.free(&session)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_budget_is_full_only_when_the_live_bytes_nearly_fill_it() {
+    const BUDGET: usize = 512 * MIB;
+    let size = prop_oneof![1..20_000usize, 8 * MIB..40 * MIB, 40 * MIB..300 * MIB];
+    let steps = prop::collection::vec((size, any::<prop::sample::Index>(), any::<bool>()), 100);
+    for_all(8, steps, |steps| {
+        let (session, mut live) = (builder().budget(BUDGET).open()?, Vec::<Marked>::new());
+        for (mark, (bytes, victim, frees)) in (0..).zip(steps) {
+            if frees && !live.is_empty() {
+                live.swap_remove(victim.index(live.len())).free(&session)?;
+            }
+            match Marked::new(&session, bytes, mark) {
+                Ok(new) => live.push(new),
+                Err(Error::OutOfMemory { live, .. }) => assert!(live + bytes > BUDGET / 10 * 9),
+                Err(other) => return Err(other.into()),
+            }
+            assert!(reserved(&session) <= BUDGET);
+        }
+        live.into_iter().try_for_each(|marked| marked.free(&session))?;
+        session.trim()?;
+        assert_eq!(reserved(&session), 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn sizes_that_keep_changing_reserve_little_more_than_the_peak() -> Outcome {
+    let (session, mut random) = (builder().budget(4000 * MIB).open()?, fastrand::Rng::with_seed(1));
+    let mut kept = std::collections::VecDeque::new();
+    for batch in 1..150 {
+        let sizes = [1, 3, 2].map(|factor| factor * random.usize(MIB..(batch + 1) * MIB));
+        let temporaries = sizes.map(|bytes| session.alloc::<u8>(bytes));
+        kept.push_back(Marked::new(&session, 5 * MIB + batch, batch as u32)?);
+        temporaries.into_iter().try_for_each(|buffer| session.free(buffer?))?;
+        if kept.len() > 4 {
+            kept.pop_front().unwrap().free(&session)?;
+        }
+        let peak = session.stats()?.peak_bytes;
+        assert!(reserved(&session) <= peak + peak / 10 + 32 * MIB, "{:?}", session.stats());
+    }
+    Ok(())
+}
+
+#[test]
+fn work_on_freed_memory_finishes_before_its_chunks_serve_another_buffer() -> Outcome {
+    let session = builder().budget(64 * MIB).open()?;
+    let (slow_set, stream) =
+        (kernel(&session, crate::streams::SOURCE, "slow_set")?, session.stream()?);
+    for (first, second) in [(&*session, &*session), (&session, &stream), (&stream, &session)] {
+        let [old, wall, other] = [24, 8, 24].map(|mib| first.alloc::<i32>(mib * MIB / 4).unwrap());
+        for buffer in [old, other] {
+            let last = buffer.slice(buffer.len() - 1..)?;
+            unsafe { first.launch(&slow_set, devsession::Grid::new(1, 1), (last, 1)) }?;
+            first.free(buffer)?;
+        }
+        let new = second.zeros::<i32>(54 * MIB / 4)?;
+        session.synchronize()?;
+        assert!(second.download(new)?.iter().all(|&value| value == 0));
+        [new, wall].into_iter().try_for_each(|buffer| session.free(buffer))?;
+        session.trim()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_buffer_that_grows_keeps_its_contents_and_reserves_little_more_than_its_size() -> Outcome {
+    for virtual_memory in [true, false] {
+        let session = builder().virtual_memory(virtual_memory).open()?;
+        let mut buffer = session.alloc::<u32>(0)?;
+        for mib in 1..=300 {
+            buffer = session.resize(buffer, mib * MIB / 4)?;
+            session.set(buffer, buffer.len() - 1, mib as u32)?;
+            let most = if virtual_memory { mib + mib / 8 + 8 } else { 5 * mib + 300 };
+            assert!(reserved(&session) <= most * MIB, "{:?}", session.stats());
+        }
+        for mib in (1..=300).rev() {
+            buffer = session.resize(buffer, mib * MIB / 4)?;
+            assert_eq!(session.get(buffer, buffer.len() - 1)?, mib as u32);
+        }
+        session.trim()?;
+        assert!(reserved(&session) <= 4 * MIB, "{:?}", session.stats());
+    }
+    Ok(())
+}
+
+#[test]
+fn one_buffer_can_grow_to_the_whole_budget_and_its_spare_memory_yields() -> Outcome {
+    let session = builder().budget(200 * MIB).open()?;
+    let mut buffer = session.upload(&[7u8])?;
+    for mib in 1..=200 {
+        buffer = session.resize(buffer, mib * MIB)?;
+        if mib == 180 {
+            session.free(session.alloc::<u8>(20 * MIB)?)?;
+        }
+    }
+    assert_error!(session.resize(buffer, 200 * MIB + 1), OutOfMemory);
+    assert_eq!((session.get(buffer, 0)?, session.stats()?.live_bytes), (7, 200 * MIB));
+    Ok(())
+}
+
+#[test]
+fn idle_memory_beyond_the_cap_goes_back() -> Outcome {
+    for virtual_memory in [true, false] {
+        let session = builder().virtual_memory(virtual_memory).max_idle(8 * MIB).open()?;
+        let (stream, kept) = (session.stream()?, session.upload(&[1])?);
+        session.synchronize()?;
+        session.free(session.alloc::<u8>(100 * MIB)?)?;
+        assert!(reserved(&session) <= 10 * MIB, "with no work on it, {:?}", session.stats());
+        let used_by_both = session.zeros::<u8>(50 * MIB)?;
+        stream.fill(used_by_both.slice(..10)?, 1)?;
+        session.fill(used_by_both.slice(10..)?, 1)?;
+        stream.free(used_by_both)?;
+        stream.free(stream.zeros::<u8>(60 * MIB)?)?;
+        drop(session.pinned::<u8>(20 * MIB)?);
+        session.synchronize()?;
+        assert!(reserved(&session) <= 10 * MIB, "{:?}", session.stats());
+        assert_eq!((session.get(kept, 0)?, session.stats()?.pinned_bytes), (1, 0));
+    }
+    Ok(())
+}
+
+#[test]
+fn the_error_names_who_holds_the_memory() -> Outcome {
+    let session = builder().budget(100 * MIB).open()?;
+    session.label(session.alloc::<u8>(40 * MIB)?, "weights\n")?;
+    let (leaks, line) = ((0..5).map(|_| session.alloc::<u8>(10 * MIB)), line!());
+    leaks.collect::<Result<Vec<_>, _>>()?;
+    let holders = format!(
+        "52428800 bytes in 5 buffers allocated at {}:{line}; 41943040 bytes in 1 buffer labelled \"weights\\n\"",
+        file!()
+    );
+    assert_error!(session.alloc::<u8>(11 * MIB), OutOfMemory, holders, "the device has");
+    let Err(Error::OutOfMemory { free, total, .. }) = session.alloc::<u8>(11 * MIB) else {
+        panic!()
+    };
+    assert!(0 < free && free <= total - 90 * MIB);
+    Ok(())
+}
+
+#[test]
+fn the_error_says_when_the_memory_lies_between_small_buffers() -> Outcome {
+    let session = builder().budget(8 * MIB).open()?;
+    let all = (0..8).map(|_| session.alloc::<u8>(MIB)).collect::<Result<Vec<_>, _>>()?;
+    all.into_iter().step_by(2).try_for_each(|buffer| session.free(buffer))?;
+    assert_error!(
+        session.alloc::<u8>(3 * MIB),
+        OutOfMemory,
+        "4194304 bytes are idle, but lie between"
+    );
+    Ok(())
+}
+
+#[test]
+fn a_bad_setting_for_virtual_memory_is_refused() {
+    in_child(&[("DEVSESSION_VIRTUAL_MEMORY", "no")], || {
+        assert_error!(Session::new(), Invalid, "DEVSESSION_VIRTUAL_MEMORY", "\"no\"");
+        Ok(builder().open()?.close()?)
+    });
+}

@@ -1,0 +1,323 @@
+//! Buffers that leave a full budget for the host, and come back.
+
+use crate::support::*;
+use devsession::{Arg, Buffer, Builder, Check, DevicePtr, Error, Grid, Result, Session};
+
+/// The elements of the usual buffer, which is a granule of the driver's.
+const LEN: usize = 1 << 19;
+const BYTES: usize = 4 * LEN;
+const SOURCE: &str = "
+    __global__ void first_of(int* out, const int* from) { *out = *from; }
+    __global__ void add3(int* a, const int* b, const int* c) { *a += *b + *c; }
+    __global__ void note(int** slot, int* address) { *slot = address; }
+    __global__ void bump(int** slot) { ++**slot; }";
+
+/// With room for this many of the usual buffers on each side.
+fn builder(device: usize, host: usize) -> Builder {
+    Session::builder().check(Check::Off).budget(device * BYTES).spill(host * BYTES)
+}
+
+fn filled(session: &Session, values: std::ops::Range<i32>) -> Result<Vec<Buffer<i32>>> {
+    values.map(|value| session.upload(&vec![value; LEN])).collect()
+}
+
+fn holds(session: &Session, buffer: Buffer<i32>, value: i32) -> Result<bool> {
+    Ok(session.download(buffer)?.iter().all(|&found| found == value))
+}
+
+/// Which of the live buffers are on the host, oldest first.
+fn spilled(session: &Session) -> Vec<bool> {
+    session.live_buffers().unwrap().iter().map(|info| info.spilled).collect()
+}
+
+#[test]
+fn the_least_recently_used_buffer_leaves_and_any_use_brings_it_back() -> Outcome {
+    let session = builder(3, 9).open()?;
+    let buffers = filled(&session, 0..3)?;
+    session.get(buffers[0], 0)?;
+    filled(&session, 3..4)?;
+    assert_eq!(spilled(&session), [false, true, false, false]);
+    session.set(buffers[1], 7, 9)?;
+    assert_eq!(spilled(&session), [false, false, true, false]);
+    let stats = session.stats()?;
+    assert_eq!(
+        (stats.live_bytes, stats.spilled_buffers, stats.spilled_bytes),
+        (4 * BYTES, 1, BYTES)
+    );
+    assert_eq!(
+        [stats.copied_out_bytes, stats.copied_back_bytes],
+        [2, 1].map(|count| count * BYTES as u64)
+    );
+    assert_eq!(session.download(buffers[1].slice(6..9)?)?, [1, 9, 1]);
+    Ok(())
+}
+
+#[test]
+fn a_buffer_that_was_only_read_is_not_copied_out_again() -> Outcome {
+    let session = builder(3, 9).open()?;
+    let (first_of, out) = (kernel(&session, SOURCE, "first_of")?, session.zeros::<i32>(1)?);
+    session.keep_resident(out, true)?;
+    let (buffers, wrappers) = (filled(&session, 0..6)?, Wrappers::new(&session)?);
+    let read_all = |added: i32| {
+        for (value, &buffer) in (added..).zip(&buffers) {
+            unsafe { session.launch(&first_of, Grid::new(1, 1), (out, buffer)) }?;
+            assert!(session.get(out, 0)? == value && holds(&session, buffer, value)?);
+        }
+        Result::Ok(session.stats()?.copied_out_bytes as usize / BYTES)
+    };
+    assert_eq!([read_all(0)?, read_all(0)?], [6, 6]);
+    buffers.iter().try_for_each(|&buffer| wrappers.run(&session, "add5", buffer))?;
+    assert_eq!([read_all(5)?, read_all(5)?], [12, 12]);
+    Ok(())
+}
+
+#[test]
+fn the_caller_can_evict_prefetch_and_keep() -> Outcome {
+    let session = builder(2, 9).open()?;
+    let buffers = filled(&session, 0..2)?;
+    (0..2).try_for_each(|_| session.evict(buffers[1].slice(5..6)?))?;
+    assert_eq!(spilled(&session), [false, true]);
+    session.evict(buffers[0])?;
+    session.trim()?;
+    assert_eq!(session.stats()?.reserved_bytes, 0);
+    session.prefetch(buffers[1])?;
+    session.keep_resident(buffers[0], true)?;
+    assert_error!(session.evict(buffers[0]), Invalid, "kept resident");
+    let kept = session.resize(buffers[0], LEN - 1)?;
+    filled(&session, 2..4)?;
+    assert_eq!(spilled(&session), [true, false, true, false]);
+    session.keep_resident(kept, false)?;
+    session.evict(kept)?;
+    assert!(holds(&session, kept, 0)? && holds(&session, buffers[1], 1)?);
+
+    session.evict(session.alloc::<u8>(0)?)?;
+    assert_error!(session.evict(buffers[0]), Freed);
+    let module = session.compile("__device__ int variable;")?;
+    assert_error!(
+        session.evict(module.symbol::<i32>("variable")?),
+        Invalid,
+        "not memory that the session allocated"
+    );
+    let plain = Session::new()?;
+    let data = plain.upload(&[1])?;
+    plain.prefetch(data).and(plain.keep_resident(data, true))?;
+    assert_error!(plain.evict(data), Invalid, "does not spill");
+    assert_error!(plain.prefetch(kept), WrongSession);
+    Ok(())
+}
+
+#[test]
+fn a_buffer_whose_address_is_out_stays_put() -> Outcome {
+    let session = builder(6, 20).open()?;
+    let (bump, buffers) = (kernel(&session, SOURCE, "bump")?, filled(&session, 0..8)?);
+    let addresses = [session.device_ptr(buffers[0])?, session.expose(buffers[1])?];
+    let (uploaded, stored) = (session.upload(&addresses)?, session.alloc::<DevicePtr<i32>>(1)?);
+    session.store_address(stored, buffers[2])?;
+    let rows = session.upload_rows(&[[7]])?;
+    let counted = session.rows_from_counts::<i32, _>(session.upload(&[1])?)?;
+    let deep = session.upload_deep(|packer| [packer.add(&[8])])?;
+    session.fill(counted.values(), 9)?;
+    filled(&session, 0..6)?;
+    for table in
+        [uploaded, uploaded.slice(1..)?, stored, rows.table(), deep.root(), counted.table()]
+    {
+        unsafe { session.launch(&bump, Grid::new(1, 1), (table,)) }?;
+    }
+    let first = |buffer| session.get(buffer, 0);
+    assert_eq!([first(buffers[0])?, first(buffers[1])?, first(buffers[2])?], [1, 2, 3]);
+    let host = session.download_deep(deep)?;
+    assert_eq!(
+        [first(rows.values())?, host.follow(host.root()[0], 1)?[0], first(counted.values())?],
+        [8, 9, 10]
+    );
+    session.keep_resident(buffers[0], false)?;
+    assert_error!(session.evict(buffers[0]), Invalid, "its address was given out");
+    assert_error!(session.evict(counted), Invalid, "must stay");
+    Ok(())
+}
+
+#[test]
+fn a_kept_buffer_can_be_reached_by_an_address_that_a_kernel_stored() -> Outcome {
+    let session = builder(3, 9).open()?;
+    let (module, one) = (session.compile(SOURCE)?, Grid::new(1, 1));
+    let (slot, target) = (session.alloc::<DevicePtr<i32>>(1)?, filled(&session, 4..5)?[0]);
+    session.evict(target)?;
+    session.keep_resident(target, true)?;
+    unsafe { session.launch(&module.kernel("note")?, one, (slot, Arg::read_only(target))) }?;
+    filled(&session, 0..4)?;
+    unsafe { session.launch(&module.kernel("bump")?, one, (slot,)) }?;
+    session.keep_resident(target, false)?;
+    session.evict(target)?;
+    assert_eq!(session.get(target, 0)?, 5);
+    Ok(())
+}
+
+#[test]
+fn a_lent_buffer_stays_for_the_loan_only() -> Outcome {
+    let session = builder(2, 9).open()?;
+    let buffers = filled(&session, 0..3)?;
+    session.lend(buffers[0], |address, _| {
+        filled(&session, 0..3)?;
+        assert_error!(session.evict(buffers[0]), Invalid, "is lent");
+        assert_error!(session.alloc::<i32>(2 * LEN), OutOfMemory);
+        unsafe { session.copy_raw(address, devsession::HostPtr::new(&7), 1) }
+    })??;
+    session.evict(buffers[0])?;
+    assert_eq!(session.download(buffers[0].slice(..2)?)?, [7, 0]);
+    Ok(())
+}
+
+#[test]
+fn a_call_whose_buffers_cannot_fit_together_is_refused_and_loses_nothing() -> Outcome {
+    let session = builder(2, 9).open()?;
+    let (add3, buffers) = (kernel(&session, SOURCE, "add3")?, filled(&session, 1..4)?);
+    let add = |[a, b, c]: [usize; 3]| unsafe {
+        session.launch(&add3, Grid::new(1, 1), (buffers[a], buffers[b], buffers[c]))
+    };
+    assert_error!(
+        add([0, 1, 2]),
+        OutOfMemory,
+        "needs its 6291456 bytes on the device at once",
+        "a budget of 4194304"
+    );
+    assert_error!(session.alloc::<i32>(2 * LEN + 1), OutOfMemory, "4194308 bytes requested");
+    add([0, 1, 1])?;
+    session.keep_resident(buffers[2], true)?;
+    assert_error!(add([0, 1, 1]), OutOfMemory, "2097152 more are kept resident");
+    assert!(session.get(buffers[0], 0)? == 5 && holds(&session, buffers[1], 2)?);
+    Ok(())
+}
+
+#[test]
+fn buffers_that_fit_together_are_laid_out_anew_if_they_must_be() -> Outcome {
+    let session = builder(1, 9).open()?;
+    let add3 = kernel(&session, SOURCE, "add3")?;
+    let [large, _, first, _, second] = [8, 3, 4, 3, 4]
+        .map(|sixteenths| session.upload(&vec![sixteenths as i32; LEN / 16 * sixteenths]).unwrap());
+    unsafe { session.launch(&add3, Grid::new(1, 1), (large, first, second)) }?;
+    assert_eq!(session.get(large, 0)?, 16);
+    Ok(())
+}
+
+#[test]
+fn both_budgets_can_be_filled_and_all_of_the_data_still_be_used() -> Outcome {
+    let session = builder(2, 3).open()?;
+    let (wrappers, buffers) = (Wrappers::new(&session)?, filled(&session, 0..5)?);
+    assert_error!(
+        session.alloc::<u8>(1),
+        OutOfHostMemory,
+        "budget of 6291456 already holds 6291456 in 3 buffers"
+    );
+    assert_error!(session.evict(buffers[4]), OutOfHostMemory);
+    for (value, &buffer) in (5..).zip(&buffers) {
+        wrappers.run(&session, "add5", buffer)?;
+        assert!(holds(&session, buffer, value)? && session.stats()?.spill_host_bytes <= 3 * BYTES);
+    }
+    session.free(buffers[0])?;
+    filled(&session, 0..1)?;
+    Ok(())
+}
+
+#[test]
+fn data_that_cannot_come_back_can_still_be_downloaded() -> Outcome {
+    for check in [Check::Off, Check::Guards, Check::Separate] {
+        let session = builder(2, 3).check(check).open()?;
+        let values = random::<i32>(1, LEN + 9);
+        // The copy then lies in pieces.
+        let small =
+            (0..5).map(|_| session.zeros::<i32>(LEN / 2 - 999)).collect::<Result<Vec<_>>>()?;
+        small.iter().try_for_each(|&buffer| session.evict(buffer))?;
+        small.iter().step_by(2).try_for_each(|&buffer| session.free(buffer))?;
+        let data = session.upload(&values)?;
+        session.evict(data)?;
+        session.keep_resident(session.alloc::<i32>(LEN)?, true)?;
+        assert_error!(session.prefetch(data), OutOfMemory);
+        for range in [0..LEN + 9, 5..5, LEN / 2 + 1..LEN + 8] {
+            assert!(session.download(data.slice(range.clone())?)? == values[range]);
+        }
+        session.free(data)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_buffer_can_grow_while_others_leave_for_it() -> Outcome {
+    let session = builder(8, 20).open()?;
+    let others = filled(&session, 0..4)?;
+    let mut buffer = session.upload(&[7])?;
+    for steps in 1..=16 {
+        buffer = session.resize(buffer, steps * LEN / 2)?;
+        // This may come to lie right behind it.
+        session.prefetch(others[steps % 4])?;
+    }
+    assert_eq!(session.get(buffer, 0)?, 7);
+    for (value, other) in (0..).zip(others) {
+        assert!(holds(&session, other, value)?);
+    }
+    Ok(())
+}
+
+#[test]
+fn threads_that_want_more_than_the_budget_take_turns_with_it() {
+    for check in [Check::Off, Check::Guards] {
+        within_a_minute(move || {
+            let session = builder(1, 30).check(check).open()?;
+            let wrappers = Wrappers::new(&session)?;
+            let work = |seed: u64| {
+                let (stream, mut random) = (session.stream()?, fastrand::Rng::with_seed(seed));
+                let mut owned: Vec<_> = (0..4)
+                    .map(|_| Ok((stream.zeros::<i32>(random.usize(1..LEN / 3))?, 0)))
+                    .collect::<Result<_>>()?;
+                for _ in 0..150 {
+                    let (buffer, value) = &mut owned[random.usize(..4)];
+                    match random.u8(..6) {
+                        0 => stream.evict(*buffer)?,
+                        1 => stream.prefetch(*buffer)?,
+                        2 => {
+                            let len = buffer.len();
+                            *buffer = stream.resize(*buffer, random.usize(1..LEN / 3))?;
+                            stream.fill(buffer.slice(len.min(buffer.len())..)?, *value)?;
+                        }
+                        3 => assert!(stream.download(*buffer)?.iter().all(|found| found == value)),
+                        _ => wrappers.run(&stream, "add5", *buffer).map(|()| *value += 5)?,
+                    }
+                }
+                owned.into_iter().try_for_each(|(buffer, _)| stream.free(buffer))
+            };
+            std::thread::scope(|scope| {
+                let threads: Vec<_> = (0..6).map(|seed| scope.spawn(move || work(seed))).collect();
+                threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+            })?;
+            session.trim()?;
+            let stats = session.stats()?;
+            assert_eq!(
+                (stats.reserved_bytes, stats.spilled_bytes, stats.spill_host_bytes),
+                (0, 0, 0)
+            );
+            session.close()
+        })
+        .unwrap();
+    }
+}
+
+#[test]
+fn borrowers_that_need_each_others_room_do_not_wait_for_ever() {
+    let outcomes = within_a_minute(|| {
+        let session = builder(2, 9).open().unwrap();
+        let (buffers, both_lent) = (filled(&session, 0..2).unwrap(), std::sync::Barrier::new(2));
+        let borrow =
+            |buffer| session.lend(buffer, |_, _| (both_lent.wait(), session.alloc::<u8>(BYTES)).1);
+        std::thread::scope(|scope| {
+            [0, 1]
+                .map(|index| {
+                    let buffer = buffers[index];
+                    scope.spawn(move || borrow(buffer))
+                })
+                .map(|thread| thread.join().unwrap().unwrap())
+        })
+    });
+    assert!(
+        outcomes.iter().any(|outcome| matches!(outcome, Err(Error::OutOfMemory { .. }))),
+        "{outcomes:?}"
+    );
+}
