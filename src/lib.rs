@@ -60,8 +60,7 @@ pub use backend::gpus::devices;
 pub use nested::{Arena, Deep, HostDeep, HostRows, Packer, RowLayout, Rows};
 pub use session::{
     Arg, Args, Argument, BufferInfo, Builder, Check, CopyFrom, Event, HostDestination, HostSource,
-    Keep, Keeper, Kernel, Lend, Module, Pinned, PinnedSlice, PinnedSliceMut, Session, Stats,
-    Stream,
+    Kernel, Lend, Module, Pinned, PinnedSlice, PinnedSliceMut, Session, Stats, Stream,
 };
 pub use source::CompileOptions;
 pub use types::buffer::{Buffer, Handle};
@@ -69,6 +68,7 @@ pub use types::device::Device;
 pub use types::element::{Element, Integer};
 pub use types::error::{Error, Result};
 pub use types::grid::{Extent, Grid};
+pub use types::keep::{Keep, Keeper};
 #[cfg(feature = "bytemuck")]
 pub use types::pod::Pod;
 pub use types::pointer::{DevicePtr, HeapPtr, HostPtr};

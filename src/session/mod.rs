@@ -39,6 +39,5 @@ pub use lifecycle::Session;
 pub use module::{Kernel, Module};
 pub use pinned::{Pinned, PinnedSlice, PinnedSliceMut};
 pub use raw_copy::CopyFrom;
-pub use scope::{Keep, Keeper};
 pub use stats::{BufferInfo, Stats};
 pub use stream::Stream;

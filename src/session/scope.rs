@@ -1,72 +1,21 @@
 //! Frees a wrapper's temporaries, however it ends.
 
+use super::event::Event;
 use super::lifecycle::Session;
+use super::module::{Kernel, Module};
 use super::pinned::Pinned;
+use super::stats::{BufferInfo, Stats};
 use super::stream::Stream;
 use crate::tracking::registry::ScopeId;
 use crate::types::buffer::Span;
-use crate::{Buffer, Element, Error, Result};
+use crate::types::keep::keep_nothing;
+use crate::{Error, Keep, Keeper, Result};
 
-/// What a [`scope`](Stream::scope) can return: a value that names the handles in it, so that they
-/// outlive the scope. A [`DevicePtr`](crate::DevicePtr) keeps nothing.
-///
-/// ```
-/// use devsession::{Buffer, Keep, Keeper};
-///
-/// struct Image { pixels: Buffer<u8>, width: usize }
-///
-/// impl Keep for Image {
-///     fn keep(&self, keeper: &mut Keeper) {
-///         self.pixels.keep(keeper);
-///     }
-/// }
-/// ```
-pub trait Keep {
-    /// Calls `keep` on each handle in the value.
-    fn keep(&self, keeper: &mut Keeper);
+keep_nothing!(Session, Stream, Event, Module, Kernel, Stats, BufferInfo);
+
+impl<T> Keep for Pinned<T> {
+    fn keep(&self, _: &mut Keeper) {}
 }
-
-/// Gathers the handles that a scope keeps.
-#[derive(Debug)]
-pub struct Keeper(pub(crate) Vec<Span>);
-
-impl<T> Keep for Buffer<T> {
-    fn keep(&self, keeper: &mut Keeper) {
-        keeper.0.push(self.span);
-    }
-}
-
-macro_rules! keep_nothing {
-    ($([$($generics:tt)*] $plain:ty),*) => {$(
-        impl<$($generics)*> Keep for $plain {
-            fn keep(&self, _: &mut Keeper) {}
-        }
-    )*};
-}
-keep_nothing!([T: Element] T, [T] Pinned<T>, [] (), [] bool, [] String, [] std::time::Duration);
-
-impl<K: Keep> Keep for Vec<K> {
-    fn keep(&self, keeper: &mut Keeper) {
-        self.iter().for_each(|item| item.keep(keeper));
-    }
-}
-
-impl<K: Keep> Keep for Option<K> {
-    fn keep(&self, keeper: &mut Keeper) {
-        self.iter().for_each(|item| item.keep(keeper));
-    }
-}
-
-macro_rules! keep_tuple {
-    ($($item:ident $index:tt)*) => {
-        impl<$($item: Keep),*> Keep for ($($item,)*) {
-            fn keep(&self, keeper: &mut Keeper) {
-                $(self.$index.keep(keeper);)*
-            }
-        }
-    };
-}
-crate::types::tuples::for_each_tuple!(keep_tuple);
 
 /// Ends a scope, on a panic too.
 struct Exit<'a> {

@@ -1,7 +1,8 @@
 //! The types that may be stored in device memory.
 
+use crate::types::keep::keep_nothing;
 use crate::types::shape::{Kind, Type};
-use crate::{DevicePtr, HeapPtr};
+use crate::{DevicePtr, HeapPtr, Keep, Keeper};
 
 /// A type that can live in device memory: the integers up to 64 bits, `f32`, `f64`,
 /// [`DevicePtr`], [`HeapPtr`], arrays of elements, structs declared with
@@ -16,7 +17,7 @@ use crate::{DevicePtr, HeapPtr};
     message = "`{Self}` can't be stored in device memory",
     note = "elements are numbers, `DevicePtr`, `HeapPtr`, arrays of them, and `element!` structs"
 )]
-pub unsafe trait Element: Copy + Send + Sync + 'static {
+pub unsafe trait Element: Copy + Send + Sync + Keep + 'static {
     #[doc(hidden)]
     const TYPE: Type;
 
@@ -42,6 +43,7 @@ macro_rules! scalars {
         unsafe impl Element for $scalar {
             const TYPE: Type = Type::new(Kind::$kind, size_of::<Self>());
         }
+        keep_nothing!($scalar);
     )*};
 }
 
@@ -72,6 +74,11 @@ unsafe impl<T: Element> Element for num_complex::Complex<T> {
     }
 }
 
+#[cfg(feature = "num-complex")]
+impl<T: Element> Keep for num_complex::Complex<T> {
+    fn keep(&self, _: &mut Keeper) {}
+}
+
 // SAFETY: an array has its element's layout and validity.
 unsafe impl<T: Element, const N: usize> Element for [T; N] {
     const TYPE: Type = T::TYPE.repeated(N);
@@ -97,6 +104,14 @@ unsafe impl<T: Element> Element for DevicePtr<T> {
 // SAFETY: as for `DevicePtr`. It is not reported as a pointer, since it leads to no buffer.
 unsafe impl<T: Element> Element for HeapPtr<T> {
     const TYPE: Type = T::TYPE.behind(Kind::Pointer);
+}
+
+impl<T> Keep for DevicePtr<T> {
+    fn keep(&self, _: &mut Keeper) {}
+}
+
+impl<T> Keep for HeapPtr<T> {
+    fn keep(&self, _: &mut Keeper) {}
 }
 
 /// Declares structs that can be stored in buffers and passed to kernels by value.
@@ -135,6 +150,10 @@ macro_rules! element {
             let $name { $($field: _),+ } = *value;
             $($crate::__private::is_element(value.$field);)+
         };
+
+        impl $crate::Keep for $name {
+            fn keep(&self, _: &mut $crate::Keeper) {}
+        }
 
         // SAFETY: the struct is `repr(C)`, and every field is an `Element`.
         unsafe impl $crate::Element for $name {

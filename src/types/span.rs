@@ -1,0 +1,97 @@
+//! What a handle holds, whatever its type: its session, its buffer and a range of bytes.
+
+use crate::{Device, Error, Result};
+use std::fmt;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// Every allocation starts at a multiple of this, as the driver's do.
+pub(crate) const ALIGNMENT: usize = 256;
+/// The least memory that the driver gives, and a huge page.
+pub(crate) const GRANULE: usize = 2 << 20;
+
+/// Names a session for the life of the process. The low 16 bits tell its device, so that an error
+/// can name a session that is long gone.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SessionId(pub(super) u64);
+
+impl SessionId {
+    pub(crate) fn next(device: &Device) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        let place = device.ordinal().map_or(0, |ordinal| ordinal as u64 + 1);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed) << 16 | place)
+    }
+
+    /// Fails unless something that `owner` made may be used in this session.
+    #[inline]
+    pub(crate) fn admit(self, owner: Self) -> Result<()> {
+        if owner == self { Ok(()) } else { Err(self.refuse(owner)) }
+    }
+
+    #[cold]
+    fn refuse(self, owner: Self) -> Error {
+        Error::WrongSession { owner: owner.to_string(), user: self.to_string() }
+    }
+}
+
+impl fmt::Display for SessionId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 & 0xffff {
+            0 => write!(f, "session {} (CPU)", self.0 >> 16),
+            place => write!(f, "session {} (GPU {})", self.0 >> 16, place - 1),
+        }
+    }
+}
+
+/// A buffer's handle without its element type.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Span {
+    pub(crate) session: SessionId,
+    pub(crate) key: u64,
+    /// Never reused in a session, unlike the slot's own 32-bit version.
+    pub(crate) serial: u64,
+    pub(crate) offset: usize,
+    pub(crate) bytes: usize,
+    /// The allocation's address modulo `ALIGNMENT`: not zero for some variables and foreign memory.
+    pub(crate) skew: u8,
+    /// Whether this is the handle that the allocation returned, or a cast of it.
+    pub(crate) owner: bool,
+}
+
+impl Span {
+    /// The handle that an allocation returns.
+    #[inline(always)]
+    pub(crate) fn owning(
+        session: SessionId,
+        key: u64,
+        serial: u64,
+        address: u64,
+        bytes: usize,
+    ) -> Self {
+        Self {
+            session,
+            key,
+            serial,
+            offset: 0,
+            bytes,
+            skew: (address % ALIGNMENT as u64) as u8,
+            owner: true,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn range(&self) -> Range<usize> {
+        self.offset..self.offset + self.bytes
+    }
+
+    /// How far past a multiple of `align` it starts, for a power of two up to `ALIGNMENT`.
+    #[inline]
+    pub(crate) fn misalignment(&self, align: usize) -> usize {
+        (self.offset + usize::from(self.skew)) & (align - 1)
+    }
+
+    /// The part at `bytes`, which must lie inside.
+    pub(crate) fn part(self, bytes: Range<usize>) -> Self {
+        Self { offset: self.offset + bytes.start, bytes: bytes.len(), owner: false, ..self }
+    }
+}
