@@ -60,10 +60,10 @@ pub use backend::gpus::devices;
 pub use nested::{Arena, Deep, HostDeep, HostRows, Packer, RowLayout, Rows};
 pub use session::{
     Arg, Args, Argument, BufferInfo, Builder, Check, CopyFrom, Event, HostDestination, HostSource,
-    Kernel, Lend, Module, Pinned, PinnedSlice, PinnedSliceMut, Session, Stats, Stream,
+    Kernel, Lend, Module, Owned, Pinned, PinnedSlice, PinnedSliceMut, Session, Stats, Stream,
 };
 pub use source::CompileOptions;
-pub use types::buffer::{Buffer, Handle};
+pub use types::buffer::{AsHandle, Buffer, Handle};
 pub use types::device::Device;
 pub use types::element::{Element, Integer};
 pub use types::error::{Error, Result};

@@ -7,6 +7,8 @@
 use crate::host::bytes::Bytes;
 use crate::{Arena, Arg, Buffer, Element, Handle, Integer, Result, RowLayout, Rows, Stream};
 
+pub use crate::session::Scope;
+
 /// A handle as plain integers, which mean something only to [`from_bits`] in this process.
 #[inline]
 pub fn to_bits(buffer: Buffer<u8>) -> [u64; 6] {

@@ -159,6 +159,21 @@ impl Engine {
         Ok(self.lock_anyway()?.buffers.open_scope())
     }
 
+    /// Moves the span's buffer to the scope that `choose` gives for the one that it is in.
+    pub fn change_scope(
+        &self,
+        span: &Span,
+        choose: impl FnOnce(Option<ScopeId>) -> Option<ScopeId>,
+    ) -> Result<()> {
+        let buffers = &mut self.lock()?.buffers;
+        let key = buffers.resolve(span)?;
+        let (old, new) = (buffers[key].scope(), choose(buffers[key].scope()));
+        if new != old {
+            buffers.set_scope(key, new);
+        }
+        Ok(())
+    }
+
     /// Ends a scope. Returns its buffers that none of `kept` is part of, and then the others, which
     /// now belong to `outer`.
     pub fn end_scope(

@@ -10,7 +10,7 @@ use crate::host::bytes::zeroed;
 use crate::tracking::registry::Tag;
 use crate::types::buffer::{ALIGNMENT, Span, element_size};
 use crate::types::limits::byte_size;
-use crate::{Buffer, Element, Error, Result, Stream, element};
+use crate::{AsHandle, Buffer, Element, Error, Result, Stream, element};
 use std::marker::PhantomData;
 
 const SLOT_BYTES: usize = 16;
@@ -106,7 +106,8 @@ impl Stream {
     ///
     /// If they asked for more than it holds, the error is [`Error::ArenaFull`] with the exact size.
     #[track_caller]
-    pub fn arena_rows<T: Element>(&self, arena: Arena<T>) -> Result<Rows<T>> {
+    pub fn arena_rows<T: Element>(&self, arena: impl AsHandle<Arena<T>>) -> Result<Rows<T>> {
+        let arena = arena.handle();
         let Mode::Bump { capacity } = arena.mode else {
             return Err(Error::invalid(
                 "arena",

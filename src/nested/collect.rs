@@ -3,7 +3,7 @@
 use super::builtin::{Column, Problem, Status};
 use super::layout::{Format, Length, RowLayout, Width};
 use super::{HostRows, Rows};
-use crate::{Buffer, Element, Error, HeapPtr, Result, Stream};
+use crate::{AsHandle, Buffer, Element, Error, HeapPtr, Result, Stream};
 
 /// A table's pointers and lengths, ready for the kernels.
 struct Table {
@@ -115,9 +115,10 @@ impl Stream {
     /// Nothing else uses the rows meanwhile.
     pub unsafe fn collect<T: Element, E: Element>(
         &self,
-        table: Buffer<E>,
+        table: impl AsHandle<Buffer<E>>,
         layout: RowLayout<HeapPtr<T>, E>,
     ) -> Result<HostRows<T>> {
+        let table = table.handle();
         self.scope(|stream| {
             // SAFETY: the caller's promise.
             stream.download_rows(unsafe { stream.collect_rows(table, layout) }?)
@@ -131,9 +132,10 @@ impl Stream {
     #[track_caller]
     pub unsafe fn collect_rows<T: Element, E: Element>(
         &self,
-        table: Buffer<E>,
+        table: impl AsHandle<Buffer<E>>,
         layout: RowLayout<HeapPtr<T>, E>,
     ) -> Result<Rows<T>> {
+        let table = table.handle();
         let entries = Table::new::<T, E>(self, table, layout.0)?;
         let free = || {
             let args = (entries.pointers.writes(), entries.pointers.stride, entries.rows);
@@ -158,9 +160,10 @@ impl Stream {
     #[track_caller]
     pub unsafe fn gather_rows<T: Element, E: Element>(
         &self,
-        table: Buffer<E>,
+        table: impl AsHandle<Buffer<E>>,
         layout: RowLayout<HeapPtr<T>, E>,
     ) -> Result<Rows<T>> {
+        let table = table.handle();
         let (entries, heap) = (Table::new::<T, E>(self, table, layout.0)?, self.heap_size()?);
         let Table { pointers, lengths, rows: count, unit } = entries;
         let (offsets, total) = self.scope(|stream| {

@@ -6,7 +6,7 @@
 use crate::host::bytes::{Blob, Bytes};
 use crate::tracking::registry::Tag;
 use crate::types::buffer::{Span, element_size};
-use crate::{Buffer, DevicePtr, Element, Error, Keep, Keeper, Result, Stream};
+use crate::{AsHandle, Buffer, DevicePtr, Element, Error, Keep, Keeper, Result, Stream};
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -182,7 +182,8 @@ impl Stream {
     }
 
     /// Copies all of a deep copy back, with whatever kernels changed, pointers included. Blocks.
-    pub fn download_deep<R: Element>(&self, deep: Deep<R>) -> Result<HostDeep<R>> {
+    pub fn download_deep<R: Element>(&self, deep: impl AsHandle<Deep<R>>) -> Result<HostDeep<R>> {
+        let deep = deep.handle();
         let (base, mut block) = (self.address_of(&deep.span)?, Blob::zeroed(deep.span.bytes)?);
         self.download_into(deep.span.typed(), &mut block.bytes_mut()[..deep.span.bytes])?;
         Ok(HostDeep { block, base, map: deep.map, root: PhantomData })

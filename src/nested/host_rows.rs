@@ -2,7 +2,7 @@
 
 use super::rows::Rows;
 use crate::host::pages;
-use crate::{Buffer, Element, Error, Keep, Keeper, Result, Stream};
+use crate::{AsHandle, Buffer, Element, Error, Keep, Keeper, Result, Stream};
 use std::ops::{Index, Range};
 
 /// Rows on the host: flat values with offsets. Index it by row.
@@ -148,7 +148,11 @@ impl<'a, T: Element, E: Element> Reader<'a, T, E> {
 impl Stream {
     /// Copies rows to the host, as their table has them now: a kernel may have permuted its pointers
     /// or shortened its lengths. Any other change is an error that names the row. Blocks.
-    pub fn download_rows<T: Element, E: Element>(&self, rows: Rows<T, E>) -> Result<HostRows<T>> {
+    pub fn download_rows<T: Element, E: Element>(
+        &self,
+        rows: impl AsHandle<Rows<T, E>>,
+    ) -> Result<HostRows<T>> {
+        let rows = rows.handle();
         let _unchanged = self.keep_unchanged(&rows.span)?;
         let words =
             self.download(rows.span.part(rows.offsets_start()..rows.span.bytes).typed::<u64>())?;
@@ -180,7 +184,12 @@ impl Stream {
     }
 
     /// One row, as the table has it now, as a slice of the rows' values. Blocks to read the table.
-    pub fn row<T: Element, E: Element>(&self, rows: Rows<T, E>, row: usize) -> Result<Buffer<T>> {
+    pub fn row<T: Element, E: Element>(
+        &self,
+        rows: impl AsHandle<Rows<T, E>>,
+        row: usize,
+    ) -> Result<Buffer<T>> {
+        let rows = rows.handle();
         if row >= rows.len() {
             return Err(Error::OutOfBounds {
                 what: "the rows".into(),

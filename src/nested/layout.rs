@@ -4,7 +4,7 @@ use crate::host::bytes::zeroed;
 use crate::types::buffer::{Span, element_size};
 use crate::types::pointer::copy_for_any;
 use crate::types::shape::Kind;
-use crate::{Buffer, DevicePtr, Element, Error, HeapPtr, Integer, Result};
+use crate::{AsHandle, Buffer, DevicePtr, Element, Error, HeapPtr, Integer, Result};
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -159,8 +159,8 @@ impl<T, E> RowLayout<HeapPtr<T>, E> {
 
     /// The lengths are in a buffer of their own, one for each row.
     #[must_use]
-    pub fn lengths<I: Integer>(self, lengths: Buffer<I>) -> Self {
-        self.with(Length::Buffer(lengths.span, Width::of::<I>()))
+    pub fn lengths<I: Integer>(self, lengths: impl AsHandle<Buffer<I>>) -> Self {
+        self.with(Length::Buffer(lengths.handle().span, Width::of::<I>()))
     }
 }
 

@@ -28,6 +28,12 @@ macro_rules! handle {
             type Target = $target;
         }
 
+        impl<$($parameter: $crate::Element),+> $crate::AsHandle<Self> for $name<$($parameter),+> {
+            fn handle(self) -> Self {
+                self
+            }
+        }
+
         impl<$($parameter: $crate::Element),+> $crate::types::buffer::Spanned for $name<$($parameter),+> {
             const PARAMETER: &'static $crate::types::shape::Type = &<$pointee>::TYPE.behind($crate::types::shape::Kind::$kind);
 

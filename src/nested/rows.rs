@@ -10,7 +10,7 @@ use crate::host::pages;
 use crate::tracking::registry::Tag;
 use crate::types::buffer::{ALIGNMENT, Span, element_size};
 use crate::types::limits::byte_size;
-use crate::{Arg, Buffer, DevicePtr, Element, Error, Integer, Result, Stream};
+use crate::{Arg, AsHandle, Buffer, DevicePtr, Element, Error, Integer, Result, Stream};
 use std::marker::PhantomData;
 
 /// What a block of `gather_rows` copies at a time.
@@ -163,7 +163,11 @@ impl Stream {
     /// Allocates rows whose lengths a kernel has counted, with unspecified values. Only the total
     /// crosses to the host, and it blocks for that.
     #[track_caller]
-    pub fn rows_from_counts<T: Element, I: Integer>(&self, counts: Buffer<I>) -> Result<Rows<T>> {
+    pub fn rows_from_counts<T: Element, I: Integer>(
+        &self,
+        counts: impl AsHandle<Buffer<I>>,
+    ) -> Result<Rows<T>> {
+        let counts = counts.handle();
         let lengths = Column::new(counts.span, size_of::<I>(), 0, Width::of::<I>());
         self.rows_from_lengths(&lengths, counts.len(), element_size::<T>())
     }
@@ -173,9 +177,10 @@ impl Stream {
     #[track_caller]
     pub fn rows_as<T: Element, E: Element, F: Element>(
         &self,
-        rows: Rows<T, E>,
+        rows: impl AsHandle<Rows<T, E>>,
         layout: RowLayout<DevicePtr<T>, F>,
     ) -> Result<Rows<T, F>> {
+        let rows = rows.handle();
         let format = Format { unit: rows.format.unit, ..layout.0 }.validate::<T>()?;
         let _unchanged = self.keep_unchanged(&rows.span)?;
         let copy = self.rows_at(rows.offsets(), rows.total(), format)?;

@@ -2,7 +2,7 @@
 
 use super::builtin::{Column, Status, THREADS};
 use super::layout::Width;
-use crate::{Arg, Buffer, Error, Integer, Result, Stream};
+use crate::{Arg, AsHandle, Buffer, Error, Integer, Result, Stream};
 
 /// The rows that a block scans at a time.
 const TILE: usize = THREADS * 8;
@@ -19,7 +19,11 @@ impl Stream {
     /// # devsession::Result::Ok(())
     /// ```
     #[track_caller]
-    pub fn exclusive_scan<I: Integer>(&self, counts: Buffer<I>) -> Result<(Buffer<u64>, usize)> {
+    pub fn exclusive_scan<I: Integer>(
+        &self,
+        counts: impl AsHandle<Buffer<I>>,
+    ) -> Result<(Buffer<u64>, usize)> {
+        let counts = counts.handle();
         let lengths = Column::new(counts.span, size_of::<I>(), 0, Width::of::<I>());
         self.offsets_of(&lengths, counts.len())
     }

@@ -3,7 +3,7 @@
 use super::arena::Mode;
 use super::{Arena, Rows};
 use crate::types::buffer::element_size;
-use crate::{Arg, Element, Error, Result, Stream};
+use crate::{Arg, AsHandle, Element, Error, Result, Stream};
 
 impl Stream {
     /// Calls `launch` twice with an [`Arena`], and returns `rows` rows of exactly the size needed.
@@ -34,9 +34,10 @@ impl Stream {
     /// other rows are filled all the same.
     pub fn fill_rows<T: Element, E: Element>(
         &self,
-        rows: Rows<T, E>,
+        rows: impl AsHandle<Rows<T, E>>,
         launch: impl FnOnce(Arena<T>) -> Result<()>,
     ) -> Result<()> {
+        let rows = rows.handle();
         let mode = Mode::Fill {
             values: self.address_of(&rows.span)?,
             offsets: self.address_of(&rows.offsets().span)?,

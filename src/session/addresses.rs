@@ -3,7 +3,7 @@
 use super::stream::Stream;
 use crate::host::bytes::Bytes;
 use crate::types::buffer::Span;
-use crate::{Buffer, DevicePtr, Handle, Result};
+use crate::{AsHandle, Buffer, DevicePtr, Handle, Result};
 
 impl Stream {
     /// The address that a kernel would get for the handle, to put in a struct or a table. It orders
@@ -26,9 +26,10 @@ impl Stream {
     /// [`copy`](Self::copy) of it, or the variable's module then count as writing `target`.
     pub fn store_address<H: Handle>(
         &self,
-        slot: Buffer<DevicePtr<H::Target>>,
+        slot: impl AsHandle<Buffer<DevicePtr<H::Target>>>,
         target: H,
     ) -> Result<()> {
+        let slot = slot.handle();
         self.match_len(slot, "the address", 1)?;
         self.engine().fix(self.place(), &target.span())?;
         let (mut claim, (to, address)) = self

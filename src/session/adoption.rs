@@ -57,6 +57,6 @@ impl Session {
             driver.call(|backend| backend.check_foreign(Foreign::Stream(stream as Raw)))?;
             Queue::adopt(driver, stream as Raw)
         };
-        Stream::open(self.core(), queue, self.scope)
+        self.open_another(queue)
     }
 }

@@ -193,8 +193,10 @@ impl Builder {
             .compile_cache
             .unwrap_or_else(disk::default_folder)
             .and_then(|folder| std::path::absolute(folder).ok());
-        let core = Shared::new(Core { engine, check, compile_cache, transfer, builtin });
-        let default = Stream::open(&core, queue, None)?;
+        let open_scopes = 0.into();
+        let core =
+            Shared::new(Core { engine, check, compile_cache, transfer, open_scopes, builtin });
+        let default = Stream::open_default(&core, queue)?;
         core.engine.open_lanes(core.transfer.crew())?;
         Engine::introduce(&core.engine);
         Ok(Session { default })

@@ -9,7 +9,7 @@ use crate::host::bytes::{Bytes, zeroed};
 use crate::host::pages;
 use crate::tracking::registry::Tag;
 use crate::types::buffer::Span;
-use crate::{Buffer, Element, Error, Result};
+use crate::{AsHandle, Buffer, Element, Error, Result};
 
 impl Stream {
     /// Copies host memory to a new buffer. It blocks as [`write`](Self::write) does.
@@ -25,7 +25,12 @@ impl Stream {
 
     /// Copies host memory into a buffer of the same length. It returns when it is done with a
     /// slice, and at once for [`Pinned`](crate::Pinned) memory.
-    pub fn write<T: Element>(&self, to: Buffer<T>, from: impl HostSource<T>) -> Result<()> {
+    pub fn write<T: Element>(
+        &self,
+        to: impl AsHandle<Buffer<T>>,
+        from: impl HostSource<T>,
+    ) -> Result<()> {
+        let to = to.handle();
         let values = match from.source() {
             Host::Pinned(region) if region.engine.id() == self.engine().id() => {
                 self.match_len(to, "the pinned memory", region.bytes / size_of::<T>())?;
@@ -40,7 +45,8 @@ impl Stream {
     }
 
     /// Copies a buffer to a new `Vec`. Blocks until the data has arrived.
-    pub fn download<T: Element>(&self, from: Buffer<T>) -> Result<Vec<T>> {
+    pub fn download<T: Element>(&self, from: impl AsHandle<Buffer<T>>) -> Result<Vec<T>> {
+        let from = from.handle();
         let mut values = pages::reserve::<T>(from.len())?;
         // SAFETY: the `Vec` has room for the buffer, whose bytes are elements whatever they are.
         unsafe {
@@ -54,9 +60,10 @@ impl Stream {
     /// returns at once for [`Pinned`](crate::Pinned) memory.
     pub fn download_into<T: Element>(
         &self,
-        from: Buffer<T>,
+        from: impl AsHandle<Buffer<T>>,
         mut to: impl HostDestination<T>,
     ) -> Result<()> {
+        let from = from.handle();
         let values = match to.destination() {
             Host::Pinned(region) if region.engine.id() == self.engine().id() => {
                 self.match_len(from, "the pinned memory", region.bytes / size_of::<T>())?;
@@ -72,20 +79,30 @@ impl Stream {
     }
 
     /// Reads one element. Blocks until it has arrived.
-    pub fn get<T: Element>(&self, buffer: Buffer<T>, index: usize) -> Result<T> {
+    pub fn get<T: Element>(&self, buffer: impl AsHandle<Buffer<T>>, index: usize) -> Result<T> {
         let mut value = [zeroed::<T>()];
-        self.download_into(self.element(buffer, index)?, &mut value)?;
+        self.download_into(self.element(buffer.handle(), index)?, &mut value)?;
         Ok(value[0])
     }
 
     /// Writes one element. It blocks as [`write`](Self::write) does, so not for one of up to 32 KiB.
-    pub fn set<T: Element>(&self, buffer: Buffer<T>, index: usize, value: T) -> Result<()> {
-        self.write(self.element(buffer, index)?, &[value])
+    pub fn set<T: Element>(
+        &self,
+        buffer: impl AsHandle<Buffer<T>>,
+        index: usize,
+        value: T,
+    ) -> Result<()> {
+        self.write(self.element(buffer.handle(), index)?, &[value])
     }
 
     /// Copies between buffers of the same length, which may overlap: they then go through a temporary
     /// buffer of that length. Does not block.
-    pub fn copy<T: Element>(&self, to: Buffer<T>, from: Buffer<T>) -> Result<()> {
+    pub fn copy<T: Element>(
+        &self,
+        to: impl AsHandle<Buffer<T>>,
+        from: impl AsHandle<Buffer<T>>,
+    ) -> Result<()> {
+        let (to, from) = (to.handle(), from.handle());
         self.match_len(to, "the source", from.len())
             .or_else(|mismatch| self.name(&from.span).and(Err(mismatch)))?;
         self.copy_spans(&to.span, &from.span)
@@ -95,10 +112,11 @@ impl Stream {
     /// length in this session. Blocks until the data has arrived.
     pub fn copy_from_session<T: Element>(
         &self,
-        to: Buffer<T>,
+        to: impl AsHandle<Buffer<T>>,
         source: &Stream,
-        from: Buffer<T>,
+        from: impl AsHandle<Buffer<T>>,
     ) -> Result<()> {
+        let (to, from) = (to.handle(), from.handle());
         let (ours, theirs) = (self.engine(), source.engine());
         source.name(&from.span)?;
         self.match_len(to, "the source", from.len())?;

@@ -5,17 +5,17 @@ use crate::backend::Op;
 use crate::engine::command;
 use crate::host::bytes::{Blob, Bytes};
 use crate::types::buffer::Span;
-use crate::{Buffer, Element, Result};
+use crate::{AsHandle, Buffer, Element, Result};
 
 /// How much of a pattern that no `memset` can write is uploaded before it is doubled on the device.
 const SEED_BYTES: usize = 16 << 10;
 
 impl Stream {
     /// Sets every element to `value`. Does not wait for the device.
-    pub fn fill<T: Element>(&self, buffer: Buffer<T>, value: T) -> Result<()> {
+    pub fn fill<T: Element>(&self, buffer: impl AsHandle<Buffer<T>>, value: T) -> Result<()> {
         let mut blob = Blob::default();
         blob.write(0, Bytes::of(&[value]));
-        self.repeat(&buffer.span, &blob.bytes_mut()[..size_of::<T>()])
+        self.repeat(&buffer.handle().span, &blob.bytes_mut()[..size_of::<T>()])
     }
 
     /// Repeats `value`, whose size divides the span's.

@@ -20,7 +20,7 @@ pub struct Session {
 impl Session {
     /// Makes another stream, whose work can overlap with that of the others.
     pub fn stream(&self) -> Result<Stream> {
-        Stream::open(self.core(), Queue::new(self.driver(), false)?, self.scope)
+        self.open_another(Queue::new(self.driver(), false)?)
     }
 
     /// Blocks until the work on all of the session's streams has run. It also reports an error that

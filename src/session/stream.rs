@@ -28,12 +28,30 @@ pub struct Stream {
 pub(super) struct StreamInner {
     open: OpenStream,
     core: Shared<Core>,
+    /// The session's default stream, unless this is it.
+    default: Option<Arc<StreamInner>>,
 }
 
 impl Stream {
-    pub(super) fn open(core: &Shared<Core>, queue: Queue, scope: Option<ScopeId>) -> Result<Self> {
+    /// Opens a session's first stream.
+    pub(super) fn open_default(core: &Shared<Core>, queue: Queue) -> Result<Self> {
         let open = core.engine.open_stream(queue)?;
-        Ok(Self { inner: Arc::new(StreamInner { open, core: core.clone() }), scope })
+        let inner = StreamInner { open, core: core.clone(), default: None };
+        Ok(Self { inner: Arc::new(inner), scope: None })
+    }
+
+    /// Opens a stream in the same session and scope.
+    pub(super) fn open_another(&self, queue: Queue) -> Result<Self> {
+        let open = self.engine().open_stream(queue)?;
+        let default = Some(self.default_stream().inner);
+        let inner = StreamInner { open, core: self.core().clone(), default };
+        Ok(Self { inner: Arc::new(inner), scope: self.scope })
+    }
+
+    /// The session's default stream, in no scope. Holding it does not keep the session open.
+    #[inline]
+    pub(super) fn default_stream(&self) -> Self {
+        Self { inner: self.inner.default.as_ref().unwrap_or(&self.inner).clone(), scope: None }
     }
 
     #[inline(always)]

@@ -20,7 +20,8 @@ impl Span {
 
 /// A small `Copy` handle to elements in device memory, which a [`Session`](crate::Session) owns.
 ///
-/// Using it after its buffer was freed, or in another session, is an error.
+/// Using it after its buffer was freed, or in another session, is an error. Dropping it frees
+/// nothing: for that, [`own`](crate::Stream::own) it, or allocate in a [`scope`](crate::Stream::scope).
 pub struct Buffer<T> {
     pub(crate) span: Span,
     element: PhantomData<fn() -> T>,
@@ -160,10 +161,26 @@ pub(crate) fn resolve(
 }
 
 /// A handle to one allocation, which can be passed to a kernel, lent and freed:
-/// a [`Buffer`], [`Rows`](crate::Rows), a [`Deep`](crate::Deep) or an [`Arena`](crate::Arena).
+/// a [`Buffer`], [`Rows`](crate::Rows), a [`Deep`](crate::Deep), an [`Arena`](crate::Arena), or a
+/// reference to an [`Owned`](crate::Owned) one.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a handle to device memory",
+    note = "an `Owned` is passed by reference"
+)]
 pub trait Handle: Spanned {
     /// What a kernel gets a pointer to.
     type Target: Element;
+}
+
+/// What a method takes in place of the handle `H`: that, or a reference to an
+/// [`Owned<H>`](crate::Owned). Other crates can't implement it.
+#[diagnostic::on_unimplemented(
+    message = "expected `{H}`, found `{Self}`",
+    label = "neither that handle nor a reference to an `Owned` one"
+)]
+pub trait AsHandle<H: Handle>: Spanned {
+    /// The plain handle, which frees nothing.
+    fn handle(self) -> H;
 }
 
 pub trait Spanned: Copy {
@@ -180,6 +197,13 @@ pub trait Spanned: Copy {
 
 impl<T: Element> Handle for Buffer<T> {
     type Target = T;
+}
+
+impl<T: Element> AsHandle<Self> for Buffer<T> {
+    #[inline(always)]
+    fn handle(self) -> Self {
+        self
+    }
 }
 
 impl<T: Element> Spanned for Buffer<T> {
