@@ -339,3 +339,41 @@ fn fault(reason: &str, kernels: &[String]) -> String {
 fn list(names: &[String]) -> String {
     if names.is_empty() { "none".into() } else { format!("`{}`", names.join("`, `")) }
 }
+
+/// The kind is the nearest one, and `get_ref` or `downcast` gives the error back.
+impl From<Error> for std::io::Error {
+    fn from(error: Error) -> Self {
+        use Error::*;
+        use std::io::ErrorKind;
+        let kind = match error {
+            OutOfMemory { .. } | OutOfHostMemory { .. } => ErrorKind::OutOfMemory,
+            HeapExhausted { .. } | ArenaFull { .. } => ErrorKind::OutOfMemory,
+            Unsupported { .. } | NoCudaFeature => ErrorKind::Unsupported,
+            NoGpu { .. } | NoNvrtc { .. } | NoCompiler { .. } => ErrorKind::NotFound,
+            UnknownKernel { .. } | UnknownSymbol { .. } => ErrorKind::NotFound,
+            Compile { .. } | HostCode { .. } | BadImage { .. } | BadRow { .. } => {
+                ErrorKind::InvalidData
+            }
+            ReadOnly { .. } => ErrorKind::PermissionDenied,
+            Freed
+            | WrongSession { .. }
+            | ForgedHandle
+            | NotOwner { .. }
+            | OutOfBounds { .. }
+            | LengthMismatch { .. }
+            | BadCast { .. }
+            | SizeOverflow { .. }
+            | UnknownAddress { .. }
+            | Invalid { .. }
+            | Limit { .. }
+            | AmbiguousKernel { .. }
+            | SymbolType { .. }
+            | ArgumentCount { .. }
+            | ArgumentType { .. }
+            | BadGrid { .. }
+            | AlreadyCollected { .. } => ErrorKind::InvalidInput,
+            _ => ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
