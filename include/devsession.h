@@ -424,6 +424,7 @@ ds_status ds_stream_raw(struct ds_stream stream, struct CUstream_st **out);
 ds_status ds_stream_synchronize(struct ds_stream stream);
 
 // Blocks until the stream's work has run, and releases it. A default stream goes with its session.
+// Scopes that were begun on it must have ended.
 ds_status ds_stream_destroy(struct ds_stream stream);
 
 // Like `cudaMalloc`. The contents are unspecified, and the start is a multiple of 256.
@@ -477,6 +478,13 @@ ds_status ds_expose(struct ds_stream stream, struct ds_buffer buffer, struct ds_
 
 // The buffer's address, to put in a struct or a table for `ds_launch`. It orders nothing.
 ds_status ds_address(struct ds_stream stream, struct ds_buffer buffer, struct ds_device_ptr *out);
+
+// The handle for an address, so that code which keeps raw pointers can free and copy by them. A
+// buffer's first byte gives its own handle, and any other a slice from there to its end.
+//
+// Null, and any other address in no live buffer of the session, is `DS_ERROR_UNKNOWN_ADDRESS`. An
+// address that was freed may since have gone to another buffer. Don't write into an arena this way.
+ds_status ds_buffer_at(struct ds_stream stream, struct ds_device_ptr pointer, struct ds_buffer *out);
 
 // Stores the address of `target` in the 8 bytes of `slot`: a pointer variable from
 // `ds_module_symbol`, or an entry of a table. Launches that use the slot then count as writing
@@ -613,6 +621,25 @@ ds_status ds_launch(struct ds_stream stream,
                     struct ds_grid grid,
                     const struct ds_arg *args,
                     size_t count);
+
+// Gives another handle to the same stream. The buffers, rows and arenas that are made through it
+// belong to the scope, and `ds_scope_end` frees them. A scope that is begun on a scope is inside it.
+ds_status ds_scope_begin(struct ds_stream stream, struct ds_stream *out);
+
+// Lets a buffer outlive the scope: it now belongs to the outer scope, if there is one. A slice
+// keeps all of its buffer or rows. One that is not the scope's stays as it is.
+ds_status ds_scope_keep(struct ds_stream scope, struct ds_buffer buffer);
+
+// Like `ds_scope_keep`, for rows.
+ds_status ds_scope_keep_rows(struct ds_stream scope, struct ds_rows rows);
+
+// Like `ds_scope_keep`, for an arena.
+ds_status ds_scope_keep_arena(struct ds_stream scope, struct ds_arena arena);
+
+// Frees what still belongs to the scope, as `ds_free` does, and releases its handle. It is refused
+// while a scope inside it is open; otherwise the scope ends even if this reports a failure.
+// Closing the session ends its scopes too.
+ds_status ds_scope_end(struct ds_stream scope);
 
 #ifdef __cplusplus
 }  // extern "C"

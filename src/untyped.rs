@@ -5,7 +5,9 @@
 //! table, and its [`HostRows`](crate::HostRows) has offsets in bytes.
 
 use crate::host::bytes::Bytes;
-use crate::{Arena, Arg, Buffer, Element, Handle, Integer, Result, RowLayout, Rows, Stream};
+use crate::{
+    Arena, Arg, Buffer, DevicePtr, Element, Handle, Integer, Result, RowLayout, Rows, Stream,
+};
 
 pub use crate::session::Scope;
 
@@ -23,6 +25,20 @@ pub fn to_bits(buffer: Buffer<u8>) -> [u64; 6] {
 #[inline]
 pub unsafe fn from_bits(bits: [u64; 6]) -> Result<Buffer<u8>> {
     Buffer::from_bits(bits)
+}
+
+/// The handle that owns a buffer, for its first byte, and a slice from there to its end for any
+/// other. An address in no live buffer is an [`Error::UnknownAddress`](crate::Error::UnknownAddress).
+///
+/// # Safety
+/// If the address is in an [`Arena`], the handle must not be used to write.
+pub unsafe fn buffer_at(stream: &Stream, pointer: DevicePtr<u8>) -> Result<Buffer<u8>> {
+    stream.span_from(pointer.address()).map(|span| span.typed())
+}
+
+/// Whether the handle's allocation is alive in the stream's session.
+pub fn is_live(stream: &Stream, handle: impl Handle) -> bool {
+    stream.address_of(&handle.span()).is_ok()
 }
 
 /// An argument that matches a pointer to any type or, for an arena, an arena of any type.

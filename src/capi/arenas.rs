@@ -28,6 +28,7 @@ pub unsafe extern "C" fn ds_arena_alloc(
     out: *mut ds_arena,
 ) -> ds_status {
     let make = || {
+        let scope = stream.scope();
         let (stream, owner) = stream.with_session()?;
         let arena = untyped::arena(
             &stream,
@@ -35,7 +36,8 @@ pub unsafe extern "C" fn ds_arena_alloc(
             size("rows", rows)?,
             size("capacity", capacity)?,
         )?;
-        let id = objects::insert(Kind::Arena, owner, Object::Arena((arena, element_size)));
+        let id =
+            objects::insert_under(scope, Kind::Arena, owner, Object::Arena((arena, element_size)));
         Ok(ds_arena { id: id.inspect_err(|_| _ = stream.free(arena))? })
     };
     // SAFETY: the header's rule for pointers.

@@ -231,6 +231,22 @@ pub unsafe extern "C" fn ds_address(
     unsafe { give_address(out, || Ok(stream.get()?.device_ptr(buffer.get()?)?)) }
 }
 
+/// The handle for an address, so that code which keeps raw pointers can free and copy by them. A
+/// buffer's first byte gives its own handle, and any other a slice from there to its end.
+///
+/// Null, and any other address in no live buffer of the session, is `DS_ERROR_UNKNOWN_ADDRESS`. An
+/// address that was freed may since have gone to another buffer. Don't write into an arena this way.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_buffer_at(
+    stream: ds_stream,
+    pointer: ds_device_ptr,
+    out: *mut ds_buffer,
+) -> ds_status {
+    let pointer = DevicePtr::from_address(pointer.address);
+    // SAFETY: the header's rule for pointers, and the caller's promise.
+    unsafe { give_buffer(out, || Ok(untyped::buffer_at(&*stream.get()?, pointer)?)) }
+}
+
 /// Stores the address of `target` in the 8 bytes of `slot`: a pointer variable from
 /// `ds_module_symbol`, or an entry of a table. Launches that use the slot then count as writing
 /// `target`.

@@ -20,6 +20,7 @@ mod modules;
 mod objects;
 mod pinned;
 mod rows;
+mod scopes;
 mod sessions;
 mod status;
 
@@ -30,5 +31,6 @@ pub use layouts::*;
 pub use modules::*;
 pub use pinned::*;
 pub use rows::*;
+pub use scopes::*;
 pub use sessions::*;
 pub use status::*;

@@ -8,6 +8,7 @@ use super::status::ds_status::*;
 use super::status::{Failure, Outcome};
 use crate::types::fork::{PerProcess, Process};
 use crate::types::lock::{Lock, Rank};
+use crate::untyped::Scope;
 use crate::{Arena, Error, HostRows, Kernel, Module, Pinned, Rows, Session, Stream};
 use std::cell::UnsafeCell;
 use std::collections::{BTreeSet, HashMap};
@@ -21,6 +22,7 @@ const VERSION_BITS: u32 = 34;
 pub(super) enum Object {
     Session(Session),
     Stream(Stream),
+    Scope(Scope),
     Module(ModuleObject),
     Kernel(Kernel),
     Pinned(Pinned<u8>),
@@ -49,6 +51,7 @@ pub(super) enum Kind {
     Rows,
     Arena,
     HostRows,
+    Scope,
 }
 
 #[derive(Default)]
@@ -91,6 +94,20 @@ struct Ledger {
     spare: Vec<usize>,
     /// Pairs of owner and id.
     owned: BTreeSet<(u64, u64)>,
+    /// The stream or scope that a scope was begun on, and the scope that rows or an arena are in.
+    parents: HashMap<u64, u64>,
+    /// The same, as pairs of parent and id.
+    children: BTreeSet<(u64, u64)>,
+}
+
+impl Ledger {
+    fn set_parent(&mut self, id: u64, parent: Option<u64>) {
+        if let Some(old) = self.parents.remove(&id) {
+            self.children.remove(&(old, id));
+        }
+        self.parents.extend(parent.map(|parent| (id, parent)));
+        self.children.extend(parent.map(|parent| (parent, id)));
+    }
 }
 
 static PAGES: [OnceLock<Box<[ObjectSlot; PAGE]>>; (1 << SLOT_BITS) / PAGE] =
@@ -150,6 +167,16 @@ pub(super) fn zeroed(what: &str) -> Failure {
 }
 
 pub(super) fn insert(kind: Kind, owner: u64, object: Object) -> Outcome<u64> {
+    insert_under(None, kind, owner, object)
+}
+
+/// Like `insert`, for an object that `children` lists under its parent.
+pub(super) fn insert_under(
+    parent: Option<u64>,
+    kind: Kind,
+    owner: u64,
+    object: Object,
+) -> Outcome<u64> {
     let mut ledger = LEDGER.get().lock();
     let index = ledger.spare.pop().unwrap_or(USED_SLOTS.load(Ordering::Relaxed));
     if index >> SLOT_BITS != 0 {
@@ -169,7 +196,35 @@ pub(super) fn insert(kind: Kind, owner: u64, object: Object) -> Outcome<u64> {
     slot.latest.store(id, Ordering::Relaxed);
     slot.live.store(id, Ordering::Release);
     ledger.owned.insert((owner, id));
+    ledger.set_parent(id, parent);
     Ok(id)
+}
+
+pub(super) fn parent(id: u64) -> Option<u64> {
+    LEDGER.get().lock().parents.get(&id).copied()
+}
+
+pub(super) fn children(parent: u64) -> Vec<u64> {
+    let ledger = LEDGER.get().lock();
+    ledger.children.range((parent, 0)..=(parent, u64::MAX)).map(|&(_, id)| id).collect()
+}
+
+/// Gives what is left under one parent to another, or to none.
+pub(super) fn move_children(from: u64, to: Option<u64>) {
+    let mut ledger = LEDGER.get().lock();
+    while let Some(&(_, id)) = ledger.children.range((from, 0)..=(from, u64::MAX)).next() {
+        ledger.set_parent(id, to);
+    }
+}
+
+/// Fails if a scope that was begun on this stream or scope has not ended.
+pub(super) fn check_no_open_scope(id: u64) -> Outcome {
+    if children(id).into_iter().any(|child| Kind::Scope.is_of(child)) {
+        let message =
+            "a scope that was begun on it is still open; call `ds_scope_end` on that first";
+        return Err(Failure::new(DS_ERROR_INVALID, message));
+    }
+    Ok(())
 }
 
 /// A handle that C holds by id.
@@ -242,6 +297,7 @@ pub(super) fn remove(kind: Kind, id: u64) -> Outcome<Object> {
     let StoredObject { owner, object } = unsafe { (*slot.entry.get()).take() }.ok_or_else(gone)?;
     let mut ledger = LEDGER.get().lock();
     ledger.owned.remove(&(owner, id));
+    ledger.set_parent(id, None);
     // A slot whose versions have run out is not used again.
     ledger.spare.extend((version(id) + 1 < 1 << VERSION_BITS).then_some(index(id)));
     Ok(object)
@@ -255,7 +311,8 @@ pub(super) fn remove_owned(owner: u64) {
         else {
             return;
         };
-        let kinds = [Kind::Stream, Kind::Module, Kind::Kernel, Kind::Rows, Kind::Arena];
+        let kinds =
+            [Kind::Stream, Kind::Scope, Kind::Module, Kind::Kernel, Kind::Rows, Kind::Arena];
         // Another thread may have got there first.
         drop(kinds.into_iter().find(|kind| kind.is_of(id)).map(|kind| remove(kind, id)));
         LEDGER.get().lock().owned.remove(&(owner, id));

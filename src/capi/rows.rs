@@ -43,9 +43,11 @@ pub(super) unsafe fn give_rows(
     make: impl FnOnce(&Stream) -> Outcome<(Rows<u8, u8>, usize)>,
 ) -> ds_status {
     let register = || {
+        let scope = stream.scope();
         let (stream, owner) = stream.with_session()?;
         let (rows, element_size) = make(&stream)?;
-        let id = objects::insert(Kind::Rows, owner, Object::Rows((rows, element_size)));
+        let id =
+            objects::insert_under(scope, Kind::Rows, owner, Object::Rows((rows, element_size)));
         Ok(ds_rows { id: id.inspect_err(|_| _ = stream.free(rows))? })
     };
     // SAFETY: the caller's promise.

@@ -110,7 +110,11 @@ impl Id for ds_stream {
 
     #[inline(always)]
     fn kind_and_id(self) -> (Kind, u64) {
-        (if Kind::Session.is_of(self.id) { Kind::Session } else { Kind::Stream }, self.id)
+        match self.id {
+            id if Kind::Session.is_of(id) => (Kind::Session, id),
+            id if Kind::Scope.is_of(id) => (Kind::Scope, id),
+            id => (Kind::Stream, id),
+        }
     }
 
     #[inline(always)]
@@ -118,6 +122,7 @@ impl Id for ds_stream {
         match object {
             Object::Session(session) => Some(session),
             Object::Stream(stream) => Some(stream),
+            Object::Scope(scope) => Some(scope),
             _ => None,
         }
     }
@@ -129,6 +134,11 @@ impl ds_stream {
         let stream = self.get()?;
         let session = if Kind::Session.is_of(self.id) { self.id } else { stream.owner };
         Ok((stream, session))
+    }
+
+    /// Its id, if it is a scope.
+    pub(super) fn scope(self) -> Option<u64> {
+        Kind::Scope.is_of(self.id).then_some(self.id)
     }
 }
 
@@ -304,6 +314,7 @@ pub extern "C" fn ds_stream_synchronize(stream: ds_stream) -> ds_status {
 }
 
 /// Blocks until the stream's work has run, and releases it. A default stream goes with its session.
+/// Scopes that were begun on it must have ended.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_stream_destroy(stream: ds_stream) -> ds_status {
     boundary(|| {
@@ -314,6 +325,12 @@ pub extern "C" fn ds_stream_destroy(stream: ds_stream) -> ds_status {
                 "a default stream is released by `ds_session_close`",
             ));
         }
+        if stream.scope().is_some() {
+            drop(stream.get()?);
+            let message = "a scope is released by `ds_scope_end`";
+            return Err(Failure::new(ds_status::DS_ERROR_NOT_OWNER, message));
+        }
+        objects::check_no_open_scope(stream.id)?;
         objects::remove(Kind::Stream, stream.id).map(drop)
     })
 }

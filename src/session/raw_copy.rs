@@ -86,6 +86,13 @@ impl Stream {
         unsafe { to.copy(from, len, self) }
     }
 
+    /// The rest of the buffer that holds `address`. From its first byte, that is its own handle.
+    pub(crate) fn span_from(&self, address: u64) -> Result<Span> {
+        let (whole, offset) = self.engine().locate(address)?;
+        let owner = offset == 0 && self.engine().check_owner(&whole).is_ok();
+        Ok(Span { owner, ..whole.part(offset..whole.bytes) })
+    }
+
     fn locate<T>(&self, pointer: DevicePtr<T>, len: usize) -> Result<Span> {
         let (address, size) = (pointer.address(), element_size::<T>());
         let bytes = byte_size(len, size)?;

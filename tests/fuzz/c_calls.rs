@@ -92,7 +92,7 @@ impl Known {
             (&raw mut new_buffer, &raw mut new_id, [c"none", c"some", c"variable", c"fixed"]);
         // SAFETY: every host pointer is valid for its size; the kernels touch nothing; collected tables are null.
         let status = unsafe {
-            match input.int_in_range(0..=30)? {
+            match input.int_in_range(0..=34)? {
                 0 => ds_alloc(stream, size(input)?, out),
                 1 => ds_upload(stream, host.cast(), host_size(input)?, out),
                 2 => ds_free(stream, buffer),
@@ -172,6 +172,24 @@ impl Known {
                     ds_arena_alloc(stream, size(input)?, size(input)?, size(input)?, out_id.cast())
                 }
                 29 => ds_arena_rows(stream, arena, out_id.cast()),
+                30 => ds_scope_begin(stream, out_id.cast()),
+                31 => match input.int_in_range(0..=2)? {
+                    0 => ds_scope_keep(stream, buffer),
+                    1 => ds_scope_keep_rows(stream, rows),
+                    _ => ds_scope_keep_arena(stream, arena),
+                },
+                32 => ds_scope_end(stream),
+                33 => {
+                    // An address inside a known buffer, or a wild one: never in the bystander or an arena.
+                    let (mut pointer, mut bytes) = (ds_device_ptr { address: 0 }, 0);
+                    ds_address(stream, buffer, &mut pointer);
+                    ds_size(buffer, &mut bytes);
+                    pointer.address = match input.ratio(1, 8)? || bytes == 0 {
+                        true => input.arbitrary::<u64>()? | 1 << 63,
+                        false => pointer.address + input.choose_index(bytes)? as u64,
+                    };
+                    ds_buffer_at(stream, pointer, out)
+                }
                 _ => match input.int_in_range(0..=4)? {
                     0 => ds_rows_free(stream, rows),
                     1 => ds_arena_free(stream, arena),

@@ -33,7 +33,7 @@ fn the_header_is_what_the_source_generates() -> Outcome {
     let (config, mut generated) = (cbindgen::Config::from_file("src/capi/cbindgen.toml")?, vec![]);
     let files = [
         "status", "sessions", "buffers", "pinned", "modules", "layouts", "rows", "arenas",
-        "launches",
+        "launches", "scopes",
     ]
     .map(|file| format!("src/capi/{file}.rs"));
     files
@@ -68,6 +68,11 @@ fn every_function_works() {
 #[test]
 fn every_misuse_has_its_own_status() {
     assert!(build_and_run(cc("tests/c/misuse.c"), &[]).contains("all misuses were refused"));
+}
+
+#[test]
+fn scopes_free_what_is_not_kept_and_addresses_lead_to_their_handles() {
+    assert!(build_and_run(cc("tests/c/ownership.c"), &[]).contains("nothing leaked"));
 }
 
 #[test]
