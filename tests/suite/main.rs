@@ -32,6 +32,7 @@ mod memory;
 mod model;
 mod open_answers;
 mod other_libraries;
+mod ownership;
 mod pool;
 mod races;
 mod round_trips;
