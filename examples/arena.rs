@@ -22,13 +22,14 @@ fn main() -> Result<()> {
         // SAFETY: each thread writes only the row that it was given.
         unsafe { session.launch(&divisors, Grid::covering(count), (arena, count as i32)) }
     })?;
+    let rows = session.own(rows)?;
 
-    let host = session.download_rows(rows)?;
+    let host = session.download_rows(&rows)?;
     println!("{} divisors in {runs} runs; those of 28 are {:?}", host.values().len(), &host[28]);
     assert!(
         (0..)
             .zip(host.iter())
             .all(|(n, row)| row.iter().copied().eq((1..=n).filter(|d| n % d == 0)))
     );
-    session.free(rows)
+    Ok(())
 }

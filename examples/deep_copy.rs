@@ -37,22 +37,24 @@ fn main() -> Result<()> {
         ];
         [Scene { meshes: packer.add(&meshes), mesh_count: 2 }]
     })?;
+    let scene = session.own(scene)?;
 
-    let (heights, moved) = (session.upload(&[0.5, 2.0])?, session.zeros(1)?);
-    let by = Lift { heights: session.device_ptr(heights)?, moved: session.device_ptr(moved)? };
+    let heights = session.own(session.upload(&[0.5, 2.0])?)?;
+    let moved = session.own(session.zeros(1)?)?;
+    let by = Lift { heights: session.device_ptr(&heights)?, moved: session.device_ptr(&moved)? };
     // SAFETY: there is a thread and a height for each mesh.
     unsafe {
-        session.launch(&session.compile(SOURCE)?.kernel("lift")?, Grid::new(1, 2), (scene, by))
+        session.launch(&session.compile(SOURCE)?.kernel("lift")?, Grid::new(1, 2), (&scene, by))
     }?;
 
-    let host = session.download_deep(scene)?;
+    let host = session.download_deep(&scene)?;
     let Scene { meshes, mesh_count } = host.root()[0];
     let second = host.follow(meshes, mesh_count as usize)?[1];
     let points = host.follow(second.points, second.point_count as usize)?;
     println!("The second mesh is now {points:?}");
     assert_eq!(points, square.map(|[x, y, _]| [x, y, 2.0]));
     assert_eq!(
-        (host.follow(second.corners, 6)?, session.get(moved, 0)?),
+        (host.follow(second.corners, 6)?, session.get(&moved, 0)?),
         (&[0, 1, 2, 2, 1, 3][..], 7)
     );
     Ok(())

@@ -13,14 +13,14 @@ const SOURCE: &str = "
 fn main() -> Result<()> {
     let session = Session::new()?;
     let module = session.compile(SOURCE)?;
-    let matrix = session.upload_rows(&vec![vec![100; 4]; 3])?;
+    let matrix = session.own(session.upload_rows(&vec![vec![100; 4]; 3])?)?;
     // SAFETY: the matrix has 3 rows of 4.
     unsafe {
-        session.launch(&module.kernel("add_place")?, Grid::new(3, 4), (matrix,))?;
-        session.launch(&module.kernel("swap_rows")?, Grid::new(1, 1), (matrix, 0, 2))?;
+        session.launch(&module.kernel("add_place")?, Grid::new(3, 4), (&matrix,))?;
+        session.launch(&module.kernel("swap_rows")?, Grid::new(1, 1), (&matrix, 0, 2))?;
     }
-    let result = session.download_rows(matrix)?.to_vecs();
+    let result = session.download_rows(&matrix)?.to_vecs();
     println!("{result:?}");
     assert_eq!(result, [[120, 121, 122, 123], [110, 111, 112, 113], [100, 101, 102, 103]]);
-    session.free(matrix)
+    Ok(())
 }

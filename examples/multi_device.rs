@@ -1,7 +1,7 @@
 //! A thread for each session runs both wrappers on its share. There is a session on every GPU, and
 //! with fewer than four GPUs some have several.
 
-use devsession::{Buffer, Error, Grid, Result, Session};
+use devsession::{Buffer, Error, Grid, Owned, Result, Session};
 
 fn apply(session: &Session, name: &str, data: Buffer<i32>) -> Result<()> {
     let kernel = session.compile(include_str!("../kernels/wrappers.cu"))?.kernel(name)?;
@@ -9,11 +9,11 @@ fn apply(session: &Session, name: &str, data: Buffer<i32>) -> Result<()> {
     unsafe { session.launch(&kernel, Grid::covering(data.len().div_ceil(4)), (data, data.len())) }
 }
 
-fn both_wrappers(session: &Session, share: &mut [i32]) -> Result<Buffer<i32>> {
-    let data = session.upload(&*share)?;
-    apply(session, "add5", data)?;
-    apply(session, "mul5", data)?;
-    session.download_into(data, share).map(|()| data)
+fn both_wrappers(session: &Session, share: &mut [i32]) -> Result<Owned<Buffer<i32>>> {
+    let data = session.own(session.upload(&*share)?)?;
+    apply(session, "add5", *data)?;
+    apply(session, "mul5", *data)?;
+    session.download_into(&data, share).map(|()| data)
 }
 
 fn main() -> Result<()> {
@@ -35,10 +35,10 @@ fn main() -> Result<()> {
     sessions.iter().for_each(|session| println!("{session:?} on {}: right", session.device()));
 
     // A handle works only in its own session, and a copy between two is explicit.
-    let mistake = sessions[0].download(results[1]).expect_err("the handle is another session's");
+    let mistake = sessions[0].download(&results[1]).expect_err("the handle is another session's");
     println!("A mistake gives: {mistake}");
     assert!(matches!(mistake, Error::WrongSession { .. }));
-    sessions[0].copy_from_session(results[0], &sessions[1], results[1])?;
-    assert!(sessions[0].download(results[0])? == values[100_000..200_000]);
+    sessions[0].copy_from_session(&results[0], &sessions[1], &results[1])?;
+    assert!(sessions[0].download(&results[0])? == values[100_000..200_000]);
     Ok(())
 }

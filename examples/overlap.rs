@@ -13,7 +13,7 @@ fn main() -> Result<()> {
     let (mut input, mut output) =
         (session.pinned::<i32>(CHUNKS * CHUNK)?, session.pinned::<i32>(CHUNKS * CHUNK)?);
     (0..).zip(input.as_mut_slice()?).for_each(|(index, value)| *value = index);
-    let data = session.zeros::<i32>(CHUNKS * CHUNK)?;
+    let data = session.own(session.zeros::<i32>(CHUNKS * CHUNK)?)?;
 
     let mut run = |[up, work, down]: [&Stream; 3]| -> Result<_> {
         output.as_mut_slice()?.fill(0);
@@ -36,5 +36,5 @@ fn main() -> Result<()> {
     let (serial, overlapped) = (run([&session; 3])?, run(streams.each_ref())?);
     println!("{}", session.device());
     println!("One stream: {serial:.2?}. Three streams: {overlapped:.2?}. Both are right.");
-    session.free(data)
+    Ok(())
 }

@@ -61,25 +61,24 @@ fn measure(session: &Session, from: &[u8]) -> Outcome<Row> {
     let [driver_up, driver_down] = driver(session, from, &mut to)?;
     assert!(to == from);
 
-    let device = session.zeros::<u8>(bytes)?;
+    let device = session.own(session.zeros::<u8>(bytes)?)?;
     to.fill(0);
     let up =
-        median(bytes, || Ok(session.write(device, from).and_then(|()| session.synchronize())?))?;
-    let down = median(bytes, || Ok(session.download_into(device, &mut to)?))?;
+        median(bytes, || Ok(session.write(&device, from).and_then(|()| session.synchronize())?))?;
+    let down = median(bytes, || Ok(session.download_into(&device, &mut to)?))?;
     assert!(to == from);
 
     session.trim()?;
     let start = Instant::now();
     let (mut pinned, pinning) = (session.pinned::<u8>(bytes)?, start.elapsed().as_secs_f64());
     let pinned_down = median(bytes, || {
-        Ok(session.download_into(device, &mut pinned).and_then(|()| session.synchronize())?)
+        Ok(session.download_into(&device, &mut pinned).and_then(|()| session.synchronize())?)
     })?;
-    session.fill(device, 0)?;
+    session.fill(&device, 0)?;
     let pinned_up = median(bytes, || {
-        Ok(session.write(device, &pinned).and_then(|()| session.synchronize())?)
+        Ok(session.write(&device, &pinned).and_then(|()| session.synchronize())?)
     })?;
-    assert!(session.download(device)? == from);
-    session.free(device)?;
+    assert!(session.download(&device)? == from);
     Ok(Row {
         bytes,
         pinning,
@@ -94,24 +93,23 @@ fn mapped_kernel(session: &Session, bytes: usize) -> Outcome {
     pinned.as_mut_slice()?.fill(0);
     let address = DevicePtr::from_address(pinned.as_mut_slice()?.as_mut_ptr() as u64);
     // SAFETY: the memory is not touched or dropped until the buffer has been freed.
-    let mapped = unsafe { session.adopt::<i32>(address, pinned.len()) }?;
+    let mapped = session.own(unsafe { session.adopt::<i32>(address, pinned.len()) }?)?;
     for (place, data) in
-        [("device memory", session.zeros(bytes / 4)?), ("mapped host memory", mapped)]
+        [("device memory", session.own(session.zeros(bytes / 4)?)?), ("mapped host memory", mapped)]
     {
         let mut added = 0;
         let time = median(bytes, || {
             // SAFETY: the kernel changes `len` values and touches nothing else.
-            unsafe { session.launch(&add5, Grid::covering(data.len() / 4), (data, data.len())) }?;
+            unsafe { session.launch(&add5, Grid::covering(data.len() / 4), (&data, data.len())) }?;
             added += 5;
             Ok(session.synchronize()?)
         })?;
-        assert!(session.download(data)?.iter().all(|&value| value == added));
+        assert!(session.download(&data)?.iter().all(|&value| value == added));
         println!(
             "add5 over {} of {place}: {:.0} GB/s",
             size(bytes),
             2.0 * bytes as f64 / time / 1e9
         );
-        session.free(data)?;
     }
     Ok(())
 }

@@ -17,8 +17,7 @@ const SOURCE: &str = "
     __global__ void count(int* counts) { counts[threadIdx.x] = count_digits(); }
     __global__ void fill(char** rows) { write_digits(rows[threadIdx.x]); }";
 
-fn main() -> Result<()> {
-    let session = Session::new()?;
+fn run(session: &Session) -> Result<()> {
     let (module, grid) = (session.compile(SOURCE)?, Grid::new(1, 100));
 
     // SAFETY: each thread writes only the row that it was given.
@@ -43,4 +42,9 @@ fn main() -> Result<()> {
         assert!((0u32..).zip(host.iter()).all(|(n, row)| row == n.pow(3).to_string().as_bytes()));
     }
     Ok(())
+}
+
+fn main() -> Result<()> {
+    // The scope frees all that `run` allocates, however it ends.
+    Session::new()?.scope(run)
 }

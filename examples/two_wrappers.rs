@@ -3,7 +3,7 @@
 //!
 //! `cargo run --release --example two_wrappers -- [LENGTH] [pageable|pinned]`
 
-use devsession::{Buffer, Grid, HostSource, Kernel, Pinned, Result, Session};
+use devsession::{Buffer, Grid, HostSource, Kernel, Owned, Pinned, Result, Session};
 use std::time::Instant;
 
 /// The kernels handle four values in each thread.
@@ -12,26 +12,30 @@ fn apply(session: &Session, kernel: &Kernel, data: Buffer<i32>) -> Result<()> {
     unsafe { session.launch(kernel, Grid::covering(data.len().div_ceil(4)), (data, data.len())) }
 }
 
-fn wrapper_1(session: &Session, add5: &Kernel, input: impl HostSource<i32>) -> Result<Buffer<i32>> {
-    let data = session.upload(input)?;
-    apply(session, add5, data)?;
+fn wrapper_1(
+    session: &Session,
+    add5: &Kernel,
+    input: impl HostSource<i32>,
+) -> Result<Owned<Buffer<i32>>> {
+    let data = session.own(session.upload(input)?)?;
+    apply(session, add5, *data)?;
     Ok(data) // Stays on the device.
 }
 
-fn wrapper_2(session: &Session, mul5: &Kernel, data: Buffer<i32>) -> Result<Vec<i32>> {
-    apply(session, mul5, data)?;
-    session.download(data)
+fn wrapper_2(session: &Session, mul5: &Kernel, data: Owned<Buffer<i32>>) -> Result<Vec<i32>> {
+    apply(session, mul5, *data)?;
+    session.download(&data) // Dropping `data` frees it.
 }
 
 /// The same into pinned memory. It returns at once, and looking at the output waits.
 fn wrapper_2_pinned(
     session: &Session,
     mul5: &Kernel,
-    data: Buffer<i32>,
+    data: Owned<Buffer<i32>>,
     output: &mut Pinned<i32>,
 ) -> Result<()> {
-    apply(session, mul5, data)?;
-    session.download_into(data, output)
+    apply(session, mul5, *data)?;
+    session.download_into(&data, output)
 }
 
 fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
@@ -83,6 +87,5 @@ fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
     println!("{:?}{}", &output[..len.min(10)], if len > 10 { " ..." } else { "" });
     println!("All {len} values are right, through {memory} memory, in {time:.2?}.");
     println!("Between the wrappers, the CPU summed a sample of the input to {sample}.");
-    session.free(data)?;
     Ok(session.close()?)
 }

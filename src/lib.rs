@@ -14,9 +14,9 @@
 //!          if (i < len) values[i] += 5;
 //!      }",
 //! )?;
-//! let data = session.upload(&[1, 2, 3])?;
-//! unsafe { session.launch(&module.kernel("add5")?, Grid::covering(data.len()), (data, data.len())) }?;
-//! assert_eq!(session.download(data)?, [6, 7, 8]);
+//! let data = session.own(session.upload(&[1, 2, 3])?)?; // Freed when dropped.
+//! unsafe { session.launch(&module.kernel("add5")?, Grid::covering(data.len()), (&data, data.len())) }?;
+//! assert_eq!(session.download(&data)?, [6, 7, 8]);
 //! # devsession::Result::Ok(())
 //! ```
 //!
@@ -24,7 +24,7 @@
 //!
 //! | In CUDA | Here |
 //! |---|---|
-//! | `cudaMalloc`, `cudaFree` | [`alloc`](Stream::alloc), [`zeros`](Stream::zeros), [`free`](Stream::free), [`scope`](Stream::scope) |
+//! | `cudaMalloc`, `cudaFree` | [`alloc`](Stream::alloc), [`zeros`](Stream::zeros), [`own`](Stream::own), [`free`](Stream::free), [`scope`](Stream::scope) |
 //! | `cudaMemcpy` | [`upload`](Stream::upload), [`write`](Stream::write), [`download`](Stream::download), [`download_into`](Stream::download_into), [`copy`](Stream::copy) |
 //! | `cudaMallocHost` | [`pinned`](Stream::pinned) |
 //! | `<<<blocks, threads>>>` | [`launch`](Stream::launch) with a [`Grid`], or your own under [`lend`](Stream::lend) |
@@ -84,6 +84,7 @@ pub mod __private {
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/compiling.md")]
 #[doc = include_str!("../docs/nested-data.md")]
 struct Manual;
