@@ -50,15 +50,28 @@ impl Stream {
     #[inline]
     pub fn own<H: Handle>(&self, handle: H) -> Result<Owned<H>> {
         let span = handle.span();
-        if !span.owner || span.session != self.engine().id() {
-            self.engine().check_owner(&span)?;
-        }
         // A scope is counted before anything is allocated in it, and until it has ended.
-        if self.core().open_scopes.load(Ordering::Relaxed) > 0 {
-            // It fails only for a dead handle, which gets the same answer with no scope open.
-            _ = self.engine().change_scope(&span, |_| None);
+        let in_no_scope = self.core().open_scopes.load(Ordering::Relaxed) == 0;
+        if !(in_no_scope && self.could_free(&span)) {
+            self.take_over(handle.span())?;
         }
         Ok(Owned { handle, stream: self.default_stream(), given_up: false })
+    }
+
+    #[inline(always)]
+    fn could_free(&self, span: &Span) -> bool {
+        span.owner && span.session == self.engine().id()
+    }
+
+    /// The part of `own` that takes the lock.
+    #[cold]
+    fn take_over(&self, span: Span) -> Result<()> {
+        if !self.could_free(&span) {
+            return self.engine().check_owner(&span);
+        }
+        // It fails only for a dead handle, which gets the same answer with no scope open.
+        _ = self.engine().change_scope(&span, |_| None);
+        Ok(())
     }
 }
 
