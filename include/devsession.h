@@ -41,6 +41,15 @@
 // A driver allocation for each buffer, for compute-sanitizer.
 #define DS_CHECK_SEPARATE 3
 
+// What `DEVSESSION_VIRTUAL_MEMORY` says, and otherwise on.
+#define DS_VIRTUAL_MEMORY_DEFAULT 0
+
+// The pool uses the driver's virtual memory, where there is any.
+#define DS_VIRTUAL_MEMORY_ON 1
+
+// The pool uses plain allocations, which `cudaIpcGetMemHandle` needs, and can give back only whole ones.
+#define DS_VIRTUAL_MEMORY_OFF 2
+
 // The option's own default.
 #define DS_SWITCH_DEFAULT 0
 
@@ -221,6 +230,21 @@ typedef struct ds_session {
     struct ds_stream stream;
 } ds_session;
 
+// How a session manages its memory. Zero is each field's default.
+typedef struct ds_memory_options {
+    // `sizeof(ds_memory_options)`.
+    size_t struct_size;
+    // The most host memory for the least recently used buffers, which then leave a full budget or
+    // device until they are used again. By default none leaves.
+    size_t spill;
+    // Idle memory beyond this much goes back to the driver. By default there is no cap; 1 keeps none.
+    size_t max_idle;
+    // A `DS_VIRTUAL_MEMORY_` constant.
+    uint32_t virtual_memory;
+    // Zero.
+    uint32_t reserved;
+} ds_memory_options;
+
 // A session's use of memory.
 typedef struct ds_stats {
     // `sizeof(ds_stats)`, set by the caller.
@@ -380,6 +404,22 @@ typedef struct ds_arg {
     union ds_arg_value value;
 } ds_arg;
 
+// What spilling has done in a session.
+typedef struct ds_spill_stats {
+    // `sizeof(ds_spill_stats)`, set by the caller.
+    size_t struct_size;
+    // The live allocations that are on the host now.
+    size_t spilled_buffers;
+    // Their size, which is part of `live_bytes`.
+    size_t spilled_bytes;
+    // The host memory that is taken for spilling, in use or not.
+    size_t spill_host_bytes;
+    // All that has been copied to the host so far.
+    uint64_t copied_out_bytes;
+    // All that has been copied back.
+    uint64_t copied_back_bytes;
+} ds_spill_stats;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -393,6 +433,11 @@ ds_status ds_device_count(size_t *out);
 
 // Opens a session. `options` may be null.
 ds_status ds_session_open(const struct ds_options *options, struct ds_session *out);
+
+// Like `ds_session_open`, with settings for its memory. Both may be null.
+ds_status ds_session_open_with(const struct ds_options *options,
+                               const struct ds_memory_options *memory,
+                               struct ds_session *out);
 
 // Waits for the session's work, and releases everything of its own but pinned memory and host
 // rows. The session is closed even if this reports an earlier failure.
@@ -640,6 +685,20 @@ ds_status ds_scope_keep_arena(struct ds_stream scope, struct ds_arena arena);
 // while a scope inside it is open; otherwise the scope ends even if this reports a failure.
 // Closing the session ends its scopes too.
 ds_status ds_scope_end(struct ds_stream scope);
+
+// Fills in the fields that both `out->struct_size` and this version of the library have.
+ds_status ds_session_spill_stats(struct ds_session session, struct ds_spill_stats *out);
+
+// Starts to bring a spilled buffer back, and counts as a use of it. Does not wait for it to arrive.
+// A slice stands for its whole buffer, here and in the next two.
+ds_status ds_prefetch(struct ds_stream stream, struct ds_buffer buffer);
+
+// Spills a buffer now, behind the work on it. It fails if the session does not spill, or if the
+// buffer must stay, as one does from `ds_expose`, `ds_address` or `ds_store_address` on.
+ds_status ds_evict(struct ds_stream stream, struct ds_buffer buffer);
+
+// Brings a buffer back and keeps it at one address on the device, or with 0 lets it be spilled again.
+ds_status ds_keep_resident(struct ds_stream stream, struct ds_buffer buffer, int keep);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -38,7 +38,7 @@ pub unsafe fn buffer_at(stream: &Stream, pointer: DevicePtr<u8>) -> Result<Buffe
 
 /// Whether the handle's allocation is alive in the stream's session.
 pub fn is_live(stream: &Stream, handle: impl Handle) -> bool {
-    stream.address_of(&handle.span()).is_ok()
+    stream.check_handle(&handle.span()).is_ok()
 }
 
 /// An argument that matches a pointer to any type or, for an arena, an arena of any type.

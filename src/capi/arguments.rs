@@ -98,6 +98,20 @@ pub(super) unsafe trait Growing: Copy {
         Ok(stated)
     }
 
+    /// Writes the fields that both the caller's header and ours have. `make` is given the stated size.
+    ///
+    /// # Safety
+    /// As for `stated_size`, and the struct is writable.
+    unsafe fn fill_in(out: *mut Self, make: impl FnOnce(usize) -> Outcome<Self>) -> Outcome<()> {
+        // SAFETY: the caller's promise; both structs have the bytes that are copied.
+        unsafe {
+            let stated = Self::stated_size("out", out)?;
+            let value = make(stated)?;
+            out.cast::<u8>().copy_from((&raw const value).cast(), stated.min(size_of::<Self>()));
+        }
+        Ok(())
+    }
+
     /// Reads it. Fields that the caller's header lacks are zero, and ones that ours lacks must be.
     ///
     /// # Safety

@@ -22,6 +22,7 @@ mod pinned;
 mod rows;
 mod scopes;
 mod sessions;
+mod spilling;
 mod status;
 
 pub use arenas::*;
@@ -33,4 +34,5 @@ pub use pinned::*;
 pub use rows::*;
 pub use scopes::*;
 pub use sessions::*;
+pub use spilling::*;
 pub use status::*;

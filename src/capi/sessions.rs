@@ -3,7 +3,7 @@
 use super::arguments::{Growing, bad_enum, give, output, size};
 use super::objects::{self, Held, Id, Kind, Object};
 use super::status::{Failure, Outcome, boundary, ds_status};
-use crate::{Check, Session, Stream};
+use crate::{Builder, Check, Session, Stream};
 use std::ffi::c_int;
 
 /// A queue of work. Results are those of running the calls in the order in which they were made,
@@ -69,6 +69,35 @@ pub struct ds_options {
 // SAFETY: it holds only integers.
 unsafe impl Growing for ds_options {
     const FIRST_SIZE: usize = 56;
+}
+
+/// What `DEVSESSION_VIRTUAL_MEMORY` says, and otherwise on.
+pub const DS_VIRTUAL_MEMORY_DEFAULT: u32 = 0;
+/// The pool uses the driver's virtual memory, where there is any.
+pub const DS_VIRTUAL_MEMORY_ON: u32 = 1;
+/// The pool uses plain allocations, which `cudaIpcGetMemHandle` needs, and can give back only whole ones.
+pub const DS_VIRTUAL_MEMORY_OFF: u32 = 2;
+
+/// How a session manages its memory. Zero is each field's default.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct ds_memory_options {
+    /// `sizeof(ds_memory_options)`.
+    pub struct_size: usize,
+    /// The most host memory for the least recently used buffers, which then leave a full budget or
+    /// device until they are used again. By default none leaves.
+    pub spill: usize,
+    /// Idle memory beyond this much goes back to the driver. By default there is no cap; 1 keeps none.
+    pub max_idle: usize,
+    /// A `DS_VIRTUAL_MEMORY_` constant.
+    pub virtual_memory: u32,
+    /// Zero.
+    pub reserved: u32,
+}
+
+// SAFETY: it holds only integers.
+unsafe impl Growing for ds_memory_options {
+    const FIRST_SIZE: usize = 32;
 }
 
 /// A session's use of memory.
@@ -155,15 +184,33 @@ pub unsafe extern "C" fn ds_session_open(
     options: *const ds_options,
     out: *mut ds_session,
 ) -> ds_status {
+    // SAFETY: the header's rule for pointers.
+    unsafe { ds_session_open_with(options, std::ptr::null(), out) }
+}
+
+/// Like `ds_session_open`, with settings for its memory. Both may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_session_open_with(
+    options: *const ds_options,
+    memory: *const ds_memory_options,
+    out: *mut ds_session,
+) -> ds_status {
     boundary(|| {
         // SAFETY: the header's rule for pointers.
-        let (options, out) = unsafe {
+        let (options, memory, out) = unsafe {
             (
                 (!options.is_null()).then(|| ds_options::read("options", options)).transpose()?,
+                (!memory.is_null())
+                    .then(|| ds_memory_options::read("memory", memory))
+                    .transpose()?,
                 output(out)?,
             )
         };
-        let session = options.map_or(Ok(Session::builder()), builder)?.open()?;
+        let mut builder = options.map_or(Ok(Session::builder()), builder)?;
+        if let Some(memory) = memory {
+            builder = with_memory(builder, memory)?;
+        }
+        let session = builder.open()?;
         out.write(ds_session {
             stream: ds_stream { id: objects::insert(Kind::Session, 0, Object::Session(session))? },
         });
@@ -171,7 +218,7 @@ pub unsafe extern "C" fn ds_session_open(
     })
 }
 
-fn builder(options: ds_options) -> Outcome<crate::Builder> {
+fn builder(options: ds_options) -> Outcome<Builder> {
     let builder = match (options.backend, size("device", options.device)?) {
         (DS_BACKEND_CUDA, device) => Session::builder().cuda(device),
         (DS_BACKEND_DEFAULT, 0) => Session::builder(),
@@ -192,18 +239,35 @@ fn builder(options: ds_options) -> Outcome<crate::Builder> {
         DS_CHECK_SEPARATE => builder.check(Check::Separate),
         other => return Err(bad_enum("check", other)),
     };
-    let set = |builder,
-               name,
-               value,
-               setting: fn(crate::Builder, usize) -> crate::Builder|
-     -> Outcome<_> {
-        Ok(if size(name, value)? == 0 { builder } else { setting(builder, value) })
-    };
-    let builder = set(builder, "budget", options.budget, crate::Builder::budget)?;
-    let builder = set(builder, "heap_size", options.heap_size, crate::Builder::heap_size)?;
+    let builder = set(builder, "budget", options.budget, Builder::budget)?;
+    let builder = set(builder, "heap_size", options.heap_size, Builder::heap_size)?;
     let builder =
-        set(builder, "staging_threads", options.staging_threads, crate::Builder::staging_threads)?;
-    set(builder, "staging_chunk", options.staging_chunk, crate::Builder::staging_chunk)
+        set(builder, "staging_threads", options.staging_threads, Builder::staging_threads)?;
+    set(builder, "staging_chunk", options.staging_chunk, Builder::staging_chunk)
+}
+
+fn with_memory(builder: Builder, memory: ds_memory_options) -> Outcome<Builder> {
+    if memory.reserved != 0 {
+        return Err(Failure::new(ds_status::DS_ERROR_INVALID, "`reserved` must be 0"));
+    }
+    let builder = match memory.virtual_memory {
+        DS_VIRTUAL_MEMORY_DEFAULT => builder,
+        DS_VIRTUAL_MEMORY_ON => builder.virtual_memory(true),
+        DS_VIRTUAL_MEMORY_OFF => builder.virtual_memory(false),
+        other => return Err(bad_enum("virtual_memory", other)),
+    };
+    let builder = set(builder, "spill", memory.spill, Builder::spill)?;
+    set(builder, "max_idle", memory.max_idle, Builder::max_idle)
+}
+
+/// Applies a size, unless it is 0.
+fn set(
+    builder: Builder,
+    name: &str,
+    value: usize,
+    setting: fn(Builder, usize) -> Builder,
+) -> Outcome<Builder> {
+    Ok(if size(name, value)? == 0 { builder } else { setting(builder, value) })
 }
 
 /// Waits for the session's work, and releases everything of its own but pinned memory and host
@@ -243,34 +307,20 @@ pub extern "C" fn ds_session_trim(session: ds_session) -> ds_status {
 /// Fills in the fields that both `out->struct_size` and this version of the library have.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_session_stats(session: ds_session, out: *mut ds_stats) -> ds_status {
-    boundary(|| {
-        // SAFETY: the header's rule for pointers.
-        let struct_size = unsafe { ds_stats::stated_size("out", out) }?;
-        let crate::Stats {
-            live_buffers,
-            live_bytes,
-            peak_bytes,
-            reserved_bytes,
-            pinned_bytes,
-            staging_bytes,
-            ..
-        } = session.get()?.stats()?;
-        let stats = ds_stats {
+    let make = |struct_size| {
+        let stats = session.get()?.stats()?;
+        Ok(ds_stats {
             struct_size,
-            live_buffers,
-            live_bytes,
-            peak_bytes,
-            reserved_bytes,
-            pinned_bytes,
-            staging_bytes,
-        };
-        // SAFETY: both structs have that many bytes.
-        unsafe {
-            out.cast::<u8>()
-                .copy_from((&raw const stats).cast(), struct_size.min(size_of::<ds_stats>()))
-        };
-        Ok(())
-    })
+            live_buffers: stats.live_buffers,
+            live_bytes: stats.live_bytes,
+            peak_bytes: stats.peak_bytes,
+            reserved_bytes: stats.reserved_bytes,
+            pinned_bytes: stats.pinned_bytes,
+            staging_bytes: stats.staging_bytes,
+        })
+    };
+    // SAFETY: the header's rule for pointers.
+    boundary(|| unsafe { ds_stats::fill_in(out, make) })
 }
 
 /// Makes another stream, whose work can overlap with that of the others.
