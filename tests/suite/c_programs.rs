@@ -33,7 +33,7 @@ fn the_header_is_what_the_source_generates() -> Outcome {
     let (config, mut generated) = (cbindgen::Config::from_file("src/capi/cbindgen.toml")?, vec![]);
     let files = [
         "status", "sessions", "buffers", "pinned", "modules", "layouts", "rows", "arenas",
-        "launches", "scopes",
+        "launches", "scopes", "spilling",
     ]
     .map(|file| format!("src/capi/{file}.rs"));
     files
@@ -73,6 +73,11 @@ fn every_misuse_has_its_own_status() {
 #[test]
 fn scopes_free_what_is_not_kept_and_addresses_lead_to_their_handles() {
     assert!(build_and_run(cc("tests/c/ownership.c"), &[]).contains("nothing leaked"));
+}
+
+#[test]
+fn buffers_spill_and_idle_memory_goes_back() {
+    assert!(build_and_run(cc("tests/c/spilling.c"), &[]).contains("spilled and came back"));
 }
 
 #[test]
@@ -216,6 +221,11 @@ gpu_tests! {
 
     fn thrust_and_cublas_run_between_two_kernels() -> Outcome {
         assert!(build_and_run(nvcc("examples/c/libraries.cu -lcublas"), &[]).contains("all right"));
+        Ok(())
+    }
+
+    fn nccl_and_peer_copies_work_across_the_pools_chunks() -> Outcome {
+        assert!(build_and_run(nvcc("tests/c/collectives.cu -lnccl"), &[]).contains("reduced and copied"));
         Ok(())
     }
 

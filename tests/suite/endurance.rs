@@ -101,6 +101,27 @@ gpu_tests! {
         Ok(())
     }
 
+    #[ignore = "fills the GPU"]
+    fn a_full_card_takes_another_sessions_idle_memory_and_then_spills() -> Outcome {
+        let (first, second) = (Session::cuda(0)?, Session::builder().cuda(0).spill(16 << 30).open()?);
+        let (wrappers, most) = (Wrappers::new(&second)?, first.device().memory() / 10 * 6);
+        first.free(first.zeros::<u8>(most)?)?;
+        second.free(second.zeros::<u8>(most)?)?;
+        assert_eq!(first.stats()?.reserved_bytes, 0);
+
+        let mut ballast: Vec<_> = std::iter::from_fn(|| first.alloc::<u8>(1 << 30).ok()).collect();
+        assert!(second.stats()?.reserved_bytes == 0 && ballast.len() << 30 > most);
+        ballast.drain(..3).try_for_each(|buffer| first.free(buffer))?;
+        let values = random::<i32>(1, 100_000_000);
+        let buffers = (0..20).map(|part| second.upload(&values[part * 999_999..])).collect::<Result<Vec<_>, _>>()?;
+        buffers.iter().try_for_each(|&buffer| wrappers.run(&second, "add5", buffer))?;
+        assert!(second.stats()?.spilled_bytes > 2 << 30);
+        for (part, buffer) in buffers.into_iter().enumerate() {
+            assert!(second.download(buffer)?.into_iter().eq(values[part * 999_999..].iter().map(|value| value.wrapping_add(5))));
+        }
+        Ok(())
+    }
+
     #[ignore = "takes a minute"]
     fn a_minute_on_eight_threads_leaves_data_right_and_memory_flat() -> Outcome {
         use std::time::{Duration, Instant};
