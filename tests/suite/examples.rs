@@ -61,3 +61,9 @@ fn streams_and_devices() {
     prints("overlap", &[], &["Both are right"]);
     prints("multi_device", &[], &["belongs to session"]);
 }
+
+#[test]
+fn memory_for_long_runs() {
+    prints("spill", &["8"], &["16 MiB are live under a budget of 8 MiB", "All 4194304 values"]);
+    prints("service", &["2000", "3"], &["memory stayed flat"]);
+}
