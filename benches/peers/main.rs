@@ -16,9 +16,11 @@ mod compiling;
 mod copies;
 mod nested;
 mod pipelines;
+mod pool;
 mod race;
 mod rig;
 mod scaling;
+mod spilling;
 mod table;
 
 use race::Outcome;
@@ -35,6 +37,8 @@ const GROUPS: &[Group] = &[
     ("copies-on-2-cores", copies::on_two_cores),
     ("calls", calls::run),
     ("scaling", scaling::run),
+    ("pool", pool::run),
+    ("spilling", spilling::run),
     ("c", c_calls::run),
     ("compiling", compiling::run),
     ("rows", nested::rows),
