@@ -92,7 +92,7 @@ impl Known {
             (&raw mut new_buffer, &raw mut new_id, [c"none", c"some", c"variable", c"fixed"]);
         // SAFETY: every host pointer is valid for its size; the kernels touch nothing; collected tables are null.
         let status = unsafe {
-            match input.int_in_range(0..=34)? {
+            match input.int_in_range(0..=35)? {
                 0 => ds_alloc(stream, size(input)?, out),
                 1 => ds_upload(stream, host.cast(), host_size(input)?, out),
                 2 => ds_free(stream, buffer),
@@ -179,6 +179,11 @@ impl Known {
                     _ => ds_scope_keep_arena(stream, arena),
                 },
                 32 => ds_scope_end(stream),
+                34 => match input.int_in_range(0..=2)? {
+                    0 => ds_prefetch(stream, buffer),
+                    1 => ds_evict(stream, buffer),
+                    _ => ds_keep_resident(stream, buffer, input.int_in_range(0..=1)?),
+                },
                 33 => {
                     // An address inside a known buffer, or a wild one: never in the bystander or an arena.
                     let (mut pointer, mut bytes) = (ds_device_ptr { address: 0 }, 0);
@@ -216,19 +221,26 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         backend: DS_BACKEND_CPU,
         check: DS_CHECK_OFF,
         device: 0,
-        budget: 1 << 20,
+        budget: 1 << 17,
         heap_size: 0,
         staging_threads: 1,
         staging_chunk: 4096,
+    };
+    // The input's length chooses how the first session manages its memory.
+    let memory = ds_memory_options {
+        struct_size: size_of::<ds_memory_options>(),
+        spill: [0, 100_000, 1 << 20][bytes.len() % 3],
+        max_idle: bytes.len() / 3 % 2,
+        virtual_memory: (bytes.len() / 6 % 3) as u32,
+        reserved: 0,
     };
     let (mut sessions, mut module) =
         ([ds_session { stream: ds_stream { id: 0 } }; 2], ds_module { id: 0 });
     let (mut bystander, mut read) = (ds_buffer { bits: [0; 6] }, [0u8; 4]);
     // SAFETY: every pointer is to a local of the right size.
     unsafe {
-        sessions
-            .iter_mut()
-            .for_each(|session| assert_eq!(ds_session_open(&options, session), ds_status::DS_OK));
+        assert_eq!(ds_session_open_with(&options, &memory, &mut sessions[0]), ds_status::DS_OK);
+        assert_eq!(ds_session_open(&options, &mut sessions[1]), ds_status::DS_OK);
         assert_eq!(ds_compile(sessions[0], SOURCE.as_ptr(), null(), &mut module), ds_status::DS_OK);
         assert_eq!(
             ds_upload(sessions[0].stream, c"safe".as_ptr().cast(), 4, &mut bystander),
