@@ -26,6 +26,7 @@
 //! |---|---|
 //! | `cudaMalloc`, `cudaFree` | [`alloc`](Stream::alloc), [`zeros`](Stream::zeros), [`own`](Stream::own), [`free`](Stream::free), [`scope`](Stream::scope) |
 //! | `cudaMemcpy` | [`upload`](Stream::upload), [`write`](Stream::write), [`download`](Stream::download), [`download_into`](Stream::download_into), [`copy`](Stream::copy) |
+//! | `cudaMallocManaged`, for more than fits | [`Builder::spill`], [`prefetch`](Stream::prefetch) |
 //! | `cudaMallocHost` | [`pinned`](Stream::pinned) |
 //! | `<<<blocks, threads>>>` | [`launch`](Stream::launch) with a [`Grid`], or your own under [`lend`](Stream::lend) |
 //! | `cudaMemcpyToSymbol` | [`Module::symbol`] |

@@ -5,8 +5,8 @@
 //! pool. Moving a chunk waits for nothing: its old mapping stays until the work on that is done, and
 //! the new buffer inherits that work.
 //!
-//! Only whole chunks can move or go back, which speaks for small ones. But each costs about 80 µs to
-//! make, and the driver splits copies and fills at their ends, which speaks for large ones.
+//! Only whole chunks can move or go back, which speaks for small ones. But each costs 40 to 80 µs to
+//! make, and a device copy over thousands of them is slow, which speaks for large ones.
 //!
 //! Without virtual memory the pool adds driver allocations, and can give back only those.
 
