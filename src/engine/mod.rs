@@ -17,6 +17,7 @@ mod moves;
 mod neighbours;
 mod pinned;
 mod release;
+mod residence;
 mod resize;
 mod schedule;
 mod shortage;
