@@ -1,9 +1,10 @@
-//! The process's other sessions on the same GPU, which give back their idle memory when it is full.
+//! The process's sessions on one GPU, which give back their idle memory when it is full.
 
 use super::state::Engine;
 use crate::types::buffer::GRANULE;
 use crate::types::fork::{PerProcess, Shared};
 use crate::types::lock::{Lock, Rank};
+use crate::{Error, Result};
 use std::sync::{Arc, Weak};
 
 static ENGINES: PerProcess<Lock<Vec<Weak<Engine>>>> =
@@ -26,6 +27,24 @@ impl Engine {
             other.id != self.id && other.driver.device().ordinal == self.driver.device().ordinal
         });
         all
+    }
+
+    /// Runs a call for which the driver needs device memory of its own, such as for a module or for a
+    /// kernel's stacks. If there is none, it runs once more after idle memory has gone back.
+    #[inline(always)]
+    pub fn making_way<R>(&self, mut call: impl FnMut() -> Result<R>) -> Result<R> {
+        let mut has_made_way = false;
+        loop {
+            match call() {
+                Err(error) if !has_made_way && self.makes_way_after(&error) => has_made_way = true,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    #[cold]
+    fn makes_way_after(&self, error: &Error) -> bool {
+        error.is_drivers_shortage() && (self.make_way() | self.appeal_to_neighbours())
     }
 
     /// Returns whether any of them now has less. It blocks until their work is done.

@@ -175,9 +175,6 @@ impl Builder {
                 && check != Check::Separate;
         let driver = Driver::new(backend);
         let transfer = Transfer::new(&driver, self.staging)?;
-        if let Some(bytes) = self.heap_size {
-            driver.call(|backend| backend.heap_size(bytes))?;
-        }
         let settings = engine::Settings {
             budget: self.budget,
             max_idle: self.max_idle,
@@ -186,8 +183,11 @@ impl Builder {
             guard_bytes: check.guard_bytes(),
             separate: check == Check::Separate,
         };
-        let queue = Queue::new(&driver, true)?;
-        let engine = Shared::new(Engine::new(driver, settings));
+        let engine = Shared::new(Engine::new(driver.clone(), settings));
+        if let Some(bytes) = self.heap_size {
+            engine.making_way(|| driver.call(|backend| backend.heap_size(bytes)))?;
+        }
+        let queue = engine.making_way(|| Queue::new(&driver, true))?;
         let builtin = Lock::new(Rank::Builtin, None);
         let compile_cache = self
             .compile_cache

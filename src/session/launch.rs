@@ -135,7 +135,7 @@ impl Stream {
         };
         // SAFETY: the arguments match the parameters, and the caller promises that the kernel
         // touches no more than what was declared.
-        unsafe { engine.submit(self.place(), &mut launch) }?;
+        engine.making_way(|| unsafe { engine.submit(self.place(), &mut launch) })?;
         match launch.checked {
             Some(used) => self.check_work(&used, &format!("kernel `{name}`")),
             None => Ok(()),

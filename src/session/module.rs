@@ -77,7 +77,7 @@ impl Module {
             ARGUMENT_BYTES.check(params.iter().map(|param| param.size()).sum())?;
         }
         engine.wait_for_running_kernels()?;
-        let loaded = engine.driver().call(|backend| backend.load(image))?;
+        let loaded = engine.making_way(|| engine.driver().call(|backend| backend.load(image)))?;
         // SAFETY: it was just made, and once it has been used, the engine decides when it is dropped.
         let module = unsafe { OwnedResource::new(engine.driver(), Resource::Module(loaded.raw)) };
         let kernels =

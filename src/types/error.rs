@@ -297,6 +297,11 @@ impl Error {
         Self::Fault { reason: RESET.into(), kernels: vec![] }
     }
 
+    /// Whether the driver found the device too full for something of its own.
+    pub(crate) fn is_drivers_shortage(&self) -> bool {
+        matches!(self, Self::Driver { call, code: 2, .. } if call.starts_with("cu"))
+    }
+
     pub(crate) fn is_captured(&self) -> bool {
         matches!(self, Self::Unsupported { what: DURING_CAPTURE, .. })
     }

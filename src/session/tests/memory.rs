@@ -46,6 +46,22 @@ fn a_full_device_takes_the_idle_memory_of_other_sessions() -> Result<()> {
 }
 
 #[test]
+fn idle_memory_makes_way_for_what_the_driver_itself_needs() -> Result<()> {
+    let gpu = || Cpu::posing_as_gpu(8);
+    let (session, log) = open(builder(), gpu(), Log { capacity: Some(64 * MIB), ..Log::default() });
+    let data = session.upload(&[1])?;
+    let fill_the_pool = || session.free(session.alloc::<u8>(62 * MIB)?);
+    fill_the_pool()?;
+    let add5 = session.compile(super::WRAPPERS)?.kernel("add5")?;
+    let launch = || unsafe { session.launch(&add5, Grid::new(1, 1), (data, 1usize)) };
+    fill_the_pool().and_then(|()| launch())?;
+    fill_the_pool().and_then(|()| Probe::open(builder().heap_size(1), gpu(), &log))?;
+    session.alloc::<u8>(62 * MIB)?;
+    assert!(matches!(launch(), Err(Error::Driver { code: 2, .. })) && session.get(data, 0)? == 6);
+    Ok(())
+}
+
+#[test]
 fn a_full_device_turns_large_idle_chunks_into_small_ones_and_back() -> Result<()> {
     let (session, _) =
         open(builder(), Cpu::lazy(), Log { capacity: Some(256 * MIB), ..Log::default() });

@@ -87,10 +87,18 @@ impl Probe {
         let mut log = self.log.lock();
         log.calls.push(call);
         let fails = log.failing == Some(log.calls.len() - 1) || log.waits_fail && call == "wait";
-        if let Some((_, came, go)) = log.held.take_if(|(name, ..)| *name == call) {
-            drop(log);
+        let held = log.held.take_if(|(name, ..)| *name == call);
+        drop(log);
+        if let Some((_, came, go)) = held {
             came.send(()).unwrap();
             assert!(go.recv_timeout(PATIENCE).is_ok(), "something waited for the held {call}");
+        }
+        if ["launch", "load", "heap_size"].contains(&call) && self.room() == 0 {
+            return Err(Error::Driver {
+                call: "cuAnything",
+                code: 2,
+                reason: "out of memory".into(),
+            });
         }
         match fails {
             true => Err(Error::Driver { call, code: -1, reason: INJECTED.into() }),
