@@ -5,6 +5,9 @@ use super::layout::{Format, Length, RowLayout, Width};
 use super::{HostRows, Rows};
 use crate::{AsHandle, Buffer, Element, Error, HeapPtr, Result, Stream};
 
+/// More than a GPU's `malloc` adds to a small request.
+const MALLOC_OVERHEAD: usize = 128;
+
 /// A table's pointers and lengths, ready for the kernels.
 struct Table {
     pointers: Column,
@@ -76,7 +79,9 @@ impl Table {
             Some((row, Problem::Negative)) => Ok(Some(self.lengths.negative(stream, row))),
             Some((row, Problem::Exhausted)) => {
                 let wanted = (status.total as usize).saturating_mul(self.unit);
-                Ok(Some(Error::HeapExhausted { row, heap, wanted }))
+                let enough =
+                    wanted.saturating_add(self.rows * MALLOC_OVERHEAD).max(heap).saturating_mul(2);
+                Ok(Some(Error::HeapExhausted { row, heap, wanted, enough }))
             }
             Some((row, _)) => absurd(row, "which does not fit in"),
             None if status.total > most => {

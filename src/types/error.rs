@@ -185,11 +185,11 @@ pub enum Error {
     /// A row that has a length is null.
     #[error(
         "row {row} has a length but is null: `malloc` ran out of the device heap's {heap} bytes, \
-         and the rows want {wanted} in all; set `Builder::heap_size` to twice that, which leaves \
+         and the rows want {wanted} in all; set `Builder::heap_size` to {enough}, which leaves \
          `malloc` room for its own use, before the first kernel that uses the heap"
     )]
     #[non_exhaustive]
-    HeapExhausted { row: usize, heap: usize, wanted: usize },
+    HeapExhausted { row: usize, heap: usize, wanted: usize, enough: usize },
 
     /// The device heap is in use, so its size is fixed.
     #[error(

@@ -163,3 +163,35 @@ fn the_heap_can_grow_until_it_is_used() {
         Ok(())
     });
 }
+
+#[test]
+fn the_heap_size_that_the_error_names_is_enough() {
+    let body = || {
+        let number = |name| std::env::var(name).unwrap().parse::<usize>();
+        let session = Session::builder().heap_size(number("HEAP")?).open()?;
+        let rows = vec![vec![1; number("LEN")?]; number("ROWS")?];
+        match unsafe { session.collect(on_the_heap(&session, &rows)?, ints()) } {
+            Err(devsession::Error::HeapExhausted { enough, .. }) => println!("needs {enough} "),
+            collected => assert!(collected?.to_vecs() == rows),
+        }
+        Ok(())
+    };
+    for (rows, len) in [("600000", "1"), ("5000", "1025"), ("3", "3000000")] {
+        let needs = |heap: &str| {
+            let printed = in_child(&[("HEAP", heap), ("ROWS", rows), ("LEN", len)], body)?;
+            Some(
+                printed
+                    .split("needs ")
+                    .nth(1)
+                    .and_then(|rest| rest.split(' ').next())
+                    .map(String::from),
+            )
+        };
+        let Some(first) = needs("1") else { return };
+        assert_eq!(
+            needs(&first.expect("the default heap is too small")),
+            Some(None),
+            "{rows} rows"
+        );
+    }
+}
