@@ -86,9 +86,17 @@ impl Engine {
         if !self.settings.virtual_memory {
             return self.add_block(state, request.bytes);
         }
-        match self.find_site(state, request)? {
-            Some(site) => self.fill_site(state, site, request),
-            None => Ok(Err(Full::Device)),
+        let mut allows_tail = true;
+        loop {
+            let Some(site) = self.find_site(state, request, allows_tail)? else {
+                return Ok(Err(Full::Device));
+            };
+            let grown = self.fill_site(state, site, request)?;
+            // A tail may end in the middle of a chunk that is all that the request lacks.
+            allows_tail = grown.is_ok() || site.tail.is_none() || !request.is_last_resort;
+            if allows_tail {
+                return Ok(grown);
+            }
         }
     }
 
@@ -99,11 +107,18 @@ impl Engine {
         self.settings.budget_in(step).saturating_sub(taken)
     }
 
-    fn find_site(&self, state: &mut LockedState<'_>, request: Request) -> Result<Option<Site>> {
+    fn find_site(
+        &self,
+        state: &mut LockedState<'_>,
+        request: Request,
+        allows_tail: bool,
+    ) -> Result<Option<Site>> {
         let (bytes, shelf) = (request.bytes, shelf_of(request.stream));
         let pool = state.memory.device.pool_mut();
         let is_lone = request.is_growing && bytes > GRANULE && pool.is_large(bytes);
-        if let Some(site) = if is_lone { pool.lone_site(bytes) } else { pool.site(bytes, shelf) } {
+        if let Some(site) =
+            if is_lone { pool.lone_site(bytes) } else { pool.site(bytes, shelf, allows_tail) }
+        {
             return Ok(Some(site));
         }
         let exact = bytes.next_multiple_of(GRANULE);
@@ -121,7 +136,10 @@ impl Engine {
             }
         }
         let pool = state.memory.device.pool_mut();
-        Ok(is_lone.then(|| pool.lone_site(bytes)).flatten().or_else(|| pool.site(bytes, shelf)))
+        Ok(is_lone
+            .then(|| pool.lone_site(bytes))
+            .flatten()
+            .or_else(|| pool.site(bytes, shelf, allows_tail)))
     }
 
     /// Makes a piece of the request's size out of a site that was just found.
@@ -133,8 +151,8 @@ impl Engine {
     ) -> Result<Grown> {
         let mut unfinished = Ticks::new();
         let State { memory, schedule, .. } = &mut **state;
+        memory.device.pool_mut().take_ends(&site, request.bytes);
         for piece in site.head.into_iter().chain(site.tail) {
-            memory.device.pool_mut().take_whole(piece);
             unfinished.extend(memory.work_on(piece, &schedule.timeline));
         }
         let mut filled = None;
@@ -295,7 +313,11 @@ impl Engine {
             self.release_unless_captured(state)?;
             state.check_open()?;
         }
-        let roomy = state.memory.device.pool().block_size(bytes).min(self.room(state)).max(bytes);
+        let pool = state.memory.device.pool();
+        // Buffers that fit the budget together must be able to come back together.
+        let is_exact = self.spills() && pool.is_large(bytes);
+        let roomy =
+            if is_exact { bytes } else { pool.block_size(bytes).min(self.room(state)).max(bytes) };
         let mut granted = (roomy, self.request_allocation(state, roomy)?);
         if granted.1.is_err() && bytes < roomy {
             granted = (bytes, self.request_allocation(state, bytes)?);

@@ -29,14 +29,15 @@ impl<B> Pool<B> {
         self.add_block(addresses, payload, self.is_large(bytes), GAPS);
     }
 
-    /// The site for a request from `shelf` that needs the least memory.
-    pub fn site(&mut self, bytes: usize, shelf: usize) -> Option<Site> {
+    /// The site for a request from `shelf` that needs the least memory, among those with no tail if need be.
+    pub fn site(&mut self, bytes: usize, shelf: usize, allows_tail: bool) -> Option<Site> {
         self.merge_recent();
         let gaps = self.largest_first(self.is_large(bytes), GAPS).take(MAX_LOOKS);
         let sites = gaps.filter_map(|gap| {
             let head = self.neighbours(gap).0.filter(|&head| self.serves(head, shelf));
             self.site_at(head, Some(gap), bytes, shelf)
         });
+        let sites = sites.filter(|site| allows_tail || site.tail.is_none());
         sites.min_by_key(|site| (site.missing, site.gap.map(|gap| self.bytes(gap))))
     }
 
@@ -103,6 +104,15 @@ impl<B> Pool<B> {
     /// The free pieces of a shelf, for large requests or small ones, that may hold a whole granule.
     pub fn largest_first(&self, large: bool, shelf: usize) -> impl Iterator<Item = Piece> {
         self.bins(large, shelf).heads_down_to(bin_of(GRANULE)).flat_map(|head| self.bin_from(head))
+    }
+
+    /// Takes a site's head, and as much of its tail as a request of `bytes` needs.
+    pub fn take_ends(&mut self, site: &Site, bytes: usize) {
+        site.head.into_iter().chain(site.tail).for_each(|piece| self.take_whole(piece));
+        if let Some(tail) = site.tail {
+            let needed = bytes - site.missing - site.head.map_or(0, |head| self.bytes(head));
+            self.split(tail, needed).into_iter().for_each(|rest| self.put_back(rest));
+        }
     }
 
     /// Cuts a piece that was taken down to `addresses`, and puts the rest back where it was.

@@ -77,6 +77,35 @@ fn a_budget_is_full_only_when_the_live_bytes_nearly_fill_it() {
 }
 
 #[test]
+fn an_empty_session_has_its_whole_budget_after_any_history() {
+    let step = (0..10u8, 0.0..8f64, any::<prop::sample::Index>());
+    for_all(
+        150,
+        (prop::sample::select(&[16, 64, 1024][..]), prop::collection::vec(step, 60)),
+        |(mib, steps)| {
+            let (session, mut live) = (builder().budget(mib * MIB).open()?, vec![]);
+            for (action, halvings, pick) in steps {
+                let bytes = ((mib * MIB) as f64 / (1.0 + halvings).exp2()) as usize;
+                let index = pick.index(live.len().max(1));
+                // A refusal is part of the history.
+                match action {
+                    0..3 if !live.is_empty() => drop(live.swap_remove(index)),
+                    3..6 if !live.is_empty() => {
+                        _ = devsession::Owned::<Buffer<u8>>::resize(&mut live[index], bytes)
+                    }
+                    _ => live.extend(session.alloc(bytes).and_then(|new| session.own(new))),
+                }
+            }
+            drop(live);
+            for bytes in [mib * MIB / 5 * 4, mib * MIB] {
+                session.free(session.alloc::<u8>(bytes)?)?;
+            }
+            Ok(())
+        },
+    );
+}
+
+#[test]
 fn sizes_that_keep_changing_reserve_little_more_than_the_peak() -> Outcome {
     let (session, mut random) = (builder().budget(4000 * MIB).open()?, fastrand::Rng::with_seed(1));
     let mut kept = std::collections::VecDeque::new();
