@@ -2,25 +2,29 @@
 
 use super::state::{Engine, LockedState, State};
 use crate::Error;
-use crate::tracking::registry::Origin;
+use crate::tracking::registry::{Entry, Origin};
 use std::collections::HashMap;
-use std::panic::Location;
 
 const MAX_HOLDERS: usize = 5;
+const MAX_RECENT: usize = 8;
 
 /// Buffers count together if they have the same label or, without one, the same place in the source.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Holder<'a> {
     Label(&'a str),
-    Site(&'a Location<'a>),
+    Site(&'a str, u32),
     Unknown,
 }
 
 impl Engine {
     #[cold]
     pub(super) fn out_of_memory(&self, state: &mut LockedState<'_>, requested: usize) -> Error {
-        let remedy =
-            "Free some buffers, work in smaller pieces, or let the session spill to the host";
+        let remedy = match requested > self.limit {
+            true => "No one buffer can be so large; work in smaller pieces",
+            false => {
+                "Free some buffers, work in smaller pieces, or let the session spill to the host"
+            }
+        };
         self.out_of_memory_with(state, requested, remedy)
     }
 
@@ -61,14 +65,29 @@ impl State {
     /// A sentence on who has the most of the device, if anybody has any.
     fn holders(&self) -> String {
         let mut holders = HashMap::<Holder<'_>, (usize, usize)>::new();
-        for (_, entry) in self.buffers.entries() {
-            if matches!(entry.origin, Origin::Pool(..) | Origin::Separate) {
-                let unlabelled = entry.tag.users_site().map_or(Holder::Unknown, Holder::Site);
-                let (bytes, count) =
-                    holders.entry(entry.label().map_or(unlabelled, Holder::Label)).or_default();
-                *bytes += entry.bytes;
-                *count += 1;
+        // Neighbouring entries mostly come from one place, and hashing that is what takes time.
+        let mut runs = Vec::<(&Entry, usize, usize)>::new();
+        let site = |entry: &Entry| entry.tag.site.map(std::ptr::from_ref);
+        for (_, entry) in self
+            .buffers
+            .entries()
+            .filter(|(_, entry)| matches!(entry.origin, Origin::Pool(..) | Origin::Separate))
+        {
+            let mut recent = runs.iter_mut().rev().take(MAX_RECENT);
+            match recent
+                .find(|(first, ..)| site(first) == site(entry) && first.label() == entry.label())
+            {
+                Some((_, bytes, count)) => (*bytes, *count) = (*bytes + entry.bytes, *count + 1),
+                None => runs.push((entry, entry.bytes, 1)),
             }
+        }
+        for (entry, bytes, count) in runs {
+            let unlabelled = entry
+                .tag
+                .users_site()
+                .map_or(Holder::Unknown, |site| Holder::Site(site.file(), site.line()));
+            let held = holders.entry(entry.label().map_or(unlabelled, Holder::Label)).or_default();
+            *held = (held.0 + bytes, held.1 + count);
         }
         let mut holders: Vec<_> =
             holders.into_iter().map(|(holder, held)| (std::cmp::Reverse(held), holder)).collect();
@@ -80,11 +99,9 @@ impl State {
             let buffers = if *count == 1 { "1 buffer".into() } else { format!("{count} buffers") };
             match holder {
                 Holder::Label(label) => format!("{bytes} bytes in {buffers} labelled {label:?}"),
-                Holder::Site(site) => format!(
-                    "{bytes} bytes in {buffers} allocated at {}:{}",
-                    site.file(),
-                    site.line()
-                ),
+                Holder::Site(file, line) => {
+                    format!("{bytes} bytes in {buffers} allocated at {file}:{line}")
+                }
                 Holder::Unknown => format!("{bytes} bytes in {buffers} with no label"),
             }
         };
