@@ -71,6 +71,9 @@ impl Engine {
         outgrown: Option<usize>,
     ) -> Result<Span> {
         let (mut state, stream) = (self.lock()?, stream.index);
+        if self.spills() {
+            self.await_mover(&mut state)?;
+        }
         let roomy = match outgrown {
             Some(outgrown) => self.find_roomy_place(&mut state, bytes, outgrown, stream)?,
             None => None,

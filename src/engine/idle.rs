@@ -79,6 +79,11 @@ impl Engine {
                 self.release_unless_captured(state)?;
             }
         }
+        let idle_host = |cap| state.memory.residency.host.idle_bytes() > cap;
+        if after_wait && self.settings.max_idle.is_some_and(idle_host) {
+            state.memory.retire_idle_spill_blocks();
+            self.release_unless_captured(state)?;
+        }
         self.release_finished(state)
     }
 

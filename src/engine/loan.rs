@@ -127,6 +127,8 @@ impl Loan<'_> {
                 exposures.swap_remove(place);
             }
         }
+        // The hold ends with the claim, so that whoever waits to spill the buffers finds them free.
+        self.life = Arc::new(());
         claim.turn.give_up(&mut state);
         self.claim.turn.give_up(&mut state);
         recorded?;

@@ -16,6 +16,8 @@ use std::sync::Arc;
 
 /// A smaller budget can't spare the granules that keep small and large buffers apart.
 const MIN_DIVIDED_BUDGET: usize = 64 << 20;
+/// A tiny buffer that must stay then keeps no chunk that larger ones could have vacated.
+const MAX_SMALL_WHEN_SPILLING: usize = 64 << 10;
 
 /// How a session allocates.
 #[derive(Clone, Copy)]
@@ -119,7 +121,11 @@ pub(super) struct Memory {
 impl Memory {
     pub fn new(settings: &Settings) -> Self {
         let undivided = settings.virtual_memory && settings.budget_in(1) < MIN_DIVIDED_BUDGET;
-        let max_small = if undivided { 0 } else { MAX_SMALL_REQUEST };
+        let max_small = match settings.spill {
+            _ if undivided => 0,
+            Some(_) => MAX_SMALL_WHEN_SPILLING,
+            None => MAX_SMALL_REQUEST,
+        };
         let device = StreamPool::over(Pool::new(settings.virtual_memory, max_small));
         Self { device, ..Self::default() }
     }

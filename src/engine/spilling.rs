@@ -62,18 +62,22 @@ impl Engine {
             .filter(|tracked| matches!(tracked.standing, Standing::Movable | Standing::Spilled))
             .map(|tracked| tracked.footprint)
             .sum();
-        self.make_room(state, bytes, stream, |state| {
+        self.make_room(state, bytes, &wanted, stream, |state| {
             let restored = self.restore_all(state, &wanted)?;
             if restored != Err(Stuck::NothingMovable) {
                 return Ok(restored);
             }
-            // What is left is in the way of the rest, so all of it is laid out anew.
+            // What is left may be in the way of the rest, so all of it is laid out anew.
             for &key in &wanted {
-                let is_movable = state.memory.residency.standing(key) == Some(Standing::Movable);
-                if is_movable && self.obstacle(state, key, 0).is_none() {
-                    self.move_out(state, key, 0)?;
+                if state.memory.residency.standing(key) == Some(Standing::Movable) {
+                    match self.obstacle(state, key, 0) {
+                        None => self.move_out(state, key, 0)?,
+                        Some(Stuck::NothingMovable) => {}
+                        Some(stuck) => return Ok(Err(stuck)),
+                    }
                 }
             }
+            self.release_idle(state)?;
             self.restore_all(state, &wanted)
         })
     }
@@ -113,7 +117,7 @@ impl Engine {
         bytes: usize,
         stream: usize,
     ) -> Result<Place> {
-        self.make_room(state, bytes, stream, |state| {
+        self.make_room(state, bytes, &[], stream, |state| {
             self.spill_until_placed(state, bytes, stream, &[], 0)
         })
     }
@@ -170,34 +174,37 @@ impl Engine {
         Ok(self.as_mover(state, spill)? == Ok(true))
     }
 
-    /// Runs an attempt to have `bytes` resident besides what stays, and explains its failure.
+    /// Runs an attempt to have `bytes` resident besides what stays, and explains its failure. `wanted`
+    /// has the buffers among those bytes that exist already.
     fn make_room<R>(
         &self,
         state: &mut LockedState<'_>,
         bytes: usize,
+        wanted: &[Key],
         stream: usize,
         attempt: impl FnMut(&mut LockedState<'_>) -> Attempt<R>,
     ) -> Result<R> {
-        let mut outcome = Err(Stuck::NothingMovable);
-        if bytes + state.memory.residency.totals.staying <= self.limit {
+        let mut staying = state.memory.residency.totals.staying;
+        if bytes + staying <= self.limit {
             // A buffer that leaves later then waits for its own last use only, and not for all the
             // work that its stream has been given since.
             unless_captured(self.record_fence(state, stream).map(drop))?;
-            outcome = self.as_mover(state, attempt)?;
-        }
-        outcome.map_err(|stuck| match stuck {
-            Stuck::Host(bytes) => self.host_budget_spent(state, bytes),
-            _ => {
-                let staying = state.memory.residency.totals.staying;
-                let remedy = format!(
-                    "Spilling can't make room: the call needs its {bytes} bytes on the device at once, \
-                     and {staying} more are kept resident or have their addresses out{}. Work on smaller \
-                     buffers, or free some that stay",
-                    if stuck == Stuck::Busy { ", and other threads have borrowed the rest" } else { "" }
-                );
-                self.out_of_memory_with(state, bytes, &remedy)
+            match self.as_mover(state, attempt)? {
+                Ok(done) => return Ok(done),
+                Err(Stuck::Host(bytes)) => return Err(self.host_budget_spent(state, bytes)),
+                Err(_) => {}
             }
-        })
+            let wanted = wanted.iter().filter_map(|&key| state.memory.residency.get(key));
+            let here = wanted.filter(|tracked| tracked.standing == Standing::Movable);
+            staying =
+                state.memory.used_bytes.saturating_sub(here.map(|tracked| tracked.footprint).sum());
+        }
+        let remedy = format!(
+            "Spilling can't make room: the call needs its {bytes} bytes on the device at once, and {staying} \
+             more can't leave, since they are kept resident, have their addresses out, or are in use by a \
+             borrower or a call that is under way. Work on smaller buffers, or free some that stay"
+        );
+        Err(self.out_of_memory_with(state, bytes, &remedy))
     }
 
     pub(super) fn host_budget_spent(&self, state: &State, requested: usize) -> Error {
@@ -219,13 +226,10 @@ impl Engine {
     ) -> Attempt<R> {
         let mut deadline = None;
         loop {
-            while state.memory.residency.has_mover {
-                self.mover_left.wait(state);
-            }
-            self.driver.health().and(state.check_open())?;
+            self.await_mover(state)?;
             state.memory.residency.has_mover = true;
             let outcome = attempt(state);
-            self.repay_overdraft(state);
+            self.driver.defer(self.repay_overdraft(state));
             state.memory.residency.has_mover = false;
             self.mover_left.notify_all();
             if state.closed {
@@ -241,19 +245,46 @@ impl Engine {
             if deadline.is_some_and(|deadline| Instant::now() > deadline) {
                 return outcome;
             }
+            state.claims.set_wants_room(true);
             self.changed.wait_for(state, RETRY);
+            state.claims.set_wants_room(false);
         }
     }
 
-    fn repay_overdraft(&self, state: &mut LockedState<'_>) {
-        let budget = self.lanes().host_budget;
+    /// Blocks until no thread is the mover. An allocation does that too, so as not to take the room
+    /// that a mover has made.
+    pub(super) fn await_mover(&self, state: &mut LockedState<'_>) -> Result<()> {
+        while state.memory.residency.has_mover {
+            self.mover_left.wait(state);
+        }
+        self.driver.health().and(state.check_open())
+    }
+
+    /// Brings the host back within its budget, by undoing a trade that has failed half way.
+    fn repay_overdraft(&self, state: &mut LockedState<'_>) -> Result<()> {
+        let (budget, back) = (self.lanes().host_budget, self.lanes().back.index);
+        let mut left = std::mem::take(&mut state.memory.residency.just_spilled);
+        // The largest have the fewest places to go back to.
+        left.sort_by_key(|&key| state.memory.residency.get(key).map(|tracked| tracked.footprint));
+        for key in left.into_iter().rev() {
+            let residency = &state.memory.residency;
+            if !state.closed
+                && residency.totals.spilled > budget
+                && residency.standing(key) == Some(Standing::Spilled)
+            {
+                let bytes = state.buffers[key].bytes;
+                let place = self.find_place(state, bytes, back)?;
+                place.map_or(Ok(()), |place| self.move_back(state, key, place, bytes))?;
+            }
+        }
         if state.memory.residency.host.reserved() > budget {
             state.memory.residency.drop_spare_copies(budget);
             if state.memory.residency.host.idle_bytes() > 0 {
                 state.memory.retire_idle_spill_blocks();
-                self.driver.defer(self.release_unless_captured(state));
+                self.release_unless_captured(state)?;
             }
         }
+        Ok(())
     }
 
     fn spill_until_placed(
@@ -265,9 +296,17 @@ impl Engine {
         overdraft: usize,
     ) -> Attempt<Place> {
         let footprint = self.settings.footprint(bytes);
+        if let Some(refused) = self.host_refuses(state, footprint, wanted, overdraft) {
+            return Ok(Err(Stuck::Host(refused)));
+        }
         loop {
+            let used = state.memory.used_bytes;
             if let Some(place) = self.find_place(state, bytes, stream)? {
                 return Ok(Ok(place));
+            }
+            // Another thread has freed something meanwhile.
+            if state.memory.used_bytes < used {
+                continue;
             }
             let batch = match (state.memory.used_bytes + footprint).saturating_sub(self.limit) {
                 0 => footprint / BATCH_DIVISOR,
@@ -277,6 +316,34 @@ impl Engine {
                 return Ok(Err(stuck));
             }
         }
+    }
+
+    /// The size of a buffer that the host's budget would refuse, if that would keep `bytes` more from
+    /// fitting the device whatever else left. Then nothing should leave.
+    fn host_refuses(
+        &self,
+        state: &mut State,
+        bytes: usize,
+        wanted: &[Key],
+        overdraft: usize,
+    ) -> Option<usize> {
+        if self.has_room_for(state, bytes) {
+            return None;
+        }
+        let (residency, mut excess) =
+            (&state.memory.residency, state.memory.used_bytes + bytes - self.limit);
+        let mut room =
+            (self.lanes().host_budget + overdraft).saturating_sub(residency.totals.spilled);
+        let mut refused = None;
+        for (key, tracked) in residency.least_recently_used() {
+            match room.checked_sub(tracked.footprint) {
+                _ if wanted.binary_search(&key).is_ok() => {}
+                Some(_) if tracked.footprint >= excess => return None,
+                Some(left) => (room, excess) = (left, excess - tracked.footprint),
+                None => refused = refused.or(Some(state.buffers[key].bytes)),
+            }
+        }
+        refused
     }
 
     /// Spills buffers of `bytes` in all, but none of `wanted`. It succeeds if any has left.
@@ -292,6 +359,7 @@ impl Engine {
             match self.choose_victim(state, wanted, overdraft) {
                 Ok((key, footprint)) => {
                     self.move_out(state, key, overdraft)?;
+                    state.memory.residency.just_spilled.push(key);
                     spilled += footprint;
                 }
                 Err(stuck) if spilled == 0 => return Ok(Err(stuck)),
@@ -331,15 +399,13 @@ impl Engine {
     fn listed_obstacle(&self, state: &State, key: Key, overdraft: usize) -> Option<Stuck> {
         let (residency, entry) = (&state.memory.residency, &state.buffers[key]);
         let tracked = residency.get(key)?;
-        match state.claims.is_others(key) {
-            Some(true) => Some(Stuck::Busy),
+        let fits =
+            residency.totals.spilled + tracked.footprint <= self.lanes().host_budget + overdraft;
+        match state.claims.can_wait_for(key) {
             Some(false) => Some(Stuck::NothingMovable),
             None if entry.is_held() || !entry.exposures().is_empty() => Some(Stuck::NothingMovable),
-            None => {
-                let fits = residency.totals.spilled + tracked.footprint
-                    <= self.lanes().host_budget + overdraft;
-                (!fits).then_some(Stuck::Host(entry.bytes))
-            }
+            _ if !fits => Some(Stuck::Host(entry.bytes)),
+            claimed => claimed.map(|_| Stuck::Busy),
         }
     }
 }

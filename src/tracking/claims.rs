@@ -34,6 +34,8 @@ struct Kept {
     thread: ThreadId,
     /// Whether the thread is running other code.
     is_loan: bool,
+    /// Whether the thread is waiting for others to make room.
+    wants_room: bool,
 }
 
 /// One use of a call.
@@ -168,7 +170,7 @@ impl Claims {
     pub fn keep(&mut self, call: CallId, is_loan: bool) {
         let (ticket, thread) = (self.calls[call.0].ticket, thread::current().id());
         self.list_the_lone_call();
-        self.kept.push(Kept { call, ticket, thread, is_loan });
+        self.kept.push(Kept { call, ticket, thread, is_loan, wants_room: false });
     }
 
     pub fn loans(&self) -> usize {
@@ -181,15 +183,21 @@ impl Claims {
         self.kept.iter().any(|kept| kept.is_loan || kept.thread == thread::current().id())
     }
 
-    /// `None` if no listed call involves the entry, and otherwise whether none of those is kept for the
-    /// calling thread.
-    pub fn is_others(&self, key: Key) -> Option<bool> {
+    /// Notes whether the calling thread is waiting for others to make room.
+    pub fn set_wants_room(&mut self, wants_room: bool) {
+        let own = self.kept.iter_mut().filter(|kept| kept.thread == thread::current().id());
+        own.for_each(|kept| kept.wants_room = wants_room);
+    }
+
+    /// `None` if no listed call involves the entry, and otherwise whether the calling thread can wait
+    /// for those that do: none is kept for it, or for a thread that may be waiting for its room.
+    pub fn can_wait_for(&self, key: Key) -> Option<bool> {
         self.listed_for(key).next()?;
-        let own = self.kept.iter().filter(|kept| kept.thread == thread::current().id());
-        Some(
-            own.into_iter()
-                .all(|kept| self.listed_for(key).all(|listed| listed.ticket != kept.ticket)),
-        )
+        let is_own = |kept: &Kept| kept.thread == thread::current().id();
+        let keeps_any = self.kept.iter().any(is_own);
+        let mut stuck =
+            self.kept.iter().filter(|kept| is_own(kept) || keeps_any && kept.wants_room);
+        Some(stuck.all(|kept| self.listed_for(key).all(|listed| listed.ticket != kept.ticket)))
     }
 
     /// The number of another thread's loan that conflicts with a call that is in line.

@@ -58,6 +58,8 @@ pub(crate) struct Residency<B> {
     pub totals: Totals,
     /// Whether a thread is moving buffers.
     pub has_mover: bool,
+    /// What that thread has spilled so far.
+    pub just_spilled: Vec<Key>,
 }
 
 impl<B> Default for Residency<B> {
@@ -70,6 +72,7 @@ impl<B> Default for Residency<B> {
             host: Pool::default(),
             totals: Totals::default(),
             has_mover: false,
+            just_spilled: vec![],
         }
     }
 }

@@ -159,7 +159,7 @@ fn a_lent_buffer_stays_for_the_loan_only() -> Outcome {
     session.lend(buffers[0], |address, _| {
         filled(&session, 0..3)?;
         assert_error!(session.evict(buffers[0]), Invalid, "is lent");
-        assert_error!(session.alloc::<i32>(2 * LEN), OutOfMemory);
+        assert_error!(session.alloc::<i32>(2 * LEN), OutOfMemory, "2097152 more can't leave");
         unsafe { session.copy_raw(address, devsession::HostPtr::new(&7), 1) }
     })??;
     session.evict(buffers[0])?;
@@ -183,7 +183,7 @@ fn a_call_whose_buffers_cannot_fit_together_is_refused_and_loses_nothing() -> Ou
     assert_error!(session.alloc::<i32>(2 * LEN + 1), OutOfMemory, "4194308 bytes requested");
     add([0, 1, 1])?;
     session.keep_resident(buffers[2], true)?;
-    assert_error!(add([0, 1, 1]), OutOfMemory, "2097152 more are kept resident");
+    assert_error!(add([0, 1, 1]), OutOfMemory, "2097152 more can't leave");
     assert!(session.get(buffers[0], 0)? == 5 && holds(&session, buffers[1], 2)?);
     Ok(())
 }
@@ -196,6 +196,49 @@ fn buffers_that_fit_together_are_laid_out_anew_if_they_must_be() -> Outcome {
         .map(|sixteenths| session.upload(&vec![sixteenths as i32; LEN / 16 * sixteenths]).unwrap());
     unsafe { session.launch(&add3, Grid::new(1, 1), (large, first, second)) }?;
     assert_eq!(session.get(large, 0)?, 16);
+    Ok(())
+}
+
+#[test]
+fn any_buffers_that_fit_the_budget_together_can_be_resident_together() {
+    let sizes = proptest::collection::vec(BYTES / 4..2 * BYTES, 5);
+    for_all(60, (sizes, proptest::bool::ANY), |(sizes, virtual_memory)| {
+        let budget = sizes[..3].iter().map(|bytes| bytes.next_multiple_of(256)).sum();
+        let session = builder(0, 999).budget(budget).virtual_memory(virtual_memory).open()?;
+        let buffers = sizes
+            .iter()
+            .map(|&bytes| session.alloc::<u8>(bytes.min(budget)))
+            .collect::<Result<Vec<_>>>()?;
+        Ok(session.lend(&buffers[..3], |_, _| ())?)
+    });
+}
+
+#[test]
+fn tiny_buffers_that_stay_do_not_keep_the_room_of_those_between_them() -> Outcome {
+    let session = builder(32, 99).open()?;
+    for _ in 0..70 {
+        session.alloc::<u8>(BYTES / 2).and(session.upload_rows(&[[1u8]]))?;
+    }
+    session.alloc::<u8>(30 * BYTES)?;
+    Ok(())
+}
+
+#[test]
+fn a_trade_that_fails_leaves_the_host_within_its_budget() -> Outcome {
+    let session = builder(4, 4).max_idle(0).open()?;
+    let upload = |halves: usize| session.upload(&vec![halves as i32; halves * LEN / 2]);
+    let buffers = [upload(3)?, upload(5)?, upload(2)?, upload(6)?];
+    assert_error!(session.fill(buffers[0], 1), OutOfHostMemory);
+    assert_eq!(
+        (session.stats()?.spilled_bytes, session.stats()?.spill_host_bytes),
+        (4 * BYTES, 4 * BYTES)
+    );
+    for (buffer, value) in buffers.into_iter().zip([3, 5, 2, 6]) {
+        assert!(holds(&session, buffer, value)?);
+        session.free(buffer)?;
+    }
+    session.synchronize()?;
+    assert_eq!(session.stats()?.spill_host_bytes, 0);
     Ok(())
 }
 
@@ -301,7 +344,7 @@ fn threads_that_want_more_than_the_budget_take_turns_with_it() {
 }
 
 #[test]
-fn borrowers_that_need_each_others_room_do_not_wait_for_ever() {
+fn of_two_borrowers_that_need_each_others_room_one_gives_way() {
     let outcomes = within_a_minute(|| {
         let session = builder(2, 9).open().unwrap();
         let (buffers, both_lent) = (filled(&session, 0..2).unwrap(), std::sync::Barrier::new(2));
@@ -317,7 +360,10 @@ fn borrowers_that_need_each_others_room_do_not_wait_for_ever() {
         })
     });
     assert!(
-        outcomes.iter().any(|outcome| matches!(outcome, Err(Error::OutOfMemory { .. }))),
+        matches!(
+            outcomes,
+            [Ok(_), Err(Error::OutOfMemory { .. })] | [Err(Error::OutOfMemory { .. }), Ok(_)]
+        ),
         "{outcomes:?}"
     );
 }
