@@ -15,7 +15,7 @@ use super::memory::Place;
 use super::schedule::OpenStream;
 use super::state::{Engine, LockedState, State};
 use crate::Result;
-use crate::tracking::access::{Access, Key};
+use crate::tracking::access::Key;
 use crate::tracking::pool::Piece;
 use crate::tracking::registry::{Origin, ScopeId, Tag};
 use crate::tracking::timeline::Ticks;
@@ -53,7 +53,7 @@ impl Engine {
             (state.memory.device.pool().address(piece), Origin::Pool(piece, stream as u16));
         let (span, key) = state.buffers.insert(address, bytes, origin, tag);
         state.memory.device.unfinished(piece, &state.schedule.timeline, |tick| {
-            state.buffers[key].usage.inherit(Access { range: 0..bytes, write: true }, tick)
+            state.buffers[key].inherit(&[tick])
         });
         if scope.is_some() {
             state.buffers.set_scope(key, scope);

@@ -153,6 +153,7 @@ impl Entry {
     }
 
     /// Makes every use of it wait for this work.
+    #[inline]
     pub fn inherit(&mut self, ticks: &[Tick]) {
         let all = Access { range: 0..self.bytes, write: true };
         ticks.iter().for_each(|&tick| self.usage.inherit(all.clone(), tick));
