@@ -110,8 +110,8 @@ impl Engine {
             claim.request_fence();
             Ok(true)
         })?;
-        // Recording the work may have let go of the lock, but not of the claim.
         let Some(copied) = copied else { return Ok(()) };
+        // The lock has been held since the claim ended, so no call has come in between.
         let unfinished = state.detach(key);
         let State { buffers, memory, schedule, .. } = &mut **state;
         let Entry { address, origin, bytes, .. } = buffers[key];
@@ -179,7 +179,7 @@ impl Engine {
         &self,
         state: &mut LockedState<'_>,
         key: Key,
-        place: Place,
+        mut place: Place,
         bytes: usize,
     ) -> Result<()> {
         let back = &self.lanes().back;
@@ -188,7 +188,7 @@ impl Engine {
             claim.request_fence();
             self.queue_parts(claim, state, key, place.address, true)
         });
-        let State { buffers, memory, schedule, .. } = &mut **state;
+        let State { buffers, memory, schedule, closed, .. } = &mut **state;
         let upload = schedule.timeline.latest(back.index);
         if buffers.entry(key).is_some() {
             memory.residency.note_upload(key, upload.count);
@@ -196,9 +196,7 @@ impl Engine {
         if let Ok(Some(())) = moved {
             buffers.relocate(key, place.address, place.origin);
             memory.residency.note_back(key);
-        } else if !state.closed {
-            let State { memory, schedule, .. } = &mut **state;
-            let mut place = place;
+        } else if !*closed {
             place.unfinished.push(upload);
             memory.give_back(place, bytes, vec![], &schedule.timeline);
         }

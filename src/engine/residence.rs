@@ -99,7 +99,7 @@ impl Engine {
                 None => "is not memory that the session allocated",
                 Some(Standing::Kept) => "is kept resident; end that first",
                 Some(Standing::Fixed) => "must stay where it is, since its address was given out or is stored in device memory",
-                Some(Standing::Movable) => match self.obstacle(state, key, 0) {
+                Some(Standing::Movable) => match self.obstacle(state, key) {
                     None => return self.move_out(state, key, 0).map(Ok),
                     Some(Stuck::NothingMovable) => "is lent, or is part of a graph",
                     Some(stuck) => return Ok(Err(stuck)),

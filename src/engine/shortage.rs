@@ -89,13 +89,10 @@ impl State {
             let held = holders.entry(entry.label().map_or(unlabelled, Holder::Label)).or_default();
             *held = (held.0 + bytes, held.1 + count);
         }
-        let mut holders: Vec<_> =
-            holders.into_iter().map(|(holder, held)| (std::cmp::Reverse(held), holder)).collect();
-        holders.sort_unstable();
-        let describe = |(std::cmp::Reverse((bytes, count)), holder): &(
-            std::cmp::Reverse<(usize, usize)>,
-            Holder<'_>,
-        )| {
+        let mut holders: Vec<_> = holders.into_iter().collect();
+        // The most first, and equals in an order that does not change from run to run.
+        holders.sort_unstable_by(|one, other| other.1.cmp(&one.1).then(one.0.cmp(&other.0)));
+        let describe = |(holder, (bytes, count)): &(Holder<'_>, (usize, usize))| {
             let buffers = if *count == 1 { "1 buffer".into() } else { format!("{count} buffers") };
             match holder {
                 Holder::Label(label) => format!("{bytes} bytes in {buffers} labelled {label:?}"),

@@ -70,7 +70,7 @@ impl Engine {
             // What is left may be in the way of the rest, so all of it is laid out anew.
             for &key in &wanted {
                 if state.memory.residency.standing(key) == Some(Standing::Movable) {
-                    match self.obstacle(state, key, 0) {
+                    match self.obstacle(state, key) {
                         None => self.move_out(state, key, 0)?,
                         Some(Stuck::NothingMovable) => {}
                         Some(stuck) => return Ok(Err(stuck)),
@@ -146,7 +146,7 @@ impl Engine {
         }
         let regrow = |state: &mut LockedState<'_>| {
             if state.memory.residency.standing(key) == Some(Standing::Movable)
-                && self.obstacle(state, key, 0).is_none()
+                && self.obstacle(state, key).is_none()
             {
                 self.move_out(state, key, 0)?;
             }
@@ -391,9 +391,9 @@ impl Engine {
     }
 
     /// What keeps a movable buffer from leaving now.
-    pub(super) fn obstacle(&self, state: &mut State, key: Key, overdraft: usize) -> Option<Stuck> {
+    pub(super) fn obstacle(&self, state: &mut State, key: Key) -> Option<Stuck> {
         state.claims.list_the_lone_call();
-        self.listed_obstacle(state, key, overdraft)
+        self.listed_obstacle(state, key, 0)
     }
 
     fn listed_obstacle(&self, state: &State, key: Key, overdraft: usize) -> Option<Stuck> {
