@@ -45,7 +45,7 @@ pub(crate) unsafe fn gather(
     parts: &[(usize, Bytes<'_>)],
     range: Range<usize>,
     to: *mut u8,
-    copy: unsafe fn(*mut u8, *const u8, usize),
+    copy: memcpy::Memcpy,
 ) {
     let first = parts.partition_point(|(offset, bytes)| offset + bytes.len <= range.start);
     for (offset, bytes) in parts[first..].iter().take_while(|(offset, _)| *offset < range.end) {

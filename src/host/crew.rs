@@ -1,86 +1,131 @@
-//! Helper threads that start on first use and sleep when there is no work.
+//! Helper threads that work only while they have a core to themselves.
 //!
-//! A job is a function that takes pieces of work until none is left. The caller always runs it
-//! too, and never waits for a helper that has not started. So a job finishes even if every helper
-//! is busy with another, and a slow wake-up costs nothing. A work-stealing pool gives neither, and
-//! would run a caller's unrelated tasks in the middle of a copy.
+//! A job is a function that does one short step of work. The caller takes steps too, and at the end
+//! waits only for steps that have begun. So a job finishes even if no helper ever comes.
+//!
+//! What would hold a job up is a helper that loses its core in the middle of a step. So before each
+//! step a helper offers its core to other threads. That takes well under a microsecond if none wants
+//! it. If one does, the helper loses it with no work in hand, and then rests. The number of helpers so
+//! follows the cores that are idle now. The caller never yields, since that would cost it a time slice.
+//!
+//! Helpers start on first use, and wake or start each other. They spin briefly after a job, since
+//! waking takes as long as a copy of 1 MiB, and then sleep.
 
-use crate::types::lock::{Lock, Rank, Signal};
+use super::cores;
+use crate::types::lock::{Lock, Locked, Rank, Signal};
+use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread::JoinHandle;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
-type Work<'a> = &'a (dyn Fn() + Sync);
+const MAX_DEFAULT_THREADS: usize = 16;
+/// How long a thread goes by what it last read of its affinity and its container's quota.
+const CORES_LAST: Duration = Duration::from_millis(250);
+/// How long a thread spins for something to do, before it sleeps.
+const SPIN: Duration = Duration::from_micros(200);
+const NAP: Duration = Duration::from_micros(50);
+/// An offer of the core that lasts this long was taken.
+const MIN_LOST_CORE: Duration = Duration::from_micros(500);
+const REST: Duration = Duration::from_millis(4);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Step {
+    Done,
+    /// There is none to take now.
+    NotYet,
+    NoneLeft,
+}
+
+type Work<'a> = &'a (dyn Fn() -> Step + Sync);
+
+/// Whether its helper may be in a step.
+#[derive(Default)]
+#[repr(align(128))]
+struct Seat(AtomicBool);
 
 struct Job {
     work: Work<'static>,
-    running: AtomicUsize,
+    is_over: AtomicBool,
+    seats: Box<[Seat]>,
 }
 
 #[derive(Default)]
-struct JobQueue {
-    /// One entry for each helper that a job still wants.
-    offers: Vec<Arc<Job>>,
+struct Roster {
+    /// Each seat that no helper has.
+    vacancies: Vec<(Arc<Job>, usize)>,
+    helpers: Vec<JoinHandle<()>>,
+    /// The helpers that there are or soon will be.
+    hired: usize,
+    /// Those in `sleep`, and those of them that nobody has woken yet.
+    sleepers: usize,
+    asleep: usize,
+    /// Those that will soon look for a seat.
+    looking: usize,
     closing: bool,
 }
 
 struct Shared {
-    jobs: Lock<JobQueue>,
-    offered: Signal,
+    roster: Lock<Roster>,
+    /// Counts the jobs, for helpers that spin.
+    posted: AtomicUsize,
+    wanted: Signal,
+    closed: Signal,
 }
 
 pub(crate) struct Crew {
-    /// The most threads on one job, counting the caller.
-    size: usize,
+    /// The most threads on one job, counting the caller, if that does not follow the cores.
+    size: Option<usize>,
     shared: Arc<Shared>,
-    helpers: Lock<Vec<JoinHandle<()>>>,
 }
 
 impl Crew {
-    pub fn new(size: usize) -> Self {
-        let jobs = Lock::new(Rank::CrewJobs, JobQueue::default());
-        let shared = Arc::new(Shared { jobs, offered: Signal::default() });
-        Self { size, shared, helpers: Lock::new(Rank::CrewHelpers, vec![]) }
+    pub fn new(size: Option<usize>) -> Self {
+        let roster = Lock::new(Rank::CrewRoster, Roster::default());
+        let (posted, wanted, closed) = Default::default();
+        Self { size, shared: Arc::new(Shared { roster, posted, wanted, closed }) }
     }
 
-    pub fn size(&self) -> usize {
-        self.size
+    fn size(&self) -> usize {
+        thread_local! {
+            static KNOWN: Cell<Option<(Instant, usize)>> = const { Cell::new(None) };
+        }
+        self.size.unwrap_or_else(|| {
+            let known = KNOWN.get().filter(|(when, _)| when.elapsed() < CORES_LAST);
+            let known = known.unwrap_or_else(|| (Instant::now(), cores()));
+            KNOWN.set(Some(known));
+            known.1.min(MAX_DEFAULT_THREADS)
+        })
     }
 
-    /// Runs `work` on up to `threads` threads, and returns when all that started have finished.
-    pub fn run(&self, threads: usize, work: Work<'_>) {
-        let wanted = threads.min(self.size).saturating_sub(1);
+    /// Runs `lead` while helpers take steps of `work`, on up to `threads` threads in all. On return no
+    /// step is under way.
+    pub fn run<R>(&self, threads: usize, work: Work<'_>, lead: impl FnOnce() -> R) -> R {
+        let wanted = threads.min(self.size()).saturating_sub(1);
         if wanted == 0 {
-            return work();
+            return lead();
         }
-        self.hire(wanted);
-        // SAFETY: `PostedJob` withdraws the job and waits for its helpers before the borrow ends,
-        // even if `work` panics.
-        let lasting = unsafe { std::mem::transmute::<Work<'_>, Work<'static>>(work) };
-        let job = Arc::new(Job { work: lasting, running: AtomicUsize::new(0) });
-        self.shared.jobs.lock().offers.extend(std::iter::repeat_n(job.clone(), wanted));
-        let _posted = PostedJob(&self.shared, job);
-        (0..wanted).for_each(|_| self.shared.offered.notify_one());
-        work();
-    }
-
-    /// A thread that can't be started is done without.
-    fn hire(&self, wanted: usize) {
-        let mut helpers = self.helpers.lock();
-        for _ in helpers.len()..wanted {
-            let shared = self.shared.clone();
-            let builder = std::thread::Builder::new().name("devsession-copy".into());
-            helpers.extend(builder.spawn(move || shared.serve()));
-        }
+        // SAFETY: `PostedJob` ends the job and waits for its steps before the borrow ends, even if
+        // `lead` panics.
+        let work = unsafe { std::mem::transmute::<Work<'_>, Work<'static>>(work) };
+        let seats = std::iter::repeat_with(Seat::default).take(wanted).collect();
+        let job = PostedJob(&self.shared, Arc::new(Job { work, is_over: false.into(), seats }));
+        let mut roster = self.shared.roster.lock();
+        roster.vacancies.extend((0..wanted).map(|seat| (job.1.clone(), seat)));
+        self.shared.recruit(roster, 1);
+        self.shared.posted.fetch_add(1, Ordering::Relaxed);
+        lead()
     }
 
     /// Ends the helpers. Later jobs run on their callers alone.
     pub fn dismiss(&self) {
-        self.shared.jobs.lock().closing = true;
-        self.shared.offered.notify_all();
-        let helpers = std::mem::take(&mut *self.helpers.lock());
-        for helper in helpers {
-            _ = helper.join();
+        let mut roster = self.shared.roster.lock();
+        roster.closing = true;
+        self.shared.wanted.notify_all();
+        self.shared.closed.notify_all();
+        // A helper that is starting another adds that one before it ends.
+        while let Some(helper) = roster.helpers.pop() {
+            _ = roster.unlocked(|| helper.join());
         }
     }
 }
@@ -92,28 +137,133 @@ impl Drop for Crew {
 }
 
 impl Shared {
-    fn serve(&self) {
-        let mut jobs = self.jobs.lock();
-        while !jobs.closing {
-            let Some(job) = jobs.offers.pop() else {
-                self.offered.wait(&mut jobs);
-                continue;
-            };
-            job.running.fetch_add(1, Ordering::Relaxed);
-            jobs.unlocked(|| {
-                let _running = RunningGuard(&job);
-                (job.work)();
-            });
+    /// Wakes or starts up to `most` helpers, if there are seats that none is on its way to.
+    fn recruit(self: &Arc<Self>, mut roster: Locked<'_, Roster>, most: usize) {
+        let missing = roster.vacancies.len().saturating_sub(roster.looking).min(most);
+        let woken = missing.min(roster.asleep);
+        let largest_job = roster.vacancies.last().map_or(0, |(job, _)| job.seats.len());
+        let hires = missing > woken && roster.hired < largest_job && !roster.closing;
+        roster.asleep -= woken;
+        roster.looking += woken + usize::from(hires);
+        roster.hired += usize::from(hires);
+        let lock = &self.roster;
+        drop(roster);
+        (0..woken).for_each(|_| self.wanted.notify_one());
+        if hires {
+            let shared = self.clone();
+            let helper =
+                thread::Builder::new().name("devsession-copy".into()).spawn(move || shared.serve());
+            let mut roster = lock.lock();
+            // A thread that can't be started is done without.
+            roster.looking -= usize::from(helper.is_err());
+            roster.helpers.extend(helper);
         }
+    }
+
+    /// A helper's life. It counts as looking whenever it is at the top of the loop.
+    fn serve(self: Arc<Self>) {
+        let mut roster = self.roster.lock();
+        let mut may_spin = true;
+        while !roster.closing {
+            let has_core = if let Some((job, seat)) = roster.vacancies.pop() {
+                roster.looking -= 1;
+                self.recruit(roster, 2);
+                let has_core = job.take_steps(seat);
+                roster = self.roster.lock();
+                roster.looking += 1;
+                if !has_core && !job.is_over.load(Ordering::Relaxed) {
+                    roster.vacancies.push((job, seat));
+                }
+                may_spin = true;
+                has_core
+            } else if may_spin {
+                let seen = self.posted.load(Ordering::Relaxed);
+                let spun = roster.unlocked(|| self.spin_for_job(seen));
+                may_spin = spun == Some(true);
+                spun.is_some()
+            } else {
+                self.sleep(&mut roster);
+                may_spin = true;
+                true
+            };
+            if !has_core && !roster.closing {
+                roster.looking -= 1;
+                self.closed.wait_for(&mut roster, REST);
+                roster.looking += 1;
+                may_spin = false;
+            }
+        }
+    }
+
+    /// Whether a job was posted in time, or `None` if it has lost its core.
+    fn spin_for_job(&self, seen: usize) -> Option<bool> {
+        let start = Instant::now();
+        while self.posted.load(Ordering::Relaxed) == seen {
+            if keeps_core()? - start > SPIN {
+                return Some(false);
+            }
+        }
+        Some(true)
+    }
+
+    fn sleep(&self, roster: &mut Locked<'_, Roster>) {
+        roster.looking -= 1;
+        roster.asleep += 1;
+        roster.sleepers += 1;
+        // Whoever wakes one moves it from `asleep` to `looking`.
+        while roster.sleepers == roster.asleep && !roster.closing {
+            self.wanted.wait(roster);
+        }
+        roster.sleepers -= 1;
     }
 }
 
-/// A helper's time on a job.
-struct RunningGuard<'a>(&'a Job);
+/// Offers the core to other threads. Returns the time, unless one has taken it.
+fn keeps_core() -> Option<Instant> {
+    let before = Instant::now();
+    thread::yield_now();
+    Some(Instant::now()).filter(|&now| now - before < MIN_LOST_CORE)
+}
 
-impl Drop for RunningGuard<'_> {
+impl Job {
+    /// Returns `false` if the helper has lost its core, and `true` once the job is done with it.
+    fn take_steps(&self, seat: usize) -> bool {
+        let (Seat(in_step), mut idle) = (&self.seats[seat], Idle::default());
+        while keeps_core().is_some() {
+            // Either this sees that the job is over, or its caller sees the seat.
+            in_step.store(true, Ordering::SeqCst);
+            let leave = LeaveStep(in_step);
+            let step =
+                if self.is_over.load(Ordering::SeqCst) { Step::NoneLeft } else { (self.work)() };
+            drop(leave);
+            match step {
+                Step::Done => idle = Idle::default(),
+                Step::NotYet => idle.wait(),
+                Step::NoneLeft => return true,
+            }
+        }
+        false
+    }
+}
+
+struct LeaveStep<'a>(&'a AtomicBool);
+
+impl Drop for LeaveStep<'_> {
     fn drop(&mut self) {
-        self.0.running.fetch_sub(1, Ordering::Release);
+        self.0.store(false, Ordering::Release);
+    }
+}
+
+/// One stretch of waiting for other threads: it spins at first, and then naps.
+#[derive(Default)]
+pub(crate) struct Idle(Option<Instant>);
+
+impl Idle {
+    pub fn wait(&mut self) {
+        match self.0.get_or_insert_with(Instant::now).elapsed() < SPIN {
+            true => std::hint::spin_loop(),
+            false => thread::sleep(NAP),
+        }
     }
 }
 
@@ -121,10 +271,12 @@ struct PostedJob<'a>(&'a Shared, Arc<Job>);
 
 impl Drop for PostedJob<'_> {
     fn drop(&mut self) {
-        self.0.jobs.lock().offers.retain(|offer| !Arc::ptr_eq(offer, &self.1));
-        // Each helper is on its last piece, which takes less time than sleeping and waking would.
-        while self.1.running.load(Ordering::Acquire) > 0 {
-            std::thread::yield_now();
+        let Self(shared, job) = self;
+        job.is_over.store(true, Ordering::SeqCst);
+        shared.roster.lock().vacancies.retain(|(other, _)| !Arc::ptr_eq(other, job));
+        let mut idle = Idle::default();
+        while job.seats.iter().any(|seat| seat.0.load(Ordering::SeqCst)) {
+            idle.wait();
         }
     }
 }

@@ -1,5 +1,8 @@
 //! Copies of bytes that may include a struct's padding.
 
+/// To, from, and how many bytes.
+pub(crate) type Memcpy = unsafe fn(*mut u8, *const u8, usize);
+
 /// Makes the allocation at `start` count as initialised, whatever it was before: the compiler must
 /// assume that the empty assembly wrote it. So padding can later be read as any element.
 #[inline]

@@ -1,6 +1,6 @@
 //! New host memory. Its cost is page faults, so it asks for huge pages and works without them.
 
-use super::crew::Crew;
+use super::crew::{Crew, Step};
 use crate::{Error, Result};
 use memmap2::{MmapMut, MmapRaw};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -35,18 +35,15 @@ impl Pages {
     /// Faults every page in, on all of the crew's threads.
     pub fn touch(&mut self, crew: &Crew) {
         let next = AtomicUsize::new(0);
-        crew.run(self.bytes.div_ceil(HUGE_PAGE), &|| {
-            loop {
-                let first = next.fetch_add(HUGE_PAGE, Ordering::Relaxed);
-                if first >= self.bytes {
-                    return;
-                }
-                for offset in (first..self.bytes.min(first + HUGE_PAGE)).step_by(PAGE) {
-                    // SAFETY: the offset is inside the mapping, and only this thread was given it.
-                    unsafe { self.start().add(offset).write_volatile(0) };
-                }
+        let step = || {
+            let first = next.fetch_add(HUGE_PAGE, Ordering::Relaxed);
+            for offset in (first..self.bytes.min(first + HUGE_PAGE)).step_by(PAGE) {
+                // SAFETY: the offset is inside the mapping, and only this thread was given it.
+                unsafe { self.start().add(offset).write_volatile(0) };
             }
-        });
+            if first < self.bytes { Step::Done } else { Step::NoneLeft }
+        };
+        crew.run(self.bytes.div_ceil(HUGE_PAGE), &step, || while step() == Step::Done {});
     }
 }
 

@@ -8,6 +8,7 @@ use super::layout::{Format, Length, RowLayout, Width};
 use crate::host::bytes::Bytes;
 use crate::host::pages;
 use crate::tracking::registry::Tag;
+use crate::transfer::sides::Parts;
 use crate::types::buffer::{ALIGNMENT, Span, element_size};
 use crate::types::limits::byte_size;
 use crate::{Arg, AsHandle, Buffer, DevicePtr, Element, Error, Integer, Result, Stream};
@@ -328,7 +329,9 @@ impl Stream {
             let mut parts = values.unwrap_or_default();
             parts.push((rows.offsets_start() - skipped, Bytes::of(offsets)));
             parts.push((rows.table_start() - skipped, Bytes::of(&table)));
-            self.upload_pageable(&rows.span.part(skipped..rows.span.bytes), &parts)
+            let span = rows.span.part(skipped..rows.span.bytes);
+            // SAFETY: no more is gathered from the parts than they hold.
+            unsafe { self.upload_pageable(&span, &Parts(&parts)) }
         })
     }
 }

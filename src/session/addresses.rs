@@ -2,6 +2,7 @@
 
 use super::stream::Stream;
 use crate::host::bytes::Bytes;
+use crate::transfer::sides::Flat;
 use crate::types::buffer::Span;
 use crate::{AsHandle, Buffer, DevicePtr, Handle, Result};
 
@@ -37,7 +38,13 @@ impl Stream {
             .acquire(self.place(), |uses| uses.address_slot(&slot.span, &target.span()))?;
         let address = [address + target.start() as u64];
         // SAFETY: the claim writes the slot, which holds one address.
-        unsafe { self.core().transfer.upload(&mut claim, to, 8, &[(0, Bytes::of(&address))]) }
+        unsafe {
+            self.core().transfer.upload(
+                &mut claim,
+                &Flat { address: to, bytes: 8 },
+                &Bytes::of(&address),
+            )
+        }
     }
 
     /// Like `device_ptr`, for an address that goes only into the session's own buffers.

@@ -8,6 +8,7 @@ use crate::engine::{Turn, command};
 use crate::host::bytes::{Bytes, zeroed};
 use crate::host::pages;
 use crate::tracking::registry::Tag;
+use crate::transfer::sides::{Flat, Landing, Source};
 use crate::types::buffer::Span;
 use crate::{AsHandle, Buffer, Element, Error, Result};
 
@@ -41,7 +42,8 @@ impl Stream {
             Host::Pageable(values) => values,
         };
         self.match_len(to, "the host slice", values.len())?;
-        self.upload_pageable(&to.span, &[(0, Bytes::of(values))])
+        // SAFETY: the sizes are equal.
+        unsafe { self.upload_pageable(&to.span, &Bytes::of(values)) }
     }
 
     /// Copies a buffer to a new `Vec`. Blocks until the data has arrived.
@@ -142,12 +144,16 @@ impl Stream {
         writing.end().and(reading.end())
     }
 
-    /// Copies what `parts` lay out to the span. It is done with them on return.
-    pub(crate) fn upload_pageable(&self, span: &Span, parts: &[(usize, Bytes<'_>)]) -> Result<()> {
-        let (mut claim, to) =
+    /// Copies the source to the span. It is done with the source on return.
+    ///
+    /// # Safety
+    /// The source is valid for the span's size.
+    pub(crate) unsafe fn upload_pageable(&self, span: &Span, source: &dyn Source) -> Result<()> {
+        let (mut claim, address) =
             self.engine().acquire(self.place(), |uses| uses.buffer(span, true))?;
-        // SAFETY: the claim writes the span, and no more is gathered from the parts than that holds.
-        unsafe { self.core().transfer.upload(&mut claim, to, span.bytes, parts) }
+        let device = Flat { address, bytes: span.bytes };
+        // SAFETY: the caller's promise; the claim writes the span.
+        unsafe { self.core().transfer.upload(&mut claim, &device, source) }
     }
 
     /// Copies the span to `to`, and blocks until it has arrived.
@@ -155,7 +161,7 @@ impl Stream {
     /// # Safety
     /// `to` is writable for the span's size.
     pub(super) unsafe fn download_pageable(&self, span: &Span, to: *mut u8) -> Result<()> {
-        let (mut claim, from) = match self
+        let (mut claim, address) = match self
             .engine()
             .acquire(self.place(), |uses| uses.buffer(span, false))
         {
@@ -165,8 +171,9 @@ impl Stream {
             }
             acquired => acquired?,
         };
+        let device = Flat { address, bytes: span.bytes };
         // SAFETY: the caller's promise; the claim reads the span.
-        unsafe { self.core().transfer.download(&mut claim, from, span.bytes, to) }
+        unsafe { self.core().transfer.download(&mut claim, &device, &Landing(to)) }
     }
 
     /// Queues a copy between the span and this session's pinned memory of the same size.

@@ -26,8 +26,7 @@ impl<T: Element> Direction<HostPtr<T>> for DevicePtr<T> {
     unsafe fn copy(self, from: HostPtr<T>, len: usize, stream: &Stream) -> Result<()> {
         let span = stream.locate(self, len)?;
         // SAFETY: the caller's promise.
-        stream
-            .upload_pageable(&span, &[(0, unsafe { Bytes::from_raw(non_null(from)?, span.bytes) })])
+        unsafe { stream.upload_pageable(&span, &Bytes::from_raw(non_null(from)?, span.bytes)) }
     }
 }
 

@@ -1,9 +1,12 @@
 //! Pageable host memory to and from the device: a choice of route, then the slots or the ring. All
 //! staging memory and the helper threads are here.
 
+mod lead;
 mod pageable;
+mod relay;
 mod ring;
 mod route;
+pub(crate) mod sides;
 mod slots;
 mod staging;
 

@@ -1,17 +1,25 @@
 //! Copies between a claim's memory and pageable host memory, by the route for their size.
 
-use super::ring::Host;
+use super::relay::Relay;
+use super::ring::{Direction, Units};
 use super::route::{self, Route};
+use super::sides::{DeviceSide, Packed, Sink, Source};
 use super::slots::UploadSlots;
 use super::staging::{Settings, Staging};
 use crate::Result;
-use crate::backend::Op;
 use crate::driver::Driver;
 use crate::engine::{Claim, Engine};
-use crate::host::bytes::{self, Blob, Bytes};
+use crate::host::bytes::Blob;
 use crate::host::crew::Crew;
-use crate::host::memcpy;
+use crate::host::memcpy::{self, Memcpy};
+use crate::host::pages::{self, HUGE_PAGE};
+use std::ops::Range;
 use std::sync::Arc;
+
+/// A download up to this size is left in the cache, for whoever asked for it.
+const MAX_CACHED: usize = 2 << 20;
+/// Scattered bytes that no chunk is free for are packed this many at a time, which the cache holds.
+const MAX_PACKED: usize = 1 << 20;
 
 pub(crate) struct Transfer {
     staging: Staging,
@@ -44,22 +52,18 @@ impl Transfer {
         self.staging.borrow(chunks, false)
     }
 
-    /// Copies what `parts` lay out to `to`, and ends the claim. It is done with them on return.
+    /// Copies the source to the device, and ends the claim. It is done with the source on return.
     ///
     /// # Safety
-    /// The claim writes `bytes` at `to`, and the parts lay out no more.
+    /// The claim writes the device's side, and the source has as many bytes.
     pub unsafe fn upload(
         &self,
         claim: &mut Claim<'_>,
-        to: u64,
-        bytes: usize,
-        parts: &[(usize, Bytes<'_>)],
+        device: &impl DeviceSide,
+        source: &dyn Source,
     ) -> Result<()> {
-        let whole = match parts {
-            [(0, whole)] if whole.len() == bytes => Some(whole.start()),
-            _ => None,
-        };
-        match route::upload(bytes, self.staging.chunk) {
+        let (bytes, flat) = (device.bytes(), source.flat());
+        match route::upload(bytes, self.staging.chunk, device.row_bytes().is_some()) {
             _ if bytes == 0 => return claim.end(),
             Route::Direct => {}
             Route::Bounce => {
@@ -67,102 +71,139 @@ impl Transfer {
                     if claim.has_other_streams() {
                         claim.request_fence();
                     }
+                    let packed = Packed::From { start: slot.start, pinned: true };
                     // SAFETY: the slot holds that many bytes, and is kept until its copy is done.
                     let queued = unsafe {
-                        bytes::gather(parts, 0..bytes, slot.start, memcpy::streaming);
-                        claim.queue(Op::Upload { to, from: slot.start, bytes, pinned: true })
+                        source.fill(0..bytes, slot.start, memcpy::streaming);
+                        queue(claim, device, 0..bytes, packed)
                     };
                     let ended = claim.end();
                     self.slots.give_back(slot, claim.tick());
                     return queued.and(ended);
                 }
             }
+            Route::Ring if flat.map_or(Ok(false), |from| self.is_pinned(from, bytes))? => {}
             Route::Ring => {
-                let pinned = whole.map_or(Ok(false), |from| self.is_pinned(from, bytes))?;
-                // SAFETY: the parts are borrowed, and lay out `bytes`.
-                if !pinned && unsafe { self.relay(claim, Host::From(parts), to, bytes) }? {
+                claim.wait()?;
+                if let Some(relay) = Relay::new(&self.staging, Direction::Up, device, false)? {
+                    let fill = |copy: Memcpy| {
+                        move |range, staged| {
+                            // SAFETY: a mover is given a range of the copy, and room for it.
+                            unsafe { source.fill(range, staged, copy) };
+                            None
+                        }
+                    };
+                    // SAFETY: the caller's promise, and the wait above.
+                    unsafe { relay.run(&fill(memcpy::streaming), &fill(memcpy::streaming)) }?;
                     return claim.end();
                 }
             }
         }
 
-        let mut upload = |offset: usize, from, bytes| {
-            // SAFETY: the range is claimed, and the backend is done with the source on return.
-            unsafe {
-                claim.queue(Op::Upload { to: to + offset as u64, from, bytes, pinned: false })
-            }
+        // SAFETY: the caller's promise; the backend is done with a pageable source on return.
+        let mut upload = |range, start| unsafe {
+            queue(claim, device, range, Packed::From { start, pinned: false })
         };
-        if let Some(from) = whole {
-            return upload(0, from, bytes).and_then(|()| claim.end());
-        }
-        let mut packed = Blob::zeroed(bytes.min(self.staging.chunk))?;
-        let packed = packed.bytes_mut();
-        for offset in (0..bytes).step_by(packed.len()) {
-            let range = offset..bytes.min(offset + packed.len());
-            // SAFETY: the range is no longer than the blob.
-            unsafe { bytes::gather(parts, range.clone(), packed.as_mut_ptr(), memcpy::cached) };
-            upload(offset, packed.as_ptr(), range.len())?;
-        }
+        match flat {
+            Some(start) => upload(0..bytes, start),
+            None => in_turn(bytes, |range, packed| {
+                // SAFETY: the range is inside the copy, and there is room for it.
+                unsafe { source.fill(range.clone(), packed, memcpy::cached) };
+                upload(range, packed)
+            }),
+        }?;
         claim.end()
     }
 
-    /// Copies from `from` to `to`, blocks until that has arrived, and ends the claim.
+    /// Copies from the device to the sink, blocks until that has arrived, and ends the claim.
     ///
     /// # Safety
-    /// The claim reads `bytes` at `from`, and `to` is writable for as many.
+    /// The claim reads the device's side, and the sink is writable for as many bytes.
     pub unsafe fn download(
         &self,
         claim: &mut Claim<'_>,
-        from: u64,
-        bytes: usize,
-        to: *mut u8,
+        device: &impl DeviceSide,
+        sink: &dyn Sink,
     ) -> Result<()> {
-        let bounce = match route::download(bytes, self.staging.chunk) {
-            _ if bytes == 0 => return claim.end(),
-            Route::Bounce => self.staging.borrow(1, false)?,
-            Route::Ring if self.is_pinned(to, bytes)? => None,
-            // SAFETY: the caller's promise.
-            Route::Ring if unsafe { self.relay(claim, Host::To(to as usize), from, bytes) }? => {
-                return claim.end();
-            }
-            Route::Ring | Route::Direct => None,
+        let (bytes, flat) = (device.bytes(), sink.flat());
+        // SAFETY: the caller's promise; the range fits where it lands, and is read after the wait.
+        let bounce = |claim: &mut Claim<'_>, range: Range<usize>, landing| unsafe {
+            queue(claim, device, range.clone(), Packed::To(landing)).and(claim.drain())?;
+            sink.drain(range, landing, memcpy::cached);
+            Ok(())
         };
-        if bounce.is_none() {
-            // The driver would wait for the stream with other threads locked out.
-            claim.wait()?;
-        }
-        let landing = bounce.as_ref().map_or(to, |bounce| bounce.chunks[0].start());
-        // SAFETY: the range is claimed, and the bytes fit where they land and are read after the wait.
-        unsafe {
-            claim.queue(Op::Download { to: landing, from, bytes })?;
-            claim.drain()?;
-            if landing != to {
-                memcpy::cached(to, landing, bytes);
+        match route::download(bytes, self.staging.chunk) {
+            _ if bytes == 0 => return claim.end(),
+            Route::Direct => {}
+            Route::Bounce => {
+                if let Some(borrowed) = self.staging.borrow(1, false)? {
+                    bounce(claim, 0..bytes, borrowed.chunks[0].start())?;
+                    return claim.end();
+                }
+            }
+            Route::Ring if flat.map_or(Ok(false), |to| self.is_pinned(to, bytes))? => {}
+            Route::Ring => {
+                claim.wait()?;
+                let is_large = bytes > MAX_CACHED;
+                if let Some(mut relay) =
+                    Relay::new(&self.staging, Direction::Down, device, is_large)?
+                {
+                    // Threads that fault in the same huge page each clear one, so here each gets
+                    // whole pages.
+                    if let Some(start) = flat.map(|start| start as usize)
+                        && bytes >= 4 * HUGE_PAGE
+                        && !pages::is_resident(start + bytes / 2)
+                    {
+                        let bytes = HUGE_PAGE.min(self.staging.chunk);
+                        relay.units = Units { bytes, skew: start % bytes };
+                    }
+                    let copy = if is_large { memcpy::streaming } else { memcpy::cached };
+                    let drain = |range, staged: *mut u8| {
+                        // SAFETY: a mover is given a range that no other has, and its bytes.
+                        unsafe { sink.drain(range, staged, copy) };
+                        None
+                    };
+                    // SAFETY: the caller's promise, and the wait above.
+                    unsafe { relay.run(&drain, &drain) }?;
+                    return claim.end();
+                }
             }
         }
-        drop(bounce);
-        claim.end()
-    }
 
-    /// Copies through the ring and blocks until that is done, or returns `false` if other copies
-    /// have all of the ring.
-    ///
-    /// # Safety
-    /// The host's side is valid for `bytes`, and the claim has as many at `device`.
-    unsafe fn relay(
-        &self,
-        claim: &Claim<'_>,
-        host: Host<'_>,
-        device: u64,
-        bytes: usize,
-    ) -> Result<bool> {
+        // The driver would wait for the stream with other threads locked out.
         claim.wait()?;
-        let Some(borrowed) = self.staging.borrow_ring(host, bytes)? else { return Ok(false) };
-        // SAFETY: the caller's promise; the work before the claim is done.
-        unsafe { self.staging.relay(&borrowed, host, device, bytes) }.map(|()| true)
+        match flat {
+            // SAFETY: the caller's promise; the bytes have arrived when the claim is drained.
+            Some(start) => unsafe {
+                queue(claim, device, 0..bytes, Packed::To(start)).and(claim.drain())
+            },
+            None => in_turn(bytes, |range, packed| bounce(claim, range, packed)),
+        }?;
+        claim.end()
     }
 
     fn is_pinned(&self, start: *const u8, bytes: usize) -> Result<bool> {
         self.staging.driver.call(|backend| backend.is_pinned(start, bytes))
     }
+}
+
+/// # Safety
+/// The claim covers the device's side, and `host` is valid for the range until the work is done.
+#[inline]
+unsafe fn queue(
+    claim: &mut Claim<'_>,
+    device: &impl DeviceSide,
+    range: Range<usize>,
+    host: Packed,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    device.cut(range, host, &mut |op| unsafe { claim.queue(op) })
+}
+
+/// Gives `copy` each range of the bytes, with ordinary memory that can hold it.
+fn in_turn(bytes: usize, mut copy: impl FnMut(Range<usize>, *mut u8) -> Result<()>) -> Result<()> {
+    let mut packed = Blob::zeroed(bytes.min(MAX_PACKED))?;
+    (0..bytes).step_by(MAX_PACKED).try_for_each(|start| {
+        copy(start..bytes.min(start + MAX_PACKED), packed.bytes_mut().as_mut_ptr())
+    })
 }

@@ -17,11 +17,11 @@ pub(super) enum Route {
     Ring,
 }
 
-/// `chunk` is the size of the ring's chunks.
-pub(super) fn upload(bytes: usize, chunk: usize) -> Route {
+/// `chunk` is the size of the ring's chunks. The driver is slow to take `rows` from pageable memory.
+pub(super) fn upload(bytes: usize, chunk: usize, rows: bool) -> Route {
     match bytes {
         _ if bytes > SLOT_BYTES.min(chunk) => Route::Ring,
-        _ if bytes > MAX_INLINE.min(chunk / 4) => Route::Bounce,
+        _ if rows || bytes > MAX_INLINE.min(chunk / 4) => Route::Bounce,
         _ => Route::Direct,
     }
 }

@@ -6,19 +6,18 @@ use crate::backend::wait_out;
 use crate::driver::Driver;
 use crate::driver::pages::PinnedPages;
 use crate::driver::queue::Queue;
-use crate::host::cores;
 use crate::host::crew::Crew;
 use crate::host::pages::PAGE;
 use crate::types::limits::STAGING_CHUNK;
 use crate::types::lock::{Lock, Rank};
 use crate::{Error, Result};
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 const DEFAULT_CHUNK: usize = 4 << 20;
-const MAX_THREADS: usize = 12;
 const MAX_CHUNKS: usize = 16;
 const MAX_BYTES: usize = (64 << 20) - SLOTS * SLOT_BYTES;
 /// After a refusal to pin, copies go through the driver for this long before it is tried again.
@@ -65,15 +64,14 @@ impl Staging {
             ));
         }
         STAGING_CHUNK.check(chunk)?;
-        let threads = settings.threads.unwrap_or_else(|| cores().min(MAX_THREADS));
-        if !(1..=256).contains(&threads) {
+        if let Some(threads) = settings.threads.filter(|threads| !(1..=256).contains(threads)) {
             return Err(Error::invalid(
                 "number of staging threads",
                 format!("{threads} is not from 1 to 256"),
             ));
         }
         Ok(Self {
-            crew: Arc::new(Crew::new(threads)),
+            crew: Arc::new(Crew::new(settings.threads)),
             chunk,
             idle: Lock::new(Rank::IdleStaging, Idle::default()),
             chunks: AtomicUsize::new(0),
@@ -139,13 +137,21 @@ impl Staging {
         }
     }
 
-    /// Runs `work` with a stream that nothing else uses, and blocks until that stream is idle.
+    /// Runs `work` with a stream that nothing else uses, and blocks until that stream is idle, even
+    /// if `work` panics.
     pub fn on_own_queue(&self, work: impl FnOnce(&Queue) -> Result<()>) -> Result<()> {
         let idle = self.idle.lock().queues.pop();
         let queue = idle.map_or_else(|| Queue::new(&self.driver, false), Ok)?;
-        let outcome = work(&queue).and(wait_out(|| queue.drain()));
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(&queue)));
+        let drained = wait_out(|| queue.drain());
         self.idle.lock().queues.push(queue);
-        outcome
+        outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(drained)
+    }
+}
+
+impl Borrowed<'_> {
+    pub fn chunk_bytes(&self) -> usize {
+        self.staging.chunk
     }
 }
 

@@ -27,8 +27,8 @@ pub(crate) enum Rank {
     UploadSlots,
     IdleStaging,
     RefusedPin,
-    CrewHelpers,
-    CrewJobs,
+    CrewRoster,
+    RingStop,
     /// The list of the process's sessions.
     Engines,
     /// A session's bookkeeping. The backend is never called under it.

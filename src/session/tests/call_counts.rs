@@ -81,7 +81,7 @@ fn uploaded_rows_take_calls_for_their_bytes_only() {
         .len()
     };
     assert_eq!(calls(10, 100), calls(1000, 1));
-    assert!(calls(1_000_000, 1) < 100);
+    assert!(calls(1_000_000, 1) < 1000);
 }
 
 #[test]

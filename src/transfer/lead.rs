@@ -1,0 +1,160 @@
+//! The caller's part of a copy through the ring: it sends runs of units over the link as pieces, and
+//! moves units itself in between.
+//!
+//! The link is idle until the first piece is filled, and the threads until the first has arrived, so
+//! pieces start small and grow. Each costs a few microseconds, and nothing overlaps the last, which is
+//! why they stop growing at the geometric mean of the copy's size and what the link moves in that time.
+//!
+//! What the link has just written is still in the cache. So a download runs only a little ahead of
+//! each thread that is seen to be working.
+
+use super::ring::{Direction, Mover, Ring};
+use super::sides::{DeviceSide, Packed};
+use crate::Result;
+use crate::backend::Op;
+use crate::driver::fence::Fence;
+use crate::driver::queue::Queue;
+use crate::host::crew::{Idle, Step};
+use std::collections::VecDeque;
+
+const FIRST_PIECE: usize = 128 << 10;
+/// What the link moves in the time that a piece costs.
+const PIECE_COST: usize = 128 << 10;
+const AHEAD_PER_THREAD: usize = 2 << 20;
+/// The working threads are counted anew after this many units.
+const COUNTED_UNITS: usize = 32;
+
+/// Positions and sizes are in units.
+pub(super) struct Lead<'a> {
+    ring: &'a Ring<'a>,
+    queue: &'a Queue,
+    device: &'a dyn DeviceSide,
+    max_piece: usize,
+    /// How far a download may be queued past what has been moved.
+    ahead: usize,
+    /// All units before these have been moved by the threads, and have been queued for the link.
+    moved: usize,
+    queued: usize,
+    /// Where the threads were last counted, and how many units the caller has moved since.
+    counted: usize,
+    own: usize,
+    /// The pieces whose arrival lets the threads go on, each with the limit that then holds.
+    awaited: VecDeque<(Fence, usize)>,
+}
+
+impl<'a> Lead<'a> {
+    pub fn new(ring: &'a Ring<'a>, queue: &'a Queue, device: &'a dyn DeviceSide) -> Self {
+        let max_piece = device.bytes().saturating_mul(PIECE_COST).isqrt() / ring.unit_bytes;
+        Self {
+            ring,
+            queue,
+            device,
+            max_piece: max_piece.clamp(1, ring.places().div_ceil(2)),
+            ahead: ring.places(),
+            moved: 0,
+            queued: 0,
+            counted: 0,
+            own: 0,
+            awaited: VecDeque::new(),
+        }
+    }
+
+    /// Returns when the last piece is queued and the last unit moved.
+    ///
+    /// # Safety
+    /// Nothing else uses the device's side in a way that conflicts, and the ring's chunks stay
+    /// borrowed, until the queue is drained.
+    pub unsafe fn run(&mut self, mover: Mover<'_>) -> Result<()> {
+        let (ring, mut idle) = (self.ring, Idle::default());
+        loop {
+            while ring.is_moved(self.moved) {
+                self.moved += 1;
+            }
+            let units = ring.units();
+            if self.moved.min(self.queued) >= units {
+                return Ok(());
+            }
+            self.count_threads();
+            let piece = self.next_piece(units);
+            if let Some(end) = piece {
+                // SAFETY: the caller's promise, and the piece is due.
+                unsafe { self.queue_piece(end) }?;
+            }
+            // With no unit to take and none in a helper's hands, only the link can move things on.
+            let must_wait = piece.is_none() && self.moved == ring.limit();
+            if self.open_arrived(must_wait)? || piece.is_some() {
+                idle = Idle::default();
+            } else if ring.step(mover) == Step::Done {
+                self.own += 1;
+                idle = Idle::default();
+            } else {
+                idle.wait();
+            }
+        }
+    }
+
+    /// There are as many as the caller's share of the work suggests.
+    fn count_threads(&mut self) {
+        if self.moved - self.counted >= COUNTED_UNITS {
+            let threads = (self.moved - self.counted).div_ceil(self.own.max(1));
+            let ahead = (threads * AHEAD_PER_THREAD / self.ring.unit_bytes).max(2 * threads);
+            self.ahead = ahead.min(self.ring.places());
+            (self.counted, self.own) = (self.moved, 0);
+        }
+    }
+
+    /// The end of the piece to queue now, if one is due.
+    fn next_piece(&self, units: usize) -> Option<usize> {
+        let Self { ring, queued, .. } = *self;
+        let last = units.min(queued + ring.run_from(queued));
+        let left = units.checked_sub(queued).filter(|&left| left > 0)?;
+        let first = FIRST_PIECE.div_ceil(ring.unit_bytes);
+        let end_after = |size: usize| last.min(queued + size.max(first).min(self.max_piece));
+        match ring.direction {
+            Direction::Up => (self.moved >= end_after(queued)).then_some(self.moved.min(last)),
+            Direction::Down => {
+                let end = end_after((3 * queued).min(left * 2 / 3).min(self.ahead / 2));
+                (self.moved == queued || self.moved + self.ahead >= end).then_some(end)
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for `run`, and the piece is due.
+    unsafe fn queue_piece(&mut self, end: usize) -> Result<()> {
+        let (ring, first) = (self.ring, std::mem::replace(&mut self.queued, end));
+        let (packed, new_limit) = match ring.direction {
+            Direction::Up => {
+                let is_reused = first + ring.places() < ring.units();
+                let packed = Packed::From { start: ring.staged(first), pinned: true };
+                (packed, is_reused.then_some(end + ring.places()))
+            }
+            Direction::Down => (Packed::To(ring.staged(first)), Some(end)),
+        };
+        // SAFETY: the piece lies inside the copy and in one chunk, and no thread may take a unit in
+        // its place until the fence is reached.
+        let mut enqueue = |op: Op<'_>| unsafe { self.queue.enqueue(op) };
+        self.device.cut(ring.bytes_of(first..end), packed, &mut enqueue)?;
+        if let Some(new_limit) = new_limit {
+            self.awaited.push_back((Fence::behind(self.queue)?, new_limit));
+        }
+        Ok(())
+    }
+
+    /// Opens the oldest piece's places if it has arrived. The driver is asked only when the threads
+    /// are about to run out.
+    fn open_arrived(&mut self, must_wait: bool) -> Result<bool> {
+        let Some((fence, new_limit)) = self.awaited.front() else { return Ok(false) };
+        if must_wait {
+            fence.wait()?;
+        } else if self.ring.limit() - self.ring.taken() > 2 * self.max_piece
+            || !fence.is_reached()?
+        {
+            return Ok(false);
+        }
+        // SAFETY: the link is done with the piece, which was queued after its places were free.
+        unsafe { self.ring.open(*new_limit) };
+        self.awaited.pop_front();
+        Ok(true)
+    }
+}
