@@ -19,6 +19,7 @@ use crate::tracking::timeline::{Tick, Ticks, keep_latest};
 use crate::types::hold::Hold;
 use crate::{Error, Result};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 /// One operation with its uses.
 pub(crate) trait Command {
@@ -219,6 +220,17 @@ impl<'a> Claim<'a> {
     /// Blocks until the memory may be touched from outside the stream.
     pub fn wait(&self) -> Result<()> {
         self.turn.engine.wait_for(&mut self.turn.engine.lock_anyway()?, self.start)
+    }
+
+    /// Whether the stream is idle, or gets so within `grace`.
+    pub fn is_ready_within(&self, grace: Duration) -> Result<bool> {
+        let start = Instant::now();
+        while !self.stream.queue.is_idle()? {
+            if start.elapsed() > grace {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Blocks until the work that was queued has run. After an error, too, it touches no more

@@ -86,7 +86,8 @@ impl Crew {
         Self { size, shared: Arc::new(Shared { roster, posted, wanted, closed }) }
     }
 
-    fn size(&self) -> usize {
+    /// The most threads that a job of the calling thread's gets now.
+    pub fn size(&self) -> usize {
         thread_local! {
             static KNOWN: Cell<Option<(Instant, usize)>> = const { Cell::new(None) };
         }

@@ -17,7 +17,9 @@ use crate::driver::queue::Queue;
 use crate::host::crew::{Idle, Step};
 use std::collections::VecDeque;
 
-const FIRST_PIECE: usize = 128 << 10;
+/// The threads fill the first piece up, but the quicker link fills the first piece down.
+const FIRST_UP: usize = 128 << 10;
+const FIRST_DOWN: usize = 512 << 10;
 /// What the link moves in the time that a piece costs.
 const PIECE_COST: usize = 128 << 10;
 const AHEAD_PER_THREAD: usize = 2 << 20;
@@ -108,7 +110,8 @@ impl<'a> Lead<'a> {
         let Self { ring, queued, .. } = *self;
         let last = units.min(queued + ring.run_from(queued));
         let left = units.checked_sub(queued).filter(|&left| left > 0)?;
-        let first = FIRST_PIECE.div_ceil(ring.unit_bytes);
+        let first = if ring.direction == Direction::Up { FIRST_UP } else { FIRST_DOWN };
+        let first = first.div_ceil(ring.unit_bytes);
         let end_after = |size: usize| last.min(queued + size.max(first).min(self.max_piece));
         match ring.direction {
             Direction::Up => (self.moved >= end_after(queued)).then_some(self.moved.min(last)),

@@ -1,6 +1,7 @@
 //! Pageable host memory to and from the device: a choice of route, then the slots or the ring. All
 //! staging memory and the helper threads are here.
 
+mod credit;
 mod lead;
 mod pageable;
 mod relay;

@@ -1,11 +1,11 @@
 //! Copies between a claim's memory and pageable host memory, by the route for their size.
 
-use super::relay::Relay;
+use super::relay::{MAX_CACHED, Relay};
 use super::ring::{Direction, Units};
 use super::route::{self, Route};
 use super::sides::{DeviceSide, Packed, Sink, Source};
 use super::slots::UploadSlots;
-use super::staging::{Settings, Staging};
+use super::staging::{Settings, Staging, Wish};
 use crate::Result;
 use crate::driver::Driver;
 use crate::engine::{Claim, Engine};
@@ -16,10 +16,10 @@ use crate::host::pages::{self, HUGE_PAGE};
 use std::ops::Range;
 use std::sync::Arc;
 
-/// A download up to this size is left in the cache, for whoever asked for it.
-const MAX_CACHED: usize = 2 << 20;
 /// Scattered bytes that no chunk is free for are packed this many at a time, which the cache holds.
 const MAX_PACKED: usize = 1 << 20;
+/// They then take about this many times as long as flat ones.
+pub(super) const SCATTERED_WORTH: usize = 4;
 
 pub(crate) struct Transfer {
     staging: Staging,
@@ -49,7 +49,7 @@ impl Transfer {
     /// Takes chunks out of circulation, as other threads' copies would.
     #[cfg(test)]
     pub fn occupy(&self, chunks: usize) -> Result<impl Sized> {
-        self.staging.borrow(chunks, false)
+        self.staging.borrow(Wish { worth: usize::MAX / 2, chunks, in_turn: 0 })
     }
 
     /// Copies the source to the device, and ends the claim. It is done with the source on return.
@@ -63,11 +63,12 @@ impl Transfer {
         source: &dyn Source,
     ) -> Result<()> {
         let (bytes, flat) = (device.bytes(), source.flat());
+        let worth = worth(device, flat.is_some());
         match route::upload(bytes, self.staging.chunk, device.row_bytes().is_some()) {
             _ if bytes == 0 => return claim.end(),
             Route::Direct => {}
             Route::Bounce => {
-                if let Some(slot) = self.slots.take(claim, &self.staging)? {
+                if let Some(slot) = self.slots.take(claim, &self.staging, worth)? {
                     if claim.has_other_streams() {
                         claim.request_fence();
                     }
@@ -85,7 +86,7 @@ impl Transfer {
             Route::Ring if flat.map_or(Ok(false), |from| self.is_pinned(from, bytes))? => {}
             Route::Ring => {
                 claim.wait()?;
-                if let Some(relay) = Relay::new(&self.staging, Direction::Up, device, false)? {
+                if let Some(relay) = Relay::new(&self.staging, Direction::Up, device, worth)? {
                     let fill = |copy: Memcpy| {
                         move |range, staged| {
                             // SAFETY: a mover is given a range of the copy, and room for it.
@@ -126,6 +127,7 @@ impl Transfer {
         sink: &dyn Sink,
     ) -> Result<()> {
         let (bytes, flat) = (device.bytes(), sink.flat());
+        let worth = worth(device, flat.is_some());
         // SAFETY: the caller's promise; the range fits where it lands, and is read after the wait.
         let bounce = |claim: &mut Claim<'_>, range: Range<usize>, landing| unsafe {
             queue(claim, device, range.clone(), Packed::To(landing)).and(claim.drain())?;
@@ -136,17 +138,15 @@ impl Transfer {
             _ if bytes == 0 => return claim.end(),
             Route::Direct => {}
             Route::Bounce => {
-                if let Some(borrowed) = self.staging.borrow(1, false)? {
-                    bounce(claim, 0..bytes, borrowed.chunks[0].start())?;
+                if let Some(borrowed) = self.staging.borrow(Wish::one_chunk(worth))? {
+                    bounce(claim, 0..bytes, borrowed.start(0))?;
                     return claim.end();
                 }
             }
             Route::Ring if flat.map_or(Ok(false), |to| self.is_pinned(to, bytes))? => {}
             Route::Ring => {
                 claim.wait()?;
-                let is_large = bytes > MAX_CACHED;
-                if let Some(mut relay) =
-                    Relay::new(&self.staging, Direction::Down, device, is_large)?
+                if let Some(mut relay) = Relay::new(&self.staging, Direction::Down, device, worth)?
                 {
                     // Threads that fault in the same huge page each clear one, so here each gets
                     // whole pages.
@@ -157,7 +157,7 @@ impl Transfer {
                         let bytes = HUGE_PAGE.min(self.staging.chunk);
                         relay.units = Units { bytes, skew: start % bytes };
                     }
-                    let copy = if is_large { memcpy::streaming } else { memcpy::cached };
+                    let copy = if bytes > MAX_CACHED { memcpy::streaming } else { memcpy::cached };
                     let drain = |range, staged: *mut u8| {
                         // SAFETY: a mover is given a range that no other has, and its bytes.
                         unsafe { sink.drain(range, staged, copy) };
@@ -185,6 +185,12 @@ impl Transfer {
     fn is_pinned(&self, start: *const u8, bytes: usize) -> Result<bool> {
         self.staging.driver.call(|backend| backend.is_pinned(start, bytes))
     }
+}
+
+/// What a copy earns when it lacks staging memory.
+fn worth(device: &impl DeviceSide, is_flat_on_host: bool) -> usize {
+    let is_flat = is_flat_on_host && device.row_bytes().is_none();
+    device.bytes().saturating_mul(if is_flat { 1 } else { SCATTERED_WORTH })
 }
 
 /// # Safety

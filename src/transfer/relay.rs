@@ -3,10 +3,16 @@
 use super::lead::Lead;
 use super::ring::{Direction, Mover, Ring, Stop, Units};
 use super::sides::DeviceSide;
-use super::staging::{Borrowed, Staging};
+use super::staging::{Borrowed, Staging, Wish};
 use crate::Result;
+use std::ops::RangeInclusive;
 
-const MAX_CHUNKS: usize = 8;
+const UPLOAD_CHUNKS: usize = 6;
+/// A download's ring is larger than the threads' own caches together, within these many chunks.
+const DOWNLOAD_CHUNKS: RangeInclusive<usize> = 3..=12;
+const CACHE_PER_THREAD: usize = 3 << 20;
+/// A download up to this size is left in the cache, for whoever asked for it.
+pub(super) const MAX_CACHED: usize = 2 << 20;
 const MIN_UNIT: usize = 32 << 10;
 const MAX_UNIT: usize = 128 << 10;
 /// A copy has about this many units, as far as those bounds allow.
@@ -22,21 +28,27 @@ pub(super) struct Relay<'a> {
 }
 
 impl<'a> Relay<'a> {
-    /// `None` if no chunk is to be had. `cold` is as for `Staging::borrow`.
+    /// `None` if no chunk is to be had. `worth` is as in [`Wish`].
     pub fn new(
         staging: &'a Staging,
         direction: Direction,
         device: &'a dyn DeviceSide,
-        cold: bool,
+        worth: usize,
     ) -> Result<Option<Self>> {
         let bytes = device.bytes();
         let most = (bytes / UNITS).next_power_of_two().clamp(MIN_UNIT, MAX_UNIT).min(staging.chunk);
         // A piece of whole rows is one operation.
         let spare = device.row_bytes().filter(|&row| row <= most).map_or(0, |row| most % row);
         let units = Units { bytes: most - spare, skew: 0 };
-        let filled = bytes.div_ceil(staging.chunk);
-        // A download that goes round the ring flushes the caches by itself.
-        let chunks = staging.borrow(filled.min(MAX_CHUNKS), cold && filled <= MAX_CHUNKS)?;
+        let ring = match direction {
+            Direction::Up => UPLOAD_CHUNKS,
+            Direction::Down => (staging.crew.size() * CACHE_PER_THREAD)
+                .div_ceil(staging.chunk)
+                .clamp(*DOWNLOAD_CHUNKS.start(), *DOWNLOAD_CHUNKS.end()),
+        };
+        let in_turn = if direction == Direction::Down && bytes > MAX_CACHED { ring } else { 0 };
+        let wish = Wish { worth, chunks: bytes.div_ceil(staging.chunk).min(ring), in_turn };
+        let chunks = staging.borrow(wish)?;
         Ok(chunks.map(|chunks| Self { staging, chunks, direction, device, units }))
     }
 

@@ -61,8 +61,7 @@ pub(super) struct Ring<'a> {
 impl<'a> Ring<'a> {
     pub fn new(chunks: &'a Borrowed<'a>, direction: Direction, bytes: usize, units: Units) -> Self {
         let per_chunk = chunks.chunk_bytes() / units.bytes;
-        let places =
-            (units.skew + bytes).div_ceil(units.bytes).min(chunks.chunks.len() * per_chunk);
+        let places = (units.skew + bytes).div_ceil(units.bytes).min(chunks.count() * per_chunk);
         Self {
             direction,
             unit_bytes: units.bytes,
@@ -96,7 +95,7 @@ impl<'a> Ring<'a> {
     pub fn staged(&self, unit: usize) -> *mut u8 {
         let place = unit % self.places();
         let skew = if unit == 0 { self.skew } else { 0 };
-        let chunk = self.chunks.chunks[place / self.per_chunk].start();
+        let chunk = self.chunks.start(place / self.per_chunk);
         chunk.wrapping_add(place % self.per_chunk * self.unit_bytes + skew)
     }
 

@@ -12,8 +12,11 @@ use crate::driver::pages::PinnedPages;
 use crate::engine::{Claim, Engine};
 use crate::tracking::timeline::Tick;
 use crate::types::lock::{Lock, Rank};
+use std::time::Duration;
 
 const KEPT_FOR_OTHERS: usize = 2;
+/// Long enough for an earlier upload of this size to arrive.
+const GRACE: Duration = Duration::from_micros(100);
 const BYTES: usize = SLOTS * SLOT_BYTES;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -28,7 +31,7 @@ struct Slots {
     states: [SlotState; SLOTS],
 }
 
-/// Made when first needed.
+/// Made when they are worth it.
 pub(super) struct UploadSlots(Lock<Option<Slots>>);
 
 pub(super) struct UploadSlot {
@@ -66,9 +69,18 @@ impl UploadSlots {
     }
 
     /// A slot for the claim's upload, after waiting for its stream if none is free. `None` means
-    /// that other streams have them all, and that this one has been waited for, or that none can be
-    /// pinned.
-    pub fn take(&self, claim: &Claim<'_>, staging: &Staging) -> Result<Option<UploadSlot>> {
+    /// that the stream's earlier work is done, or that no slot can be pinned. `worth` is what the
+    /// upload earns while there are none.
+    pub fn take(
+        &self,
+        claim: &Claim<'_>,
+        staging: &Staging,
+        worth: usize,
+    ) -> Result<Option<UploadSlot>> {
+        // Behind work that goes on, the time to pin them is not lost.
+        if self.0.lock().is_none() && !staging.can_afford(worth) && claim.is_ready_within(GRACE)? {
+            return Ok(None);
+        }
         let (engine, mut guard) = (claim.engine(), self.0.lock());
         let slots = match &mut *guard {
             Some(slots) => slots,

@@ -25,8 +25,7 @@ pub(crate) enum Rank {
     CachedImage,
     CompileCache,
     UploadSlots,
-    IdleStaging,
-    RefusedPin,
+    Staging,
     CrewRoster,
     RingStop,
     /// The list of the process's sessions.

@@ -12,6 +12,7 @@ fn warm_calls(work: impl Fn(&Session) -> Result<()>) -> Vec<&'static str> {
     let log = Arc::new(Mutex::new(Log::default()));
     let builder = Session::builder().check(Check::Off).staging_threads(1).staging_chunk(32 << 20);
     let session = Probe::open(builder, Cpu::new(), &log).unwrap();
+    drop(session.core().transfer.occupy(1).unwrap());
     (0..2).for_each(|_| session.scope(&work).unwrap());
     log.lock().calls.clear();
     session.scope(&work).unwrap();
@@ -93,6 +94,24 @@ fn a_large_copy_goes_on_with_whatever_is_left_of_the_ring() -> Result<()> {
         assert!(session.download(session.upload(&rows.concat())?)? == rows.concat());
         assert!(session.download_rows(session.upload_rows(&rows)?)?.to_vecs() == rows);
         assert_eq!(session.stats()?.staging_bytes, 16 * 4096);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_sessions_first_copies_pin_nothing_and_later_ones_do() -> Result<()> {
+    for bytes in [4, 100_000, 1 << 20, 4 << 20] {
+        let session = Session::builder().check(Check::Off).open()?;
+        let (values, buffer) = (vec![7u8; bytes], session.alloc(bytes)?);
+        let staging_after = |copies| {
+            for _ in 0..copies {
+                session.write(buffer, &values)?;
+                assert!(session.download(buffer)? == values);
+            }
+            session.stats().map(|stats| stats.staging_bytes)
+        };
+        assert_eq!(staging_after(7)?, 0);
+        assert!(staging_after(256.min((64 << 20) / bytes))? > 0);
     }
     Ok(())
 }
