@@ -10,7 +10,9 @@ pub(crate) mod hold;
 pub(crate) mod keep;
 pub(crate) mod limits;
 pub(crate) mod lock;
+pub(crate) mod overlap;
 pub(crate) mod param;
+pub(crate) mod pitched;
 #[cfg(feature = "bytemuck")]
 pub(crate) mod pod;
 pub(crate) mod pointer;
