@@ -5,12 +5,15 @@ pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 pub(crate) mod gpus;
+#[cfg(any(feature = "cuda", test))]
+mod pieces;
 
 use crate::source::Source;
 use crate::source::image::Image;
 use crate::types::grid::{Geometry, GridSync};
 use crate::types::hold::Hold;
 use crate::types::param::Param;
+use crate::types::pitched::{Pitched, PitchedCopy};
 use crate::{Device, Error, Result};
 use std::ffi::c_void;
 use std::time::{Duration, Instant};
@@ -65,6 +68,20 @@ pub(crate) enum Op<'a> {
         pattern: u32,
         width: usize,
     },
+    /// Like the copy above that goes the same way. No byte is on both sides.
+    StridedCopy {
+        to: u64,
+        from: u64,
+        copy: &'a PitchedCopy,
+        direction: Direction,
+    },
+    /// Like `Fill`, for rows that are all aligned to `width`.
+    StridedFill {
+        to: u64,
+        layout: &'a Pitched,
+        pattern: u32,
+        width: usize,
+    },
     /// Done with the arguments on return.
     Launch {
         function: Raw,
@@ -74,6 +91,52 @@ pub(crate) enum Op<'a> {
     Record(Raw),
     /// Waits for what the event follows now, even if it is recorded again later.
     Wait(Raw),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Direction {
+    Up {
+        pinned: bool,
+    },
+    Down,
+    /// From the device to the device.
+    Across,
+}
+
+impl<'a> Op<'a> {
+    /// The plainest operation for a copy that is not empty.
+    #[inline]
+    pub fn copy(to: u64, from: u64, copy: &'a PitchedCopy, direction: Direction) -> Self {
+        let bytes = copy.to.size[0];
+        match direction {
+            _ if !copy.to.is_flat() => Self::StridedCopy { to, from, copy, direction },
+            Direction::Up { pinned } => Self::Upload { to, from: from as *const u8, bytes, pinned },
+            Direction::Down => Self::Download { to: to as *mut u8, from, bytes },
+            Direction::Across => Self::Copy { to, from, bytes },
+        }
+    }
+
+    /// The plainest operation for a fill of rows that are simplified, and not empty.
+    #[inline]
+    pub fn fill(to: u64, layout: &'a Pitched, pattern: u32, width: usize) -> Self {
+        match layout.is_flat() {
+            true => Self::Fill { to, bytes: layout.size[0], pattern, width },
+            false => Self::StridedFill { to, layout, pattern, width },
+        }
+    }
+
+    /// Whether a graph may hold it. It would replay any other with host memory that is long gone.
+    #[inline(always)]
+    pub fn is_replayable(&self) -> bool {
+        matches!(
+            self,
+            Self::Launch { .. }
+                | Self::Copy { .. }
+                | Self::Fill { .. }
+                | Self::StridedCopy { direction: Direction::Across, .. }
+                | Self::StridedFill { .. }
+        )
+    }
 }
 
 #[derive(Clone, Copy)]

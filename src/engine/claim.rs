@@ -36,12 +36,12 @@ pub(crate) trait Command {
 }
 
 /// The command of a function that declares its uses and returns its operation.
-pub(crate) fn command(
-    declare: impl FnMut(&mut Uses<'_>) -> Result<Option<Op<'static>>>,
+pub(crate) fn command<'a>(
+    declare: impl FnMut(&mut Uses<'_>) -> Result<Option<Op<'a>>>,
 ) -> impl Command {
-    struct Declared<F>(F, Option<Op<'static>>);
+    struct Declared<'a, F>(F, Option<Op<'a>>);
 
-    impl<F: FnMut(&mut Uses<'_>) -> Result<Option<Op<'static>>>> Command for Declared<F> {
+    impl<'a, F: FnMut(&mut Uses<'_>) -> Result<Option<Op<'a>>>> Command for Declared<'a, F> {
         fn declare(&mut self, uses: &mut Uses<'_>) -> Result<()> {
             self.0(uses).map(|op| self.1 = op)
         }
@@ -83,9 +83,7 @@ impl Engine {
         claim.notice_capture()?;
         claim.admit(|uses| command.declare(uses))?;
         if let Some(op) = command.op() {
-            // A graph would replay any other with host memory that is long gone.
-            let replayable = matches!(op, Op::Launch { .. } | Op::Copy { .. } | Op::Fill { .. });
-            if claim.graph.is_some() && !replayable {
+            if claim.graph.is_some() && !op.is_replayable() {
                 return Err(Error::captured());
             }
             if let Some(kernel) = command.kernel() {
@@ -212,9 +210,11 @@ impl<'a> Claim<'a> {
     #[inline(always)]
     pub unsafe fn queue(&mut self, op: Op<'_>) -> Result<()> {
         // SAFETY: the caller's promise; the stream follows all work that could race with `op`.
-        unsafe { self.stream.queue.enqueue(op) }?;
-        self.queued = true;
-        Ok(())
+        let outcome = unsafe { self.stream.queue.enqueue(op) };
+        // A strided operation may be several calls of the driver, and fail after the first.
+        self.queued |=
+            outcome.is_ok() || matches!(op, Op::StridedCopy { .. } | Op::StridedFill { .. });
+        outcome
     }
 
     /// Blocks until the memory may be touched from outside the stream.

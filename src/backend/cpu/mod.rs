@@ -11,14 +11,16 @@ mod program;
 mod queue;
 mod raw;
 mod stacks;
+mod strided;
 
-use super::{Backend, Foreign, Goal, Loaded, Op, Raw, Resource};
+use super::{Backend, Direction, Foreign, Goal, Loaded, Op, Raw, Resource};
 use crate::host::pages;
 use crate::host::{cores, memcpy};
 use crate::source::Source;
 use crate::source::image::Image;
 use crate::types::hold::Hold;
 use crate::types::lock::{Lock, Rank};
+use crate::types::pitched::Pitched;
 use crate::{Device, Error, Result};
 use memory::Memory;
 use program::{CpuKernel, CpuModule};
@@ -188,17 +190,18 @@ impl Backend for Cpu {
                 Op::Upload { to, from, bytes, .. } => worker.push(copy(to, from as u64, bytes)),
                 Op::Download { to, from, bytes } => worker.push(copy(to as u64, from, bytes)),
                 Op::Copy { to, from, bytes } => worker.push(copy(to, from, bytes)),
-                Op::Fill { to, bytes, pattern, width } => worker.push(move || {
-                    match width {
-                        1 => (to as *mut u8).write_bytes(pattern as u8, bytes),
-                        2 => std::slice::from_raw_parts_mut(to as *mut u16, bytes / 2)
-                            .fill(pattern as u16),
-                        _ => {
-                            std::slice::from_raw_parts_mut(to as *mut u32, bytes / 4).fill(pattern)
-                        }
-                    }
-                    Ok(())
-                }),
+                Op::Fill { to, bytes, pattern, width } => {
+                    worker.push(strided::fill(to, Pitched::flat(bytes), pattern, width));
+                }
+                Op::StridedCopy { to, from, copy, direction: Direction::Up { pinned: false } } => {
+                    worker.push(strided::copy_held(to, from, *copy)?);
+                }
+                Op::StridedCopy { to, from, copy, .. } => {
+                    worker.push(strided::copy(to, from, *copy))
+                }
+                Op::StridedFill { to, layout, pattern, width } => {
+                    worker.push(strided::fill(to, *layout, pattern, width));
+                }
                 Op::Launch { function, geometry, arguments } => {
                     worker.push(borrow::<CpuKernel>(function).launch(geometry, arguments));
                 }

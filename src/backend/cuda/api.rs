@@ -72,6 +72,56 @@ pub(super) struct AccessRule {
     pub flags: c_int,
 }
 
+/// The values of `CUmemorytype`.
+pub(super) const HOST_MEMORY: c_uint = 1;
+pub(super) const DEVICE_MEMORY: c_uint = 2;
+pub(super) const UNIFIED_MEMORY: c_uint = 4;
+
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub(super) struct Copy2d {
+    pub from: Side2d,
+    pub to: Side2d,
+    pub size: [usize; 2],
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub(super) struct Side2d {
+    pub corner: [usize; 2],
+    pub memory_type: c_uint,
+    pub host: usize,
+    pub device: u64,
+    pub array: usize,
+    pub pitch: usize,
+}
+
+/// `CUDA_MEMCPY3D`.
+#[repr(C)]
+pub(super) struct Copy3d {
+    pub from: Side3d,
+    pub to: Side3d,
+    pub size: [usize; 3],
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub(super) struct Side3d {
+    pub corner: [usize; 3],
+    pub level: usize,
+    pub memory_type: c_uint,
+    pub host: usize,
+    pub device: u64,
+    pub array: usize,
+    pub reserved: usize,
+    pub pitch: usize,
+    /// The plane pitch, in rows.
+    pub height: usize,
+}
+
+const _: () = assert!(size_of::<Copy2d>() == size_of::<cust::sys::CUDA_MEMCPY2D>());
+const _: () = assert!(size_of::<Copy3d>() == size_of::<cust::sys::CUDA_MEMCPY3D>());
+
 static TABLE: OnceLock<std::result::Result<Table, String>> = OnceLock::new();
 
 /// Must succeed before any other call here. The error says what is missing.
@@ -184,6 +234,32 @@ table! {
     pub fn cuMemsetD8Async(to: u64, value: u8, count: usize, stream: CUstream) -> c_int;
     pub fn cuMemsetD16Async(to: u64, value: u16, count: usize, stream: CUstream) -> c_int;
     pub fn cuMemsetD32Async(to: u64, value: u32, count: usize, stream: CUstream) -> c_int;
+    pub fn cuMemcpy2DAsync_v2(copy: *const Copy2d, stream: CUstream) -> c_int;
+    pub fn cuMemcpy3DAsync_v2(copy: *const Copy3d, stream: CUstream) -> c_int;
+    pub fn cuMemsetD2D8Async(
+        to: u64,
+        pitch: usize,
+        value: u8,
+        count: usize,
+        height: usize,
+        stream: CUstream,
+    ) -> c_int;
+    pub fn cuMemsetD2D16Async(
+        to: u64,
+        pitch: usize,
+        value: u16,
+        count: usize,
+        height: usize,
+        stream: CUstream,
+    ) -> c_int;
+    pub fn cuMemsetD2D32Async(
+        to: u64,
+        pitch: usize,
+        value: u32,
+        count: usize,
+        height: usize,
+        stream: CUstream,
+    ) -> c_int;
 
     pub fn cuStreamCreate(stream: *mut CUstream, flags: c_uint) -> c_int;
     pub fn cuStreamDestroy_v2(stream: CUstream) -> c_int;

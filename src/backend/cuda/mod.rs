@@ -8,6 +8,7 @@ mod interop;
 mod nvrtc;
 mod patches;
 mod program;
+mod strided;
 #[cfg(test)]
 mod tests;
 mod toolkit;
@@ -15,14 +16,14 @@ mod virtual_memory;
 
 pub(crate) use context::devices;
 
-use super::{Backend, Foreign, Goal, Loaded, Op, Raw, Resource, wait_out};
+use super::{Backend, Direction, Foreign, Goal, Loaded, Op, Raw, Resource, wait_out};
 use crate::source::Source;
 use crate::source::image::Image;
 use crate::types::grid::Geometry;
 use crate::types::hold::Hold;
 use crate::types::limits;
 use crate::{Device, Error, Result};
-use api::call;
+use api::{DEVICE_MEMORY, HOST_MEMORY, call};
 use capture::Captures;
 use context::Context;
 use cust::sys::{CUevent, CUstream};
@@ -37,8 +38,6 @@ const UNTIMED: c_uint = 2;
 const HEAP_LIMIT: c_int = 2;
 const CAPABILITY: [c_int; 2] = [75, 76];
 const MAX_SHARED: c_int = 97;
-const HOST_MEMORY: c_uint = 1;
-const DEVICE_MEMORY: c_uint = 2;
 const PER_THREAD_STREAM: Raw = 2;
 
 pub(crate) struct Cuda {
@@ -96,24 +95,27 @@ impl Cuda {
         unsafe {
             match *op {
                 Op::Upload { to, from, bytes, pinned } => {
-                    // The driver reads a plain slice at once, unless someone has pinned it.
-                    let read_later = !pinned && Self::locate(from as u64)?.memory_type != 0;
-                    call!(cuMemcpyHtoDAsync_v2(to, from, bytes, stream))?;
-                    if read_later {
-                        wait_out(|| call!(cuStreamSynchronize(stream)))
-                    } else {
-                        Ok(())
-                    }
+                    Self::upload(stream, from as u64, pinned, || {
+                        call!(cuMemcpyHtoDAsync_v2(to, from, bytes, stream))
+                    })
                 }
                 Op::Download { to, from, bytes } => {
                     call!(cuMemcpyDtoHAsync_v2(to, from, bytes, stream))
                 }
                 Op::Copy { to, from, bytes } => call!(cuMemcpyAsync(to, from, bytes, stream)),
-                Op::Fill { to, bytes, pattern, width } => match width {
-                    1 => call!(cuMemsetD8Async(to, pattern as u8, bytes, stream)),
-                    2 => call!(cuMemsetD16Async(to, pattern as u16, bytes / 2, stream)),
-                    _ => call!(cuMemsetD32Async(to, pattern, bytes / 4, stream)),
-                },
+                Op::Fill { to, bytes, pattern, width } => {
+                    strided::fill_flat(stream, to, bytes, pattern, width)
+                }
+                Op::StridedCopy { to, from, copy, direction } => {
+                    let queue = || strided::copy(stream, [to, from], copy, direction);
+                    match direction {
+                        Direction::Up { pinned } => Self::upload(stream, from, pinned, queue),
+                        Direction::Down | Direction::Across => queue(),
+                    }
+                }
+                Op::StridedFill { to, layout, pattern, width } => {
+                    strided::fill(stream, to, layout, pattern, width)
+                }
                 Op::Launch { function, geometry, arguments } => {
                     api::check("cuLaunchKernelEx", launch(stream, function, &geometry, arguments))
                 }
@@ -121,6 +123,24 @@ impl Cuda {
                 Op::Wait(event) => call!(cuStreamWaitEvent(stream, event as CUevent, 0)),
             }
         }
+    }
+
+    /// Runs `queue`, and is done with the memory at `from` on return unless it is `pinned`.
+    ///
+    /// # Safety
+    /// The stream is live.
+    unsafe fn upload(
+        stream: CUstream,
+        from: u64,
+        pinned: bool,
+        queue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        // The driver reads a plain slice at once, unless someone has pinned it.
+        if pinned || Self::locate(from)?.memory_type == 0 {
+            return queue();
+        }
+        // SAFETY: the caller's promise.
+        queue().and(wait_out(|| unsafe { call!(cuStreamSynchronize(stream)) }))
     }
 
     fn locate(address: u64) -> Result<Located> {
