@@ -5,6 +5,8 @@ pub(crate) mod bytes;
 pub(crate) mod crew;
 pub(crate) mod memcpy;
 pub(crate) mod pages;
+mod runs;
+pub(crate) mod strided;
 
 pub(crate) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
