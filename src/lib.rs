@@ -26,6 +26,7 @@
 //! |---|---|
 //! | `cudaMalloc`, `cudaFree` | [`alloc`](Stream::alloc), [`zeros`](Stream::zeros), [`own`](Stream::own), [`free`](Stream::free), [`scope`](Stream::scope) |
 //! | `cudaMemcpy` | [`upload`](Stream::upload), [`write`](Stream::write), [`download`](Stream::download), [`download_into`](Stream::download_into), [`copy`](Stream::copy) |
+//! | `cudaMallocPitch`, `cudaMemcpy2D`, `cudaMemcpy3D` | [`alloc_2d`](Stream::alloc_2d), and a [`View`] with [`write_view`](Stream::write_view), [`download_view`](Stream::download_view), [`copy_view`](Stream::copy_view) |
 //! | `cudaMallocManaged`, for more than fits | [`Builder::spill`], [`prefetch`](Stream::prefetch) |
 //! | `cudaMallocHost` | [`pinned`](Stream::pinned) |
 //! | `<<<blocks, threads>>>` | [`launch`](Stream::launch) with a [`Grid`], or your own under [`lend`](Stream::lend) |
@@ -40,6 +41,7 @@
 //! | `half` | `half::f16` and `half::bf16` as [`Element`]s that match `__half` and `__nv_bfloat16` |
 //! | `num-complex` | `Complex<f32>` and `Complex<f64>` as elements that match `cuComplex` and `cuDoubleComplex` |
 //! | `bytemuck` | `Pod<T>`, which makes an element of any `bytemuck::Pod` |
+//! | `ndarray` | Arrays with any strides as the host's side of [`write_view`](Stream::write_view) and the other strided copies |
 //! | `capi` | The C functions |
 
 mod backend;
@@ -60,8 +62,9 @@ pub mod untyped;
 pub use backend::gpus::devices;
 pub use nested::{Arena, Deep, HostDeep, HostRows, Packer, RowLayout, Rows};
 pub use session::{
-    Arg, Args, Argument, BufferInfo, Builder, Check, CopyFrom, Event, HostDestination, HostSource,
-    Kernel, Lend, Module, Owned, Pinned, PinnedSlice, PinnedSliceMut, Session, Stats, Stream,
+    Arg, Args, Argument, BufferInfo, Builder, Check, CopyFrom, DeviceView, Event, HostDestination,
+    HostSource, Kernel, Lend, Module, Owned, Pinned, PinnedSlice, PinnedSliceMut, Session, Stats,
+    Stream, View, ViewDestination, ViewSource, Viewable,
 };
 pub use source::CompileOptions;
 pub use types::buffer::{AsHandle, Buffer, Handle};
@@ -86,6 +89,7 @@ pub mod __private {
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/memory.md")]
+#[doc = include_str!("../docs/strided.md")]
 #[doc = include_str!("../docs/compiling.md")]
 #[doc = include_str!("../docs/nested-data.md")]
 struct Manual;

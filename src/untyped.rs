@@ -5,8 +5,9 @@
 //! table, and its [`HostRows`](crate::HostRows) has offsets in bytes.
 
 use crate::host::bytes::Bytes;
+use crate::session::HostRef;
 use crate::{
-    Arena, Arg, Buffer, DevicePtr, Element, Handle, Integer, Result, RowLayout, Rows, Stream,
+    Arena, Arg, Buffer, DevicePtr, Element, Handle, Integer, Result, RowLayout, Rows, Stream, View,
 };
 
 pub use crate::session::Scope;
@@ -82,4 +83,34 @@ pub fn arena(
     capacity: usize,
 ) -> Result<Arena<u8>> {
     stream.arena_of(element_size, rows, capacity)
+}
+
+/// Like [`Stream::write_view`], from rows that start at `from` and have this pitch and plane pitch.
+/// Unlike a slice, that makes no claim on the bytes between the rows.
+///
+/// # Safety
+/// The rows must be readable, and no other thread may write them meanwhile.
+pub unsafe fn write_view(
+    stream: &Stream,
+    to: View<Buffer<u8>>,
+    from: *const u8,
+    pitches: [usize; 2],
+) -> Result<()> {
+    let from = HostRef::raw(from.cast_mut(), to.size(), pitches)?;
+    // SAFETY: the caller's promise.
+    unsafe { stream.write_from(to, from) }
+}
+
+/// Like [`Stream::download_view_into`], to rows as [`write_view`] takes them.
+///
+/// # Safety
+/// The rows must be writable, and no other thread may use them meanwhile.
+pub unsafe fn download_view(
+    stream: &Stream,
+    from: View<Buffer<u8>>,
+    to: *mut u8,
+    pitches: [usize; 2],
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { stream.download_to(from, HostRef::raw(to, from.size(), pitches)?) }
 }

@@ -19,6 +19,7 @@ use crate::tracking::residency::Standing;
 use crate::tracking::timeline::Tick;
 use crate::types::buffer::{ALIGNMENT, GRANULE, Span};
 use crate::{Error, Result};
+use std::ops::Range;
 use std::sync::Arc;
 
 impl Engine {
@@ -209,6 +210,19 @@ impl Engine {
     /// # Safety
     /// `to` is writable for the span's size.
     pub unsafe fn read_spilled(&self, span: &Span, to: *mut u8) -> Result<bool> {
+        self.visit_spilled(span, &mut |range, from| {
+            // SAFETY: the caller's promise, and that of `visit_spilled`.
+            unsafe { to.add(range.start).copy_from(from, range.len()) }
+        })
+    }
+
+    /// Like `read_spilled`, but gives `visit` each stretch of the span's bytes with its address, which
+    /// is readable during that call.
+    pub fn visit_spilled(
+        &self,
+        span: &Span,
+        visit: &mut dyn FnMut(Range<usize>, *const u8),
+    ) -> Result<bool> {
         let (mut state, Some(lanes)) = (self.lock()?, self.lanes.get()) else { return Ok(false) };
         let key = state.buffers.resolve(span)?;
         let read = self.with_claim(&mut state, &lanes.out, key, false, |_, state| {
@@ -224,11 +238,9 @@ impl Engine {
                     parts.into_iter().filter(|(offset, _, bytes)| offset + bytes > first)
                 {
                     let skipped = first.saturating_sub(offset);
-                    // SAFETY: the caller's promise. The copy is complete, and the claim keeps it.
-                    unsafe {
-                        to.add(offset + skipped - first)
-                            .copy_from((host + skipped) as *const u8, bytes - skipped)
-                    };
+                    // The copy is complete, and the claim keeps it.
+                    let range = offset + skipped - first..offset + bytes - first;
+                    visit(range, (host + skipped) as *const u8);
                 }
             });
             Ok(true)

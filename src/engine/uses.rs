@@ -95,10 +95,20 @@ impl Uses<'_> {
 
     /// Both sides of a copy, which takes along the addresses that the source is known to hold.
     pub fn copy(&mut self, to: &Span, from: &Span) -> Result<(u64, u64)> {
+        self.copy_to(to, Some(to.offset), from)
+    }
+
+    /// Like `copy`, for some of the bytes of each span. Any address in the source may then be anywhere
+    /// in the destination's buffer, which also keeps those that it has.
+    pub fn strided_copy(&mut self, to: &Span, from: &Span) -> Result<(u64, u64)> {
+        self.copy_to(to, None, from)
+    }
+
+    #[inline]
+    fn copy_to(&mut self, to: &Span, offset: Option<usize>, from: &Span) -> Result<(u64, u64)> {
         let ((table, target), (source, origin)) = (self.add(to, true)?, self.add(from, false)?);
         if self.buffers.holds_addresses(source, &from.range()) {
-            *self.stored =
-                Some(Stored::Copy { table, offset: to.offset, source, range: from.range() });
+            *self.stored = Some(Stored::Copy { table, offset, source, range: from.range() });
         }
         Ok((target, origin))
     }

@@ -255,7 +255,7 @@ impl Stream {
     }
 
     /// How an error refers to a handle, if it is a good one.
-    fn name(&self, span: &Span) -> Result<String> {
+    pub(super) fn name(&self, span: &Span) -> Result<String> {
         self.engine().inspect(span, |entry, _| match span.bytes == entry.bytes {
             true => entry.name(),
             false => format!("a slice of {}", entry.name()),

@@ -1,11 +1,14 @@
-//! Sets every element of a buffer, without a kernel.
+//! Sets every element of a buffer or a view, without a kernel.
 
 use super::stream::Stream;
-use crate::backend::Op;
+use super::view_sides::DeviceView;
+use crate::backend::{Direction, Op};
 use crate::engine::command;
-use crate::host::bytes::{Blob, Bytes};
+use crate::host::memcpy;
 use crate::types::buffer::Span;
+use crate::types::pitched::{Pitched, PitchedCopy};
 use crate::{AsHandle, Buffer, Element, Result};
+use std::mem::MaybeUninit;
 
 /// How much of a pattern that no `memset` can write is uploaded before it is doubled on the device.
 const SEED_BYTES: usize = 16 << 10;
@@ -13,48 +16,69 @@ const SEED_BYTES: usize = 16 << 10;
 impl Stream {
     /// Sets every element to `value`. Does not wait for the device.
     pub fn fill<T: Element>(&self, buffer: impl AsHandle<Buffer<T>>, value: T) -> Result<()> {
-        let mut blob = Blob::default();
-        blob.write(0, Bytes::of(&[value]));
-        self.repeat(&buffer.handle().span, &blob.bytes_mut()[..size_of::<T>()])
+        let span = buffer.handle().span;
+        with_bytes(value, |value| self.repeat(&span, &Pitched::flat(span.bytes), value))
     }
 
-    /// Repeats `value`, whose size divides the span's.
-    fn repeat(&self, span: &Span, value: &[u8]) -> Result<()> {
-        let (engine, bytes) = (self.engine(), span.bytes);
+    /// Sets every element of a view to `value`, and leaves the bytes between its rows alone. Does not
+    /// wait for the device.
+    pub fn fill_view<T: Element>(&self, view: impl DeviceView<T>, value: T) -> Result<()> {
+        let view = view.device();
+        with_bytes(value, |value| self.repeat(&view.span, &view.shape.layout.simplified(), value))
+    }
+
+    /// Repeats `value`, whose size divides the width and the pitches, in the rows of the span.
+    fn repeat(&self, span: &Span, layout: &Pitched, value: &[u8]) -> Result<()> {
+        let engine = self.engine();
         let repeats = |&width: &usize| {
             span.misalignment(width) == 0
                 && value.chunks(width).all(|part| Some(part) == value.get(..width))
         };
         if let Some(width) = [1, 2, 4].into_iter().find(repeats) {
             let pattern = u32::from_le_bytes(std::array::from_fn(|byte| value[byte % width]));
-            // SAFETY: it writes its use, which is aligned to `width`, and `width` divides its size.
+            // SAFETY: it writes in its use, which is aligned to `width`, and `width` divides the value.
             return unsafe {
                 engine.submit(
                     self.place(),
                     &mut command(|uses| {
                         let to = uses.buffer(span, true)?;
-                        Ok((bytes > 0).then_some(Op::Fill { to, bytes, pattern, width }))
+                        Ok((span.bytes > 0).then(|| Op::fill(to, layout, pattern, width)))
                     }),
                 )
             };
         }
         let (mut claim, to) = engine.acquire(self.place(), |uses| uses.buffer(span, true))?;
-        let seed = value.repeat(bytes.min(SEED_BYTES).div_ceil(value.len()));
-        let mut done = seed.len();
-        // SAFETY: the range is claimed, and each copy reads what is before what it writes.
+        if span.bytes == 0 {
+            return claim.end();
+        }
+        let seed = value.repeat(layout.size[0].min(SEED_BYTES).div_ceil(value.len()));
+        // SAFETY: the seed fits in the first row, which is claimed.
         unsafe {
-            if done > 0 {
-                claim.queue(Op::Upload { to, from: seed.as_ptr(), bytes: done, pinned: false })?;
-            }
-            while done < bytes {
-                claim.queue(Op::Copy {
-                    to: to + done as u64,
-                    from: to,
-                    bytes: done.min(bytes - done),
-                })?;
-                done *= 2;
+            claim.queue(Op::Upload { to, from: seed.as_ptr(), bytes: seed.len(), pinned: false })
+        }?;
+        // The seed doubles until it is a row, the row until it is a plane, and so on.
+        let mut done = [seed.len(), 1, 1];
+        for (axis, len) in layout.size.into_iter().enumerate() {
+            while done[axis] < len {
+                let (mut corner, mut part) = ([0; 3], Pitched { size: done, ..*layout });
+                corner[axis] = done[axis];
+                part.size[axis] = done[axis].min(len - done[axis]);
+                let (next, copy) =
+                    (to + layout.offset(corner) as u64, PitchedCopy::new(part, part));
+                // SAFETY: the rows are claimed, and each copy reads what is before what it writes.
+                unsafe { claim.queue(Op::copy(next, to, &copy, Direction::Across)) }?;
+                done[axis] += part.size[axis];
             }
         }
         claim.end()
     }
+}
+
+/// Gives `work` the bytes of a value, whose padding counts as initialised.
+fn with_bytes<T: Element, R>(value: T, work: impl FnOnce(&[u8]) -> R) -> R {
+    let mut slot = MaybeUninit::new(value);
+    let start = slot.as_mut_ptr().cast::<u8>();
+    memcpy::freeze(start);
+    // SAFETY: the slot has that many bytes, and they are frozen.
+    work(unsafe { std::slice::from_raw_parts(start, size_of::<T>()) })
 }

@@ -5,6 +5,8 @@ mod addresses;
 mod adoption;
 mod alloc;
 mod arg;
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod builder;
 mod check;
 mod compile;
@@ -26,8 +28,11 @@ mod scope;
 mod spilling;
 mod stats;
 mod stream;
+mod strided;
 #[cfg(test)]
 mod tests;
+mod view;
+mod view_sides;
 
 pub(crate) use arg::AsArg;
 pub use arg::{Arg, Args, Argument};
@@ -44,3 +49,6 @@ pub use raw_copy::CopyFrom;
 pub use scope::Scope;
 pub use stats::{BufferInfo, Stats};
 pub use stream::Stream;
+pub use view::{View, Viewable};
+pub(crate) use view_sides::HostRef;
+pub use view_sides::{DeviceView, ViewDestination, ViewSource};

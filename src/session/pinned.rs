@@ -33,7 +33,7 @@ impl<'a> Region<'a> {
         (self.base + self.offset) as *mut u8
     }
 
-    fn part<T>(self, range: impl RangeBounds<usize>) -> Result<Self> {
+    pub(super) fn part<T>(self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = resolve(range, self.bytes / element_size::<T>(), "the pinned memory")?;
         let offset = self.offset + range.start * size_of::<T>();
         Ok(Self { offset, bytes: range.len() * size_of::<T>(), ..self })

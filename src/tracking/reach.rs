@@ -23,8 +23,18 @@ const MAX_VISITED: usize = 64;
 /// How an operation changes the addresses that a buffer holds.
 #[derive(Clone)]
 pub(crate) enum Stored {
-    Address { table: Key, offset: usize, target: Key },
-    Copy { table: Key, offset: usize, source: Key, range: Range<usize> },
+    Address {
+        table: Key,
+        offset: usize,
+        target: Key,
+    },
+    /// Without an offset, the addresses may land anywhere in the table.
+    Copy {
+        table: Key,
+        offset: Option<usize>,
+        source: Key,
+        range: Range<usize>,
+    },
 }
 
 impl Registry {
@@ -189,7 +199,9 @@ impl Registry {
                 let links =
                     self.links(source).into_iter().flat_map(|links| links.within(range.clone()));
                 let mut copied: Vec<_> = links
-                    .map(|(at, target)| (at.map(|at| at - range.start + offset), target))
+                    .map(|(at, target)| {
+                        (at.zip(offset).map(|(at, offset)| at - range.start + offset), target)
+                    })
                     .collect();
                 copied.extend(self[source].points_into_itself(&range).then_some((None, source)));
                 copied.into_iter().for_each(|(at, target)| self.link(table, at, target, timeline));

@@ -48,6 +48,21 @@ pub enum Error {
     #[non_exhaustive]
     LengthMismatch { what: String, len: usize, other: &'static str, other_len: usize },
 
+    /// The two views of a strided copy differ in width, height or depth.
+    #[error(
+        "the view of {what} is {}, but the other side is {}, with the width first; \
+         take a `part` of the larger one",
+        dimensions(*size),
+        dimensions(*other_size)
+    )]
+    #[non_exhaustive]
+    ShapeMismatch { what: String, size: [usize; 3], other_size: [usize; 3] },
+
+    /// The two views of a strided copy share memory.
+    #[error("a strided copy within {what} overlaps itself: {views}; copy through another buffer")]
+    #[non_exhaustive]
+    Overlap { what: String, views: String },
+
     /// A cast does not fit the new element type.
     #[error(
         "{bytes} bytes at byte offset {offset} can't be viewed as `{to}`: \
@@ -341,6 +356,15 @@ fn fault(reason: &str, kernels: &[String]) -> String {
     )
 }
 
+/// A view's size, without a depth of 1.
+pub(crate) fn dimensions([width, height, depth]: [usize; 3]) -> String {
+    if depth == 1 {
+        format!("{width} × {height}")
+    } else {
+        format!("{width} × {height} × {depth}")
+    }
+}
+
 fn list(names: &[String]) -> String {
     if names.is_empty() { "none".into() } else { format!("`{}`", names.join("`, `")) }
 }
@@ -366,6 +390,8 @@ impl From<Error> for std::io::Error {
             | NotOwner { .. }
             | OutOfBounds { .. }
             | LengthMismatch { .. }
+            | ShapeMismatch { .. }
+            | Overlap { .. }
             | BadCast { .. }
             | SizeOverflow { .. }
             | UnknownAddress { .. }

@@ -102,6 +102,26 @@ gpu_tests! {
         Ok(())
     }
 
+    fn strided_device_copies_and_simple_fills_replay() -> Outcome {
+        in_child(&[], || {
+            let session = session(Check::Off)?;
+            let (stream, pinned) = (session.stream()?, session.pinned::<i32>(2)?);
+            let image = devsession::View::new_2d(stream.upload(&[1, 2, 3, 4])?, [2, 2], 2)?;
+            let (left, right) = (image.part(..1, ..)?, image.part(1.., ..)?);
+            let graph = capture(stream.raw()?, || {
+                assert_error!(stream.write_view(left, &pinned), Unsupported);
+                assert_error!(stream.write_view(left, &[0, 0]), Unsupported);
+                stream.copy_view(left, right)?;
+                stream.fill_view(right, 9)
+            })?;
+            assert_eq!(stream.download_view(image)?, [1, 2, 3, 4]);
+            graph.replay(&stream, image)?;
+            assert_eq!(stream.download_view(image)?, [2, 9, 4, 9]);
+            Ok(())
+        });
+        Ok(())
+    }
+
     fn a_captured_wrapper_replays_rightly_though_its_temporaries_and_module_are_gone() -> Outcome {
         in_child(&[], || {
             for check in [Check::Off, Check::Separate] {

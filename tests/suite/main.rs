@@ -40,6 +40,7 @@ mod rows;
 mod signatures;
 mod spilling;
 mod streams;
+mod strided;
 mod symbols;
 mod threads;
 mod type_errors;

@@ -146,6 +146,33 @@ impl World {
                 }
                 None
             }
+            26..=30 => {
+                // Two bands of columns, side by side.
+                let (width, pitch) = (1 + step.len % 5, 2 + 2 * (step.len % 5) + step.len % 3);
+                let both = View::new_2d(part, [2 * width, part.len() / pitch], pitch)?;
+                let (left, right) = (both.part(..width, ..)?, both.part(width.., ..)?);
+                let places = (0..left.len()).map(|index| index / width * pitch + index % width);
+                let beside = before.iter().flat_map(|old| places.clone().map(|at| old[at + width]));
+                let (beside, fresh) = (beside.collect::<Vec<_>>(), &fresh[..left.len()]);
+                let (outcome, values) = match step.action {
+                    26 => (stream.write_view(left, fresh), fresh.to_vec()),
+                    27 => (stream.fill_view(left, step.value), vec![step.value; left.len()]),
+                    28 => (stream.copy_view(left, right), beside),
+                    29 => {
+                        let read = stream.download_view(right);
+                        (read.and_then(|read| stream.write_view(left, &read)), beside)
+                    }
+                    _ => {
+                        let mut pinned = stream.pinned(left.len())?;
+                        let read = stream.download_view_into(right, &mut pinned);
+                        (read.and_then(|()| self.session.write_view(left, &pinned)), beside)
+                    }
+                };
+                agree(outcome, freed).and(before.clone()).map(|mut after| {
+                    places.zip(values).for_each(|(at, value)| after[at] = value);
+                    after
+                })
+            }
             action => {
                 let spills = self.spills;
                 reads(stream.scope(|stream| {
@@ -260,7 +287,7 @@ impl World {
 fn any_program_agrees_with_the_model_and_ends_at_zero_live_bytes() {
     let ends = prop_oneof![Just([0, 64]), [0..40usize, 25..68]];
     let step = (
-        0..26u8,
+        0..31u8,
         0..3usize,
         any::<[prop::sample::Index; 2]>(),
         ends,

@@ -100,6 +100,22 @@ const STEPS: &[Step<'static>] = &[
         session.free(first)?;
         session.free(session.zeros::<u8>(5 << 20)?).and_then(|()| session.synchronize())
     },
+    &|session, kept| {
+        let (image, mut host) = (session.alloc_2d([50, 50])?, vec![0; LARGE]);
+        session.copy_view(image, View::new_2d(kept, [50, 50], 60)?)?;
+        session.download_view_into(image, View::new_2d(&mut host, [50, 50], 51)?)?;
+        session.write_view(image, View::new_2d(&host, [50, 50], 51)?)?;
+        let corner = image.part(1..3, 1..3)?;
+        session.write_view(image.part(..2, ..2)?, &session.download_view(corner)?)?;
+        session.get(image.buffer(), 0).map(|value| assert_eq!(value, 61))
+    },
+    &|session, _| {
+        let (volume, mut pinned) = (session.alloc_3d::<u64>([3, 3, 3])?, session.pinned(27)?);
+        session.fill_view(volume, 0).and_then(|()| session.fill_view(volume.part(1.., 1..)?, 7))?;
+        session.stream()?.download_view_into(volume, &mut pinned)?;
+        session.write_view(volume, &pinned)?;
+        pinned.as_slice().map(|values| assert_eq!(values[21..], [0, 7, 7, 0, 7, 7]))
+    },
     &|session, _| session.trim(),
 ];
 
@@ -121,6 +137,7 @@ const SPILLING_STEPS: &[Step<'static>] = &[
     &|session, _| {
         let stranded = session.zeros::<u8>(6 << 20)?;
         session.device_ptr(session.zeros::<u8>(6 << 20)?)?;
+        assert_eq!(session.download_view(View::new_2d(stranded, [1, 2], 5 << 20)?)?, [0, 0]);
         session.get(stranded, 0).map(|value| assert_eq!(value, 0))
     },
 ];

@@ -29,7 +29,7 @@ struct Call {
 fn programs() -> impl Strategy<Value = Vec<Call>> {
     let len = prop_oneof![1..40usize, 1..LEN];
     let call = (
-        prop_oneof![12 => 0..12u8, 2 => Just(13)],
+        prop_oneof![12 => 0..12u8, 2 => Just(13), 4 => 14..18u8],
         0..STREAMS,
         0..BUFFERS,
         [0..LEN, 0..LEN],
@@ -79,6 +79,9 @@ fn outcome(
         let (part, source) =
             (buffers[buffer].slice(here.clone())?, buffers[other].slice(there.clone())?);
         let (read, expected) = (model[other][there.clone()].to_vec(), &mut model[buffer][here]);
+        // Every other element, from the first.
+        let (size, evens) = ([1, len.div_ceil(2)], (0..len).step_by(2));
+        let column = View::new_2d(part, size, 2)?;
         match action {
             0 => stream.fill(part, value).map(|()| expected.fill(value))?,
             1 => stream.write(part, &vec![value; len]).map(|()| expected.fill(value))?,
@@ -116,6 +119,23 @@ fn outcome(
             }
             // It is refused if the session does not spill, or the buffer's address was stored.
             13 => assert!(matches!(stream.evict(part), Ok(()) | Err(Error::Invalid { .. }))),
+            14 => {
+                stream.fill_view(column, value)?;
+                evens.for_each(|at| expected[at] = value);
+            }
+            15 => {
+                stream.copy_view(column, View::new_2d(source, size, 2)?)?;
+                evens.for_each(|at| expected[at] = read[at]);
+            }
+            16 => {
+                stream.write_view(column, View::new_2d(host.slice(there.clone())?, size, 2)?)?;
+                evens.for_each(|at| expected[at] = host_model[there.start + at]);
+            }
+            17 => {
+                let to = View::new_2d(host.slice_mut(there.clone())?, size, 2)?;
+                stream.download_view_into(column, to)?;
+                evens.for_each(|at| host_model[there.start + at] = expected[at]);
+            }
             _ => session.synchronize()?,
         }
     }
@@ -203,7 +223,7 @@ fn but_never_once_a_wait_that_matters_is_taken_out() {
         let streams = [session.stream().unwrap(), session.stream().unwrap()];
         outcome(&session, &streams, &[&setup, calls].concat()).unwrap()
     };
-    let (queued, mut mattered) = ([0, 1, 2, 3, 4, 7, 8, 10], 0);
+    let (queued, mut mattered) = ([0, 1, 2, 3, 4, 7, 8, 10, 14, 15, 16, 17], 0);
     for first in
         queued.into_iter().flat_map(|action| [0, 1].map(|buffer| call(action, 0, buffer, 3)))
     {
