@@ -158,6 +158,7 @@ enum ds_status
     DS_ERROR_READ_ONLY = 21,
     DS_ERROR_INVALID = 22,
     DS_ERROR_LIMIT = 23,
+    DS_ERROR_OVERLAP = 24,
     DS_ERROR_FILE = 30,
     DS_ERROR_COMPILE = 31,
     DS_ERROR_HOST_CODE = 32,
@@ -419,6 +420,27 @@ typedef struct ds_spill_stats {
     // All that has been copied back.
     uint64_t copied_back_bytes;
 } ds_spill_stats;
+
+// Where the rows of one side of a strided copy lie in its memory, which may end with the last row's
+// last byte. `ds_view_2d` and `ds_view_3d` make one.
+typedef struct ds_view {
+    // The bytes before the first row.
+    size_t offset;
+    // The bytes from the start of one row to the start of the next.
+    size_t pitch;
+    // The same for planes. It is not read unless there are several.
+    size_t plane_pitch;
+} ds_view;
+
+// The size of a strided copy, like `cudaExtent`. `ds_extent_2d` and `ds_extent_3d` make one.
+typedef struct ds_extent {
+    // The bytes in a row.
+    size_t width;
+    // The rows in a plane.
+    size_t height;
+    // The number of planes.
+    size_t depth;
+} ds_extent;
 
 #ifdef __cplusplus
 extern "C" {
@@ -700,6 +722,64 @@ ds_status ds_evict(struct ds_stream stream, struct ds_buffer buffer);
 // Brings a buffer back and keeps it at one address on the device, or with 0 lets it be spilled again.
 ds_status ds_keep_resident(struct ds_stream stream, struct ds_buffer buffer, int keep);
 
+// Like `cudaMallocPitch`: `height` rows of `width` bytes, each at a multiple of 256, with unspecified
+// contents. For `cudaMalloc3D`, ask for `height * depth` rows; the plane pitch is `height * pitch`.
+ds_status ds_alloc_pitched(struct ds_stream stream,
+                           size_t width,
+                           size_t height,
+                           struct ds_buffer *out,
+                           size_t *pitch);
+
+// Like `cudaMemcpy2D` and `cudaMemcpy3D` to the device. Here and below, the bytes between the rows
+// are neither read nor written. It is done with `from` on return.
+ds_status ds_write_view(struct ds_stream stream,
+                        struct ds_buffer to,
+                        struct ds_view to_view,
+                        const void *from,
+                        struct ds_view from_view,
+                        struct ds_extent extent);
+
+// Like `cudaMemcpy2D` and `cudaMemcpy3D` to the host. Blocks until the data has arrived.
+ds_status ds_download_view(struct ds_stream stream,
+                           struct ds_buffer from,
+                           struct ds_view from_view,
+                           void *to,
+                           struct ds_view to_view,
+                           struct ds_extent extent);
+
+// Like `cudaMemcpy2DAsync` and `cudaMemcpy3DAsync` on the device. The two sides may interleave in
+// one buffer, but to share a byte is `DS_ERROR_OVERLAP`. Does not block.
+ds_status ds_copy_view(struct ds_stream stream,
+                       struct ds_buffer to,
+                       struct ds_view to_view,
+                       struct ds_buffer from,
+                       struct ds_view from_view,
+                       struct ds_extent extent);
+
+// Like `cudaMemset2DAsync` and `cudaMemset3DAsync`.
+ds_status ds_fill_view(struct ds_stream stream,
+                       struct ds_buffer buffer,
+                       struct ds_view view,
+                       uint8_t byte,
+                       struct ds_extent extent);
+
+// Like `ds_write_view`, from pinned memory. Does not block. For `ds_pinned_data`, it uses the whole
+// range from its first row to its last.
+ds_status ds_write_view_pinned(struct ds_stream stream,
+                               struct ds_buffer to,
+                               struct ds_view to_view,
+                               struct ds_pinned from,
+                               struct ds_view from_view,
+                               struct ds_extent extent);
+
+// The reverse of `ds_write_view_pinned`.
+ds_status ds_download_view_pinned(struct ds_stream stream,
+                                  struct ds_buffer from,
+                                  struct ds_view from_view,
+                                  struct ds_pinned to,
+                                  struct ds_view to_view,
+                                  struct ds_extent extent);
+
 #ifdef __cplusplus
 }  // extern "C"
 #endif  // __cplusplus
@@ -717,6 +797,26 @@ static inline ds_grid ds_grid_1d(size_t blocks, size_t threads) {
 // A grid with at least this many threads.
 static inline ds_grid ds_grid_covering(size_t threads) {
     return ds_grid_1d(threads / 256 + (threads % 256 != 0), 256);
+}
+
+static inline ds_extent ds_extent_3d(size_t width, size_t height, size_t depth) {
+    ds_extent extent = {0, 0, 0};
+    extent.width = width, extent.height = height, extent.depth = depth;
+    return extent;
+}
+
+static inline ds_extent ds_extent_2d(size_t width, size_t height) {
+    return ds_extent_3d(width, height, 1);
+}
+
+static inline ds_view ds_view_3d(size_t offset, size_t pitch, size_t plane_pitch) {
+    ds_view view = {0, 0, 0};
+    view.offset = offset, view.pitch = pitch, view.plane_pitch = plane_pitch;
+    return view;
+}
+
+static inline ds_view ds_view_2d(size_t offset, size_t pitch) {
+    return ds_view_3d(offset, pitch, 0);
 }
 
 // One function for each `DS_ARG_` constant, such as `ds_arg_buffer(buffer)` and `ds_arg_int64(len)`.

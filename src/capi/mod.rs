@@ -24,6 +24,7 @@ mod scopes;
 mod sessions;
 mod spilling;
 mod status;
+mod views;
 
 pub use arenas::*;
 pub use buffers::*;
@@ -36,3 +37,4 @@ pub use scopes::*;
 pub use sessions::*;
 pub use spilling::*;
 pub use status::*;
+pub use views::*;

@@ -35,6 +35,24 @@ fn host_size(input: &mut Unstructured) -> Result<usize> {
     size(input).map(|size| if size < HOST { size } else { size | 1 << 61 })
 }
 
+/// Mostly small enough to fit a buffer.
+fn extent(input: &mut Unstructured) -> Result<ds_extent> {
+    let mut side = || if input.ratio(1, 8)? { size(input) } else { input.int_in_range(0..=5) };
+    Ok(ds_extent { width: side()?, height: side()?, depth: side()? })
+}
+
+fn view(input: &mut Unstructured) -> Result<ds_view> {
+    Ok(ds_view { offset: size(input)?, pitch: size(input)?, plane_pitch: size(input)? })
+}
+
+/// A view that the host's array has, or that is refused before anything is read.
+fn host_view(view: ds_view, extent: ds_extent) -> ds_view {
+    let rows = view.pitch.saturating_mul(extent.height);
+    let planes = view.plane_pitch.saturating_mul(extent.depth);
+    let fits = view.offset.saturating_add(rows).saturating_add(planes) < HOST;
+    ds_view { pitch: if fits { view.pitch } else { view.pitch | 1 << 61 }, ..view }
+}
+
 /// Every handle that was ever issued.
 struct Known {
     ids: Vec<u64>,
@@ -92,7 +110,7 @@ impl Known {
             (&raw mut new_buffer, &raw mut new_id, [c"none", c"some", c"variable", c"fixed"]);
         // SAFETY: every host pointer is valid for its size; the kernels touch nothing; collected tables are null.
         let status = unsafe {
-            match input.int_in_range(0..=35)? {
+            match input.int_in_range(0..=37)? {
                 0 => ds_alloc(stream, size(input)?, out),
                 1 => ds_upload(stream, host.cast(), host_size(input)?, out),
                 2 => ds_free(stream, buffer),
@@ -194,6 +212,22 @@ impl Known {
                         false => pointer.address + input.choose_index(bytes)? as u64,
                     };
                     ds_buffer_at(stream, pointer, out)
+                }
+                35 => ds_alloc_pitched(stream, size(input)?, size(input)?, out, &mut 0),
+                36 => {
+                    let extent = extent(input)?;
+                    let (ours, theirs) = (view(input)?, view(input)?);
+                    let on_host = host_view(theirs, extent);
+                    match input.int_in_range(0..=5)? {
+                        0 => ds_write_view(stream, buffer, ours, host.cast(), on_host, extent),
+                        1 => ds_download_view(stream, buffer, ours, host.cast(), on_host, extent),
+                        2 => {
+                            ds_copy_view(stream, buffer, ours, self.buffer(input)?, theirs, extent)
+                        }
+                        3 => ds_fill_view(stream, buffer, ours, input.arbitrary()?, extent),
+                        4 => ds_write_view_pinned(stream, buffer, ours, pinned, theirs, extent),
+                        _ => ds_download_view_pinned(stream, buffer, ours, pinned, theirs, extent),
+                    }
                 }
                 _ => match input.int_in_range(0..=4)? {
                     0 => ds_rows_free(stream, rows),

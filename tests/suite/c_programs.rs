@@ -33,7 +33,7 @@ fn the_header_is_what_the_source_generates() -> Outcome {
     let (config, mut generated) = (cbindgen::Config::from_file("src/capi/cbindgen.toml")?, vec![]);
     let files = [
         "status", "sessions", "buffers", "pinned", "modules", "layouts", "rows", "arenas",
-        "launches", "scopes", "spilling",
+        "launches", "scopes", "spilling", "views",
     ]
     .map(|file| format!("src/capi/{file}.rs"));
     files
@@ -78,6 +78,11 @@ fn scopes_free_what_is_not_kept_and_addresses_lead_to_their_handles() {
 #[test]
 fn buffers_spill_and_idle_memory_goes_back() {
     assert!(build_and_run(cc("tests/c/spilling.c"), &[]).contains("spilled and came back"));
+}
+
+#[test]
+fn strided_copies_move_their_rows_and_nothing_else() {
+    assert!(build_and_run(cc("tests/c/strided.c"), &[]).contains("only the rows changed"));
 }
 
 #[test]

@@ -1,0 +1,195 @@
+//! Pitched allocation, and copies and fills of rows and planes.
+
+use super::arguments::{null, output, size};
+use super::buffers::{ds_buffer, give_buffer};
+use super::objects::Id;
+use super::pinned::ds_pinned;
+use super::sessions::ds_stream;
+use super::status::{Outcome, boundary, ds_status};
+use crate::{Buffer, PinnedSliceMut, View, Viewable, untyped};
+use std::ffi::c_void;
+
+/// The size of a strided copy, like `cudaExtent`. `ds_extent_2d` and `ds_extent_3d` make one.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct ds_extent {
+    /// The bytes in a row.
+    pub width: usize,
+    /// The rows in a plane.
+    pub height: usize,
+    /// The number of planes.
+    pub depth: usize,
+}
+
+/// Where the rows of one side of a strided copy lie in its memory, which may end with the last row's
+/// last byte. `ds_view_2d` and `ds_view_3d` make one.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct ds_view {
+    /// The bytes before the first row.
+    pub offset: usize,
+    /// The bytes from the start of one row to the start of the next.
+    pub pitch: usize,
+    /// The same for planes. It is not read unless there are several.
+    pub plane_pitch: usize,
+}
+
+impl ds_view {
+    fn pitches(self, extent: ds_extent) -> Outcome<[usize; 2]> {
+        let pitch = size("pitch", self.pitch)?;
+        match extent.depth {
+            0 | 1 => Ok([pitch, pitch.saturating_mul(extent.height)]),
+            _ => Ok([pitch, size("plane_pitch", self.plane_pitch)?]),
+        }
+    }
+
+    /// `memory` starts at the offset.
+    fn over<V: Viewable>(self, memory: V, extent: ds_extent) -> Outcome<View<V::Memory>> {
+        let ds_extent { width, height, depth } = extent;
+        let sizes = [size("width", width)?, size("height", height)?, size("depth", depth)?];
+        Ok(View::new_3d(memory, sizes, self.pitches(extent)?)?)
+    }
+
+    fn of(self, buffer: ds_buffer, extent: ds_extent) -> Outcome<View<Buffer<u8>>> {
+        self.over(buffer.get()?.slice(size("offset", self.offset)?..)?, extent)
+    }
+
+    /// The first row of host memory, which may be null if the copy is empty.
+    fn start(self, name: &str, memory: *const c_void, is_empty: bool) -> Outcome<*mut u8> {
+        match memory.is_null() && !is_empty {
+            true => Err(null(name)),
+            false => Ok(memory.cast::<u8>().cast_mut().wrapping_add(size("offset", self.offset)?)),
+        }
+    }
+
+    fn with_pinned(
+        self,
+        pinned: ds_pinned,
+        extent: ds_extent,
+        work: impl FnOnce(View<PinnedSliceMut<'_, u8>>) -> crate::Result<()>,
+    ) -> Outcome {
+        let pinned = pinned.get()?;
+        let range = size("offset", self.offset)?..pinned.len();
+        // SAFETY: only the view's rows are touched, and the header has C keep its threads apart on those.
+        Ok(work(self.over(unsafe { pinned.slice_mut_unchecked(range) }?, extent)?)?)
+    }
+}
+
+/// Like `cudaMallocPitch`: `height` rows of `width` bytes, each at a multiple of 256, with unspecified
+/// contents. For `cudaMalloc3D`, ask for `height * depth` rows; the plane pitch is `height * pitch`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_alloc_pitched(
+    stream: ds_stream,
+    width: usize,
+    height: usize,
+    out: *mut ds_buffer,
+    pitch: *mut usize,
+) -> ds_status {
+    // SAFETY: the header's rule for pointers.
+    unsafe {
+        give_buffer(out, || {
+            let pitch = output(pitch).map_err(|_| null("pitch"))?;
+            let view = stream.get()?.alloc_2d([size("width", width)?, size("height", height)?])?;
+            pitch.write(view.pitch());
+            Ok(view.buffer())
+        })
+    }
+}
+
+/// Like `cudaMemcpy2D` and `cudaMemcpy3D` to the device. Here and below, the bytes between the rows
+/// are neither read nor written. It is done with `from` on return.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_write_view(
+    stream: ds_stream,
+    to: ds_buffer,
+    to_view: ds_view,
+    from: *const c_void,
+    from_view: ds_view,
+    extent: ds_extent,
+) -> ds_status {
+    boundary(|| {
+        let (stream, to) = (stream.get()?, to_view.of(to, extent)?);
+        let from = from_view.start("from", from, to.is_empty())?;
+        // SAFETY: the header's rule for pointers.
+        Ok(unsafe { untyped::write_view(&stream, to, from, from_view.pitches(extent)?) }?)
+    })
+}
+
+/// Like `cudaMemcpy2D` and `cudaMemcpy3D` to the host. Blocks until the data has arrived.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_download_view(
+    stream: ds_stream,
+    from: ds_buffer,
+    from_view: ds_view,
+    to: *mut c_void,
+    to_view: ds_view,
+    extent: ds_extent,
+) -> ds_status {
+    boundary(|| {
+        let (stream, from) = (stream.get()?, from_view.of(from, extent)?);
+        let to = to_view.start("to", to, from.is_empty())?;
+        // SAFETY: the header's rule for pointers.
+        Ok(unsafe { untyped::download_view(&stream, from, to, to_view.pitches(extent)?) }?)
+    })
+}
+
+/// Like `cudaMemcpy2DAsync` and `cudaMemcpy3DAsync` on the device. The two sides may interleave in
+/// one buffer, but to share a byte is `DS_ERROR_OVERLAP`. Does not block.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_copy_view(
+    stream: ds_stream,
+    to: ds_buffer,
+    to_view: ds_view,
+    from: ds_buffer,
+    from_view: ds_view,
+    extent: ds_extent,
+) -> ds_status {
+    boundary(|| {
+        Ok(stream.get()?.copy_view(to_view.of(to, extent)?, from_view.of(from, extent)?)?)
+    })
+}
+
+/// Like `cudaMemset2DAsync` and `cudaMemset3DAsync`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_fill_view(
+    stream: ds_stream,
+    buffer: ds_buffer,
+    view: ds_view,
+    byte: u8,
+    extent: ds_extent,
+) -> ds_status {
+    boundary(|| Ok(stream.get()?.fill_view(view.of(buffer, extent)?, byte)?))
+}
+
+/// Like `ds_write_view`, from pinned memory. Does not block. For `ds_pinned_data`, it uses the whole
+/// range from its first row to its last.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_write_view_pinned(
+    stream: ds_stream,
+    to: ds_buffer,
+    to_view: ds_view,
+    from: ds_pinned,
+    from_view: ds_view,
+    extent: ds_extent,
+) -> ds_status {
+    boundary(|| {
+        let (stream, to) = (stream.get()?, to_view.of(to, extent)?);
+        from_view.with_pinned(from, extent, |from| stream.write_view(to, from))
+    })
+}
+
+/// The reverse of `ds_write_view_pinned`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_download_view_pinned(
+    stream: ds_stream,
+    from: ds_buffer,
+    from_view: ds_view,
+    to: ds_pinned,
+    to_view: ds_view,
+    extent: ds_extent,
+) -> ds_status {
+    boundary(|| {
+        let (stream, from) = (stream.get()?, from_view.of(from, extent)?);
+        to_view.with_pinned(to, extent, |to| stream.download_view_into(from, to))
+    })
+}
