@@ -63,6 +63,11 @@ fn streams_and_devices() {
 }
 
 #[test]
+fn tiles() {
+    prints("tiles", &["70"], &["All 19600 cells are right", "4 columns and 4 rows of 70 cells"]);
+}
+
+#[test]
 fn memory_for_long_runs() {
     prints("spill", &["8"], &["16 MiB are live under a budget of 8 MiB", "All 4194304 values"]);
     prints("service", &["2000", "3"], &["memory stayed flat"]);
