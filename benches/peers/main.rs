@@ -21,6 +21,7 @@ mod race;
 mod rig;
 mod scaling;
 mod spilling;
+mod strided;
 mod table;
 
 use race::Outcome;
@@ -35,6 +36,7 @@ const GROUPS: &[Group] = &[
     ("large-copies", copies::large),
     ("copies", copies::on_all_cores),
     ("copies-on-2-cores", copies::on_two_cores),
+    ("strided", strided::run),
     ("calls", calls::run),
     ("scaling", scaling::run),
     ("pool", pool::run),
