@@ -3,6 +3,7 @@
 pub(crate) mod available;
 pub(crate) mod bytes;
 pub(crate) mod crew;
+pub(crate) mod io;
 pub(crate) mod memcpy;
 pub(crate) mod pages;
 mod runs;

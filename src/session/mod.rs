@@ -13,6 +13,7 @@ mod compile;
 mod copy;
 mod core;
 mod event;
+mod files;
 mod fill;
 mod guards;
 mod host_data;

@@ -1,9 +1,11 @@
-//! Pageable host memory to and from the device: a choice of route, then the slots or the ring. All
+//! Pageable host memory and files to and from the device: a choice of route, then the slots or the ring. All
 //! staging memory and the helper threads are here.
 
 mod credit;
 mod lead;
 mod pageable;
+mod pieces;
+mod reading;
 mod relay;
 mod ring;
 mod route;

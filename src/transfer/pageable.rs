@@ -1,5 +1,6 @@
 //! Copies between a claim's memory and pageable host memory, by the route for their size.
 
+use super::pieces::in_pieces;
 use super::relay::{MAX_CACHED, Relay};
 use super::ring::{Direction, Units};
 use super::route::{self, Route};
@@ -9,20 +10,18 @@ use super::staging::{Settings, Staging, Wish};
 use crate::Result;
 use crate::driver::Driver;
 use crate::engine::{Claim, Engine};
-use crate::host::bytes::Blob;
 use crate::host::crew::Crew;
+use crate::host::io::Stop;
 use crate::host::memcpy::{self, Memcpy};
 use crate::host::pages::{self, HUGE_PAGE};
 use std::ops::Range;
 use std::sync::Arc;
 
-/// Scattered bytes that no chunk is free for are packed this many at a time, which the cache holds.
-const MAX_PACKED: usize = 1 << 20;
-/// They then take about this many times as long as flat ones.
+/// Without staging memory, scattered bytes take about this many times as long as flat ones.
 pub(super) const SCATTERED_WORTH: usize = 4;
 
 pub(crate) struct Transfer {
-    staging: Staging,
+    pub(super) staging: Staging,
     slots: UploadSlots,
 }
 
@@ -50,6 +49,15 @@ impl Transfer {
     #[cfg(test)]
     pub fn occupy(&self, chunks: usize) -> Result<impl Sized> {
         self.staging.borrow(Wish { worth: usize::MAX / 2, chunks, in_turn: 0 })
+    }
+
+    /// As for [`in_pieces`], in staging memory if there is any.
+    pub fn in_pieces(
+        &self,
+        bytes: usize,
+        copy: impl FnMut(Range<usize>, &mut [u8]) -> Result<Option<Stop>>,
+    ) -> Result<Option<Stop>> {
+        in_pieces(Some(&self.staging), bytes, copy)
     }
 
     /// Copies the source to the device, and ends the claim. It is done with the source on return.
@@ -107,11 +115,12 @@ impl Transfer {
         };
         match flat {
             Some(start) => upload(0..bytes, start),
-            None => in_turn(bytes, |range, packed| {
+            None => in_pieces(None, bytes, |range, piece| {
                 // SAFETY: the range is inside the copy, and there is room for it.
-                unsafe { source.fill(range.clone(), packed, memcpy::cached) };
-                upload(range, packed)
-            }),
+                unsafe { source.fill(range.clone(), piece.as_mut_ptr(), memcpy::cached) };
+                upload(range, piece.as_ptr()).map(|()| None)
+            })
+            .map(drop),
         }?;
         claim.end()
     }
@@ -177,7 +186,10 @@ impl Transfer {
             Some(start) => unsafe {
                 queue(claim, device, 0..bytes, Packed::To(start)).and(claim.drain())
             },
-            None => in_turn(bytes, |range, packed| bounce(claim, range, packed)),
+            None => in_pieces(None, bytes, |range, piece| {
+                bounce(claim, range, piece.as_mut_ptr()).map(|()| None)
+            })
+            .map(drop),
         }?;
         claim.end()
     }
@@ -196,7 +208,7 @@ fn worth(device: &impl DeviceSide, is_flat_on_host: bool) -> usize {
 /// # Safety
 /// The claim covers the device's side, and `host` is valid for the range until the work is done.
 #[inline]
-unsafe fn queue(
+pub(super) unsafe fn queue(
     claim: &mut Claim<'_>,
     device: &impl DeviceSide,
     range: Range<usize>,
@@ -204,12 +216,4 @@ unsafe fn queue(
 ) -> Result<()> {
     // SAFETY: the caller's promise.
     device.cut(range, host, &mut |op| unsafe { claim.queue(op) })
-}
-
-/// Gives `copy` each range of the bytes, with ordinary memory that can hold it.
-fn in_turn(bytes: usize, mut copy: impl FnMut(Range<usize>, *mut u8) -> Result<()>) -> Result<()> {
-    let mut packed = Blob::zeroed(bytes.min(MAX_PACKED))?;
-    (0..bytes).step_by(MAX_PACKED).try_for_each(|start| {
-        copy(start..bytes.min(start + MAX_PACKED), packed.bytes_mut().as_mut_ptr())
-    })
 }

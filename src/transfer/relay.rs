@@ -1,10 +1,11 @@
 //! Sets up a copy through the ring: its units, its threads and its chunks.
 
 use super::lead::Lead;
-use super::ring::{Direction, Mover, Ring, Stop, Units};
+use super::ring::{Direction, Mover, Ring, Units};
 use super::sides::DeviceSide;
 use super::staging::{Borrowed, Staging, Wish};
 use crate::Result;
+use crate::host::io::Stop;
 use std::ops::RangeInclusive;
 
 const UPLOAD_CHUNKS: usize = 6;

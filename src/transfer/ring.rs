@@ -7,6 +7,7 @@
 
 use super::staging::Borrowed;
 use crate::host::crew::Step;
+use crate::host::io::Stop;
 use crate::types::lock::{Lock, Rank};
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -24,13 +25,6 @@ pub(super) struct Units {
     pub bytes: usize,
     /// How many bytes the first is short.
     pub skew: usize,
-}
-
-/// Why the host's side gave up, and how many of the copy's bytes it had moved without a gap.
-#[allow(dead_code)]
-pub(crate) struct Stop {
-    pub at: usize,
-    pub cause: std::io::Error,
 }
 
 /// Moves a range of the copy's bytes between the host's side and the memory that it is given. That

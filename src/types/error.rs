@@ -131,6 +131,11 @@ pub enum Error {
     #[non_exhaustive]
     File { path: PathBuf, reason: String },
 
+    /// A copy from or to a file, a reader or a writer stopped. Its first `done` bytes have arrived.
+    #[error("{work} stopped after {done} of {bytes} bytes: {reason}")]
+    #[non_exhaustive]
+    Io { work: String, done: usize, bytes: usize, kind: std::io::ErrorKind, reason: String },
+
     /// The compiler refused the source.
     #[error("{name} does not compile:\n{log}")]
     #[non_exhaustive]
@@ -384,6 +389,7 @@ impl From<Error> for std::io::Error {
                 ErrorKind::InvalidData
             }
             ReadOnly { .. } => ErrorKind::PermissionDenied,
+            Io { kind, .. } => kind,
             Freed
             | WrongSession { .. }
             | ForgedHandle

@@ -3,7 +3,7 @@
 //! Each test has a process of its own, since another test's `cuMemFree` would wait for that kernel.
 
 use crate::support::*;
-use devsession::{Buffer, Check, Grid, Kernel, Pinned, Result, Session, Stream};
+use devsession::{Buffer, Check, Grid, Kernel, Pinned, Result, Session, Stream, View};
 
 /// It gives up after some seconds, and says so, where a call that wrongly waited would hang.
 const HOLD: &str = "__global__ void hold(size_t gate, const int* reads, int* writes) {
@@ -132,6 +132,28 @@ fn uploads_that_nobody_waited_for_do_not_make_later_ones_wait() {
         gate.open(session)?;
         assert!(later.iter().all(|&buffer| session.download(buffer).unwrap() == values));
         Ok(())
+    });
+}
+
+#[test]
+fn first_and_later_copies_of_every_kind_pass_another_streams_kernel() {
+    with_gate(|session, gate| {
+        let (held, data) = (session.stream()?, session.zeros::<i32>(2)?);
+        let (values, file) = (random::<i32>(1, 10 << 20), tempfile::tempfile()?);
+        let large = session.zeros::<i32>(values.len())?;
+        session.synchronize()?;
+        gate.hold(&held, data.slice(..1)?, data.slice(1..)?)?;
+        // The staging memory is pinned on the way.
+        for len in [1, 50_000, 1 << 20, values.len(), 1 << 20, 50_000, 1] {
+            let (part, values) = (large.slice(..len)?, &values[..len]);
+            session.write(part, values)?;
+            session.write_file(part, &file, 0)?;
+            session.read_file(part, &file, 0)?;
+            let column = View::new_2d(part, [1, len.div_ceil(2)], 2)?;
+            session.write_view(column, &session.download_view(column)?)?;
+            assert!(session.download(part)? == values);
+        }
+        gate.open(session)
     });
 }
 

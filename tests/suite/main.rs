@@ -23,6 +23,7 @@ mod device_code;
 mod endurance;
 mod examples;
 mod faults;
+mod files;
 mod grids;
 mod groups;
 mod held_streams;

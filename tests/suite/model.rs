@@ -173,6 +173,21 @@ impl World {
                     after
                 })
             }
+            31 | 32 => {
+                let (file, offset) = (tempfile::tempfile().unwrap(), step.len as u64);
+                let mut saved = vec![];
+                let outcome = match step.action {
+                    31 => (stream.write_file(part, &file, offset))
+                        .and_then(|()| stream.fill(part, step.value))
+                        .and_then(|()| self.session.read_file(part, &file, offset)),
+                    _ => (stream.write_to(part, &mut saved))
+                        .and_then(|()| self.session.read_from(part, bits(&fresh))),
+                };
+                agree(outcome, freed).and(before.clone()).map(|before| {
+                    assert!(step.action == 31 || saved == bits(&before));
+                    if step.action == 31 { before } else { fresh }
+                })
+            }
             action => {
                 let spills = self.spills;
                 reads(stream.scope(|stream| {
@@ -287,7 +302,7 @@ impl World {
 fn any_program_agrees_with_the_model_and_ends_at_zero_live_bytes() {
     let ends = prop_oneof![Just([0, 64]), [0..40usize, 25..68]];
     let step = (
-        0..31u8,
+        0..33u8,
         0..3usize,
         any::<[prop::sample::Index; 2]>(),
         ends,

@@ -116,6 +116,15 @@ const STEPS: &[Step<'static>] = &[
         session.write_view(volume, &pinned)?;
         pinned.as_slice().map(|values| assert_eq!(values[21..], [0, 7, 7, 0, 7, 7]))
     },
+    &|session, kept| {
+        let (file, copy, mut bytes) =
+            (tempfile::tempfile().unwrap(), session.alloc::<i32>(LARGE)?, vec![]);
+        session.write_file(kept, &file, 3)?;
+        session.read_file(copy, &file, 3)?;
+        session.write_to(copy, &mut bytes)?;
+        session.read_from(copy, &bytes[..])?;
+        session.get(copy, 9).map(|value| assert_eq!(value, 9))
+    },
     &|session, _| session.trim(),
 ];
 

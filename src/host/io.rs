@@ -1,0 +1,92 @@
+//! Reads and writes that tell how far they got, which `read_exact` and `write_all` don't.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::FileExt;
+
+/// Why reading or writing gave up, and how many bytes it had moved without a gap.
+pub(crate) struct Stop {
+    pub at: usize,
+    pub cause: io::Error,
+}
+
+impl Stop {
+    /// The same, counted from this many bytes earlier.
+    pub fn after(self, bytes: usize) -> Self {
+        Self { at: bytes + self.at, ..self }
+    }
+}
+
+/// A place in a file that is apart from the file's own position.
+pub(crate) struct FileAt<'a> {
+    pub file: &'a File,
+    pub offset: u64,
+}
+
+impl Read for FileAt<'_> {
+    fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
+        let read = self.file.read_at(to, self.offset);
+        read.map_err(|error| explain(error, "reading", "read_from"))
+            .inspect(|&bytes| self.offset += bytes as u64)
+    }
+}
+
+impl Write for FileAt<'_> {
+    fn write(&mut self, from: &[u8]) -> io::Result<usize> {
+        let written = self.file.write_at(from, self.offset);
+        written
+            .map_err(|error| explain(error, "writing", "write_to"))
+            .inspect(|&bytes| self.offset += bytes as u64)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Rewords the errors whose usual text does not name the cause.
+fn explain(error: io::Error, access: &str, in_order: &str) -> io::Error {
+    let text = match error.raw_os_error() {
+        Some(libc::EBADF) => format!("the file is not open for {access}"),
+        Some(libc::ESPIPE) => {
+            format!("a pipe or a socket has no offsets; use `{in_order}`, or `DS_AT_POSITION` in C")
+        }
+        _ => return error,
+    };
+    io::Error::new(error.kind(), text)
+}
+
+pub(crate) fn read_all(reader: &mut dyn Read, to: &mut [u8]) -> Result<(), Stop> {
+    let ended = (ErrorKind::UnexpectedEof, "the input ends there");
+    repeat(to.len(), ended, |at| reader.read(&mut to[at..]))
+}
+
+pub(crate) fn write_all(writer: &mut dyn Write, from: &[u8]) -> Result<(), Stop> {
+    let ended = (ErrorKind::WriteZero, "the output takes no more");
+    repeat(from.len(), ended, |at| writer.write(&from[at..]))
+}
+
+/// Calls `step` with the count so far until that is `bytes`. A step of none is the error `ended`.
+fn repeat(
+    bytes: usize,
+    ended: (ErrorKind, &str),
+    mut step: impl FnMut(usize) -> io::Result<usize>,
+) -> Result<(), Stop> {
+    let mut at = 0;
+    while at < bytes {
+        let cause = match step(at) {
+            Ok(0) => io::Error::new(ended.0, ended.1),
+            Ok(moved) if moved > bytes - at => {
+                io::Error::other(format!("a call for {} bytes claims {moved}", bytes - at))
+            }
+            Ok(moved) => {
+                at += moved;
+                continue;
+            }
+            Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+            Err(error) => error,
+        };
+        return Err(Stop { at, cause });
+    }
+    Ok(())
+}

@@ -1,0 +1,144 @@
+//! Copies between buffers and files, readers and writers.
+//!
+//! A reader or a writer is the user's code, which may block for good or call the session. So it runs
+//! between the copies of pieces, and never under a claim.
+
+use super::stream::Stream;
+use crate::host::bytes::Bytes;
+use crate::host::io::{self, FileAt, Stop};
+use crate::transfer::sides::Flat;
+use crate::types::buffer::Span;
+use crate::{AsHandle, Buffer, Element, Error, Result};
+use rustix::fs::{OFlags, fcntl_getfl};
+use std::fs::File;
+use std::io::{Read, Write};
+
+impl Stream {
+    /// Fills a buffer with the bytes of a file from `offset` on, with several threads and bounded
+    /// host memory. It blocks until they are read, and leaves the file's position alone.
+    ///
+    /// After an [`Error::Io`], its `done` bytes are in the buffer and the rest is unchanged.
+    ///
+    /// ```
+    /// # let session = devsession::Session::new()?;
+    /// # let file = tempfile::tempfile()?;
+    /// session.write_file(session.upload(&[1u16, 2, 3])?, &file, 0)?;
+    /// let tail = session.alloc::<u16>(2)?;
+    /// session.read_file(tail, &file, 2)?;
+    /// assert_eq!(session.download(tail)?, [2, 3]);
+    /// # anyhow::Ok(())
+    /// ```
+    pub fn read_file<T: Element>(
+        &self,
+        buffer: impl AsHandle<Buffer<T>>,
+        file: &File,
+        offset: u64,
+    ) -> Result<()> {
+        let span = buffer.handle().span;
+        let what = self.name(&span)?;
+        check_range(offset, span.bytes)?;
+        let (mut claim, address) =
+            self.engine().acquire(self.place(), |uses| uses.buffer(&span, true))?;
+        let device = Flat { address, bytes: span.bytes };
+        // SAFETY: the claim writes the span.
+        let stop = unsafe { self.core().transfer.read_file(&mut claim, &device, file, offset) }?;
+        let work = || format!("reading {what} from byte {offset} of the file");
+        stop.map_or(Ok(()), |stop| Err(stopped(work(), &span, stop)))
+    }
+
+    /// Writes a buffer's bytes to a file from `offset` on, with bounded host memory. It blocks until
+    /// the system has them, and leaves the file's position alone.
+    ///
+    /// After an [`Error::Io`], its `done` bytes are in the file and no others.
+    pub fn write_file<T: Element>(
+        &self,
+        buffer: impl AsHandle<Buffer<T>>,
+        file: &File,
+        offset: u64,
+    ) -> Result<()> {
+        let span = buffer.handle().span;
+        let what = self.name(&span)?;
+        check_range(offset, span.bytes)?;
+        if fcntl_getfl(file).is_ok_and(|flags| flags.contains(OFlags::APPEND)) {
+            let reason = "it is open for appending, which ignores an offset; \
+                          open it for writing, or append with `write_to`";
+            return Err(Error::invalid("file", reason));
+        }
+        let _turn = match self.keep_unchanged(&span) {
+            // A spilled buffer that can't come back can still be read.
+            Err(Error::OutOfMemory { .. } | Error::OutOfHostMemory { .. }) => None,
+            turn => Some(turn?),
+        };
+        let work = || format!("writing {what} to byte {offset} of the file");
+        let stop = self.write_pieces(&span, &mut FileAt { file, offset })?;
+        stop.map_or(Ok(()), |stop| Err(stopped(work(), &span, stop)))
+    }
+
+    /// Fills a buffer from any reader, and takes no more from it than that. It is a
+    /// [`write`](Self::write) for each piece of a few MiB, so other calls may come between those.
+    ///
+    /// After an [`Error::Io`], its `done` bytes are in the buffer and the rest is unchanged.
+    pub fn read_from<T: Element>(
+        &self,
+        buffer: impl AsHandle<Buffer<T>>,
+        mut reader: impl Read,
+    ) -> Result<()> {
+        let span = buffer.handle().span;
+        let what = self.name(&span)?;
+        // Nothing is taken from the reader if it would be refused.
+        self.engine().acquire(self.place(), |uses| uses.buffer(&span, true))?.0.end()?;
+        let stop = self.core().transfer.in_pieces(span.bytes, |range, piece| {
+            let stop = io::read_all(&mut reader, piece).err();
+            let read = &piece[..stop.as_ref().map_or(piece.len(), |stop| stop.at)];
+            let part = span.part(range.start..range.start + read.len());
+            // SAFETY: the sizes are equal.
+            unsafe { self.upload_pageable(&part, &Bytes::of(read)) }.map(|()| stop)
+        })?;
+        stop.map_or(Ok(()), |stop| Err(stopped(format!("reading {what}"), &span, stop)))
+    }
+
+    /// Gives a buffer's bytes to any writer, and flushes that. It is a
+    /// [`download_into`](Self::download_into) for each piece of a few MiB, so other calls may come
+    /// between those.
+    ///
+    /// After an [`Error::Io`], the writer has taken its `done` bytes.
+    pub fn write_to<T: Element>(
+        &self,
+        buffer: impl AsHandle<Buffer<T>>,
+        mut writer: impl Write,
+    ) -> Result<()> {
+        let span = buffer.handle().span;
+        let what = self.name(&span)?;
+        if let Some(stop) = self.write_pieces(&span, &mut writer)? {
+            return Err(stopped(format!("writing {what}"), &span, stop));
+        }
+        let work = || format!("flushing the writer of {what}");
+        writer.flush().map_err(|cause| stopped(work(), &span, Stop { at: span.bytes, cause }))
+    }
+
+    fn write_pieces(&self, span: &Span, writer: &mut dyn Write) -> Result<Option<Stop>> {
+        self.core().transfer.in_pieces(span.bytes, |range, piece| {
+            // SAFETY: the piece is as long as the range.
+            unsafe { self.download_pageable(&span.part(range), piece.as_mut_ptr()) }?;
+            Ok(io::write_all(writer, piece).err())
+        })
+    }
+}
+
+fn check_range(offset: u64, bytes: usize) -> Result<()> {
+    match offset.checked_add(bytes as u64) {
+        Some(end) if end <= i64::MAX as u64 => Ok(()),
+        _ => Err(Error::invalid(
+            "file offset",
+            format!(
+                "{bytes} bytes from {offset} on are past the end of any file; \
+                 look for a negative or uninitialised offset"
+            ),
+        )),
+    }
+}
+
+fn stopped(work: String, span: &Span, stop: Stop) -> Error {
+    let Stop { at: done, cause } = stop;
+    Error::Io { work, done, bytes: span.bytes, kind: cause.kind(), reason: cause.to_string() }
+}

@@ -1,0 +1,43 @@
+//! A copy that one thread makes a piece at a time, in bounded memory.
+
+use super::staging::{Staging, Wish};
+use crate::Result;
+use crate::host::bytes::Blob;
+use crate::host::io::Stop;
+use std::ops::Range;
+
+/// A piece in ordinary memory is copied again, so it should fit the cache.
+const MAX_PAGEABLE: usize = 1 << 20;
+
+/// Gives `copy` each range of the bytes with memory of that length, until it reports a stop within
+/// one. The memory is a chunk if `staging` has one, and no work may be queued on it afterwards.
+pub(super) fn in_pieces(
+    staging: Option<&Staging>,
+    bytes: usize,
+    mut copy: impl FnMut(Range<usize>, &mut [u8]) -> Result<Option<Stop>>,
+) -> Result<Option<Stop>> {
+    let (mut start, mut pageable) = (0, Blob::default());
+    while start < bytes {
+        let left = bytes - start;
+        let wish = Wish::one_chunk(left.min(MAX_PAGEABLE));
+        let borrowed = staging.map_or(Ok(None), |staging| staging.borrow(wish))?;
+        let piece = match &borrowed {
+            // SAFETY: the chunk is initialised, and nothing else uses it while it is borrowed.
+            Some(chunk) => unsafe {
+                std::slice::from_raw_parts_mut(chunk.start(0), left.min(chunk.chunk_bytes()))
+            },
+            None => {
+                if pageable.0.is_empty() {
+                    pageable = Blob::zeroed(left.min(MAX_PAGEABLE))?;
+                }
+                &mut pageable.bytes_mut()[..left.min(MAX_PAGEABLE)]
+            }
+        };
+        let end = start + piece.len();
+        if let Some(stop) = copy(start..end, piece)? {
+            return Ok(Some(stop.after(start)));
+        }
+        start = end;
+    }
+    Ok(None)
+}
