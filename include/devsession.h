@@ -131,6 +131,9 @@
 // Any value of the parameter's size, such as a struct.
 #define DS_ARG_BYTES 12
 
+// An offset that means the descriptor's own position, which then moves. Pipes and sockets need it.
+#define DS_AT_POSITION -1
+
 // What a call returns. Later versions add values, so treat any other than `DS_OK` as a failure.
 enum ds_status
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
@@ -159,6 +162,7 @@ enum ds_status
     DS_ERROR_INVALID = 22,
     DS_ERROR_LIMIT = 23,
     DS_ERROR_OVERLAP = 24,
+    DS_ERROR_IO = 25,
     DS_ERROR_FILE = 30,
     DS_ERROR_COMPILE = 31,
     DS_ERROR_HOST_CODE = 32,
@@ -779,6 +783,27 @@ ds_status ds_download_view_pinned(struct ds_stream stream,
                                   struct ds_pinned to,
                                   struct ds_view to_view,
                                   struct ds_extent extent);
+
+// Fills a buffer with the bytes of the open file `descriptor` from `offset` on, like `pread`, with
+// several threads and bounded host memory. A short file is a `DS_ERROR_IO`.
+//
+// `done` may be null. It is written after a `DS_ERROR_IO` too: that many bytes are then in the
+// buffer, and the rest is unchanged.
+ds_status ds_read_file(struct ds_stream stream,
+                       struct ds_buffer buffer,
+                       int descriptor,
+                       int64_t offset,
+                       size_t *done);
+
+// Writes a buffer's bytes to the open file `descriptor` from `offset` on, like `pwrite`, with bounded
+// host memory.
+//
+// `done` may be null. It is written after a `DS_ERROR_IO` too: that many bytes are then in the file.
+ds_status ds_write_file(struct ds_stream stream,
+                        struct ds_buffer buffer,
+                        int descriptor,
+                        int64_t offset,
+                        size_t *done);
 
 #ifdef __cplusplus
 }  // extern "C"

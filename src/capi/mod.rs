@@ -1,8 +1,8 @@
 //! The C functions, on the public Rust API alone. `include/devsession.h` is generated from these
 //! files, so their doc comments are written for C.
 //!
-//! Every function checks its outputs before it acts and writes them last, so a failure leaves them
-//! alone and leaks nothing.
+//! Every function checks its outputs before it acts and writes them last, so a failure leaks nothing
+//! and leaves them alone, but for the count of a file copy that stopped.
 
 #![allow(non_camel_case_types, reason = "these are the C names")]
 #![allow(
@@ -13,6 +13,7 @@
 mod arenas;
 mod arguments;
 mod buffers;
+mod files;
 mod in_use;
 mod launches;
 mod layouts;
@@ -28,6 +29,7 @@ mod views;
 
 pub use arenas::*;
 pub use buffers::*;
+pub use files::*;
 pub use launches::*;
 pub use layouts::*;
 pub use modules::*;

@@ -5,6 +5,7 @@
 
 use arbitrary::{Arbitrary, Result, Unstructured};
 use devsession::capi::*;
+use std::os::fd::AsRawFd;
 use std::ptr::null;
 
 const HOST: usize = 1 << 16;
@@ -110,7 +111,7 @@ impl Known {
             (&raw mut new_buffer, &raw mut new_id, [c"none", c"some", c"variable", c"fixed"]);
         // SAFETY: every host pointer is valid for its size; the kernels touch nothing; collected tables are null.
         let status = unsafe {
-            match input.int_in_range(0..=37)? {
+            match input.int_in_range(0..=38)? {
                 0 => ds_alloc(stream, size(input)?, out),
                 1 => ds_upload(stream, host.cast(), host_size(input)?, out),
                 2 => ds_free(stream, buffer),
@@ -228,6 +229,14 @@ impl Known {
                         4 => ds_write_view_pinned(stream, buffer, ours, pinned, theirs, extent),
                         _ => ds_download_view_pinned(stream, buffer, ours, pinned, theirs, extent),
                     }
+                }
+                37 => {
+                    let file = tempfile::tempfile().unwrap();
+                    file.set_len(host_size(input)? as u64 % HOST as u64).unwrap();
+                    let descriptor = *input.choose(&[file.as_raw_fd(), -1, i32::MAX])?;
+                    let offset = *input.choose(&[0, 9, DS_AT_POSITION, -2, i64::MAX])?;
+                    let copy = *input.choose(&[ds_read_file, ds_write_file])?;
+                    copy(stream, buffer, descriptor, offset, &mut 0)
                 }
                 _ => match input.int_in_range(0..=4)? {
                     0 => ds_rows_free(stream, rows),

@@ -33,7 +33,7 @@ fn the_header_is_what_the_source_generates() -> Outcome {
     let (config, mut generated) = (cbindgen::Config::from_file("src/capi/cbindgen.toml")?, vec![]);
     let files = [
         "status", "sessions", "buffers", "pinned", "modules", "layouts", "rows", "arenas",
-        "launches", "scopes", "spilling", "views",
+        "launches", "scopes", "spilling", "views", "files",
     ]
     .map(|file| format!("src/capi/{file}.rs"));
     files
@@ -83,6 +83,11 @@ fn buffers_spill_and_idle_memory_goes_back() {
 #[test]
 fn strided_copies_move_their_rows_and_nothing_else() {
     assert!(build_and_run(cc("tests/c/strided.c"), &[]).contains("only the rows changed"));
+}
+
+#[test]
+fn files_and_pipes_are_read_and_written() {
+    assert!(build_and_run(cc("tests/c/files.c"), &[]).contains("read and written"));
 }
 
 #[test]
