@@ -68,6 +68,11 @@ fn tiles() {
 }
 
 #[test]
+fn weights() {
+    prints("weights", &[], &["100% ", "All 3 tensors equal"]);
+}
+
+#[test]
 fn memory_for_long_runs() {
     prints("spill", &["8"], &["16 MiB are live under a budget of 8 MiB", "All 4194304 values"]);
     prints("service", &["2000", "3"], &["memory stayed flat"]);
