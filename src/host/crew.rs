@@ -281,3 +281,62 @@ impl Drop for PostedJob<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Has the caller and the helpers count to `steps`.
+    fn count(crew: &Crew, steps: usize) -> usize {
+        let (taken, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
+        let step = || {
+            if taken.fetch_add(1, Ordering::Relaxed) >= steps {
+                return Step::NoneLeft;
+            }
+            thread::yield_now();
+            done.fetch_add(1, Ordering::Relaxed);
+            Step::Done
+        };
+        crew.run(usize::MAX, &step, || while step() == Step::Done {});
+        done.into_inner()
+    }
+
+    fn wait_until(is_so: impl Fn() -> bool) {
+        let start = Instant::now();
+        while !is_so() {
+            assert!(start.elapsed() < Duration::from_secs(60), "it never came to pass");
+            thread::yield_now();
+        }
+    }
+
+    #[test]
+    fn a_job_ends_while_every_helper_is_held_up_in_another() {
+        let (crew, held, released) =
+            (Crew::new(Some(4)), AtomicUsize::new(0), AtomicBool::new(false));
+        let stuck = || {
+            held.fetch_add(1, Ordering::Relaxed);
+            wait_until(|| released.load(Ordering::Relaxed));
+            Step::NoneLeft
+        };
+        crew.run(4, &stuck, || {
+            wait_until(|| held.load(Ordering::Relaxed) == 3);
+            assert_eq!(count(&crew, 1000), 1000);
+            released.store(true, Ordering::Relaxed);
+        });
+    }
+
+    #[test]
+    fn every_step_is_over_on_return_and_then_every_helper_sleeps() {
+        let crew = Crew::new(Some(5));
+        thread::scope(|scope| {
+            for _ in 0..3 {
+                scope.spawn(|| (0..200).for_each(|steps| assert_eq!(count(&crew, steps), steps)));
+            }
+        });
+        wait_until(|| {
+            let roster = crew.shared.roster.lock();
+            assert!((1..=4).contains(&roster.hired));
+            (roster.asleep, roster.looking) == (roster.hired, 0)
+        });
+    }
+}
