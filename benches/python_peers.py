@@ -1,4 +1,5 @@
-"""Times pageable copies of 256 MiB in devsession, PyTorch and CuPy, in turn and in one process.
+"""Times pageable copies of 256 MiB in devsession, PyTorch and CuPy, in turn and in one process,
+and a cached file of 1 GiB beside the loader of safetensors.
 
 cargo build --release --features cuda --example devsession_c
 python3 benches/python_peers.py target/release/examples/libdevsession_c.so [RESULTS.json]
@@ -8,15 +9,18 @@ import ctypes
 import json
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import cupy
 import numpy
+import safetensors.torch
 import torch
 
 BYTES = 256 << 20
+TENSORS = 4
 ROUNDS = 9
 
 Copy = Callable[[], object]
@@ -35,7 +39,7 @@ class Buffer(ctypes.Structure):
     _fields_ = (("bits", ctypes.c_uint64 * 6),)
 
 
-def race(copies: dict[str, Copy], check: Callable[[], None]) -> dict[str, Figures]:
+def race(copies: dict[str, Copy], check: Callable[[], None], size: int) -> dict[str, Figures]:
     """Runs a round to warm up, then rounds in which the contenders take turns to go first."""
     names = list(copies)
     walls: dict[str, list[float]] = {name: [] for name in names}
@@ -56,10 +60,50 @@ def race(copies: dict[str, Copy], check: Callable[[], None]) -> dict[str, Figure
             "median_s": median,
             "spread": (high - low) / median,
             "cpu_s": statistics.median(cpus[name][1:]),
-            "gb_per_s": BYTES / median / 1e9,
+            "gb_per_s": size / median / 1e9,
             "ratio": median / statistics.median(walls[names[0]][1:]),
         }
     return results
+
+
+def race_file(
+    call: Callable[..., None], session: Stream, source: torch.Tensor
+) -> dict[str, Figures]:
+    """Both read the header, allocate every tensor, and fill it."""
+    tensors = {f"layer{index}": source + index for index in range(TENSORS)}
+    ours: dict[str, Buffer] = {}
+    theirs: dict[str, torch.Tensor] = {}
+
+    def load(path: str) -> None:
+        with open(path, "rb") as file:
+            header_bytes = int.from_bytes(file.read(8), "little")
+            for name, info in json.loads(file.read(header_bytes)).items():
+                first, end = info["data_offsets"]
+                ours[name], offset = Buffer(), ctypes.c_int64(8 + header_bytes + first)
+                call("ds_alloc", session, ctypes.c_size_t(end - first), ctypes.byref(ours[name]))
+                call("ds_read_file", session, ours[name], file.fileno(), offset, None)
+
+    def check() -> None:
+        host = torch.zeros_like(source)
+        for name, expected in tensors.items():
+            if ours:
+                start, buffer = ctypes.c_void_p(host.data_ptr()), ours.pop(name)
+                call("ds_download", session, buffer, start, ctypes.c_size_t(BYTES))
+                call("ds_fill", session, buffer, 0)
+                call("ds_free", session, buffer)
+            else:
+                host.copy_(theirs.pop(name))
+            if not torch.equal(host, expected):
+                raise RuntimeError("a file gave a wrong result")
+        torch.cuda.synchronize()
+
+    with tempfile.NamedTemporaryFile() as file:
+        safetensors.torch.save_file(tensors, file.name)
+        loads: dict[str, Copy] = {
+            "devsession": lambda: load(file.name),
+            "safetensors": lambda: theirs.update(safetensors.torch.load_file(file.name, "cuda")),
+        }
+        return race(loads, check, TENSORS * BYTES)
 
 
 def main() -> None:
@@ -98,8 +142,9 @@ def main() -> None:
     }
     # The downloads check what the uploads wrote.
     results = {
-        "Pageable upload, 256 MiB": race(uploads, lambda: None),
-        "Pageable download, 256 MiB": race(downloads, check_download),
+        "Pageable upload, 256 MiB": race(uploads, lambda: None, BYTES),
+        "Pageable download, 256 MiB": race(downloads, check_download, BYTES),
+        "A cached file of 1 GiB": race_file(call, session, torch.from_numpy(source)),
     }
     call("ds_session_close", session)
 

@@ -62,6 +62,11 @@ fn measure(session: &Session, from: &[u8]) -> Outcome<Row> {
     assert!(to == from);
 
     let device = session.own(session.zeros::<u8>(bytes)?)?;
+    // A session pins its staging memory only once its copies have earned that.
+    for _ in 0..((128 << 20) / bytes).clamp(1, 256) {
+        session.write(&device, from)?;
+        session.download_into(&device, &mut to)?;
+    }
     to.fill(0);
     let up =
         median(bytes, || Ok(session.write(&device, from).and_then(|()| session.synchronize())?))?;

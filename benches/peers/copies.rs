@@ -7,27 +7,19 @@ use cust::memory::LockedBuffer;
 use cust::prelude::*;
 use devsession::Session;
 
-/// At most 5% more time.
-const NO_SLOWER: f64 = 1.0 / 1.05;
-
 pub fn on_all_cores() -> Outcome {
     sweep("")
 }
 
 pub fn on_two_cores() -> Outcome {
-    unsafe {
-        let (mut allowed, mut two) = (std::mem::zeroed::<libc::cpu_set_t>(), std::mem::zeroed());
-        libc::sched_getaffinity(0, size_of_val(&allowed), &mut allowed);
-        let cores = (0..libc::CPU_SETSIZE as usize).filter(|&core| libc::CPU_ISSET(core, &allowed));
-        cores.take(2).for_each(|core| libc::CPU_SET(core, &mut two));
-        check(libc::sched_setaffinity(0, size_of_val(&two), &two) == 0)?;
-    }
+    keep_to_two_cores()?;
     sweep(", on 2 cores")
 }
 
 fn sweep(note: &str) -> Outcome {
     let rig = Rig::new(Session::cuda(0)?)?;
     let values = random_ints(GIB);
+    warm_up(&rig.session, &values)?;
     for power in [2, 8, 12, 14, 16, 17, 18, 19, 20, 21, 22, 24, 26, 28, 30] {
         pageable(&rig, &values[..(1 << power) / 4], note)?;
         if note.is_empty() && [2, 12, 16, 20, 24, 28].contains(&power) {
@@ -70,15 +62,13 @@ fn pageable(rig: &Rig, values: &[i32], note: &str) -> Outcome {
         (session.zeros::<i32>(len)?, unsafe { DeviceBuffer::<i32>::uninitialized(len) }?);
     let (mut arcs, (repeats, rounds)) =
         (cudarc.alloc_zeros::<i32>(len)?, repeats_and_rounds(bytes));
-    let (all_cores, large) = (note.is_empty(), bytes >= 256 * MIB);
+    let all_cores = note.is_empty();
     let [up, down] = match bytes / MIB {
         16 if all_cores => [2.0, 2.0],
         256 if all_cores => [5.0, 3.0],
         _ => [NO_SLOWER; 2],
     };
-    let mut locked = (all_cores && large).then(|| LockedBuffer::from_slice(values)).transpose()?;
-    let spare = unsafe { DeviceBuffer::<i32>::uninitialized(locked.as_ref().map_or(0, |_| len)) }?;
-    let (address, idle) = (spare.as_device_ptr().as_raw(), || Ok(driver::ctx::synchronize()?));
+    let idle = || Ok(driver::ctx::synchronize()?);
 
     let mut race = Race::new(format!("Pageable upload, {}{note}", size_name(bytes)), |clock| {
         copying(clock, bytes, || Ok(session.write(ours, values)?), || Ok(session.synchronize()?))
@@ -88,16 +78,6 @@ fn pageable(rig: &Rig, values: &[i32], note: &str) -> Outcome {
     if all_cores {
         race = race.beside("cudarc", None, |clock| {
             copying(clock, bytes, || Ok(cudarc.memcpy_htod(values, &mut arcs)?), idle)
-        });
-    }
-    if let Some(locked) = &locked {
-        race = race.beside("driver, pinned", 0.85, |clock| {
-            copying(
-                clock,
-                bytes,
-                || Ok(unsafe { driver::memcpy_htod_sync(address, locked) }?),
-                idle,
-            )
         });
     }
     race.bytes(bytes).repeats(repeats).run(rounds)?;
@@ -130,13 +110,6 @@ fn pageable(rig: &Rig, values: &[i32], note: &str) -> Outcome {
         race = race.beside("cudarc", None, |clock| {
             filling(clock, &mut host.borrow_mut(), values, |host| {
                 Ok(cudarc.memcpy_dtoh(&arcs, host)?)
-            })
-        });
-    }
-    if let Some(locked) = &mut locked {
-        race = race.beside("driver, pinned", 0.85, |clock| {
-            filling(clock, locked, values, |host| {
-                Ok(unsafe { driver::memcpy_dtoh_sync(host, address) }?)
             })
         });
     }

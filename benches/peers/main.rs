@@ -10,10 +10,14 @@
     reason = "the peers' calls are unsafe, and results are checked"
 )]
 
+mod beside_pinned;
+mod busy;
 mod c_calls;
 mod calls;
 mod compiling;
 mod copies;
+mod files;
+mod first_copies;
 mod nested;
 mod pipelines;
 mod pool;
@@ -36,7 +40,12 @@ const GROUPS: &[Group] = &[
     ("large-copies", copies::large),
     ("copies", copies::on_all_cores),
     ("copies-on-2-cores", copies::on_two_cores),
+    ("beside-pinned", beside_pinned::run),
+    ("busy", busy::on_all_cores),
+    ("busy-on-2-cores", busy::on_two_cores),
+    ("first-copies", first_copies::run),
     ("strided", strided::run),
+    ("files", files::run),
     ("calls", calls::run),
     ("scaling", scaling::run),
     ("pool", pool::run),

@@ -72,7 +72,7 @@ fn main_job(Rig { session, cust, cudarc, .. }: &Rig) -> Outcome {
     Race::new("The main job on 256 MiB, Vec in and new Vec out", |clock| {
         job(clock, &with_devsession)
     })
-    .beside("cust", 6.0, |clock| job(clock, &with_cust))
+    .beside("cust", 15.0, |clock| job(clock, &with_cust))
     .beside("cudarc", None, |clock| job(clock, &with_cudarc))
     .run(7)?;
     Ok(())

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 /// The CPU time of all of the process's threads.
-fn cpu_time() -> Duration {
+pub fn cpu_time() -> Duration {
     let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut now) };
     Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
@@ -51,21 +51,24 @@ pub struct Race<'a> {
     work: String,
     bytes: Option<usize>,
     repeats: usize,
+    by_mean: bool,
     contenders: Vec<Contender<'a>>,
 }
 
 impl<'a> Race<'a> {
     pub fn new(work: impl Into<String>, ours: impl FnMut(&mut Clock) -> Outcome + 'a) -> Self {
-        Self { work: work.into(), bytes: None, repeats: 1, contenders: vec![] }.beside(
-            "devsession",
-            None,
-            ours,
-        )
+        Self { work: work.into(), bytes: None, repeats: 1, by_mean: false, contenders: vec![] }
+            .beside("devsession", None, ours)
     }
 
     /// Each sample does the work this many times.
     pub fn repeats(self, repeats: usize) -> Self {
         Self { repeats, ..self }
+    }
+
+    /// Goes by the mean, where rare stalls are what is measured.
+    pub fn by_mean(self) -> Self {
+        Self { by_mean: true, ..self }
     }
 
     /// The work moves this many bytes.
@@ -89,7 +92,7 @@ impl<'a> Race<'a> {
     }
 
     /// Runs a round to warm up, then `rounds` in which the contenders take turns to go first.
-    /// Returns their medians in seconds.
+    /// Returns their times in seconds.
     pub fn run(mut self, rounds: usize) -> Outcome<Vec<f64>> {
         let count = self.contenders.len();
         for contender in &mut self.contenders {
@@ -99,25 +102,27 @@ impl<'a> Race<'a> {
             let contender = &mut self.contenders[(turn + turn / count) % count];
             (contender.run)(&mut contender.clock)?;
         }
-        let (mut medians, mut reports, repeats) = (vec![], vec![], self.repeats as f64);
+        let (mut times, mut reports, repeats) = (vec![], vec![], self.repeats as f64);
         for Contender { name, target, mut clock, .. } in self.contenders {
             let ([low, median, high], [_, cpu, _]) =
                 (quartiles(&mut clock.wall), quartiles(&mut clock.cpu));
-            medians.push(median / repeats);
-            let ratio = median / repeats / medians[0];
+            let mean = clock.wall.iter().sum::<f64>() / clock.wall.len() as f64;
+            let time = if self.by_mean { mean } else { median };
+            times.push(time / repeats);
+            let ratio = time / repeats / times[0];
             reports.push(json!({
                 "name": name,
-                "median_s": median / repeats,
+                "time_s": time / repeats,
                 "spread": (high - low) / median,
                 "cpu_s": cpu / repeats,
-                "gb_per_s": self.bytes.map(|bytes| bytes as f64 * repeats / median / 1e9),
+                "gb_per_s": self.bytes.map(|bytes| bytes as f64 * repeats / time / 1e9),
                 "ratio": ratio,
                 "target": target,
                 "met": target.map(|target| ratio >= target),
             }));
         }
         println!("{}", json!({ "work": self.work, "rounds": rounds, "contenders": reports }));
-        Ok(medians)
+        Ok(times)
     }
 }
 

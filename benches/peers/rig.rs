@@ -9,6 +9,8 @@ use std::sync::Arc;
 
 pub const MIB: usize = 1 << 20;
 pub const GIB: usize = 1 << 30;
+/// At most 5% more time.
+pub const NO_SLOWER: f64 = 1.0 / 1.05;
 
 pub struct Rig {
     pub session: Session,
@@ -51,6 +53,25 @@ pub fn ptx(source: &str) -> Outcome<Ptx> {
 
 pub fn cust_module(source: &str) -> Outcome<Module> {
     Ok(Module::from_ptx(ptx(source)?.to_src(), &[])?)
+}
+
+/// Makes the copies after which a session has all of its staging memory.
+pub fn warm_up(session: &Session, values: &[i32]) -> Outcome {
+    let large = session.own(session.upload(&values[..64 * MIB])?)?;
+    check(session.download(&large)? == values[..64 * MIB])?;
+    let small = &values[..MIB / 16];
+    (0..100).try_for_each(|_| Ok(session.write(large.slice(..small.len())?, small)?))
+}
+
+/// Limits this thread, and those that it starts.
+pub fn keep_to_two_cores() -> Outcome {
+    unsafe {
+        let (mut allowed, mut two) = (std::mem::zeroed::<libc::cpu_set_t>(), std::mem::zeroed());
+        libc::sched_getaffinity(0, size_of_val(&allowed), &mut allowed);
+        let cores = (0..libc::CPU_SETSIZE as usize).filter(|&core| libc::CPU_ISSET(core, &allowed));
+        cores.take(2).for_each(|core| libc::CPU_SET(core, &mut two));
+        check(libc::sched_setaffinity(0, size_of_val(&two), &two) == 0)
+    }
 }
 
 pub fn random_ints(bytes: usize) -> Vec<i32> {

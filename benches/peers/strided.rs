@@ -9,8 +9,6 @@ use devsession::{Buffer, Session, View};
 use std::ptr::{null, null_mut};
 use sys::CUmemorytype::{CU_MEMORYTYPE_DEVICE as DEVICE, CU_MEMORYTYPE_HOST as HOST};
 
-/// At most 5% more time.
-const NO_SLOWER: f64 = 1.0 / 1.05;
 const ROUNDS: usize = 9;
 
 /// A view that has the same pitches on both sides, in `i32`s.
@@ -123,6 +121,7 @@ struct Field<'a> {
 
 pub fn run() -> Outcome {
     let rig = &Rig::new(Session::cuda(0)?)?;
+    warm_up(&rig.session, &random_ints(256 * MIB))?;
     let halo = Case { size: [1, 1024, 1], pitches: [1088, 1088 * 1024] };
     let volume = Case { size: [256, 128, 256], pitches: [320, 320 * 136] };
     let rows = [(4, MIB), (64, 16 * MIB), (1024, 64 * MIB), (16 << 10, 64 * MIB)];

@@ -50,7 +50,7 @@ pub fn print(result: &Value) {
             (number(&one["spread"], 100.0, 0, "%"), number(&one["gb_per_s"], 1.0, 1, ""));
         print_row([
             text(&one["name"]),
-            &time(&one["median_s"]),
+            &time(&one["time_s"]),
             &spread,
             &time(&one["cpu_s"]),
             &rate,
