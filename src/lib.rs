@@ -27,6 +27,7 @@
 //! | `cudaMalloc`, `cudaFree` | [`alloc`](Stream::alloc), [`zeros`](Stream::zeros), [`own`](Stream::own), [`free`](Stream::free), [`scope`](Stream::scope) |
 //! | `cudaMemcpy` | [`upload`](Stream::upload), [`write`](Stream::write), [`download`](Stream::download), [`download_into`](Stream::download_into), [`copy`](Stream::copy) |
 //! | `cudaMallocPitch`, `cudaMemcpy2D`, `cudaMemcpy3D` | [`alloc_2d`](Stream::alloc_2d), and a [`View`] with [`write_view`](Stream::write_view), [`download_view`](Stream::download_view), [`copy_view`](Stream::copy_view) |
+//! | `fread` or `fwrite`, and `cudaMemcpy` | [`read_file`](Stream::read_file), [`write_file`](Stream::write_file), [`read_from`](Stream::read_from), [`write_to`](Stream::write_to) |
 //! | `cudaMallocManaged`, for more than fits | [`Builder::spill`], [`prefetch`](Stream::prefetch) |
 //! | `cudaMallocHost` | [`pinned`](Stream::pinned) |
 //! | `<<<blocks, threads>>>` | [`launch`](Stream::launch) with a [`Grid`], or your own under [`lend`](Stream::lend) |
@@ -89,6 +90,7 @@ pub mod __private {
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/memory.md")]
+#[doc = include_str!("../docs/copies.md")]
 #[doc = include_str!("../docs/strided.md")]
 #[doc = include_str!("../docs/compiling.md")]
 #[doc = include_str!("../docs/nested-data.md")]

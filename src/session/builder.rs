@@ -134,7 +134,7 @@ impl Builder {
     }
 
     /// The most threads that work on one large pageable copy, counting the caller. The default is
-    /// one per core, up to 12.
+    /// one for each core that the caller may use, up to 16. Only those that find an idle core work.
     pub fn staging_threads(mut self, threads: usize) -> Self {
         self.staging.threads = Some(threads);
         self
