@@ -7,13 +7,13 @@ use cust::prelude::*;
 use devsession::Session;
 use std::cell::RefCell;
 
-/// Sizes, and how many pairs of copies are timed. Each middle count ends just after the first pinning,
-/// which is the worst place.
+/// Sizes, and how many pairs of copies are timed. The middle counts end about where the session pins
+/// its staging memory, which is the worst place.
 const RUNS: [(usize, &[usize]); 6] = [
-    (4 << 10, &[1, 257, 1024]),
-    (MIB, &[1, 32, 128]),
-    (4 * MIB, &[1, 8, 32]),
-    (16 * MIB, &[1, 2, 8]),
+    (4 << 10, &[1, 256, 320, 1024]),
+    (MIB, &[1, 32, 38, 128]),
+    (4 * MIB, &[1, 8, 10, 16, 32]),
+    (16 * MIB, &[1, 2, 3, 4, 8]),
     (32 * MIB, &[1]),
     (256 * MIB, &[1]),
 ];

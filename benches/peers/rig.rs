@@ -60,7 +60,7 @@ pub fn warm_up(session: &Session, values: &[i32]) -> Outcome {
     let large = session.own(session.upload(&values[..64 * MIB])?)?;
     check(session.download(&large)? == values[..64 * MIB])?;
     let small = &values[..MIB / 16];
-    (0..100).try_for_each(|_| Ok(session.write(large.slice(..small.len())?, small)?))
+    (0..200).try_for_each(|_| Ok(session.write(large.slice(..small.len())?, small)?))
 }
 
 /// Limits this thread, and those that it starts.

@@ -23,9 +23,13 @@ pub(crate) struct PinnedPages {
 impl PinnedPages {
     /// The caller drops it only when no queued work uses it.
     pub fn new(driver: &Arc<Driver>, bytes: usize, crew: &Crew) -> Result<Self> {
-        let pages = touched(bytes, crew)?;
+        Self::of(driver, touched(bytes, crew)?)
+    }
+
+    /// Like `new`, for pages that are [`touched`] already.
+    pub fn of(driver: &Arc<Driver>, pages: Pages) -> Result<Self> {
         // SAFETY: the pages are unmapped after the pin is released.
-        Ok(Self { _pin: Some(unsafe { pin(driver, pages.start(), bytes) }?), pages })
+        Ok(Self { _pin: Some(unsafe { pin(driver, pages.start(), pages.bytes()) }?), pages })
     }
 
     /// Like `new`, but ordinary memory if the driver refuses to pin it. Copies with that may block.
@@ -43,7 +47,7 @@ impl PinnedPages {
     }
 }
 
-fn touched(bytes: usize, crew: &Crew) -> Result<Pages> {
+pub(crate) fn touched(bytes: usize, crew: &Crew) -> Result<Pages> {
     let available = available_memory();
     if bytes.saturating_add(KEPT_AVAILABLE) > available {
         let reason = format!(

@@ -1,8 +1,9 @@
 //! When staging memory is worth pinning.
 //!
-//! A chunk takes as long to pin as the driver takes to copy three times its size. So a session's first
-//! copies go through the driver, and each copy that lacks memory earns credit for some. No run of
-//! copies then takes much longer than the driver's, and a large one pays for its own chunks at once.
+//! A chunk takes as long to make and pin as the driver takes to copy three times its size. So a
+//! session's first copies go through the driver, and each copy that lacks memory earns credit for some.
+//! No run of copies then takes much longer than the driver's, and a large one pays for its own chunks at
+//! once.
 
 /// What a chunk costs, in chunks copied.
 const PRICE: usize = 4;
@@ -23,10 +24,15 @@ impl Credit {
         Self { price: PRICE * chunk, debt: DEBT * chunk, balance: 0 }
     }
 
+    /// Whether a copy of `bytes` saves more than its own chunks cost.
+    pub fn pays_at_once(&self, bytes: usize) -> bool {
+        bytes.max(MIN_EARNED) >= 2 * self.price
+    }
+
     /// Counts a copy of `bytes` that lacks `missing` chunks, and returns how many it may pin.
     pub fn buy(&mut self, bytes: usize, missing: usize) -> usize {
         let earned = bytes.max(MIN_EARNED);
-        if earned >= 2 * self.price {
+        if self.pays_at_once(bytes) {
             self.debt = 0;
         }
         let repaid = earned.min(self.debt);

@@ -1,20 +1,24 @@
 //! The pinned memory, streams and threads that pageable copies borrow. All are made when they
 //! are worth it, and the memory is bounded whatever a copy's size.
+//!
+//! Most of a chunk's cost is its page faults. For copies that are too small to pay for those, a thread
+//! takes them in the background, and a later copy pins all of those chunks with one call.
 
 use super::credit::Credit;
 use super::route::{SLOT_BYTES, SLOTS};
 use crate::backend::wait_out;
 use crate::driver::Driver;
-use crate::driver::pages::PinnedPages;
+use crate::driver::pages::{PinnedPages, touched};
 use crate::driver::queue::Queue;
 use crate::host::crew::Crew;
-use crate::host::pages::PAGE;
+use crate::host::pages::{PAGE, Pages};
 use crate::types::limits::STAGING_CHUNK;
-use crate::types::lock::{Lock, Rank};
+use crate::types::lock::{Lock, Locked, Rank};
 use crate::{Error, Result};
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 const DEFAULT_CHUNK: usize = 4 << 20;
@@ -38,12 +42,20 @@ pub(super) struct Resources {
     queues: Vec<Queue>,
 }
 
+/// Chunks that a thread is touching, or has touched. It does not call the driver, so the process may
+/// exit meanwhile.
+struct Coming {
+    chunks: usize,
+    thread: JoinHandle<Result<Pages>>,
+}
+
 struct Stock {
     resources: Resources,
     /// How many chunks there are or soon will be.
     chunks: usize,
     /// The addresses of those that no copy has, the longest idle first.
     idle: VecDeque<usize>,
+    coming: Option<Coming>,
     credit: Credit,
     /// When pinning was last refused.
     refused: Option<Instant>,
@@ -80,6 +92,24 @@ impl Wish {
     }
 }
 
+impl Coming {
+    fn start(chunks: usize, chunk: usize) -> Option<Self> {
+        let touch = move || touched(chunks * chunk, &Crew::new(Some(1)));
+        let thread = thread::Builder::new().name("devsession-copy".into()).spawn(touch).ok()?;
+        Some(Self { chunks, thread })
+    }
+
+    fn wait(self) -> Result<Pages> {
+        self.thread.join().unwrap_or_else(|panic| resume_unwind(panic))
+    }
+}
+
+impl Stock {
+    fn is_refused(&self) -> bool {
+        self.refused.is_some_and(|when| when.elapsed() < REFUSAL_LASTS)
+    }
+}
+
 impl Staging {
     pub fn new(driver: &Arc<Driver>, settings: Settings) -> Result<Self> {
         let chunk = settings.chunk.unwrap_or(DEFAULT_CHUNK);
@@ -100,6 +130,7 @@ impl Staging {
             resources: Resources::default(),
             chunks: 0,
             idle: VecDeque::new(),
+            coming: None,
             credit: Credit::new(chunk),
             refused: None,
         };
@@ -117,7 +148,11 @@ impl Staging {
 
     /// Gives up everything, if there is anything and no copy has a chunk.
     pub fn take_idle(&self) -> Option<Resources> {
-        let stock = &mut *self.stock.lock();
+        let mut stock = self.stock.lock();
+        if let Some(coming) = stock.coming.take() {
+            stock.chunks -= coming.chunks;
+            stock.unlocked(|| drop(coming.wait()));
+        }
         (stock.chunks > 0 && stock.idle.len() == stock.chunks).then(|| {
             stock.chunks = 0;
             stock.idle.clear();
@@ -129,28 +164,47 @@ impl Staging {
     /// pinned. Never waits for one.
     pub fn borrow(&self, wish: Wish) -> Result<Option<Borrowed<'_>>> {
         let mut stock = self.stock.lock();
+        if let Some(coming) = stock.coming.take_if(|coming| coming.thread.is_finished()) {
+            self.add(&mut stock, coming.chunks, || coming.wait())?;
+        }
         let missing = (wish.chunks.saturating_sub(stock.idle.len()))
             .max(wish.in_turn.saturating_sub(stock.chunks))
             .min(MAX_CHUNKS.min(MAX_BYTES / self.chunk) - stock.chunks);
-        let bought = if missing > 0 { stock.credit.buy(wish.worth, missing) } else { 0 };
-        if bought > 0 {
-            stock.chunks += bought;
-            // One call pins several chunks for little more than the price of one.
-            match stock.unlocked(|| self.pin(bought * self.chunk)) {
-                Ok(Some(pages)) => {
-                    let start = |index| pages.start() as usize + index * self.chunk;
-                    (0..bought).rev().for_each(|index| stock.idle.push_front(start(index)));
-                    stock.resources.pinned.push(pages);
-                }
-                refused => {
-                    stock.chunks -= bought;
-                    refused?;
-                }
+        let is_large = stock.credit.pays_at_once(wish.worth);
+        if missing > 0 && (is_large || stock.coming.is_none()) && !stock.is_refused() {
+            let bought = stock.credit.buy(wish.worth, missing);
+            if is_large {
+                stock.chunks += bought;
+                self.add(&mut stock, bought, || touched(bought * self.chunk, &self.crew))?;
+            } else if bought > 0 {
+                stock.coming = Coming::start(missing, self.chunk);
+                stock.chunks += if stock.coming.is_some() { missing } else { 0 };
             }
         }
         let count = wish.chunks.min(stock.idle.len());
         Ok((count > 0)
             .then(|| Borrowed { staging: self, chunks: stock.idle.drain(..count).collect() }))
+    }
+
+    /// Pins chunks that are counted already. One call pins several for little more than one costs.
+    fn add(
+        &self,
+        stock: &mut Locked<'_, Stock>,
+        chunks: usize,
+        pages: impl FnOnce() -> Result<Pages>,
+    ) -> Result<()> {
+        match stock.unlocked(|| self.pin_unless_refused(pages())) {
+            Ok(Some(pages)) => {
+                let start = |index| pages.start() as usize + index * self.chunk;
+                (0..chunks).rev().for_each(|index| stock.idle.push_front(start(index)));
+                stock.resources.pinned.push(pages);
+                Ok(())
+            }
+            refused => {
+                stock.chunks -= chunks;
+                refused.map(drop)
+            }
+        }
     }
 
     /// Counts a copy that lacks other pinned memory, at the price of a chunk.
@@ -160,10 +214,14 @@ impl Staging {
 
     /// New pinned memory, or `None` if the host or the driver refuses.
     pub fn pin(&self, bytes: usize) -> Result<Option<PinnedPages>> {
-        if self.stock.lock().refused.is_some_and(|when| when.elapsed() < REFUSAL_LASTS) {
+        if self.stock.lock().is_refused() {
             return Ok(None);
         }
-        match PinnedPages::new(&self.driver, bytes, &self.crew) {
+        self.pin_unless_refused(touched(bytes, &self.crew))
+    }
+
+    fn pin_unless_refused(&self, pages: Result<Pages>) -> Result<Option<PinnedPages>> {
+        match pages.and_then(|pages| PinnedPages::of(&self.driver, pages)) {
             Err(Error::OutOfHostMemory { .. }) => {
                 self.stock.lock().refused = Some(Instant::now());
                 Ok(None)

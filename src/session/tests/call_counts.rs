@@ -99,19 +99,30 @@ fn a_large_copy_goes_on_with_whatever_is_left_of_the_ring() -> Result<()> {
 }
 
 #[test]
-fn a_sessions_first_copies_pin_nothing_and_later_ones_do() -> Result<()> {
-    for bytes in [4, 100_000, 1 << 20, 4 << 20] {
-        let session = Session::builder().check(Check::Off).open()?;
+fn a_sessions_first_copies_pin_nothing_and_later_ones_pin_in_few_calls() -> Result<()> {
+    for bytes in [4, 1 << 20, 4 << 20] {
+        let log = Arc::new(Mutex::new(Log::default()));
+        let session = Probe::open(Session::builder().check(Check::Off), Cpu::new(), &log)?;
         let (values, buffer) = (vec![7u8; bytes], session.alloc(bytes)?);
-        let staging_after = |copies| {
+        let pins_after = |copies| {
             for _ in 0..copies {
                 session.write(buffer, &values)?;
                 assert!(session.download(buffer)? == values);
             }
-            session.stats().map(|stats| stats.staging_bytes)
+            Result::Ok(log.lock().calls.iter().filter(|&&call| call == "pin").count())
         };
-        assert_eq!(staging_after(7)?, 0);
-        assert!(staging_after(256.min((64 << 20) / bytes))? > 0);
+        assert_eq!((pins_after(7)?, session.stats()?.staging_bytes), (0, 0));
+        while session.stats()?.staging_bytes == 0 {
+            assert_eq!(pins_after(1)?, 0);
+        }
+        // The memory that is on its way is given up, and then asked for anew.
+        session.trim()?;
+        assert_eq!(session.stats()?.staging_bytes, 0);
+        let start = std::time::Instant::now();
+        while pins_after(1)? == 0 {
+            assert!(start.elapsed().as_secs() < 60, "nothing was pinned");
+        }
+        assert!(pins_after(50)? <= 2);
     }
     Ok(())
 }
