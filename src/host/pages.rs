@@ -47,6 +47,40 @@ impl Pages {
     }
 }
 
+/// Memory that has never been written, which threads fault in ahead of a copy to it. Threads that
+/// copy into the same new huge page would each clear one.
+pub(crate) struct Untouched {
+    start: usize,
+    end: usize,
+    /// The first address that no thread has taken.
+    next: AtomicUsize,
+}
+
+impl Untouched {
+    /// `None` if it is small, or its middle has been touched.
+    pub fn find(start: *mut u8, bytes: usize) -> Option<Self> {
+        let start = start as usize;
+        (bytes >= 4 * HUGE_PAGE && !is_resident(start + bytes / 2)).then(|| Self {
+            start,
+            end: start + bytes,
+            next: (start / PAGE * PAGE).into(),
+        })
+    }
+
+    /// Faults in the next huge page, if that starts among the first `bytes`.
+    pub fn touch_next(&self, bytes: usize) -> bool {
+        let after = |address: usize| (address + 1).next_multiple_of(HUGE_PAGE).min(self.end);
+        let take = |next| (next < self.end.min(self.start + bytes)).then(|| after(next));
+        let taken = self.next.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take);
+        // SAFETY: this advice changes no contents. Linux before 5.14 refuses it, and the copy then
+        // takes the faults.
+        let touch = |first| unsafe {
+            libc::madvise(first as *mut _, after(first) - first, libc::MADV_POPULATE_WRITE)
+        };
+        taken.map(touch).is_ok()
+    }
+}
+
 /// An empty `Vec` with room for `len` elements that has not been written to.
 pub(crate) fn reserve<T>(len: usize) -> Result<Vec<T>> {
     let requested = len.saturating_mul(size_of::<T>());
@@ -66,7 +100,7 @@ pub(crate) fn ask_for_huge_pages(start: *mut u8, bytes: usize) {
 }
 
 /// Whether the page at `address` has been touched, as far as the system tells.
-pub(crate) fn is_resident(address: usize) -> bool {
+fn is_resident(address: usize) -> bool {
     let mut flags = 0u8;
     // SAFETY: it writes one byte for the one page, and only looks at the address.
     unsafe {
@@ -80,4 +114,27 @@ pub(crate) fn physical_memory() -> usize {
     let (pages, size) =
         unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
     pages.max(0) as usize * size.max(0) as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn untouched_memory_is_taken_a_huge_page_at_a_time_and_keeps_its_bytes() -> Result<()> {
+        let pages = Pages::new(6 * HUGE_PAGE)?;
+        let (start, bytes) = (pages.start().wrapping_add(5000), 5 * HUGE_PAGE);
+        // SAFETY: it is inside the mapping.
+        unsafe { start.write(7) };
+        let untouched = Untouched::find(start, bytes).unwrap();
+        let steps = |bytes| (0..).take_while(|_| untouched.touch_next(bytes)).count();
+        assert_eq!([steps(1), steps(HUGE_PAGE), steps(2 * bytes), steps(2 * bytes)], [1, 1, 4, 0]);
+        // SAFETY: both are inside the mapping.
+        unsafe {
+            assert_eq!(start.read(), 7);
+            start.add(bytes / 2).write(1);
+        }
+        assert!(Untouched::find(start, bytes).is_none());
+        Ok(())
+    }
 }

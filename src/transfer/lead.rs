@@ -21,7 +21,8 @@ use std::collections::VecDeque;
 const FIRST_UP: usize = 128 << 10;
 const FIRST_DOWN: usize = 512 << 10;
 /// What the link moves in the time that a piece costs.
-const PIECE_COST: usize = 128 << 10;
+const PIECE_COST_UP: usize = 512 << 10;
+const PIECE_COST_DOWN: usize = 128 << 10;
 const AHEAD_PER_THREAD: usize = 2 << 20;
 /// The working threads are counted anew after this many units.
 const COUNTED_UNITS: usize = 32;
@@ -46,7 +47,8 @@ pub(super) struct Lead<'a> {
 
 impl<'a> Lead<'a> {
     pub fn new(ring: &'a Ring<'a>, queue: &'a Queue, device: &'a dyn DeviceSide) -> Self {
-        let max_piece = device.bytes().saturating_mul(PIECE_COST).isqrt() / ring.unit_bytes;
+        let cost = if ring.direction == Direction::Up { PIECE_COST_UP } else { PIECE_COST_DOWN };
+        let max_piece = device.bytes().saturating_mul(cost).isqrt() / ring.unit_bytes;
         Self {
             ring,
             queue,

@@ -2,7 +2,6 @@
 
 use super::pieces::in_pieces;
 use super::relay::{MAX_CACHED, Relay};
-use super::ring::{Direction, Units};
 use super::route::{self, Route};
 use super::sides::{DeviceSide, Packed, Sink, Source};
 use super::slots::UploadSlots;
@@ -13,12 +12,16 @@ use crate::engine::{Claim, Engine};
 use crate::host::crew::Crew;
 use crate::host::io::Stop;
 use crate::host::memcpy::{self, Memcpy};
-use crate::host::pages::{self, HUGE_PAGE};
 use std::ops::Range;
 use std::sync::Arc;
 
 /// Without staging memory, scattered bytes take about this many times as long as flat ones.
 pub(super) const SCATTERED_WORTH: usize = 4;
+/// Few enough to stay in the cache that the cores share.
+const UPLOAD_CHUNKS: usize = 3;
+/// From this size and this many threads on, memory bounds an upload, rather than the threads.
+const MIN_SHARED: usize = 64 << 20;
+const MIN_SHARING_THREADS: usize = 12;
 
 pub(crate) struct Transfer {
     pub(super) staging: Staging,
@@ -94,7 +97,7 @@ impl Transfer {
             Route::Ring if flat.map_or(Ok(false), |from| self.is_pinned(from, bytes))? => {}
             Route::Ring => {
                 claim.wait()?;
-                if let Some(relay) = Relay::new(&self.staging, Direction::Up, device, worth)? {
+                if let Some(relay) = Relay::up(&self.staging, device, worth, UPLOAD_CHUNKS)? {
                     let fill = |copy: Memcpy| {
                         move |range, staged| {
                             // SAFETY: a mover is given a range of the copy, and room for it.
@@ -102,8 +105,11 @@ impl Transfer {
                             None
                         }
                     };
+                    let shares = bytes >= MIN_SHARED && self.crew().size() >= MIN_SHARING_THREADS;
+                    let helpers = shares.then(memcpy::to_shared_cache).flatten();
+                    let helpers = fill(helpers.unwrap_or(memcpy::streaming));
                     // SAFETY: the caller's promise, and the wait above.
-                    unsafe { relay.run(&fill(memcpy::streaming), &fill(memcpy::streaming)) }?;
+                    unsafe { relay.run(&fill(memcpy::streaming), &helpers) }?;
                     return claim.end();
                 }
             }
@@ -155,17 +161,7 @@ impl Transfer {
             Route::Ring if flat.map_or(Ok(false), |to| self.is_pinned(to, bytes))? => {}
             Route::Ring => {
                 claim.wait()?;
-                if let Some(mut relay) = Relay::new(&self.staging, Direction::Down, device, worth)?
-                {
-                    // Threads that fault in the same huge page each clear one, so here each gets
-                    // whole pages.
-                    if let Some(start) = flat.map(|start| start as usize)
-                        && bytes >= 4 * HUGE_PAGE
-                        && !pages::is_resident(start + bytes / 2)
-                    {
-                        let bytes = HUGE_PAGE.min(self.staging.chunk);
-                        relay.units = Units { bytes, skew: start % bytes };
-                    }
+                if let Some(relay) = Relay::down(&self.staging, device, worth, flat)? {
                     let copy = if bytes > MAX_CACHED { memcpy::streaming } else { memcpy::cached };
                     let drain = |range, staged: *mut u8| {
                         // SAFETY: a mover is given a range that no other has, and its bytes.

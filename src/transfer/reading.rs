@@ -3,13 +3,16 @@
 use super::pageable::{SCATTERED_WORTH, Transfer, queue};
 use super::pieces::in_pieces;
 use super::relay::Relay;
-use super::ring::Direction;
 use super::sides::{Flat, Packed};
 use crate::Result;
 use crate::engine::Claim;
 use crate::host::io::{self, FileAt, Stop};
 use std::fs::File;
 use std::ops::Range;
+
+/// The system writes through a core's own cache, where the link reads slowly. So the ring is long
+/// enough for a unit to have left that cache when its turn comes.
+const CHUNKS: usize = 6;
 
 impl Transfer {
     /// Copies the file's bytes from `offset` on, and ends the claim. After a stop, the bytes before
@@ -32,7 +35,7 @@ impl Transfer {
         };
         claim.wait()?;
         let worth = device.bytes.saturating_mul(SCATTERED_WORTH);
-        let stop = match Relay::new(&self.staging, Direction::Up, device, worth)? {
+        let stop = match Relay::up(&self.staging, device, worth, CHUNKS)? {
             Some(relay) => {
                 let mover = |range: Range<usize>, staged| {
                     // SAFETY: a mover has initialised memory for its range to itself.

@@ -1,14 +1,15 @@
 //! Sets up a copy through the ring: its units, its threads and its chunks.
 
 use super::lead::Lead;
-use super::ring::{Direction, Mover, Ring, Units};
+use super::ring::{Direction, Mover, Ring};
 use super::sides::DeviceSide;
 use super::staging::{Borrowed, Staging, Wish};
 use crate::Result;
+use crate::host::crew::Step;
 use crate::host::io::Stop;
+use crate::host::pages::Untouched;
 use std::ops::RangeInclusive;
 
-const UPLOAD_CHUNKS: usize = 6;
 /// A download's ring is larger than the threads' own caches together, within these many chunks.
 const DOWNLOAD_CHUNKS: RangeInclusive<usize> = 3..=12;
 const CACHE_PER_THREAD: usize = 3 << 20;
@@ -20,37 +21,55 @@ const MAX_UNIT: usize = 128 << 10;
 const UNITS: usize = 128;
 const BYTES_PER_THREAD: usize = 128 << 10;
 
+/// How far ahead of a download the helpers fault its destination in.
+const TOUCHED_AHEAD: usize = 64 << 20;
+
 pub(super) struct Relay<'a> {
     staging: &'a Staging,
     chunks: Borrowed<'a>,
     direction: Direction,
     device: &'a dyn DeviceSide,
-    pub units: Units,
+    untouched: Option<Untouched>,
 }
 
 impl<'a> Relay<'a> {
-    /// `None` if no chunk is to be had. `worth` is as in [`Wish`].
-    pub fn new(
+    /// With a ring of up to `ring` chunks, or `None` if none is to be had. `worth` is as in [`Wish`].
+    pub fn up(
         staging: &'a Staging,
-        direction: Direction,
         device: &'a dyn DeviceSide,
         worth: usize,
+        ring: usize,
+    ) -> Result<Option<Self>> {
+        let chunks = device.bytes().div_ceil(staging.chunk).min(ring);
+        let chunks = staging.borrow(Wish { worth, chunks, in_turn: 0 })?;
+        let direction = Direction::Up;
+        Ok(chunks.map(|chunks| Self { staging, chunks, direction, device, untouched: None }))
+    }
+
+    /// Like `up`. `flat` is where the bytes go, unless they are scattered.
+    pub fn down(
+        staging: &'a Staging,
+        device: &'a dyn DeviceSide,
+        worth: usize,
+        flat: Option<*mut u8>,
     ) -> Result<Option<Self>> {
         let bytes = device.bytes();
-        let most = (bytes / UNITS).next_power_of_two().clamp(MIN_UNIT, MAX_UNIT).min(staging.chunk);
-        // A piece of whole rows is one operation.
-        let spare = device.row_bytes().filter(|&row| row <= most).map_or(0, |row| most % row);
-        let units = Units { bytes: most - spare, skew: 0 };
-        let ring = match direction {
-            Direction::Up => UPLOAD_CHUNKS,
-            Direction::Down => (staging.crew.size() * CACHE_PER_THREAD)
-                .div_ceil(staging.chunk)
-                .clamp(*DOWNLOAD_CHUNKS.start(), *DOWNLOAD_CHUNKS.end()),
-        };
-        let in_turn = if direction == Direction::Down && bytes > MAX_CACHED { ring } else { 0 };
+        let ring = (staging.crew.size() * CACHE_PER_THREAD)
+            .div_ceil(staging.chunk)
+            .clamp(*DOWNLOAD_CHUNKS.start(), *DOWNLOAD_CHUNKS.end());
+        let in_turn = if bytes > MAX_CACHED { ring } else { 0 };
         let wish = Wish { worth, chunks: bytes.div_ceil(staging.chunk).min(ring), in_turn };
-        let chunks = staging.borrow(wish)?;
-        Ok(chunks.map(|chunks| Self { staging, chunks, direction, device, units }))
+        Ok(staging.borrow(wish)?.map(|chunks| {
+            let untouched = flat.and_then(|start| Untouched::find(start, bytes));
+            Self { staging, chunks, direction: Direction::Down, device, untouched }
+        }))
+    }
+
+    fn unit_bytes(&self) -> usize {
+        let most = (self.device.bytes() / UNITS).next_power_of_two().clamp(MIN_UNIT, MAX_UNIT);
+        let most = most.min(self.staging.chunk);
+        // A piece of whole rows is one operation.
+        most - self.device.row_bytes().filter(|&row| row <= most).map_or(0, |row| most % row)
     }
 
     /// Has the caller and the helpers move every unit, each with their mover. Blocks until the bytes
@@ -60,13 +79,20 @@ impl<'a> Relay<'a> {
     /// The device's side is claimed, and the work before the claim is done.
     pub unsafe fn run(self, callers: Mover<'_>, helpers: Mover<'_>) -> Result<Option<Stop>> {
         let Self { staging, device, .. } = self;
-        let ring = Ring::new(&self.chunks, self.direction, device.bytes(), self.units);
+        let ring = Ring::new(&self.chunks, self.direction, device.bytes(), self.unit_bytes());
         let threads =
             device.bytes().div_ceil(BYTES_PER_THREAD.min(staging.chunk)).min(ring.units());
+        let help = || {
+            let ahead = || ring.taken() * ring.unit_bytes + TOUCHED_AHEAD;
+            match self.untouched.as_ref().is_some_and(|memory| memory.touch_next(ahead())) {
+                true => Step::Done,
+                false => ring.step(helpers),
+            }
+        };
         staging.on_own_queue(|queue| {
             let mut lead = Lead::new(&ring, queue, device);
             // SAFETY: the caller's promise; the queue is drained before the chunks go back.
-            staging.crew.run(threads, &|| ring.step(helpers), || unsafe { lead.run(callers) })
+            staging.crew.run(threads, &help, || unsafe { lead.run(callers) })
         })?;
         Ok(ring.into_stop())
     }

@@ -18,15 +18,6 @@ pub(super) enum Direction {
     Down,
 }
 
-/// How a copy is cut into units.
-#[derive(Clone, Copy)]
-pub(super) struct Units {
-    /// At most a chunk.
-    pub bytes: usize,
-    /// How many bytes the first is short.
-    pub skew: usize,
-}
-
 /// Moves a range of the copy's bytes between the host's side and the memory that it is given. That
 /// is valid for as many, and nothing else touches either meanwhile.
 pub(super) type Mover<'a> = &'a (dyn Fn(Range<usize>, *mut u8) -> Option<Stop> + Sync);
@@ -39,7 +30,6 @@ struct Counter(AtomicUsize);
 pub(super) struct Ring<'a> {
     pub direction: Direction,
     pub unit_bytes: usize,
-    skew: usize,
     chunks: &'a Borrowed<'a>,
     per_chunk: usize,
     /// For each place, one more than the last unit that was moved there or from there.
@@ -53,13 +43,18 @@ pub(super) struct Ring<'a> {
 }
 
 impl<'a> Ring<'a> {
-    pub fn new(chunks: &'a Borrowed<'a>, direction: Direction, bytes: usize, units: Units) -> Self {
-        let per_chunk = chunks.chunk_bytes() / units.bytes;
-        let places = (units.skew + bytes).div_ceil(units.bytes).min(chunks.count() * per_chunk);
+    /// A unit is at most a chunk.
+    pub fn new(
+        chunks: &'a Borrowed<'a>,
+        direction: Direction,
+        bytes: usize,
+        unit_bytes: usize,
+    ) -> Self {
+        let per_chunk = chunks.chunk_bytes() / unit_bytes;
+        let places = bytes.div_ceil(unit_bytes).min(chunks.count() * per_chunk);
         Self {
             direction,
-            unit_bytes: units.bytes,
-            skew: units.skew,
+            unit_bytes,
             chunks,
             per_chunk,
             moved: std::iter::repeat_with(AtomicUsize::default).take(places).collect(),
@@ -76,21 +71,20 @@ impl<'a> Ring<'a> {
 
     /// How many there are. A stop shows here before its unit counts as moved.
     pub fn units(&self) -> usize {
-        (self.skew + self.end.0.load(Ordering::Relaxed)).div_ceil(self.unit_bytes)
+        self.end.0.load(Ordering::Relaxed).div_ceil(self.unit_bytes)
     }
 
     pub fn bytes_of(&self, units: Range<usize>) -> Range<usize> {
         let end = self.end.0.load(Ordering::Relaxed);
-        let offset = |unit: usize| (unit * self.unit_bytes).saturating_sub(self.skew).min(end);
+        let offset = |unit: usize| (unit * self.unit_bytes).min(end);
         offset(units.start)..offset(units.end)
     }
 
     /// Where a unit starts in the ring.
     pub fn staged(&self, unit: usize) -> *mut u8 {
         let place = unit % self.places();
-        let skew = if unit == 0 { self.skew } else { 0 };
         let chunk = self.chunks.start(place / self.per_chunk);
-        chunk.wrapping_add(place % self.per_chunk * self.unit_bytes + skew)
+        chunk.wrapping_add(place % self.per_chunk * self.unit_bytes)
     }
 
     /// How many units from this one on lie side by side in the ring.
