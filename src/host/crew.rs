@@ -11,7 +11,7 @@
 //! Helpers start on first use, and wake or start each other. They spin briefly after a job, since
 //! waking takes as long as a copy of 1 MiB, and then sleep.
 
-use super::cores;
+use super::{cores, threads};
 use crate::types::lock::{Lock, Locked, Rank, Signal};
 use std::cell::Cell;
 use std::sync::Arc;
@@ -152,8 +152,7 @@ impl Shared {
         (0..woken).for_each(|_| self.wanted.notify_one());
         if hires {
             let shared = self.clone();
-            let helper =
-                thread::Builder::new().name("devsession-copy".into()).spawn(move || shared.serve());
+            let helper = threads::spawn("devsession-copy", move || shared.serve());
             let mut roster = lock.lock();
             // A thread that can't be started is done without.
             roster.looking -= usize::from(helper.is_err());

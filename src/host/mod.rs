@@ -8,6 +8,7 @@ pub(crate) mod memcpy;
 pub(crate) mod pages;
 mod runs;
 pub(crate) mod strided;
+pub(crate) mod threads;
 
 pub(crate) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)

@@ -133,8 +133,9 @@ impl Builder {
         Self { heap_size: Some(bytes), ..self }
     }
 
-    /// The most threads that work on one large pageable copy, counting the caller. The default is
-    /// one for each core that the caller may use, up to 16. Only those that find an idle core work.
+    /// The most threads that work on one large pageable copy, counting the caller: from 1 to 256. The
+    /// default is one for each core that the caller may use, up to 16. Only those that find an idle
+    /// core work.
     pub fn staging_threads(mut self, threads: usize) -> Self {
         self.staging.threads = Some(threads);
         self

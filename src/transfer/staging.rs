@@ -12,13 +12,14 @@ use crate::driver::pages::{PinnedPages, touched};
 use crate::driver::queue::Queue;
 use crate::host::crew::Crew;
 use crate::host::pages::{PAGE, Pages};
+use crate::host::threads;
 use crate::types::limits::STAGING_CHUNK;
 use crate::types::lock::{Lock, Locked, Rank};
 use crate::{Error, Result};
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 const DEFAULT_CHUNK: usize = 4 << 20;
@@ -95,7 +96,7 @@ impl Wish {
 impl Coming {
     fn start(chunks: usize, chunk: usize) -> Option<Self> {
         let touch = move || touched(chunks * chunk, &Crew::new(Some(1)));
-        let thread = thread::Builder::new().name("devsession-copy".into()).spawn(touch).ok()?;
+        let thread = threads::spawn("devsession-copy", touch).ok()?;
         Some(Self { chunks, thread })
     }
 
@@ -116,7 +117,7 @@ impl Staging {
         if chunk < PAGE || !chunk.is_power_of_two() {
             return Err(Error::invalid(
                 "staging chunk",
-                format!("{chunk} is not a power of two from {PAGE} up"),
+                format!("{chunk} is not a power of two from {PAGE} to {}", STAGING_CHUNK.max),
             ));
         }
         STAGING_CHUNK.check(chunk)?;

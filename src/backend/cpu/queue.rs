@@ -79,9 +79,8 @@ impl Worker {
         let tasks = Lock::new(Rank::CpuTasks, Tasks::default());
         let queue = Arc::new(TaskQueue { tasks, changed: Signal::default(), fault });
         let served = queue.clone();
-        let builder = std::thread::Builder::new().name("devsession-cpu".into());
-        let thread =
-            (!lazy).then(|| builder.spawn(move || served.run_until(|tasks| tasks.closing)));
+        let serve = move || served.run_until(|tasks| tasks.closing);
+        let thread = (!lazy).then(|| crate::host::threads::spawn("devsession-cpu", serve));
         Ok(Self {
             queue,
             thread: thread.transpose().map_err(|error| Error::system("pthread_create", &error))?,
