@@ -6,8 +6,9 @@ use super::objects::Id;
 use super::pinned::ds_pinned;
 use super::sessions::ds_stream;
 use super::status::{Outcome, boundary, ds_status};
-use crate::{Buffer, PinnedSliceMut, View, Viewable, untyped};
+use crate::{Buffer, Error, PinnedSliceMut, View, Viewable, untyped};
 use std::ffi::c_void;
+use std::ops::Range;
 
 /// The size of a strided copy, like `cudaExtent`. `ds_extent_2d` and `ds_extent_3d` make one.
 #[repr(C)]
@@ -43,15 +44,38 @@ impl ds_view {
         }
     }
 
-    /// `memory` starts at the offset.
-    fn over<V: Viewable>(self, memory: V, extent: ds_extent) -> Outcome<View<V::Memory>> {
-        let ds_extent { width, height, depth } = extent;
-        let sizes = [size("width", width)?, size("height", height)?, size("depth", depth)?];
-        Ok(View::new_3d(memory, sizes, self.pitches(extent)?)?)
+    /// Words an error in terms of this argument, which is called `name`, and of its memory's `len`.
+    fn blame(self, name: &str, len: usize, error: Error) -> Error {
+        match error {
+            Error::Invalid { what: what @ ("pitch" | "plane pitch"), reason } => {
+                Error::invalid(what, format!("in `{name}`, {reason}"))
+            }
+            Error::OutOfBounds { what, end, .. } => {
+                let (start, end) = (self.offset, self.offset.saturating_add(end));
+                Error::OutOfBounds { what: format!("{what} (`{name}`)"), start, end, len }
+            }
+            other => other,
+        }
     }
 
-    fn of(self, buffer: ds_buffer, extent: ds_extent) -> Outcome<View<Buffer<u8>>> {
-        self.over(buffer.get()?.slice(size("offset", self.offset)?..)?, extent)
+    /// `rest` gives a range of the memory, which has `len` bytes.
+    fn over<V: Viewable>(
+        self,
+        name: &str,
+        len: usize,
+        rest: impl FnOnce(Range<usize>) -> crate::Result<V>,
+        extent: ds_extent,
+    ) -> Outcome<View<V::Memory>> {
+        let ds_extent { width, height, depth } = extent;
+        let sizes = [size("width", width)?, size("height", height)?, size("depth", depth)?];
+        let memory = rest(size("offset", self.offset)?.min(len)..len)?;
+        let view = View::new_3d(memory, sizes, self.pitches(extent)?);
+        Ok(view.map_err(|error| self.blame(name, len, error))?)
+    }
+
+    fn of(self, name: &str, buffer: ds_buffer, extent: ds_extent) -> Outcome<View<Buffer<u8>>> {
+        let buffer = buffer.get()?;
+        self.over(name, buffer.len(), |range| buffer.slice(range), extent)
     }
 
     /// The first row of host memory, which may be null if the copy is empty.
@@ -64,14 +88,15 @@ impl ds_view {
 
     fn with_pinned(
         self,
+        name: &str,
         pinned: ds_pinned,
         extent: ds_extent,
         work: impl FnOnce(View<PinnedSliceMut<'_, u8>>) -> crate::Result<()>,
     ) -> Outcome {
         let pinned = pinned.get()?;
-        let range = size("offset", self.offset)?..pinned.len();
         // SAFETY: only the view's rows are touched, and the header has C keep its threads apart on those.
-        Ok(work(self.over(unsafe { pinned.slice_mut_unchecked(range) }?, extent)?)?)
+        let rest = |range| unsafe { pinned.slice_mut_unchecked(range) };
+        Ok(work(self.over(name, pinned.len(), rest, extent)?)?)
     }
 }
 
@@ -108,10 +133,11 @@ pub unsafe extern "C" fn ds_write_view(
     extent: ds_extent,
 ) -> ds_status {
     boundary(|| {
-        let (stream, to) = (stream.get()?, to_view.of(to, extent)?);
+        let (stream, to) = (stream.get()?, to_view.of("to_view", to, extent)?);
         let from = from_view.start("from", from, to.is_empty())?;
         // SAFETY: the header's rule for pointers.
-        Ok(unsafe { untyped::write_view(&stream, to, from, from_view.pitches(extent)?) }?)
+        let written = unsafe { untyped::write_view(&stream, to, from, from_view.pitches(extent)?) };
+        Ok(written.map_err(|error| from_view.blame("from_view", usize::MAX, error))?)
     })
 }
 
@@ -126,10 +152,11 @@ pub unsafe extern "C" fn ds_download_view(
     extent: ds_extent,
 ) -> ds_status {
     boundary(|| {
-        let (stream, from) = (stream.get()?, from_view.of(from, extent)?);
+        let (stream, from) = (stream.get()?, from_view.of("from_view", from, extent)?);
         let to = to_view.start("to", to, from.is_empty())?;
         // SAFETY: the header's rule for pointers.
-        Ok(unsafe { untyped::download_view(&stream, from, to, to_view.pitches(extent)?) }?)
+        let filled = unsafe { untyped::download_view(&stream, from, to, to_view.pitches(extent)?) };
+        Ok(filled.map_err(|error| to_view.blame("to_view", usize::MAX, error))?)
     })
 }
 
@@ -145,7 +172,10 @@ pub extern "C" fn ds_copy_view(
     extent: ds_extent,
 ) -> ds_status {
     boundary(|| {
-        Ok(stream.get()?.copy_view(to_view.of(to, extent)?, from_view.of(from, extent)?)?)
+        Ok(stream.get()?.copy_view(
+            to_view.of("to_view", to, extent)?,
+            from_view.of("from_view", from, extent)?,
+        )?)
     })
 }
 
@@ -158,7 +188,7 @@ pub extern "C" fn ds_fill_view(
     byte: u8,
     extent: ds_extent,
 ) -> ds_status {
-    boundary(|| Ok(stream.get()?.fill_view(view.of(buffer, extent)?, byte)?))
+    boundary(|| Ok(stream.get()?.fill_view(view.of("view", buffer, extent)?, byte)?))
 }
 
 /// Like `ds_write_view`, from pinned memory. Does not block. For `ds_pinned_data`, it uses the whole
@@ -173,8 +203,8 @@ pub extern "C" fn ds_write_view_pinned(
     extent: ds_extent,
 ) -> ds_status {
     boundary(|| {
-        let (stream, to) = (stream.get()?, to_view.of(to, extent)?);
-        from_view.with_pinned(from, extent, |from| stream.write_view(to, from))
+        let (stream, to) = (stream.get()?, to_view.of("to_view", to, extent)?);
+        from_view.with_pinned("from_view", from, extent, |from| stream.write_view(to, from))
     })
 }
 
@@ -189,7 +219,7 @@ pub extern "C" fn ds_download_view_pinned(
     extent: ds_extent,
 ) -> ds_status {
     boundary(|| {
-        let (stream, from) = (stream.get()?, from_view.of(from, extent)?);
-        to_view.with_pinned(to, extent, |to| stream.download_view_into(from, to))
+        let (stream, from) = (stream.get()?, from_view.of("from_view", from, extent)?);
+        to_view.with_pinned("to_view", to, extent, |to| stream.download_view_into(from, to))
     })
 }

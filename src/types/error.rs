@@ -51,7 +51,7 @@ pub enum Error {
     /// The two views of a strided copy differ in width, height or depth.
     #[error(
         "the view of {what} is {}, but the other side is {}, with the width first; \
-         take a `part` of the larger one",
+         take a `part` to make them equal, and mind that an array's last axis is its width",
         dimensions(*size),
         dimensions(*other_size)
     )]

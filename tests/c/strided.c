@@ -51,9 +51,11 @@ int main(void) {
 
     const ds_view first = ds_view_2d(0, 4);
     const ds_extent square = ds_extent_2d(2, 2);
-    REFUSED(INVALID, "1 is less than the width of 2", ds_write_view(stream, image, first, host, ds_view_2d(0, 1), square));
+    REFUSED(INVALID, "in `from_view`, 1 is less than the width of 2", ds_write_view(stream, image, first, host, ds_view_2d(0, 1), square));
     REFUSED(INVALID, "plane pitch", ds_fill_view(stream, volume, ds_view_2d(0, pitch), 0, box));
     REFUSED(OUT_OF_BOUNDS, "2 × 2", ds_fill_view(stream, image, ds_view_2d(3, 4), 0, square));
+    REFUSED(OUT_OF_BOUNDS, "5000..5006", ds_fill_view(stream, image, ds_view_2d(5000, 4), 0, square));
+    REFUSED(OUT_OF_BOUNDS, "`to_view`", ds_copy_view(stream, image, ds_view_2d(3, 4), volume, first, square));
     REFUSED(OUT_OF_BOUNDS, "pinned", ds_write_view_pinned(stream, image, first, pinned, ds_view_2d(0, 99), square));
     REFUSED(OVERLAP, "to element 1", ds_copy_view(stream, image, ds_view_2d(1, 4), image, first, square));
     REFUSED(SIZE_OVERFLOW, "overflow", ds_download_view(stream, image, first, back, ds_view_2d(0, (size_t)1 << 60), square));
