@@ -42,6 +42,9 @@ fn relax_on_host(from: &[f32], width: usize) -> Vec<f32> {
 
 fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
     let side: usize = std::env::args().nth(1).map_or(Ok(1024), |side| side.parse())?;
+    if !(1..=1 << 14).contains(&side) {
+        return Err("a tile's side is from 1 to 16384".into());
+    }
     let (session, width) = (Session::new()?, 2 * side);
     let relax = session.compile(SOURCE)?.kernel("relax")?;
     let start: Vec<_> = (0..width * width).map(|index| (index % 251) as f32).collect();

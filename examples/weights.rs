@@ -12,6 +12,8 @@ use std::time::Instant;
 
 /// The progress is shown at least this often.
 const STEP: usize = 256 << 20;
+/// The check at the end downloads this much at a time.
+const CHECKED: usize = 16 << 20;
 
 fn make_sample(path: &Path) -> Result<()> {
     let values: Vec<_> = (0..6 << 20).flat_map(|index| (index as f32).to_le_bytes()).collect();
@@ -33,8 +35,9 @@ fn main() -> Result<()> {
             make_sample(&path).map(|()| path)?
         }
     };
-    let file = File::open(&path).with_context(|| format!("can't open {path:?}"))?;
-    ensure!(file.metadata()?.is_file(), "{path:?} is not a file");
+    let cant_open = || format!("can't open {path:?}");
+    ensure!(path.metadata().with_context(cant_open)?.is_file(), "{path:?} is not a file");
+    let file = File::open(&path).with_context(cant_open)?;
     // SAFETY: nothing changes the file meanwhile. The parser wants all of it, but reads only the header.
     let map = unsafe { memmap2::Mmap::map(&file) }?;
     let (header_bytes, header) = SafeTensors::read_metadata(&map)
@@ -63,8 +66,10 @@ fn main() -> Result<()> {
     println!("{bytes} bytes in {seconds:.3} s, {:.1} GB/s", bytes as f64 / seconds / 1e9);
 
     for (tensor, offset) in &tensors {
-        let expected = &map[*offset..][..tensor.len()];
-        ensure!(session.download(tensor)? == expected, "the tensor at byte {offset} differs");
+        for from in (0..tensor.len()).step_by(CHECKED) {
+            let part = session.download(tensor.slice(from..tensor.len().min(from + CHECKED))?)?;
+            ensure!(map[offset + from..].starts_with(&part), "the tensor at byte {offset} differs");
+        }
     }
     println!("All {} tensors equal the file's.", tensors.len());
     Ok(())

@@ -204,29 +204,42 @@ impl Engine {
         moved.map(drop)
     }
 
-    /// Reads a span from its buffer's copy, or returns `false` if the buffer is not spilled. It is for
-    /// data that there is no room to bring back.
+    /// Reads a span from its buffer's copy, or returns `false` if the buffer is not spilled.
     ///
     /// # Safety
     /// `to` is writable for the span's size.
     pub unsafe fn read_spilled(&self, span: &Span, to: *mut u8) -> Result<bool> {
-        self.visit_spilled(span, &mut |range, from| {
+        self.visit_spilled(span, false, &mut |range, from| {
             // SAFETY: the caller's promise, and that of `visit_spilled`.
             unsafe { to.add(range.start).copy_from(from, range.len()) }
         })
     }
 
+    /// The reverse of `read_spilled`. There are as many bytes as the span has.
+    pub fn write_spilled(&self, span: &Span, bytes: &[u8]) -> Result<bool> {
+        self.visit_spilled(span, true, &mut |range, to| {
+            // SAFETY: the promise of `visit_spilled`.
+            unsafe { to.copy_from(bytes[range.clone()].as_ptr(), range.len()) }
+        })
+    }
+
     /// Like `read_spilled`, but gives `visit` each stretch of the span's bytes with its address, which
-    /// is readable during that call.
+    /// is readable during that call, and writable if `write`.
     pub fn visit_spilled(
         &self,
         span: &Span,
-        visit: &mut dyn FnMut(Range<usize>, *const u8),
+        write: bool,
+        visit: &mut dyn FnMut(Range<usize>, *mut u8),
     ) -> Result<bool> {
         let (mut state, Some(lanes)) = (self.lock()?, self.lanes.get()) else { return Ok(false) };
         let key = state.buffers.resolve(span)?;
-        let read = self.with_claim(&mut state, &lanes.out, key, false, |_, state| {
-            if state.memory.residency.standing(key) != Some(Standing::Spilled) {
+        let is_spilled =
+            |state: &State| state.memory.residency.standing(key) == Some(Standing::Spilled);
+        if !is_spilled(&state) {
+            return Ok(false);
+        }
+        let visited = self.with_claim(&mut state, &lanes.out, key, write, |_, state| {
+            if !is_spilled(state) {
                 return Ok(false);
             }
             let unfinished = state.buffers[key].usage.unfinished(&state.schedule.timeline);
@@ -240,11 +253,11 @@ impl Engine {
                     let skipped = first.saturating_sub(offset);
                     // The copy is complete, and the claim keeps it.
                     let range = offset + skipped - first..offset + bytes - first;
-                    visit(range, (host + skipped) as *const u8);
+                    visit(range, (host + skipped) as *mut u8);
                 }
             });
             Ok(true)
         })?;
-        read.ok_or(Error::Freed)
+        visited.ok_or(Error::Freed)
     }
 }

@@ -1,8 +1,11 @@
 //! Reads and writes that tell how far they got, which `read_exact` and `write_all` don't.
 
+use rustix::fs::{OFlags, fcntl_getfl};
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::FileExt;
+
+const ENDED: &str = "the input ends there";
 
 /// Why reading or writing gave up, and how many bytes it had moved without a gap.
 pub(crate) struct Stop {
@@ -26,8 +29,13 @@ pub(crate) struct FileAt<'a> {
 impl Read for FileAt<'_> {
     fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
         let read = self.file.read_at(to, self.offset);
-        read.map_err(|error| explain(error, "reading", "read_from"))
-            .inspect(|&bytes| self.offset += bytes as u64)
+        match read.map_err(|error| self.explain(error, "reading", "read_from"))? {
+            0 => Err(self.ended()),
+            bytes => {
+                self.offset += bytes as u64;
+                Ok(bytes)
+            }
+        }
     }
 }
 
@@ -35,7 +43,7 @@ impl Write for FileAt<'_> {
     fn write(&mut self, from: &[u8]) -> io::Result<usize> {
         let written = self.file.write_at(from, self.offset);
         written
-            .map_err(|error| explain(error, "writing", "write_to"))
+            .map_err(|error| self.explain(error, "writing", "write_to"))
             .inspect(|&bytes| self.offset += bytes as u64)
     }
 
@@ -44,20 +52,35 @@ impl Write for FileAt<'_> {
     }
 }
 
-/// Rewords the errors whose usual text does not name the cause.
-fn explain(error: io::Error, access: &str, in_order: &str) -> io::Error {
-    let text = match error.raw_os_error() {
-        Some(libc::EBADF) => format!("the file is not open for {access}"),
-        Some(libc::ESPIPE) => {
-            format!("a pipe or a socket has no offsets; use `{in_order}`, or `DS_AT_POSITION` in C")
-        }
-        _ => return error,
-    };
-    io::Error::new(error.kind(), text)
+impl FileAt<'_> {
+    fn ended(&self) -> io::Error {
+        let text = match self.file.metadata() {
+            Ok(about) if about.is_file() => format!("the file ends after {} bytes", about.len()),
+            _ => ENDED.into(),
+        };
+        io::Error::new(ErrorKind::UnexpectedEof, text)
+    }
+
+    /// Rewords the errors whose usual text does not name the cause.
+    fn explain(&self, error: io::Error, access: &str, in_order: &str) -> io::Error {
+        let text = match (error.raw_os_error(), fcntl_getfl(self.file)) {
+            (Some(libc::EBADF), Ok(_)) => format!("the file is not open for {access}"),
+            (Some(libc::EBADF), Err(_)) => "the descriptor is not open".into(),
+            (Some(libc::ESPIPE), _) => format!(
+                "a pipe or a socket has no offsets; use `{in_order}`, or `DS_AT_POSITION` in C"
+            ),
+            (Some(libc::EINVAL), Ok(flags)) if flags.contains(OFlags::DIRECT) => {
+                "with `O_DIRECT`, the offset and the size must be multiples of the disk's block size"
+                    .into()
+            }
+            _ => return error,
+        };
+        io::Error::new(error.kind(), text)
+    }
 }
 
 pub(crate) fn read_all(reader: &mut dyn Read, to: &mut [u8]) -> Result<(), Stop> {
-    let ended = (ErrorKind::UnexpectedEof, "the input ends there");
+    let ended = (ErrorKind::UnexpectedEof, ENDED);
     repeat(to.len(), ended, |at| reader.read(&mut to[at..]))
 }
 

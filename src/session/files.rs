@@ -1,7 +1,8 @@
 //! Copies between buffers and files, readers and writers.
 //!
 //! A reader or a writer is the user's code, which may block for good or call the session. So it runs
-//! between the copies of pieces, and never under a claim.
+//! between the copies of pieces, and never under a claim. The buffer may then be spilled between two
+//! pieces. It stays where it is, since to bring all of it back for each would take quadratic time.
 
 use super::stream::Stream;
 use crate::host::bytes::Bytes;
@@ -61,7 +62,7 @@ impl Stream {
         check_range(offset, span.bytes)?;
         if fcntl_getfl(file).is_ok_and(|flags| flags.contains(OFlags::APPEND)) {
             let reason = "it is open for appending, which ignores an offset; \
-                          open it for writing, or append with `write_to`";
+                          open it for writing, or append with `write_to`, or `DS_AT_POSITION` in C";
             return Err(Error::invalid("file", reason));
         }
         let _turn = match self.keep_unchanged(&span) {
@@ -90,9 +91,7 @@ impl Stream {
         let stop = self.core().transfer.in_pieces(span.bytes, |range, piece| {
             let stop = io::read_all(&mut reader, piece).err();
             let read = &piece[..stop.as_ref().map_or(piece.len(), |stop| stop.at)];
-            let part = span.part(range.start..range.start + read.len());
-            // SAFETY: the sizes are equal.
-            unsafe { self.upload_pageable(&part, &Bytes::of(read)) }.map(|()| stop)
+            self.store_piece(&span.part(range.start..range.start + read.len()), read).map(|()| stop)
         })?;
         stop.map_or(Ok(()), |stop| Err(stopped(format!("reading {what}"), &span, stop)))
     }
@@ -112,14 +111,36 @@ impl Stream {
         if let Some(stop) = self.write_pieces(&span, &mut writer)? {
             return Err(stopped(format!("writing {what}"), &span, stop));
         }
-        let work = || format!("flushing the writer of {what}");
-        writer.flush().map_err(|cause| stopped(work(), &span, Stop { at: span.bytes, cause }))
+        writer.flush().map_err(|cause| {
+            let text = format!("the writer took them all, but flushing it failed: {cause}");
+            let cause = std::io::Error::new(cause.kind(), text);
+            stopped(format!("writing {what}"), &span, Stop { at: span.bytes, cause })
+        })
+    }
+
+    /// Both have one size. The bytes have left the reader, so a full device must not lose them.
+    fn store_piece(&self, span: &Span, bytes: &[u8]) -> Result<()> {
+        if self.engine().write_spilled(span, bytes)? {
+            return Ok(());
+        }
+        // SAFETY: the sizes are equal.
+        match unsafe { self.upload_pageable(span, &Bytes::of(bytes)) } {
+            Err(full @ (Error::OutOfMemory { .. } | Error::OutOfHostMemory { .. })) => {
+                self.engine().write_spilled(span, bytes)?.then_some(()).ok_or(full)
+            }
+            uploaded => uploaded,
+        }
     }
 
     fn write_pieces(&self, span: &Span, writer: &mut dyn Write) -> Result<Option<Stop>> {
         self.core().transfer.in_pieces(span.bytes, |range, piece| {
-            // SAFETY: the piece is as long as the range.
-            unsafe { self.download_pageable(&span.part(range), piece.as_mut_ptr()) }?;
+            let (part, to) = (span.part(range), piece.as_mut_ptr());
+            // SAFETY: the piece is as long as the part.
+            unsafe {
+                if !self.engine().read_spilled(&part, to)? {
+                    self.download_pageable(&part, to)?;
+                }
+            }
             Ok(io::write_all(writer, piece).err())
         })
     }

@@ -178,8 +178,9 @@ impl Stream {
         {
             Err(full @ (Error::OutOfMemory { .. } | Error::OutOfHostMemory { .. })) => {
                 // SAFETY: the caller's promise; each stretch is readable while it is visited.
-                let mut drain = |stretch, from| unsafe { drain_rows(layout, stretch, from, sink) };
-                return engine.visit_spilled(span, &mut drain)?.then_some(()).ok_or(full);
+                let mut drain =
+                    |stretch, from: *mut u8| unsafe { drain_rows(layout, stretch, from, sink) };
+                return engine.visit_spilled(span, false, &mut drain)?.then_some(()).ok_or(full);
             }
             acquired => acquired?,
         };

@@ -2,21 +2,22 @@
 
 use super::staging::{Staging, Wish};
 use crate::Result;
-use crate::host::bytes::Blob;
 use crate::host::io::Stop;
+use crate::host::pages::{self, PAGE};
 use std::ops::Range;
 
 /// A piece in ordinary memory is copied again, so it should fit the cache.
 const MAX_PAGEABLE: usize = 1 << 20;
 
 /// Gives `copy` each range of the bytes with memory of that length, until it reports a stop within
-/// one. The memory is a chunk if `staging` has one, and no work may be queued on it afterwards.
+/// one. The memory starts on a page, as `O_DIRECT` needs. It is a chunk if `staging` has one, and no
+/// work may be queued on it afterwards.
 pub(super) fn in_pieces(
     staging: Option<&Staging>,
     bytes: usize,
     mut copy: impl FnMut(Range<usize>, &mut [u8]) -> Result<Option<Stop>>,
 ) -> Result<Option<Stop>> {
-    let (mut start, mut pageable) = (0, Blob::default());
+    let (mut start, mut pageable) = (0, Vec::<u8>::new());
     while start < bytes {
         let left = bytes - start;
         let wish = Wish::one_chunk(left.min(MAX_PAGEABLE));
@@ -27,10 +28,13 @@ pub(super) fn in_pieces(
                 std::slice::from_raw_parts_mut(chunk.start(0), left.min(chunk.chunk_bytes()))
             },
             None => {
-                if pageable.0.is_empty() {
-                    pageable = Blob::zeroed(left.min(MAX_PAGEABLE))?;
+                let len = left.min(MAX_PAGEABLE);
+                if pageable.is_empty() {
+                    pageable = pages::reserve(len + PAGE)?;
+                    pageable.resize(len + PAGE, 0);
                 }
-                &mut pageable.bytes_mut()[..left.min(MAX_PAGEABLE)]
+                let skipped = pageable.as_ptr().align_offset(PAGE);
+                &mut pageable[skipped..][..len]
             }
         };
         let end = start + piece.len();

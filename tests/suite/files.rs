@@ -195,7 +195,14 @@ fn each_failure_names_its_cause_and_the_session_goes_on() -> Outcome {
     let (session, named) = (Session::new()?, tempfile::NamedTempFile::new()?);
     let (data, short) = (session.upload(&[7u32; 100])?, file_of(&[0; 50])?);
     session.label(data, "weights")?;
-    assert_error!(session.read_file(data, &short, 8), Io, "weights", "byte 8", "42 of 400", "ends");
+    assert_error!(
+        session.read_file(data, &short, 8),
+        Io,
+        "weights",
+        "byte 8",
+        "42 of 400",
+        "ends after 50"
+    );
     let full = File::options().write(true).open("/dev/full")?;
     assert_error!(session.write_file(data, &full, 0), Io, "0 of 400", "No space left");
     assert_error!(session.write_to(data, io::BufWriter::new(&full)), Io, "flushing", "No space");
@@ -277,6 +284,44 @@ fn readers_and_writers_may_use_the_session_or_panic() -> Outcome {
         );
         devsession::Result::Ok(())
     })?;
+    Ok(())
+}
+
+#[test]
+fn a_buffer_that_is_spilled_between_two_pieces_stays_there_and_loses_nothing() -> Outcome {
+    let session = Session::builder().budget(8 << 20).spill(64 << 20).open()?;
+    let (other, data) = (session.zeros::<u8>(6 << 20)?, session.zeros::<u8>(6 << 20)?);
+    let calls = std::cell::Cell::new(0);
+    let displacing = |len| {
+        calls.set(calls.get() + 1);
+        session.keep_resident(other, calls.get() == 2).and(session.prefetch(other)).unwrap();
+        len
+    };
+    let before = session.stats()?.copied_back_bytes;
+    session.read_from(data.slice(1..)?, Calling(displacing))?;
+    session.write_to(data, Calling(displacing))?;
+    let mut written = vec![];
+    session.write_to(data, &mut written)?;
+    assert!(calls.get() > 3 && session.stats()?.copied_back_bytes - before == 6 << 20);
+    assert!(written[0] == 0 && written[1..].iter().all(|&byte| byte == 9));
+    assert!(session.download(data)? == written);
+    Ok(())
+}
+
+#[test]
+fn pieces_start_on_a_page_as_direct_files_need() -> Outcome {
+    struct Aligned;
+    impl Read for Aligned {
+        fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
+            assert_eq!((to.as_ptr() as usize % 4096, to.len() % 4096), (0, 0));
+            Ok(to.len())
+        }
+    }
+    for session in sessions()? {
+        for pages in [1, 3, 16, 257, 1024] {
+            session.read_from(session.alloc::<u8>(4096 * pages)?, Aligned)?;
+        }
+    }
     Ok(())
 }
 
