@@ -1,5 +1,5 @@
 //! The caller's part of a copy through the ring: it sends runs of units over the link as pieces, and
-//! moves units itself in between.
+//! moves shares itself in between.
 //!
 //! The link is idle until the first piece is filled, and the threads until the first has arrived, so
 //! pieces start small and grow. Each costs a few microseconds, and nothing overlaps the last, which is
@@ -21,11 +21,10 @@ use std::collections::VecDeque;
 const FIRST_UP: usize = 128 << 10;
 const FIRST_DOWN: usize = 512 << 10;
 /// What the link moves in the time that a piece costs.
-const PIECE_COST_UP: usize = 512 << 10;
-const PIECE_COST_DOWN: usize = 128 << 10;
+const PIECE_COST: usize = 384 << 10;
 const AHEAD_PER_THREAD: usize = 2 << 20;
-/// The working threads are counted anew after this many units.
-const COUNTED_UNITS: usize = 32;
+/// The working threads are counted anew after this many shares.
+const COUNTED_SHARES: usize = 32;
 
 /// Positions and sizes are in units.
 pub(super) struct Lead<'a> {
@@ -38,17 +37,17 @@ pub(super) struct Lead<'a> {
     /// All units before these have been moved by the threads, and have been queued for the link.
     moved: usize,
     queued: usize,
-    /// Where the threads were last counted, and how many units the caller has moved since.
-    counted: usize,
+    /// How many shares the caller has moved.
     own: usize,
+    /// `moved` and `own` when the threads were last counted.
+    counted: (usize, usize),
     /// The pieces whose arrival lets the threads go on, each with the limit that then holds.
     awaited: VecDeque<(Fence, usize)>,
 }
 
 impl<'a> Lead<'a> {
     pub fn new(ring: &'a Ring<'a>, queue: &'a Queue, device: &'a dyn DeviceSide) -> Self {
-        let cost = if ring.direction == Direction::Up { PIECE_COST_UP } else { PIECE_COST_DOWN };
-        let max_piece = device.bytes().saturating_mul(cost).isqrt() / ring.unit_bytes;
+        let max_piece = device.bytes().saturating_mul(PIECE_COST).isqrt() / ring.unit_bytes;
         Self {
             ring,
             queue,
@@ -57,7 +56,7 @@ impl<'a> Lead<'a> {
             ahead: ring.places(),
             moved: 0,
             queued: 0,
-            counted: 0,
+            counted: (0, 0),
             own: 0,
             awaited: VecDeque::new(),
         }
@@ -84,7 +83,7 @@ impl<'a> Lead<'a> {
                 // SAFETY: the caller's promise, and the piece is due.
                 unsafe { self.queue_piece(end) }?;
             }
-            // With no unit to take and none in a helper's hands, only the link can move things on.
+            // With no share to take and none in a helper's hands, only the link can move things on.
             let must_wait = piece.is_none() && self.moved == ring.limit();
             if self.open_arrived(must_wait)? || piece.is_some() {
                 idle = Idle::default();
@@ -97,13 +96,22 @@ impl<'a> Lead<'a> {
         }
     }
 
-    /// There are as many as the caller's share of the work suggests.
+    /// How many threads have worked on the copy.
+    pub fn threads(&self) -> usize {
+        self.threads_since((0, 0))
+    }
+
+    /// There are as many as the caller's part of the work suggests.
+    fn threads_since(&self, (moved, own): (usize, usize)) -> usize {
+        ((self.moved - moved) * self.ring.shares).div_ceil((self.own - own).max(1))
+    }
+
     fn count_threads(&mut self) {
-        if self.moved - self.counted >= COUNTED_UNITS {
-            let threads = (self.moved - self.counted).div_ceil(self.own.max(1));
-            let ahead = (threads * AHEAD_PER_THREAD / self.ring.unit_bytes).max(2 * threads);
+        if (self.moved - self.counted.0) * self.ring.shares >= COUNTED_SHARES {
+            let threads = self.threads_since(self.counted);
+            let ahead = threads * AHEAD_PER_THREAD / self.ring.unit_bytes;
             self.ahead = ahead.min(self.ring.places());
-            (self.counted, self.own) = (self.moved, 0);
+            self.counted = (self.moved, self.own);
         }
     }
 
@@ -113,7 +121,7 @@ impl<'a> Lead<'a> {
         let last = units.min(queued + ring.run_from(queued));
         let left = units.checked_sub(queued).filter(|&left| left > 0)?;
         let first = if ring.direction == Direction::Up { FIRST_UP } else { FIRST_DOWN };
-        let first = first.div_ceil(ring.unit_bytes);
+        let first = first.div_ceil(ring.unit_bytes).min(units.div_ceil(3));
         let end_after = |size: usize| last.min(queued + size.max(first).min(self.max_piece));
         match ring.direction {
             Direction::Up => (self.moved >= end_after(queued)).then_some(self.moved.min(last)),

@@ -11,7 +11,7 @@ use crate::driver::Driver;
 use crate::engine::{Claim, Engine};
 use crate::host::crew::Crew;
 use crate::host::io::Stop;
-use crate::host::memcpy::{self, Memcpy};
+use crate::host::memcpy::{self};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -19,9 +19,6 @@ use std::sync::Arc;
 pub(super) const SCATTERED_WORTH: usize = 4;
 /// Few enough to stay in the cache that the cores share.
 const UPLOAD_CHUNKS: usize = 3;
-/// From this size and this many threads on, memory bounds an upload, rather than the threads.
-const MIN_SHARED: usize = 64 << 20;
-const MIN_SHARING_THREADS: usize = 12;
 
 pub(crate) struct Transfer {
     pub(super) staging: Staging,
@@ -98,18 +95,15 @@ impl Transfer {
             Route::Ring => {
                 claim.wait()?;
                 if let Some(relay) = Relay::up(&self.staging, device, worth, UPLOAD_CHUNKS)? {
-                    let fill = |copy: Memcpy| {
-                        move |range, staged| {
-                            // SAFETY: a mover is given a range of the copy, and room for it.
-                            unsafe { source.fill(range, staged, copy) };
-                            None
-                        }
+                    let striped = flat.is_some() && relay.gains_by_stripes();
+                    let copy = if striped { memcpy::cached } else { memcpy::streaming };
+                    let fill = |range, staged| {
+                        // SAFETY: a mover is given a range of the copy, and room for it.
+                        unsafe { source.fill(range, staged, copy) };
+                        None
                     };
-                    let shares = bytes >= MIN_SHARED && self.crew().size() >= MIN_SHARING_THREADS;
-                    let helpers = shares.then(memcpy::to_shared_cache).flatten();
-                    let helpers = fill(helpers.unwrap_or(memcpy::streaming));
                     // SAFETY: the caller's promise, and the wait above.
-                    unsafe { relay.run(&fill(memcpy::streaming), &helpers) }?;
+                    unsafe { relay.run(striped, &fill) }?;
                     return claim.end();
                 }
             }
@@ -169,7 +163,7 @@ impl Transfer {
                         None
                     };
                     // SAFETY: the caller's promise, and the wait above.
-                    unsafe { relay.run(&drain, &drain) }?;
+                    unsafe { relay.run(false, &drain) }?;
                     return claim.end();
                 }
             }

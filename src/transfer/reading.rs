@@ -1,4 +1,4 @@
-//! A range of a file to the device. Every thread reads its units straight into the ring.
+//! A range of a file to the device. Every thread reads its shares straight into the ring.
 
 use super::pageable::{SCATTERED_WORTH, Transfer, queue};
 use super::pieces::in_pieces;
@@ -43,7 +43,7 @@ impl Transfer {
                     read(range.start, place).map(|stop| stop.after(range.start))
                 };
                 // SAFETY: the caller's promise, and the wait above.
-                unsafe { relay.run(&mover, &mover) }
+                unsafe { relay.run(false, &mover) }
             }
             None => in_pieces(None, device.bytes, |range, piece| {
                 let stop = read(range.start, piece);

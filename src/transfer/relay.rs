@@ -1,7 +1,7 @@
-//! Sets up a copy through the ring: its units, its threads and its chunks.
+//! Sets up a copy through the ring: its shares, its threads and its chunks.
 
 use super::lead::Lead;
-use super::ring::{Direction, Mover, Ring};
+use super::ring::{Direction, Mover, Ring, Units};
 use super::sides::DeviceSide;
 use super::staging::{Borrowed, Staging, Wish};
 use crate::Result;
@@ -9,16 +9,22 @@ use crate::host::crew::Step;
 use crate::host::io::Stop;
 use crate::host::pages::Untouched;
 use std::ops::RangeInclusive;
+use std::sync::atomic::Ordering;
 
 /// A download's ring is larger than the threads' own caches together, within these many chunks.
 const DOWNLOAD_CHUNKS: RangeInclusive<usize> = 3..=12;
 const CACHE_PER_THREAD: usize = 3 << 20;
 /// A download up to this size is left in the cache, for whoever asked for it.
 pub(super) const MAX_CACHED: usize = 2 << 20;
-const MIN_UNIT: usize = 32 << 10;
-const MAX_UNIT: usize = 128 << 10;
-/// A copy has about this many units, as far as those bounds allow.
-const UNITS: usize = 128;
+const MIN_SHARE: usize = 32 << 10;
+const MAX_SHARE: usize = 128 << 10;
+/// A copy has about this many shares, as far as those bounds allow.
+const SHARES: usize = 128;
+/// The shares of a unit that is cut into stripes. Any other has one.
+const STRIPED_SHARES: usize = 16;
+const MAX_UNIT: usize = 1 << 20;
+const MIN_STRIPED: usize = 8 << 20;
+const MIN_STRIPING_THREADS: usize = 12;
 const BYTES_PER_THREAD: usize = 128 << 10;
 
 /// How far ahead of a download the helpers fault its destination in.
@@ -65,34 +71,46 @@ impl<'a> Relay<'a> {
         }))
     }
 
-    fn unit_bytes(&self) -> usize {
-        let most = (self.device.bytes() / UNITS).next_power_of_two().clamp(MIN_UNIT, MAX_UNIT);
-        let most = most.min(self.staging.chunk);
-        // A piece of whole rows is one operation.
-        most - self.device.row_bytes().filter(|&row| row <= most).map_or(0, |row| most % row)
+    /// Whether threads should fill the ring through their caches, in stripes. That spares the host's
+    /// memory, which is what bounds many threads, but each of them is slower.
+    pub fn gains_by_stripes(&self) -> bool {
+        let threads = self.staging.working.load(Ordering::Relaxed).min(self.staging.crew.size());
+        self.device.bytes() >= MIN_STRIPED && threads >= MIN_STRIPING_THREADS
     }
 
-    /// Has the caller and the helpers move every unit, each with their mover. Blocks until the bytes
+    fn units(&self, shares: usize) -> Units {
+        let share = (self.device.bytes() / SHARES).next_power_of_two().clamp(MIN_SHARE, MAX_SHARE);
+        let most = (share * shares).min(MAX_UNIT).min(self.staging.chunk);
+        // A piece of whole rows is one operation.
+        let spare = self.device.row_bytes().filter(|&row| row <= most).map_or(0, |row| most % row);
+        Units { bytes: most - spare, shares }
+    }
+
+    /// Has the caller and the helpers move every byte, in stripes if `striped`. Blocks until the bytes
     /// before any stop have arrived.
     ///
     /// # Safety
     /// The device's side is claimed, and the work before the claim is done.
-    pub unsafe fn run(self, callers: Mover<'_>, helpers: Mover<'_>) -> Result<Option<Stop>> {
+    pub unsafe fn run(self, striped: bool, mover: Mover<'_>) -> Result<Option<Stop>> {
         let Self { staging, device, .. } = self;
-        let ring = Ring::new(&self.chunks, self.direction, device.bytes(), self.unit_bytes());
-        let threads =
-            device.bytes().div_ceil(BYTES_PER_THREAD.min(staging.chunk)).min(ring.units());
+        let units = self.units(if striped { STRIPED_SHARES } else { 1 });
+        let ring = Ring::new(&self.chunks, self.direction, device.bytes(), units);
+        let threads = device.bytes().div_ceil(BYTES_PER_THREAD.min(staging.chunk));
         let help = || {
             let ahead = || ring.taken() * ring.unit_bytes + TOUCHED_AHEAD;
             match self.untouched.as_ref().is_some_and(|memory| memory.touch_next(ahead())) {
                 true => Step::Done,
-                false => ring.step(helpers),
+                false => ring.step(mover),
             }
         };
         staging.on_own_queue(|queue| {
             let mut lead = Lead::new(&ring, queue, device);
             // SAFETY: the caller's promise; the queue is drained before the chunks go back.
-            staging.crew.run(threads, &help, || unsafe { lead.run(callers) })
+            staging.crew.run(threads, &help, || unsafe { lead.run(mover) })?;
+            if device.bytes() >= MIN_STRIPED {
+                staging.working.store(lead.threads(), Ordering::Relaxed);
+            }
+            Ok(())
         })?;
         Ok(ring.into_stop())
     }

@@ -1,9 +1,12 @@
 //! A ring of pinned chunks, as the threads of one large copy share it.
 //!
-//! One core's `memcpy` is several times slower than the link. So the copy is cut into small units,
-//! which any thread takes in order and moves between the host's side and the unit's place in the ring.
-//! No helper talks to the driver or waits with a unit in hand: [`Lead`](super::lead) opens places to
-//! them when the link is done there.
+//! One core's `memcpy` is several times slower than the link. So the copy is cut into units, each with
+//! a place in the ring, and those into shares. Any thread takes the next share, and moves it between the
+//! host's side and the ring. No helper talks to the driver or waits with a share in hand:
+//! [`Lead`](super::lead) opens places to them when the link is done there.
+//!
+//! The link goes through memory in order, and one core's cache serves it at a fraction of its speed. So
+//! where a unit has n shares, each is every n-th stripe of it, and the link is always at several cores'.
 
 use super::staging::Borrowed;
 use crate::host::crew::Step;
@@ -18,6 +21,16 @@ pub(super) enum Direction {
     Down,
 }
 
+const STRIPE: usize = 8 << 10;
+
+/// How a copy is cut.
+#[derive(Clone, Copy)]
+pub(super) struct Units {
+    /// At most a chunk.
+    pub bytes: usize,
+    pub shares: usize,
+}
+
 /// Moves a range of the copy's bytes between the host's side and the memory that it is given. That
 /// is valid for as many, and nothing else touches either meanwhile.
 pub(super) type Mover<'a> = &'a (dyn Fn(Range<usize>, *mut u8) -> Option<Stop> + Sync);
@@ -30,11 +43,12 @@ struct Counter(AtomicUsize);
 pub(super) struct Ring<'a> {
     pub direction: Direction,
     pub unit_bytes: usize,
+    pub shares: usize,
     chunks: &'a Borrowed<'a>,
     per_chunk: usize,
-    /// For each place, one more than the last unit that was moved there or from there.
+    /// For each place, how many shares have been moved there or from there.
     moved: Vec<AtomicUsize>,
-    /// The next unit that no thread has taken, and the first that none may take yet.
+    /// How many shares have been taken, and the first unit of which none may be yet.
     next: Counter,
     limit: Counter,
     /// The copy's size in bytes, which the earliest stop cuts short.
@@ -43,18 +57,18 @@ pub(super) struct Ring<'a> {
 }
 
 impl<'a> Ring<'a> {
-    /// A unit is at most a chunk.
     pub fn new(
         chunks: &'a Borrowed<'a>,
         direction: Direction,
         bytes: usize,
-        unit_bytes: usize,
+        Units { bytes: unit_bytes, shares }: Units,
     ) -> Self {
         let per_chunk = chunks.chunk_bytes() / unit_bytes;
         let places = bytes.div_ceil(unit_bytes).min(chunks.count() * per_chunk);
         Self {
             direction,
             unit_bytes,
+            shares,
             chunks,
             per_chunk,
             moved: std::iter::repeat_with(AtomicUsize::default).take(places).collect(),
@@ -94,11 +108,12 @@ impl<'a> Ring<'a> {
     }
 
     pub fn is_moved(&self, unit: usize) -> bool {
-        self.moved[unit % self.places()].load(Ordering::Acquire) > unit
+        self.moved[unit % self.places()].load(Ordering::Acquire)
+            >= (unit / self.places() + 1) * self.shares
     }
 
     pub fn taken(&self) -> usize {
-        self.next.0.load(Ordering::Relaxed)
+        self.next.0.load(Ordering::Relaxed) / self.shares
     }
 
     pub fn limit(&self) -> usize {
@@ -113,23 +128,28 @@ impl<'a> Ring<'a> {
         self.limit.0.store(limit, Ordering::Release);
     }
 
-    /// Takes a unit, if there is one, and moves it.
+    /// Takes a share, if there is one, and moves it.
     pub fn step(&self, mover: Mover<'_>) -> Step {
         let units = self.units();
         let limit = self.limit.0.load(Ordering::Acquire).min(units);
-        let take = |next| (next < limit).then_some(next + 1);
-        let unit = match self.next.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take) {
-            Ok(unit) => unit,
-            Err(next) if next >= units => return Step::NoneLeft,
+        let take = |next| (next < limit * self.shares).then_some(next + 1);
+        let taken = self.next.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take);
+        let (unit, share) = match taken {
+            Ok(next) => (next / self.shares, next % self.shares),
+            Err(next) if next >= units * self.shares => return Step::NoneLeft,
             Err(_) => return Step::NotYet,
         };
-        if let Some(stop) = mover(self.bytes_of(unit..unit + 1), self.staged(unit)) {
+        let (Range { start, end }, staged) = (self.bytes_of(unit..unit + 1), self.staged(unit));
+        let stripe = if self.shares == 1 { self.unit_bytes } else { STRIPE };
+        let mut stripes = (start + share * stripe..end).step_by(self.shares * stripe);
+        let move_stripe = |at| mover(at..end.min(at + stripe), staged.wrapping_add(at - start));
+        if let Some(stop) = stripes.find_map(move_stripe) {
             let mut earliest = self.stop.lock();
             if stop.at < self.end.0.fetch_min(stop.at, Ordering::Relaxed) {
                 *earliest = Some(stop);
             }
         }
-        self.moved[unit % self.places()].store(unit + 1, Ordering::Release);
+        self.moved[unit % self.places()].fetch_add(1, Ordering::Release);
         Step::Done
     }
 

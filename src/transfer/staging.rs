@@ -19,6 +19,7 @@ use crate::{Error, Result};
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -64,6 +65,8 @@ struct Stock {
 
 pub(super) struct Staging {
     pub crew: Arc<Crew>,
+    /// How many threads worked on the last large copy.
+    pub working: AtomicUsize,
     /// A power of two.
     pub chunk: usize,
     stock: Lock<Stock>,
@@ -137,6 +140,7 @@ impl Staging {
         };
         Ok(Self {
             crew: Arc::new(Crew::new(settings.threads)),
+            working: usize::MAX.into(),
             chunk,
             stock: Lock::new(Rank::Staging, stock),
             driver: driver.clone(),

@@ -189,6 +189,19 @@ fn padded_structs_come_back() -> Outcome {
 }
 
 #[test]
+fn an_upload_by_many_threads_arrives_whatever_its_size_and_the_chunks() -> Outcome {
+    let values = random::<u8>(1, 14 << 20);
+    for (chunk, len) in [(4096, 8 << 20), (64 << 10, (8 << 20) + 1), (1 << 20, (14 << 20) - 8195)] {
+        // A session's first large copy takes it that all of its threads have a core.
+        let session = Session::builder().staging_threads(16).staging_chunk(chunk).open()?;
+        let (data, values) = (session.zeros::<u8>(len + 2)?, &values[3..3 + len]);
+        session.write(data.slice(1..=len)?, values)?;
+        assert!(session.download(data)? == [&[0], values, &[0]].concat());
+    }
+    Ok(())
+}
+
+#[test]
 fn staging_memory_is_bounded_and_can_be_trimmed() -> Outcome {
     let session = Session::new()?;
     let values = vec![0x0102_0304_0506_0708u64; 12 << 20];
