@@ -46,14 +46,20 @@ pub(super) struct Lead<'a> {
 }
 
 impl<'a> Lead<'a> {
-    pub fn new(ring: &'a Ring<'a>, queue: &'a Queue, device: &'a dyn DeviceSide) -> Self {
+    /// `threads` stands until they have been counted.
+    pub fn new(
+        ring: &'a Ring<'a>,
+        queue: &'a Queue,
+        device: &'a dyn DeviceSide,
+        threads: usize,
+    ) -> Self {
         let max_piece = device.bytes().saturating_mul(PIECE_COST).isqrt() / ring.unit_bytes;
         Self {
             ring,
             queue,
             device,
             max_piece: max_piece.clamp(1, ring.places().div_ceil(2)),
-            ahead: ring.places(),
+            ahead: ahead(ring, threads),
             moved: 0,
             queued: 0,
             counted: (0, 0),
@@ -108,9 +114,7 @@ impl<'a> Lead<'a> {
 
     fn count_threads(&mut self) {
         if (self.moved - self.counted.0) * self.ring.shares >= COUNTED_SHARES {
-            let threads = self.threads_since(self.counted);
-            let ahead = threads * AHEAD_PER_THREAD / self.ring.unit_bytes;
-            self.ahead = ahead.min(self.ring.places());
+            self.ahead = ahead(self.ring, self.threads_since(self.counted));
             self.counted = (self.moved, self.own);
         }
     }
@@ -170,4 +174,8 @@ impl<'a> Lead<'a> {
         self.awaited.pop_front();
         Ok(true)
     }
+}
+
+fn ahead(ring: &Ring<'_>, threads: usize) -> usize {
+    (threads * AHEAD_PER_THREAD / ring.unit_bytes).min(ring.places())
 }

@@ -48,7 +48,7 @@ impl Transfer {
     /// Takes chunks out of circulation, as other threads' copies would.
     #[cfg(test)]
     pub fn occupy(&self, chunks: usize) -> Result<impl Sized> {
-        self.staging.borrow(Wish { worth: usize::MAX / 2, chunks, in_turn: 0 })
+        self.staging.borrow(Wish { worth: usize::MAX / 2, chunks, in_turn: 0, warm: false })
     }
 
     /// As for [`in_pieces`], in staging memory if there is any.

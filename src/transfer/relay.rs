@@ -9,7 +9,6 @@ use crate::host::crew::Step;
 use crate::host::io::Stop;
 use crate::host::pages::Untouched;
 use std::ops::RangeInclusive;
-use std::sync::atomic::Ordering;
 
 /// A download's ring is larger than the threads' own caches together, within these many chunks.
 const DOWNLOAD_CHUNKS: RangeInclusive<usize> = 3..=12;
@@ -24,7 +23,7 @@ const SHARES: usize = 128;
 const STRIPED_SHARES: usize = 16;
 const MAX_UNIT: usize = 1 << 20;
 const MIN_STRIPED: usize = 8 << 20;
-const MIN_STRIPING_THREADS: usize = 12;
+const MIN_STRIPING_THREADS: usize = 9;
 const BYTES_PER_THREAD: usize = 128 << 10;
 
 /// How far ahead of a download the helpers fault its destination in.
@@ -47,7 +46,7 @@ impl<'a> Relay<'a> {
         ring: usize,
     ) -> Result<Option<Self>> {
         let chunks = device.bytes().div_ceil(staging.chunk).min(ring);
-        let chunks = staging.borrow(Wish { worth, chunks, in_turn: 0 })?;
+        let chunks = staging.borrow(Wish { worth, chunks, in_turn: 0, warm: true })?;
         let direction = Direction::Up;
         Ok(chunks.map(|chunks| Self { staging, chunks, direction, device, untouched: None }))
     }
@@ -64,7 +63,8 @@ impl<'a> Relay<'a> {
             .div_ceil(staging.chunk)
             .clamp(*DOWNLOAD_CHUNKS.start(), *DOWNLOAD_CHUNKS.end());
         let in_turn = if bytes > MAX_CACHED { ring } else { 0 };
-        let wish = Wish { worth, chunks: bytes.div_ceil(staging.chunk).min(ring), in_turn };
+        let wish =
+            Wish { worth, chunks: bytes.div_ceil(staging.chunk).min(ring), in_turn, warm: false };
         Ok(staging.borrow(wish)?.map(|chunks| {
             let untouched = flat.and_then(|start| Untouched::find(start, bytes));
             Self { staging, chunks, direction: Direction::Down, device, untouched }
@@ -74,7 +74,7 @@ impl<'a> Relay<'a> {
     /// Whether threads should fill the ring through their caches, in stripes. That spares the host's
     /// memory, which is what bounds many threads, but each of them is slower.
     pub fn gains_by_stripes(&self) -> bool {
-        let threads = self.staging.working.load(Ordering::Relaxed).min(self.staging.crew.size());
+        let threads = self.staging.expected_threads();
         self.device.bytes() >= MIN_STRIPED && threads >= MIN_STRIPING_THREADS
     }
 
@@ -104,11 +104,11 @@ impl<'a> Relay<'a> {
             }
         };
         staging.on_own_queue(|queue| {
-            let mut lead = Lead::new(&ring, queue, device);
+            let mut lead = Lead::new(&ring, queue, device, staging.expected_threads());
             // SAFETY: the caller's promise; the queue is drained before the chunks go back.
             staging.crew.run(threads, &help, || unsafe { lead.run(mover) })?;
             if device.bytes() >= MIN_STRIPED {
-                staging.working.store(lead.threads(), Ordering::Relaxed);
+                staging.note_threads(lead.threads());
             }
             Ok(())
         })?;

@@ -19,7 +19,7 @@ use crate::{Error, Result};
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -66,7 +66,7 @@ struct Stock {
 pub(super) struct Staging {
     pub crew: Arc<Crew>,
     /// How many threads worked on the last large copy.
-    pub working: AtomicUsize,
+    working: AtomicUsize,
     /// A power of two.
     pub chunk: usize,
     stock: Lock<Stock>,
@@ -82,6 +82,8 @@ pub(super) struct Wish {
     /// How many should be taking turns. The link writes several times slower into memory that a core
     /// still has in its cache.
     pub in_turn: usize,
+    /// Whether it gains by the chunks that were used last, which are likeliest to be in a cache.
+    pub warm: bool,
 }
 
 /// Chunks that go back when this is dropped, which must be after the work on them is done.
@@ -92,7 +94,7 @@ pub(super) struct Borrowed<'a> {
 
 impl Wish {
     pub fn one_chunk(worth: usize) -> Self {
-        Self { worth, chunks: 1, in_turn: 0 }
+        Self { worth, chunks: 1, in_turn: 0, warm: false }
     }
 }
 
@@ -147,6 +149,15 @@ impl Staging {
         })
     }
 
+    /// How many threads the next large copy can count on.
+    pub fn expected_threads(&self) -> usize {
+        self.working.load(Ordering::Relaxed).min(self.crew.size())
+    }
+
+    pub fn note_threads(&self, working: usize) {
+        self.working.store(working, Ordering::Relaxed);
+    }
+
     pub fn bytes(&self) -> usize {
         self.stock.lock().chunks * self.chunk
     }
@@ -187,8 +198,9 @@ impl Staging {
             }
         }
         let count = wish.chunks.min(stock.idle.len());
-        Ok((count > 0)
-            .then(|| Borrowed { staging: self, chunks: stock.idle.drain(..count).collect() }))
+        let first = if wish.warm { stock.idle.len() - count } else { 0 };
+        let chunks = stock.idle.drain(first..first + count).collect();
+        Ok((count > 0).then(|| Borrowed { staging: self, chunks }))
     }
 
     /// Pins chunks that are counted already. One call pins several for little more than one costs.
