@@ -16,7 +16,7 @@ use crate::types::lock::{Lock, Locked, Rank, Signal};
 use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
 const MAX_DEFAULT_THREADS: usize = 16;
@@ -54,7 +54,7 @@ struct Job {
 struct Roster {
     /// Each seat that no helper has.
     vacancies: Vec<(Arc<Job>, usize)>,
-    helpers: Vec<JoinHandle<()>>,
+    helpers: Vec<threads::Thread<()>>,
     /// The helpers that there are or soon will be.
     hired: usize,
     /// Those in `sleep`, and those of them that nobody has woken yet.
@@ -152,7 +152,7 @@ impl Shared {
         (0..woken).for_each(|_| self.wanted.notify_one());
         if hires {
             let shared = self.clone();
-            let helper = threads::spawn("devsession-copy", move || shared.serve());
+            let helper = threads::spawn(c"devsession-copy", move || shared.serve());
             let mut roster = lock.lock();
             // A thread that can't be started is done without.
             roster.looking -= usize::from(helper.is_err());

@@ -1,9 +1,19 @@
-//! Starts the library's threads, which take none of the program's signals.
+//! Starts the library's threads, which take none of the program's signals and also start in a forked
+//! child.
 //!
 //! A program may block a signal in its own threads and wait for it. If one of ours were open to that
 //! signal, the system would deliver it there and end the process.
+//!
+//! A thread of `std` takes one lock of the whole process as it starts and ends. A fork at that moment
+//! leaves the lock held in the child, where no such thread could ever start. So these are the system's
+//! own threads.
 
-use std::thread::{Builder, JoinHandle};
+use std::ffi::{CStr, c_void};
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Arc, OnceLock};
+
+const STACK: usize = 2 << 20;
 
 /// These concern the thread that they are sent to: its faults, and a profiler's samples.
 const KEPT: [libc::c_int; 7] = [
@@ -16,19 +26,99 @@ const KEPT: [libc::c_int; 7] = [
     libc::SIGPROF,
 ];
 
+type Body<'a> = Box<dyn FnOnce() + Send + 'a>;
+
+/// A running thread. Dropping this lets it run on.
+pub(crate) struct Thread<T> {
+    id: Option<libc::pthread_t>,
+    outcome: Arc<OnceLock<Outcome<T>>>,
+}
+
+/// What the work returned, or its panic. The mutex only makes it `Sync`.
+type Outcome<T> = std::sync::Mutex<std::thread::Result<T>>;
+
+impl<T> Thread<T> {
+    pub fn is_finished(&self) -> bool {
+        self.outcome.get().is_some()
+    }
+
+    /// Blocks until the thread has ended.
+    pub fn join(mut self) -> std::thread::Result<T> {
+        // SAFETY: the thread has been neither joined nor detached.
+        self.id.take().map(|id| unsafe { libc::pthread_join(id, std::ptr::null_mut()) });
+        let outcome = Arc::get_mut(&mut self.outcome).and_then(OnceLock::take);
+        outcome.and_then(|outcome| outcome.into_inner().ok()).expect("no thread joins itself")
+    }
+}
+
+impl<T> Drop for Thread<T> {
+    fn drop(&mut self) {
+        // SAFETY: the thread has been neither joined nor detached.
+        self.id.map(|id| unsafe { libc::pthread_detach(id) });
+    }
+}
+
 pub(crate) fn spawn<T: Send + 'static>(
-    name: &str,
+    name: &'static CStr,
     work: impl FnOnce() -> T + Send + 'static,
-) -> std::io::Result<JoinHandle<T>> {
-    // SAFETY: a set of signals is plain data. A thread inherits the mask, and the caller gets its own back.
+) -> io::Result<Thread<T>> {
+    // SAFETY: the work borrows nothing.
+    unsafe { spawn_borrowing(name, work) }
+}
+
+/// Starts a thread for each of `works`, up to the first that can't be started. Then runs `own`, which
+/// is told of that failure, and blocks until all have ended.
+pub(crate) fn beside(
+    name: &'static CStr,
+    works: impl IntoIterator<Item = impl FnOnce() + Send>,
+    own: impl FnOnce(io::Result<()>),
+) {
+    let mut threads = vec![];
+    let lead = catch_unwind(AssertUnwindSafe(|| {
+        // SAFETY: every thread is joined below, whatever panics.
+        let start = |work| unsafe { spawn_borrowing(name, work) }.map(|new| threads.push(new));
+        own(works.into_iter().try_for_each(start))
+    }));
+    let outcome = threads.into_iter().map(Thread::join).fold(lead, Result::and);
+    outcome.unwrap_or_else(|panic| resume_unwind(panic))
+}
+
+/// # Safety
+/// The thread is joined before what `work` borrows is gone.
+unsafe fn spawn_borrowing<T: Send>(
+    name: &'static CStr,
+    work: impl FnOnce() -> T + Send,
+) -> io::Result<Thread<T>> {
+    extern "C" fn enter(body: *mut c_void) -> *mut c_void {
+        // SAFETY: it is the box that was made for this thread.
+        unsafe { Box::from_raw(body.cast::<Body<'_>>())() };
+        std::ptr::null_mut()
+    }
+    let outcome = Arc::new(OnceLock::new());
+    let reported = outcome.clone();
+    let body: Body<'_> = Box::new(move || {
+        // SAFETY: the name is a C string.
+        unsafe { libc::pthread_setname_np(libc::pthread_self(), name.as_ptr()) };
+        _ = reported.set(catch_unwind(AssertUnwindSafe(work)).into());
+    });
+    let body = Box::into_raw(Box::new(body));
+    // SAFETY: sets of signals and attributes are plain data. A thread inherits the mask, and the caller
+    // gets its own back. The body is the new thread's if there is one.
     unsafe {
-        let (mut blocked, mut own) = std::mem::zeroed();
+        let (mut blocked, mut own, mut attributes, mut id) = std::mem::zeroed();
         libc::sigfillset(&mut blocked);
         KEPT.into_iter().for_each(|signal| _ = libc::sigdelset(&mut blocked, signal));
+        libc::pthread_attr_init(&mut attributes);
+        libc::pthread_attr_setstacksize(&mut attributes, STACK);
         libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut own);
-        let thread = Builder::new().name(name.into()).spawn(work);
+        let status = libc::pthread_create(&mut id, &attributes, enter, body.cast());
         libc::pthread_sigmask(libc::SIG_SETMASK, &own, std::ptr::null_mut());
-        thread
+        libc::pthread_attr_destroy(&mut attributes);
+        if status != 0 {
+            drop(Box::from_raw(body));
+            return Err(io::Error::from_raw_os_error(status));
+        }
+        Ok(Thread { id: Some(id), outcome })
     }
 }
 
@@ -47,7 +137,24 @@ mod tests {
     fn a_thread_takes_its_own_faults_only_and_the_caller_keeps_its_mask() {
         let blocked = || [libc::SIGTERM, libc::SIGINT, libc::SIGSEGV].map(blocks);
         let before = blocked();
-        assert_eq!(super::spawn("test", blocked).unwrap().join().unwrap(), [true, true, false]);
+        assert_eq!(super::spawn(c"test", blocked).unwrap().join().unwrap(), [true, true, false]);
         assert_eq!(blocked(), before);
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_only_when_every_thread_has_ended() {
+        use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+        let (ended, start) = (&AtomicUsize::new(0), &std::sync::Barrier::new(4));
+        let works = (0..3).map(|index| {
+            move || {
+                start.wait();
+                assert_ne!(index, 0, "the first thread panics");
+                ended.fetch_add(1, Relaxed);
+            }
+        });
+        let panic =
+            std::panic::catch_unwind(|| super::beside(c"test", works, |_| _ = start.wait()));
+        assert!(panic.unwrap_err().downcast::<String>().unwrap().contains("the first thread"));
+        assert_eq!(ended.load(Relaxed), 2);
     }
 }

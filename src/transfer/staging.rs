@@ -20,7 +20,6 @@ use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 const DEFAULT_CHUNK: usize = 4 << 20;
@@ -48,7 +47,7 @@ pub(super) struct Resources {
 /// exit meanwhile.
 struct Coming {
     chunks: usize,
-    thread: JoinHandle<Result<Pages>>,
+    thread: threads::Thread<Result<Pages>>,
 }
 
 struct Stock {
@@ -101,7 +100,7 @@ impl Wish {
 impl Coming {
     fn start(chunks: usize, chunk: usize) -> Option<Self> {
         let touch = move || touched(chunks * chunk, &Crew::new(Some(1)));
-        let thread = threads::spawn("devsession-copy", touch).ok()?;
+        let thread = threads::spawn(c"devsession-copy", touch).ok()?;
         Some(Self { chunks, thread })
     }
 

@@ -59,6 +59,32 @@ fn so_is_a_trap() {
     in_child(&[], || survives("traps", "faulted"));
 }
 
+#[test]
+fn a_forked_child_can_open_the_cpu_backend_while_its_parent_starts_threads() {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+    in_child(&[], || {
+        let stop = AtomicBool::new(false);
+        let churn = || {
+            while !stop.load(Relaxed) {
+                std::thread::scope(|scope| (0..8).for_each(|_| _ = scope.spawn(|| ())));
+            }
+        };
+        let child = || {
+            let session = Session::cpu();
+            session.and_then(|session| session.download(session.upload(&[7u8])?)) == Ok(vec![7])
+        };
+        assert!(child());
+        let all_ended = std::thread::scope(|scope| {
+            (0..3).for_each(|_| _ = scope.spawn(churn));
+            let all_ended = (0..1000).all(|_| holds_in_a_fork(child));
+            stop.store(true, Relaxed);
+            all_ended
+        });
+        assert!(all_ended, "a child hung or failed");
+        Ok(())
+    });
+}
+
 gpu_tests! {
     fn a_device_reset_ends_the_open_sessions_and_new_ones_work() -> Outcome {
         in_child(&[], || {

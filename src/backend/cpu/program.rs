@@ -7,7 +7,7 @@ use super::raw::into_raw;
 use super::stacks::{self, BlockStacks};
 use crate::backend::{Function, Loaded, Raw};
 use crate::host::bytes::{Blob, Bytes};
-use crate::host::cores;
+use crate::host::{cores, threads};
 use crate::source::image::Image;
 use crate::types::buffer::ALIGNMENT;
 use crate::types::grid::Geometry;
@@ -169,13 +169,9 @@ unsafe fn run_grid(code: Code, geometry: Geometry, arguments: &[usize]) -> Resul
     };
     let wanted =
         blocks.saturating_mul(geometry.threads.iter().product::<u32>().into()) / THREADS_PER_CORE;
-    std::thread::scope(|scope| {
-        // A thread that can't be started is done without.
-        for _ in 1..if wanted > 1 { wanted.min(cores() as u64) } else { 1 } {
-            _ = std::thread::Builder::new().spawn_scoped(scope, work);
-        }
-        work();
-    });
+    let others = (1..if wanted > 1 { wanted.min(cores() as u64) } else { 1 }).map(|_| work);
+    // A thread that can't be started is done without.
+    threads::beside(c"devsession-cpu", others, |_| work());
     fault.into_inner().map_or(Ok(()), Err)
 }
 
@@ -194,23 +190,20 @@ unsafe fn run_together(code: Code, geometry: Geometry, arguments: &[usize]) -> R
         _ = fault.set(error);
         barrier.leave();
     };
-    std::thread::scope(|scope| {
-        for block in 0..blocks {
-            let (stacks, barrier) = (all.split_off(threads), &barrier);
-            let work = move || {
-                // SAFETY: the caller's promise.
-                let outcome = unsafe {
-                    Scheduler::new(code, arguments, geometry, stacks, Some(barrier))
-                        .run(block as u64)
-                };
-                outcome.map_or_else(fail, |()| barrier.leave());
+    let works = (0..blocks).map(|block| {
+        let (stacks, barrier) = (all.split_off(threads), &barrier);
+        move || {
+            // SAFETY: the caller's promise.
+            let outcome = unsafe {
+                Scheduler::new(code, arguments, geometry, stacks, Some(barrier)).run(block as u64)
             };
-            if let Err(error) = std::thread::Builder::new().spawn_scoped(scope, work) {
-                return fail(Error::Fault {
-                    reason: format!("no thread for block {block} ({error})"),
-                    kernels: vec![],
-                });
-            }
+            outcome.map_or_else(fail, |()| barrier.leave());
+        }
+    });
+    threads::beside(c"devsession-cpu", works, |started| {
+        if let Err(error) = started {
+            let reason = format!("no thread for one of {blocks} blocks ({error})");
+            fail(Error::Fault { reason, kernels: vec![] });
         }
     });
     fault.into_inner().map_or(Ok(()), Err)

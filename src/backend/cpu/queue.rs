@@ -4,11 +4,11 @@
 //! the thread, then, work runs as late as the ordering allows, which is how tests expose a
 //! missing wait.
 
+use crate::host::threads::{self, Thread};
 use crate::types::lock::{Lock, Rank, Signal};
 use crate::{Error, Result};
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
-use std::thread::JoinHandle;
 
 /// The device's first fault. Once it is set, tasks are dropped instead of run.
 pub(super) type Fault = Arc<OnceLock<Error>>;
@@ -71,7 +71,7 @@ impl Position {
 
 pub(super) struct Worker {
     queue: Arc<TaskQueue>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread<()>>,
 }
 
 impl Worker {
@@ -80,7 +80,7 @@ impl Worker {
         let queue = Arc::new(TaskQueue { tasks, changed: Signal::default(), fault });
         let served = queue.clone();
         let serve = move || served.run_until(|tasks| tasks.closing);
-        let thread = (!lazy).then(|| crate::host::threads::spawn("devsession-cpu", serve));
+        let thread = (!lazy).then(|| threads::spawn(c"devsession-cpu", serve));
         Ok(Self {
             queue,
             thread: thread.transpose().map_err(|error| Error::system("pthread_create", &error))?,
@@ -107,6 +107,6 @@ impl Drop for Worker {
         self.position().reach();
         self.queue.tasks.lock().closing = true;
         self.queue.changed.notify_all();
-        _ = self.thread.take().map(JoinHandle::join);
+        _ = self.thread.take().map(Thread::join);
     }
 }
