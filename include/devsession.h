@@ -446,6 +446,12 @@ typedef struct ds_extent {
     size_t depth;
 } ds_extent;
 
+// A point in a stream, to wait for or to time the device's work. Ordering needs no events.
+typedef struct ds_event {
+    // Private.
+    uint64_t id;
+} ds_event;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -804,6 +810,38 @@ ds_status ds_write_file(struct ds_stream stream,
                         int descriptor,
                         int64_t offset,
                         size_t *done);
+
+// Gives 1 if the work on this stream has run, and 0 if not. Does not block.
+ds_status ds_stream_is_done(struct ds_stream stream, int *out);
+
+// Like `ds_stream_synchronize`, but it sleeps instead of keeping a core busy. It returns late by a
+// sixteenth of the time waited or 5 ms, whichever is less, and the system's delay in waking a thread.
+ds_status ds_stream_sleep(struct ds_stream stream);
+
+// Gives 1 if the copies that use the range are done, so that `ds_pinned_data` would not block, and 0
+// if not. Does not block.
+ds_status ds_pinned_is_done(struct ds_pinned pinned, size_t offset, size_t bytes, int *out);
+
+// Like `ds_stream_sleep`, for the copies that use the range.
+ds_status ds_pinned_sleep(struct ds_pinned pinned, size_t offset, size_t bytes);
+
+// Puts a new event behind everything that is on the stream now. Does not block.
+ds_status ds_event_record(struct ds_stream stream, struct ds_event *out);
+
+// Gives 1 if the stream has reached the event, and 0 if not. Does not block.
+ds_status ds_event_is_done(struct ds_event event, int *out);
+
+// Blocks until the stream has reached the event.
+ds_status ds_event_synchronize(struct ds_event event);
+
+// Like `ds_stream_sleep`, until the stream has reached the event.
+ds_status ds_event_sleep(struct ds_event event);
+
+// The device's time from `start` to `end`, or 0 if `end` came first. Blocks until both are reached.
+ds_status ds_event_seconds(struct ds_event start, struct ds_event end, double *out);
+
+// Releases an event, whether or not it has been reached.
+ds_status ds_event_destroy(struct ds_event event);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -63,9 +63,9 @@ pub mod untyped;
 pub use backend::gpus::devices;
 pub use nested::{Arena, Deep, HostDeep, HostRows, Packer, RowLayout, Rows};
 pub use session::{
-    Arg, Args, Argument, BufferInfo, Builder, Check, CopyFrom, DeviceView, Event, HostDestination,
-    HostSource, Kernel, Lend, Module, Owned, Pinned, PinnedSlice, PinnedSliceMut, Session, Stats,
-    Stream, View, ViewDestination, ViewSource, Viewable,
+    Arg, Args, Argument, BufferInfo, Builder, Check, CopyFrom, DeviceView, Done, Event,
+    HostDestination, HostSource, Kernel, Lend, Module, Owned, Pinned, PinnedSlice, PinnedSliceMut,
+    Session, Stats, Stream, View, ViewDestination, ViewSource, Viewable,
 };
 pub use source::CompileOptions;
 pub use types::buffer::{AsHandle, Buffer, Handle};

@@ -26,6 +26,7 @@ mod sessions;
 mod spilling;
 mod status;
 mod views;
+mod waiting;
 
 pub use arenas::*;
 pub use buffers::*;
@@ -40,3 +41,4 @@ pub use sessions::*;
 pub use spilling::*;
 pub use status::*;
 pub use views::*;
+pub use waiting::*;

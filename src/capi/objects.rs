@@ -9,7 +9,7 @@ use super::status::{Failure, Outcome};
 use crate::types::fork::{PerProcess, Process};
 use crate::types::lock::{Lock, Rank};
 use crate::untyped::Scope;
-use crate::{Arena, Error, HostRows, Kernel, Module, Pinned, Rows, Session, Stream};
+use crate::{Arena, Error, Event, HostRows, Kernel, Module, Pinned, Rows, Session, Stream};
 use std::cell::UnsafeCell;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::OnceLock;
@@ -26,6 +26,7 @@ pub(super) enum Object {
     Module(ModuleObject),
     Kernel(Kernel),
     Pinned(Pinned<u8>),
+    Event(Event),
     /// With the size of an element, as is the next.
     Rows((Rows<u8, u8>, usize)),
     Arena((Arena<u8>, usize)),
@@ -52,6 +53,7 @@ pub(super) enum Kind {
     Arena,
     HostRows,
     Scope,
+    Event,
 }
 
 #[derive(Default)]
@@ -311,8 +313,15 @@ pub(super) fn remove_owned(owner: u64) {
         else {
             return;
         };
-        let kinds =
-            [Kind::Stream, Kind::Scope, Kind::Module, Kind::Kernel, Kind::Rows, Kind::Arena];
+        let kinds = [
+            Kind::Stream,
+            Kind::Scope,
+            Kind::Module,
+            Kind::Kernel,
+            Kind::Rows,
+            Kind::Arena,
+            Kind::Event,
+        ];
         // Another thread may have got there first.
         drop(kinds.into_iter().find(|kind| kind.is_of(id)).map(|kind| remove(kind, id)));
         LEDGER.get().lock().owned.remove(&(owner, id));

@@ -19,7 +19,7 @@ pub struct ds_pinned {
 objects::id!(ds_pinned: Pinned(Pinned<u8>), |self| self.id);
 
 impl ds_pinned {
-    fn with<R>(
+    pub(super) fn with<R>(
         self,
         offset: usize,
         bytes: usize,

@@ -46,7 +46,7 @@ impl Fence {
 
     pub fn is_reached(&self) -> Result<bool> {
         // SAFETY: the event is alive.
-        self.driver.call(|backend| unsafe { backend.is_reached(Goal::Event(self.raw)) })
+        unsafe { self.driver.is_reached(Goal::Event(self.raw)) }
     }
 }
 

@@ -82,6 +82,13 @@ impl Driver {
         self.health()
     }
 
+    /// # Safety
+    /// As for `Backend::is_reached`.
+    pub unsafe fn is_reached(&self, goal: Goal) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        self.call(|backend| unsafe { backend.is_reached(goal) })
+    }
+
     #[cold]
     fn explain(&self, error: Error) -> Error {
         let Error::Fault { reason, .. } = error else { return error };

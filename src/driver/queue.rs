@@ -99,7 +99,7 @@ impl Queue {
             asked => asked?,
         }
         // SAFETY: the stream is alive.
-        self.driver.call(|backend| unsafe { backend.is_reached(Goal::Stream(self.raw)) })
+        unsafe { self.driver.is_reached(Goal::Stream(self.raw)) }
     }
 
     /// Notes a kernel that is about to be launched with this tick count, by the session's call of

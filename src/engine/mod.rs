@@ -16,6 +16,7 @@ mod memory;
 mod moves;
 mod neighbours;
 mod pinned;
+mod progress;
 mod release;
 mod residence;
 mod resize;
@@ -30,6 +31,7 @@ mod waits;
 
 pub(crate) use claim::{Claim, Command, command};
 pub(crate) use memory::Settings;
+pub(crate) use progress::Milestone;
 pub(crate) use schedule::OpenStream;
 pub(crate) use state::Engine;
 pub(crate) use turn::Turn;

@@ -105,7 +105,7 @@ impl Engine {
 }
 
 impl State {
-    fn copies(&mut self, key: Key, access: &Access) -> Ticks {
+    pub(super) fn copies(&mut self, key: Key, access: &Access) -> Ticks {
         let mut ticks = Ticks::new();
         self.buffers[key].usage.hazards(access, &self.schedule.timeline, |tick| ticks.push(tick));
         keep_latest(&mut ticks);

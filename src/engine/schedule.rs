@@ -111,6 +111,11 @@ impl Schedule {
         }
     }
 
+    /// An idle default stream says nothing of the legacy stream.
+    pub fn idle_means_done(&self, stream: usize) -> bool {
+        stream != 0 || self.streams[0].as_ref().is_none_or(|open| !open.has_foreign_work)
+    }
+
     #[inline(always)]
     fn activate(&mut self, stream: usize) {
         if !std::mem::replace(&mut self.is_active[stream], true) {

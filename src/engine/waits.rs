@@ -67,7 +67,7 @@ impl Engine {
         }
     }
 
-    fn fence_after(
+    pub(super) fn fence_after(
         &self,
         state: &mut LockedState<'_>,
         tick: Tick,
@@ -155,8 +155,7 @@ impl Engine {
         let Some(open) = state.schedule.stream(stream).filter(|_| !is_done) else { return Ok(()) };
         // The stream may never be idle, so its next operation leaves a fence to ask about.
         open.wants_fence = true;
-        // An idle default stream says nothing of the legacy stream.
-        let counted = stream != 0 || !open.has_foreign_work;
+        let counted = state.schedule.idle_means_done(stream);
         if counted && self.with_queue(state, stream, Queue::is_idle).transpose()? == Some(true) {
             state.schedule.complete(latest);
         }

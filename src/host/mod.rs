@@ -9,6 +9,7 @@ pub(crate) mod pages;
 mod runs;
 pub(crate) mod strided;
 pub(crate) mod threads;
+pub(crate) mod watch;
 
 pub(crate) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)

@@ -1,5 +1,6 @@
-//! Points in a stream, for timing.
+//! Points in a stream, for waiting and timing.
 
+use super::done::Done;
 use super::stream::Stream;
 use crate::Result;
 use crate::backend::{Goal, Op, Raw, Resource};
@@ -7,9 +8,10 @@ use crate::driver::owned::OwnedResource;
 use crate::engine::{Engine, command};
 use crate::types::fork::Shared;
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
-/// A point in a stream, for timing the device's work. Ordering needs no events.
+/// A point in a stream, to wait for or to time the device's work. Ordering needs no events.
 ///
 /// ```
 /// # let session = devsession::Session::new()?;
@@ -20,7 +22,7 @@ use std::time::Duration;
 /// ```
 pub struct Event {
     raw: Raw,
-    _owned: OwnedResource,
+    owned: Arc<OwnedResource>,
     engine: Shared<Engine>,
 }
 
@@ -33,7 +35,7 @@ impl Stream {
         let owned = unsafe { OwnedResource::new(driver, Resource::Event(raw)) };
         // SAFETY: the event is alive, and no memory is named.
         unsafe { engine.submit(self.place(), &mut command(|_| Ok(Some(Op::Record(raw))))) }?;
-        Ok(Event { raw, _owned: owned, engine: engine.clone() })
+        Ok(Event { raw, owned: Arc::new(owned), engine: engine.clone() })
     }
 }
 
@@ -42,6 +44,18 @@ impl Event {
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is alive.
         unsafe { self.engine.driver().wait(Goal::Event(self.raw)) }
+    }
+
+    /// Whether the stream has reached this event. Does not block.
+    pub fn is_done(&self) -> Result<bool> {
+        // SAFETY: the event is alive.
+        unsafe { self.engine.driver().is_reached(Goal::Event(self.raw)) }
+    }
+
+    /// The moment when the stream reaches this event. Does not block.
+    pub fn done(&self) -> Done {
+        let same = Self { raw: self.raw, owned: self.owned.clone(), engine: self.engine.clone() };
+        Done::when(move || same.is_done())
     }
 
     /// The device's time from `start` to this event, or zero if this came first. Blocks until both

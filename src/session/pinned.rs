@@ -1,5 +1,6 @@
 //! Typed views of page-locked host memory, which wait for the copies that use it.
 
+use super::done::Done;
 use super::stream::Stream;
 use crate::driver::pages::pin;
 use crate::engine::Engine;
@@ -16,7 +17,7 @@ use std::ops::{Range, RangeBounds};
 /// Part of one pinned allocation.
 #[derive(Clone, Copy)]
 pub struct Region<'a> {
-    pub(super) engine: &'a Engine,
+    pub(super) engine: &'a Shared<Engine>,
     pub(super) key: Key,
     /// The address of the whole allocation.
     base: usize,
@@ -27,6 +28,10 @@ pub struct Region<'a> {
 impl<'a> Region<'a> {
     pub(super) fn range(&self) -> Range<usize> {
         self.offset..self.offset + self.bytes
+    }
+
+    fn access(&self, write: bool) -> Access {
+        Access { range: self.range(), write }
     }
 
     pub(super) fn start(&self) -> *mut u8 {
@@ -41,7 +46,7 @@ impl<'a> Region<'a> {
 
     /// Waits until the host may read the elements, or write them too.
     pub(super) fn settled<T>(self, write: bool) -> Result<*mut [T]> {
-        self.engine.settle(self.key, &Access { range: self.range(), write })?;
+        self.engine.settle(self.key, &self.access(write))?;
         Ok(std::ptr::slice_from_raw_parts_mut(
             self.start().cast(),
             self.bytes / element_size::<T>(),
@@ -134,6 +139,18 @@ macro_rules! readable {
             pub fn as_slice(&self) -> Result<&$borrow [T]> {
                 // SAFETY: no download is left, and none can start while this is borrowed.
                 self.region().settled(false).map(|values| unsafe { &*values })
+            }
+
+            /// Whether the copies from and to it are done, so that no look would block. Does not block.
+            pub fn is_done(&self) -> Result<bool> {
+                let region = self.region();
+                region.engine.are_copies_done(region.key, &region.access(true))
+            }
+
+            /// The end of the copies from and to it that are queued now. Does not block.
+            pub fn done(&self) -> Done {
+                let region @ Region { engine, key, .. } = self.region();
+                Done::at(engine, engine.after_copies(key, &region.access(true)))
             }
 
             /// A range, to upload or to read by itself. Does not block.

@@ -1,5 +1,6 @@
 //! Frees a wrapper's temporaries, however it ends.
 
+use super::done::Done;
 use super::event::Event;
 use super::lifecycle::Session;
 use super::module::{Kernel, Module};
@@ -12,7 +13,7 @@ use crate::types::keep::keep_nothing;
 use crate::{Error, Handle, Keep, Keeper, Result};
 use std::sync::atomic::Ordering;
 
-keep_nothing!(Session, Stream, Event, Module, Kernel, Stats, BufferInfo);
+keep_nothing!(Session, Stream, Event, Done, Module, Kernel, Stats, BufferInfo);
 
 impl<T> Keep for Pinned<T> {
     fn keep(&self, _: &mut Keeper) {}

@@ -43,6 +43,9 @@ pub(crate) enum Rank {
     CpuGridBarrier,
     CpuStacks,
     CpuHeap,
+    /// The futures that wait, and then one future's waker.
+    Watches,
+    Waker,
 }
 
 thread_local! {

@@ -33,7 +33,7 @@ fn the_header_is_what_the_source_generates() -> Outcome {
     let (config, mut generated) = (cbindgen::Config::from_file("src/capi/cbindgen.toml")?, vec![]);
     let files = [
         "status", "sessions", "buffers", "pinned", "modules", "layouts", "rows", "arenas",
-        "launches", "scopes", "spilling", "views", "files",
+        "launches", "scopes", "spilling", "views", "files", "waiting",
     ]
     .map(|file| format!("src/capi/{file}.rs"));
     files
@@ -88,6 +88,11 @@ fn strided_copies_move_their_rows_and_nothing_else() {
 #[test]
 fn files_and_pipes_are_read_and_written() {
     assert!(build_and_run(cc("tests/c/files.c"), &[]).contains("read and written"));
+}
+
+#[test]
+fn work_is_asked_about_and_slept_for() {
+    assert!(build_and_run(cc("tests/c/waiting.c"), &[]).contains("asked and slept"));
 }
 
 #[test]

@@ -1,51 +1,8 @@
-//! What must not wait, shown with a kernel that holds its stream until the test lets it go.
-//!
-//! Each test has a process of its own, since another test's `cuMemFree` would wait for that kernel.
+//! What must not wait for a stream that is held.
 
+use crate::gate::*;
 use crate::support::*;
-use devsession::{Buffer, Check, Grid, Kernel, Pinned, Result, Session, Stream, View};
-
-/// It gives up after some seconds, and says so, where a call that wrongly waited would hang.
-const HOLD: &str = "__global__ void hold(size_t gate, const int* reads, int* writes) {
-    volatile int* const flags = (int*)gate;
-    const long long start = clock64();
-    while (!flags[0] && clock64() - start < 20000000000) {}
-    flags[1] = flags[0];
-    *writes = *reads + 1;
-}";
-
-struct Gate {
-    kernel: Kernel,
-    flags: Pinned<i32>,
-    address: usize,
-}
-
-impl Gate {
-    fn new(session: &Session) -> Result<Self> {
-        let mut flags = session.pinned::<i32>(2)?;
-        flags.as_mut_slice()?.fill(0);
-        let address = flags.as_mut_slice()?.as_mut_ptr() as usize;
-        Ok(Self { kernel: kernel(session, HOLD, "hold")?, flags, address })
-    }
-
-    fn hold(&self, stream: &Stream, reads: Buffer<i32>, writes: Buffer<i32>) -> Result<()> {
-        unsafe { stream.launch(&self.kernel, Grid::new(1, 1), (self.address, reads, writes)) }
-    }
-
-    fn open(&self, session: &Session) -> Outcome {
-        unsafe { (self.address as *mut i32).write_volatile(1) };
-        session.synchronize()?;
-        assert_eq!(self.flags.as_slice()?[1], 1, "something waited for the held stream");
-        Ok(())
-    }
-}
-
-fn with_gate(test: impl FnOnce(&Session, &Gate) -> Outcome) {
-    in_child(&[], || {
-        let session = Session::builder().check(Check::Off).open()?;
-        test(&session, &Gate::new(&session)?)
-    });
-}
+use devsession::{Grid, Result, View};
 
 #[test]
 fn disjoint_slices_and_shared_reads_overlap() {

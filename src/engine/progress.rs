@@ -1,0 +1,67 @@
+//! Tells how far work has got, without waiting for it.
+
+use super::schedule::OpenStream;
+use super::state::{Engine, LockedState};
+use crate::Result;
+use crate::driver::fence::Fence;
+use crate::tracking::access::{Access, Key};
+use crate::tracking::timeline::Tick;
+use std::sync::Arc;
+
+/// Fences behind some work, each with the tick that it follows. They can be asked about whatever
+/// becomes of their streams.
+pub(crate) struct Milestone(Vec<(Tick, Arc<Fence>)>);
+
+impl Engine {
+    pub fn is_stream_done(&self, stream: &OpenStream) -> Result<bool> {
+        let mut state = self.lock()?;
+        let latest = state.schedule.timeline.latest(stream.index);
+        let is_idle = state.unlocked(|| stream.queue.is_idle())?;
+        if is_idle && state.schedule.idle_means_done(stream.index) {
+            state.schedule.complete(latest);
+        }
+        Ok(is_idle)
+    }
+
+    /// Whether the copies from and to a range of pinned memory are done.
+    pub fn are_copies_done(&self, key: Key, access: &Access) -> Result<bool> {
+        self.driver.health()?;
+        let mut state = self.lock_anyway()?;
+        let copies = state.copies(key, access);
+        copies.iter().try_for_each(|&tick| self.poll(&mut state, tick))?;
+        Ok(copies.iter().all(|&tick| state.schedule.timeline.is_done(tick)))
+    }
+
+    pub fn after_stream(&self, stream: &OpenStream) -> Result<Milestone> {
+        let mut state = self.lock()?;
+        let end = state.schedule.end(stream.index);
+        self.milestone(&mut state, &[end])
+    }
+
+    pub fn after_copies(&self, key: Key, access: &Access) -> Result<Milestone> {
+        let mut state = self.lock_anyway()?;
+        let copies = state.copies(key, access);
+        self.milestone(&mut state, &copies)
+    }
+
+    fn milestone(&self, state: &mut LockedState<'_>, ticks: &[Tick]) -> Result<Milestone> {
+        let mut fences = vec![];
+        for &tick in ticks {
+            if !state.schedule.timeline.is_done(tick) {
+                fences.extend(self.fence_after(state, tick)?);
+            }
+        }
+        Ok(Milestone(fences))
+    }
+
+    pub fn has_passed(&self, milestone: &Milestone) -> Result<bool> {
+        self.driver.health()?;
+        for (tick, fence) in &milestone.0 {
+            if !fence.is_reached()? {
+                return Ok(false);
+            }
+            self.lock_anyway()?.schedule.complete(*tick);
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,114 @@
+//! Waits for what can only be asked about, without keeping a core busy.
+//!
+//! The pause between two questions grows with the time waited, so an answer is late by a small share
+//! of the wait at most. One thread asks for all of the process's futures, and ends when there are none.
+
+use super::threads;
+use crate::types::fork::PerProcess;
+use crate::types::lock::{Lock, Rank, Signal};
+use crate::{Error, Result};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Weak};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(5);
+/// The thread stays for this long after the last wait, since starting one costs more than a short wait.
+const LINGER: Duration = Duration::from_millis(200);
+
+fn pause(since: Instant) -> Duration {
+    (since.elapsed() / 16).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
+}
+
+/// Sleeps until `is_over` says so, or fails.
+pub(crate) fn sleep_until(is_over: impl Fn() -> Result<bool>) -> Result<()> {
+    let since = Instant::now();
+    while !is_over()? {
+        std::thread::sleep(pause(since));
+    }
+    Ok(())
+}
+
+/// One future's wait. It is forgotten once it is dropped.
+pub(crate) struct Watch {
+    is_over: Box<dyn Fn() -> bool + Send + Sync>,
+    since: Instant,
+    /// It is on the watcher's list while this is `Some`.
+    waker: Lock<Option<Waker>>,
+}
+
+#[derive(Default)]
+struct Watches {
+    /// Those that the thread has not seen yet.
+    new: Vec<Weak<Watch>>,
+    has_thread: bool,
+}
+
+static WATCHES: PerProcess<(Lock<Watches>, Signal)> =
+    PerProcess::new(|| (Lock::new(Rank::Watches, Watches::default()), Signal::default()));
+
+impl Watch {
+    pub fn new(is_over: impl Fn() -> bool + Send + Sync + 'static) -> Arc<Self> {
+        let waker = Lock::new(Rank::Waker, None);
+        Arc::new(Self { is_over: Box::new(is_over), since: Instant::now(), waker })
+    }
+
+    /// Has `waker` woken when the wait is over, instead of any earlier one.
+    pub fn wake_later(self: &Arc<Self>, waker: &Waker) -> Result<()> {
+        // Cloning and dropping a waker run the executor's code, so neither happens under a lock.
+        let waker = waker.clone();
+        let earlier = self.waker.lock().replace(waker);
+        if earlier.is_some() {
+            return Ok(());
+        }
+        let (watches, added) = WATCHES.get();
+        let mut watches = watches.lock();
+        if !watches.has_thread {
+            threads::spawn(c"devsession-wait", serve)
+                .map_err(|error| Error::system("pthread_create", &error))?;
+        }
+        watches.has_thread = true;
+        watches.new.push(Arc::downgrade(self));
+        added.notify_one();
+        Ok(())
+    }
+
+    /// Returns when to ask again, unless it is over.
+    fn ask(&self) -> Option<Instant> {
+        if !(self.is_over)() {
+            return Some(Instant::now() + pause(self.since));
+        }
+        let waker = self.waker.lock().take();
+        waker.into_iter().for_each(Waker::wake);
+        None
+    }
+}
+
+/// The watcher's life.
+fn serve() {
+    let (watches, added) = WATCHES.get();
+    let mut list: Vec<(Weak<Watch>, Instant)> = vec![];
+    loop {
+        let start = Instant::now();
+        list.retain_mut(|(watch, due)| {
+            // An executor's panic must not keep other futures from being woken.
+            let ask = || catch_unwind(AssertUnwindSafe(|| watch.upgrade()?.ask())).ok().flatten();
+            *due > start || ask().map(|next| *due = next).is_some()
+        });
+        // However many futures there are, asking takes a small share of a core.
+        let rested = Instant::now() + (start.elapsed() * 8).min(20 * LONGEST_PAUSE);
+        let due = list.iter().map(|&(_, due)| due.max(rested)).min();
+        let mut watches = watches.lock();
+        if watches.new.is_empty() {
+            let rest = due.map_or(LINGER, |due| due.saturating_duration_since(Instant::now()));
+            added.wait_for(&mut watches, rest);
+        }
+        if watches.new.is_empty() && list.is_empty() {
+            watches.has_thread = false;
+            return;
+        }
+        let first = Instant::now() + SHORTEST_PAUSE;
+        list.extend(watches.new.drain(..).map(|watch| (watch, first)));
+    }
+}
