@@ -8,6 +8,7 @@ mod addresses;
 pub(crate) mod allowance;
 mod bins;
 pub(crate) mod claims;
+pub(crate) mod edges;
 pub(crate) mod gaps;
 mod links;
 pub(crate) mod pool;
