@@ -15,10 +15,11 @@ use crate::types::hold::Hold;
 use crate::types::param::Param;
 use crate::types::pitched::{Pitched, PitchedCopy};
 use crate::{Device, Error, Result};
+use smallvec::SmallVec;
 use std::ffi::c_void;
 use std::time::{Duration, Instant};
 
-/// A backend's own name for a stream, an event, a chunk, a module or a function.
+/// A backend's own name for a stream, an event, a chunk, a module, a function or a graph.
 pub(crate) type Raw = usize;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -38,6 +39,7 @@ pub(crate) enum Resource {
     Stream(Raw),
     Event(Raw),
     Module(Raw),
+    Graph(Raw),
 }
 
 /// Work for a stream.
@@ -88,12 +90,13 @@ pub(crate) enum Op<'a> {
         geometry: Geometry,
         arguments: &'a [*const c_void],
     },
+    Graph(Raw),
     Record(Raw),
     /// Waits for what the event follows now, even if it is recorded again later.
     Wait(Raw),
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Direction {
     Up {
         pinned: bool,
@@ -137,6 +140,78 @@ impl<'a> Op<'a> {
                 | Self::StridedFill { .. }
         )
     }
+}
+
+/// The bytes of one argument of a launch.
+pub(crate) type Value = SmallVec<[u8; 16]>;
+
+/// An operation in a graph. Host memory that it names is pinned.
+#[derive(Clone, PartialEq)]
+pub(crate) enum Node {
+    Empty,
+    Launch {
+        function: Raw,
+        geometry: Geometry,
+        arguments: Vec<Value>,
+    },
+    Copy {
+        to: u64,
+        from: u64,
+        copy: PitchedCopy,
+        direction: Direction,
+    },
+    Fill {
+        to: u64,
+        layout: Pitched,
+        pattern: u32,
+        width: usize,
+    },
+    /// One from `Backend::capture_graph`.
+    Graph(Raw),
+}
+
+impl Node {
+    /// Gives `queue` the same work as an operation, if there is any.
+    pub fn with_op(&self, queue: impl FnOnce(Op<'_>) -> Result<()>) -> Result<()> {
+        match *self {
+            Self::Empty => Ok(()),
+            Self::Launch { function, geometry, ref arguments } => {
+                queue(Op::Launch { function, geometry, arguments: &addresses(arguments) })
+            }
+            Self::Copy { to, from, ref copy, direction } => {
+                queue(Op::copy(to, from, copy, direction))
+            }
+            Self::Fill { to, ref layout, pattern, width } => {
+                queue(Op::fill(to, layout, pattern, width))
+            }
+            Self::Graph(graph) => queue(Op::Graph(graph)),
+        }
+    }
+}
+
+fn addresses(arguments: &[Value]) -> SmallVec<[*const c_void; 16]> {
+    arguments.iter().map(|value| value.as_ptr().cast()).collect()
+}
+
+/// Makes a graph run again and again, while a flag is not zero.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Repeat {
+    /// The kernel in `kernels/repeat.ptx`.
+    pub test: Raw,
+    pub flag: u64,
+    /// 1, 2, 4 or 8, to which the flag is aligned.
+    pub flag_bytes: u64,
+    /// Where a `u64` gets the number of rounds.
+    pub rounds: u64,
+    pub max_rounds: u64,
+}
+
+/// A part of a graph with other addresses or values.
+#[derive(Clone, Copy)]
+pub(crate) enum Change<'a> {
+    Node(usize, &'a Node),
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only a GPU repeats"))]
+    Repeat(&'a Repeat),
 }
 
 #[derive(Clone, Copy)]
@@ -238,6 +313,34 @@ pub(crate) trait Backend: Send + Sync {
     /// # Safety
     /// See the trait.
     unsafe fn capture(&self, stream: Raw) -> Result<Option<Hold>>;
+
+    /// Whether `build_graph` takes a `Repeat`.
+    fn can_repeat(&self) -> bool;
+
+    /// A graph in which each node runs after the earlier ones that `edges` lists for it. It needs none
+    /// of the arguments afterwards, and can be changed and released while it runs.
+    ///
+    /// # Safety
+    /// See the trait.
+    unsafe fn build_graph(
+        &self,
+        nodes: &[Node],
+        edges: &[Vec<usize>],
+        repeat: Option<&Repeat>,
+    ) -> Result<Raw>;
+
+    /// Changes later runs of a graph. After an error, the graph can only be released.
+    ///
+    /// # Safety
+    /// The graph has such a part, and no other thread uses it.
+    unsafe fn change_graph(&self, graph: Raw, change: Change<'_>) -> Result<()>;
+
+    /// Like `in_context`, but what `work` queues on the stream goes into a graph instead of running.
+    /// `None` if it queues nothing.
+    ///
+    /// # Safety
+    /// Nothing else uses the stream, and `work` does not panic.
+    unsafe fn capture_graph(&self, stream: Raw, work: &mut dyn FnMut()) -> Result<Option<Raw>>;
 
     /// Zero if `end` came first.
     ///

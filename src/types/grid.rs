@@ -24,7 +24,7 @@ pub struct Grid {
 }
 
 /// A grid that the device can run.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Geometry {
     pub blocks: [u32; 3],
     pub threads: [u32; 3],

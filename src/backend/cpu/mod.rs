@@ -3,6 +3,7 @@
 
 mod block;
 mod compile;
+mod graph;
 mod grid_barrier;
 mod heap;
 mod memory;
@@ -13,7 +14,7 @@ mod raw;
 mod stacks;
 mod strided;
 
-use super::{Backend, Direction, Foreign, Goal, Loaded, Op, Raw, Resource};
+use super::{Backend, Change, Direction, Foreign, Goal, Loaded, Node, Op, Raw, Repeat, Resource};
 use crate::host::pages;
 use crate::host::{cores, memcpy};
 use crate::source::Source;
@@ -22,6 +23,7 @@ use crate::types::hold::Hold;
 use crate::types::lock::{Lock, Rank};
 use crate::types::pitched::Pitched;
 use crate::{Device, Error, Result};
+use graph::Graph;
 use memory::Memory;
 use program::{CpuKernel, CpuModule};
 use queue::{Fault, Position, Worker};
@@ -171,6 +173,7 @@ impl Backend for Cpu {
                 Resource::Stream(raw) => drop(Box::from_raw(raw as *mut Worker)),
                 Resource::Event(raw) => drop(Box::from_raw(raw as *mut Event)),
                 Resource::Module(raw) => drop(Box::from_raw(raw as *mut CpuModule)),
+                Resource::Graph(raw) => drop(Box::from_raw(raw as *mut Graph)),
             }
         }
         Ok(())
@@ -204,6 +207,10 @@ impl Backend for Cpu {
                 }
                 Op::Launch { function, geometry, arguments } => {
                     worker.push(borrow::<CpuKernel>(function).launch(geometry, arguments));
+                }
+                Op::Graph(graph) => {
+                    let queue = |node: &Node| node.with_op(|op| self.enqueue(stream, &op));
+                    borrow::<Graph>(graph).in_order().try_for_each(queue)?;
                 }
                 Op::Record(event) => {
                     let (event, time) = (borrow::<Event>(event), Arc::new(OnceLock::new()));
@@ -243,6 +250,36 @@ impl Backend for Cpu {
 
     unsafe fn capture(&self, _: Raw) -> Result<Option<Hold>> {
         Ok(None)
+    }
+
+    fn can_repeat(&self) -> bool {
+        false
+    }
+
+    unsafe fn build_graph(
+        &self,
+        nodes: &[Node],
+        edges: &[Vec<usize>],
+        _: Option<&Repeat>,
+    ) -> Result<Raw> {
+        Ok(into_raw(Graph::new(nodes, edges)))
+    }
+
+    unsafe fn change_graph(&self, graph: Raw, change: Change<'_>) -> Result<()> {
+        if let Change::Node(index, node) = change {
+            // SAFETY: the caller's promise.
+            unsafe { &mut *(graph as *mut Graph) }.nodes[index] = node.clone();
+        }
+        Ok(())
+    }
+
+    unsafe fn capture_graph(&self, _: Raw, _: &mut dyn FnMut()) -> Result<Option<Raw>> {
+        let reason = "a borrower there works at once, on the host, so there is nothing to replay; \
+                      launch a kernel instead, or call `lend` between two replays";
+        Err(Error::Unsupported {
+            what: "recording `lend` on the CPU backend",
+            reason: reason.into(),
+        })
     }
 
     unsafe fn elapsed(&self, start: Raw, end: Raw) -> Result<Duration> {

@@ -6,7 +6,8 @@
 
 use crate::{Error, Result};
 use cust::sys::{
-    CUcontext, CUevent, CUfunction, CUgraph, CUlinkState, CUmodule, CUstream, CUuserObject,
+    CUcontext, CUevent, CUfunction, CUgraph, CUgraphExec, CUgraphNode, CUlinkState, CUmodule,
+    CUstream, CUuserObject,
 };
 use libloading::Library;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -42,6 +43,50 @@ pub(super) struct LaunchConfig {
 pub(super) struct LaunchAttribute {
     pub id: [c_uint; 2],
     pub value: [c_int; 16],
+}
+
+pub(super) static COOPERATIVE: LaunchAttribute = LaunchAttribute { id: [2, 0], value: [1; 16] };
+
+/// `CUDA_KERNEL_NODE_PARAMS_v1`.
+#[repr(C)]
+pub(super) struct KernelNode {
+    pub function: CUfunction,
+    pub blocks: [c_uint; 3],
+    pub threads: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub arguments: *const *const c_void,
+    pub extra: *const c_void,
+}
+
+/// `CUDA_MEMSET_NODE_PARAMS`.
+#[repr(C)]
+pub(super) struct MemsetNode {
+    pub to: u64,
+    pub pitch: usize,
+    pub value: c_uint,
+    /// The size of an element.
+    pub width: c_uint,
+    pub count: usize,
+    pub height: usize,
+}
+
+/// `CUgraphNodeParams`, for a conditional node that loops.
+#[repr(C)]
+pub(super) struct WhileNode {
+    node_type: [c_int; 4],
+    condition: u64,
+    condition_type: c_int,
+    body_count: c_uint,
+    pub bodies: *const CUgraph,
+    context: CUcontext,
+    reserved: [u64; 26],
+}
+
+impl WhileNode {
+    pub fn new(condition: u64, context: CUcontext) -> Self {
+        let (node_type, bodies, reserved) = ([13, 0, 0, 0], std::ptr::null(), [0; 26]);
+        Self { node_type, condition, condition_type: 1, body_count: 1, bodies, context, reserved }
+    }
 }
 
 /// `CUmemLocation`.
@@ -121,12 +166,28 @@ pub(super) struct Side3d {
 
 const _: () = assert!(size_of::<Copy2d>() == size_of::<cust::sys::CUDA_MEMCPY2D>());
 const _: () = assert!(size_of::<Copy3d>() == size_of::<cust::sys::CUDA_MEMCPY3D>());
+const _: () = assert!(size_of::<KernelNode>() == size_of::<cust::sys::CUDA_KERNEL_NODE_PARAMS>());
+const _: () = assert!(size_of::<MemsetNode>() == size_of::<cust::sys::CUDA_MEMSET_NODE_PARAMS>());
+const _: () = assert!(size_of::<WhileNode>() == 256);
 
 static TABLE: OnceLock<std::result::Result<Table, String>> = OnceLock::new();
 
 /// Must succeed before any other call here. The error says what is missing.
 pub(super) fn load() -> std::result::Result<(), String> {
     TABLE.get_or_init(Table::load).as_ref().map(drop).map_err(String::clone)
+}
+
+/// A call that only some drivers have.
+///
+/// # Safety
+/// `F` is a pointer to a function with the call's signature in that version of CUDA.
+pub(super) unsafe fn optional<F: Copy>(name: &CStr, version: c_int) -> Option<F> {
+    let mut address = std::ptr::null_mut();
+    // SAFETY: the caller's promise, and the output is a local.
+    unsafe {
+        cuGetProcAddress(name.as_ptr(), &mut address, version, 0);
+        (!address.is_null()).then(|| std::mem::transmute_copy(&address))
+    }
 }
 
 macro_rules! table {
@@ -296,6 +357,69 @@ table! {
         references: c_uint,
         flags: c_uint,
     ) -> c_int;
+
+    pub fn cuStreamBeginCapture_v2(stream: CUstream, mode: c_int) -> c_int;
+    pub fn cuStreamEndCapture(stream: CUstream, graph: *mut CUgraph) -> c_int;
+    pub fn cuGraphCreate(graph: *mut CUgraph, flags: c_uint) -> c_int;
+    pub fn cuGraphDestroy(graph: CUgraph) -> c_int;
+    pub fn cuGraphGetNodes(graph: CUgraph, nodes: *mut CUgraphNode, count: *mut usize) -> c_int;
+    pub fn cuGraphAddEmptyNode(
+        node: *mut CUgraphNode,
+        graph: CUgraph,
+        after: *const CUgraphNode,
+        count: usize,
+    ) -> c_int;
+    pub fn cuGraphAddKernelNode(
+        node: *mut CUgraphNode,
+        graph: CUgraph,
+        after: *const CUgraphNode,
+        count: usize,
+        kernel: *const KernelNode,
+    ) -> c_int;
+    pub fn cuGraphAddMemcpyNode(
+        node: *mut CUgraphNode,
+        graph: CUgraph,
+        after: *const CUgraphNode,
+        count: usize,
+        copy: *const Copy3d,
+        context: CUcontext,
+    ) -> c_int;
+    pub fn cuGraphAddMemsetNode(
+        node: *mut CUgraphNode,
+        graph: CUgraph,
+        after: *const CUgraphNode,
+        count: usize,
+        fill: *const MemsetNode,
+        context: CUcontext,
+    ) -> c_int;
+    pub fn cuGraphAddChildGraphNode(
+        node: *mut CUgraphNode,
+        graph: CUgraph,
+        after: *const CUgraphNode,
+        count: usize,
+        child: CUgraph,
+    ) -> c_int;
+    pub fn cuGraphKernelNodeSetAttribute(node: CUgraphNode, id: c_uint, value: *const c_int) -> c_int;
+    pub fn cuGraphInstantiateWithFlags(graph: *mut CUgraphExec, template: CUgraph, flags: u64) -> c_int;
+    pub fn cuGraphExecKernelNodeSetParams(
+        graph: CUgraphExec,
+        node: CUgraphNode,
+        kernel: *const KernelNode,
+    ) -> c_int;
+    pub fn cuGraphExecMemcpyNodeSetParams(
+        graph: CUgraphExec,
+        node: CUgraphNode,
+        copy: *const Copy3d,
+        context: CUcontext,
+    ) -> c_int;
+    pub fn cuGraphExecMemsetNodeSetParams(
+        graph: CUgraphExec,
+        node: CUgraphNode,
+        fill: *const MemsetNode,
+        context: CUcontext,
+    ) -> c_int;
+    pub fn cuGraphLaunch(graph: CUgraphExec, stream: CUstream) -> c_int;
+    pub fn cuGraphExecDestroy(graph: CUgraphExec) -> c_int;
 
     pub fn cuModuleLoadDataEx(
         module: *mut CUmodule,

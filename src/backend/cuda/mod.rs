@@ -4,6 +4,7 @@ mod api;
 mod capture;
 mod compile;
 mod context;
+mod graph;
 mod interop;
 mod nvrtc;
 mod patches;
@@ -16,7 +17,9 @@ mod virtual_memory;
 
 pub(crate) use context::devices;
 
-use super::{Backend, Direction, Foreign, Goal, Loaded, Op, Raw, Resource, wait_out};
+use super::{
+    Backend, Change, Direction, Foreign, Goal, Loaded, Node, Op, Raw, Repeat, Resource, wait_out,
+};
 use crate::source::Source;
 use crate::source::image::Image;
 use crate::types::grid::Geometry;
@@ -27,6 +30,7 @@ use api::{DEVICE_MEMORY, HOST_MEMORY, call};
 use capture::Captures;
 use context::Context;
 use cust::sys::{CUevent, CUstream};
+use graph::Graph;
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::{from_mut, null, null_mut};
 use std::time::Duration;
@@ -119,6 +123,7 @@ impl Cuda {
                 Op::Launch { function, geometry, arguments } => {
                     api::check("cuLaunchKernelEx", launch(stream, function, &geometry, arguments))
                 }
+                Op::Graph(graph) => (*(graph as *const Graph)).launch(stream),
                 Op::Record(event) => call!(cuEventRecord(event as CUevent, stream)),
                 Op::Wait(event) => call!(cuStreamWaitEvent(stream, event as CUevent, 0)),
             }
@@ -170,14 +175,13 @@ unsafe fn launch(
     geometry: &Geometry,
     arguments: &[*const c_void],
 ) -> c_int {
-    static COOPERATIVE: api::LaunchAttribute = api::LaunchAttribute { id: [2, 0], value: [1; 16] };
     let Geometry { blocks, threads, shared_bytes, cooperative } = *geometry;
     let config = api::LaunchConfig {
         blocks,
         threads,
         shared_bytes,
         stream,
-        attributes: if cooperative { &COOPERATIVE } else { null() },
+        attributes: if cooperative { &api::COOPERATIVE } else { null() },
         attribute_count: cooperative.into(),
     };
     // It takes 1% to 2% less time than `cuLaunchKernel`.
@@ -284,6 +288,10 @@ impl Backend for Cuda {
                 Resource::Stream(stream) => call!(cuStreamDestroy_v2(stream as _)),
                 Resource::Event(event) => call!(cuEventDestroy_v2(event as _)),
                 Resource::Module(module) => call!(cuModuleUnload(module as _)),
+                Resource::Graph(graph) => {
+                    drop(Box::from_raw(graph as *mut Graph));
+                    Ok(())
+                }
             }
         }
     }
@@ -336,6 +344,35 @@ impl Backend for Cuda {
         }?;
         // SAFETY: the handle is live.
         unsafe { self.captures.of(stream as CUstream) }
+    }
+
+    fn can_repeat(&self) -> bool {
+        graph::loop_calls().is_some()
+    }
+
+    unsafe fn build_graph(
+        &self,
+        nodes: &[Node],
+        edges: &[Vec<usize>],
+        repeat: Option<&Repeat>,
+    ) -> Result<Raw> {
+        let _context = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        let graph = unsafe { Graph::build(self.context.raw(), nodes, edges, repeat) }?;
+        Ok(Box::into_raw(Box::new(graph)) as Raw)
+    }
+
+    unsafe fn change_graph(&self, graph: Raw, change: Change<'_>) -> Result<()> {
+        let _context = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { (*(graph as *const Graph)).change(change) }
+    }
+
+    unsafe fn capture_graph(&self, stream: Raw, work: &mut dyn FnMut()) -> Result<Option<Raw>> {
+        let _context = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        let graph = unsafe { Graph::capture(self.context.raw(), stream as CUstream, work) }?;
+        Ok(graph.map(|graph| Box::into_raw(Box::new(graph)) as Raw))
     }
 
     unsafe fn elapsed(&self, start: Raw, end: Raw) -> Result<Duration> {

@@ -98,12 +98,8 @@ fn function(module: CUmodule, kernel: &KernelDecl, max_shared: usize) -> Result<
 
 fn params(function: CUfunction) -> Result<Vec<Type>> {
     type GetParamInfo = unsafe extern "C" fn(CUfunction, usize, *mut usize, *mut usize) -> c_int;
-    let mut address = null_mut();
-    // SAFETY: this is the function's signature in the version asked for, and null becomes `None`.
-    let get = unsafe {
-        api::cuGetProcAddress(c"cuFuncGetParamInfo".as_ptr(), &mut address, 12040, 0);
-        std::mem::transmute::<*mut c_void, Option<GetParamInfo>>(address)
-    };
+    // SAFETY: this is the function's signature in the version asked for.
+    let get = unsafe { api::optional::<GetParamInfo>(c"cuFuncGetParamInfo", 12040) };
     let get = get.ok_or_else(|| Error::Unsupported {
         what: "a cubin",
         reason: "checking its launches needs a driver for CUDA 12.4 or later; load PTX instead"

@@ -1,6 +1,6 @@
-//! Strided copies and fills, as the driver's 2-D and 3-D calls.
+//! Strided copies and fills, as the driver's 2-D and 3-D calls and as nodes of its graphs.
 
-use super::api::{self, Copy2d, Copy3d, Side2d, Side3d, call};
+use super::api::{self, Copy2d, Copy3d, MemsetNode, Side2d, Side3d, call};
 use crate::backend::Direction;
 use crate::backend::pieces::{Limits, cut};
 use crate::types::pitched::{Pitched, PitchedCopy};
@@ -22,18 +22,9 @@ pub(super) unsafe fn copy(
     copy: &PitchedCopy,
     direction: Direction,
 ) -> Result<()> {
-    let [to_type, from_type] = match direction {
-        Direction::Up { .. } => [api::DEVICE_MEMORY, api::HOST_MEMORY],
-        Direction::Down => [api::HOST_MEMORY, api::DEVICE_MEMORY],
-        Direction::Across => [api::UNIFIED_MEMORY; 2],
-    };
+    let [to_type, from_type] = memory_types(direction);
     cut(starts, copy, COPIES, &mut |[to, from], piece| {
         let [width, height, depth] = piece.to.size;
-        let as_planes = || Copy3d {
-            from: side_3d(from_type, from, &piece.from),
-            to: side_3d(to_type, to, &piece.to),
-            size: piece.to.size,
-        };
         // SAFETY: the caller's promise; a piece is part of the copy.
         unsafe {
             if piece.to.is_flat() {
@@ -52,9 +43,36 @@ pub(super) unsafe fn copy(
                     queued => return queued,
                 }
             }
-            call!(cuMemcpy3DAsync_v2(&as_planes(), stream))
+            call!(cuMemcpy3DAsync_v2(&as_planes([to, from], piece, direction), stream))
         }
     })
+}
+
+pub(super) fn copy_nodes(
+    starts: [u64; 2],
+    copy: &PitchedCopy,
+    direction: Direction,
+    each: &mut dyn FnMut(&Copy3d) -> Result<()>,
+) -> Result<()> {
+    cut(starts, copy, COPIES, &mut |starts, piece| each(&as_planes(starts, piece, direction)))
+}
+
+/// Of the destination and the source.
+fn memory_types(direction: Direction) -> [c_uint; 2] {
+    match direction {
+        Direction::Up { .. } => [api::DEVICE_MEMORY, api::HOST_MEMORY],
+        Direction::Down => [api::HOST_MEMORY, api::DEVICE_MEMORY],
+        Direction::Across => [api::UNIFIED_MEMORY; 2],
+    }
+}
+
+fn as_planes([to, from]: [u64; 2], piece: &PitchedCopy, direction: Direction) -> Copy3d {
+    let [to_type, from_type] = memory_types(direction);
+    Copy3d {
+        from: side_3d(from_type, from, &piece.from),
+        to: side_3d(to_type, to, &piece.to),
+        size: piece.to.size,
+    }
 }
 
 /// The driver reads the one of the two addresses that the type names.
@@ -65,8 +83,16 @@ fn side_2d(memory_type: c_uint, address: u64, layout: &Pitched) -> Side2d {
 
 fn side_3d(memory_type: c_uint, address: u64, layout: &Pitched) -> Side3d {
     let [pitch, plane_pitch] = layout.pitches;
-    let (host, height) = (address as usize, plane_pitch / pitch);
-    Side3d { memory_type, host, device: address, pitch, height, ..Side3d::default() }
+    // One row may be longer than any pitch that the driver takes, and needs none.
+    let (pitch, height) = if layout.is_flat() { (0, 0) } else { (pitch, plane_pitch / pitch) };
+    Side3d {
+        memory_type,
+        host: address as usize,
+        device: address,
+        pitch,
+        height,
+        ..Side3d::default()
+    }
 }
 
 /// # Safety
@@ -90,6 +116,21 @@ pub(super) unsafe fn fill(
                 _ => call!(cuMemsetD2D32Async(to, pitch, pattern, count, height, stream)),
             }
         }
+    })
+}
+
+pub(super) fn fill_nodes(
+    to: u64,
+    layout: &Pitched,
+    pattern: u32,
+    width: usize,
+    each: &mut dyn FnMut(&MemsetNode) -> Result<()>,
+) -> Result<()> {
+    let value = pattern & (u32::MAX >> (32 - 8 * width));
+    cut([to; 2], &PitchedCopy { to: *layout, from: *layout }, FILLS, &mut |[to, _], piece| {
+        let Pitched { size: [bytes, height, _], pitches: [pitch, _] } = piece.to;
+        let pitch = if height == 1 { 0 } else { pitch };
+        each(&MemsetNode { to, pitch, value, width: width as c_uint, count: bytes / width, height })
     })
 }
 

@@ -1,7 +1,7 @@
 //! A backend that watches another: it counts calls and resources, and can make calls fail, hold one
 //! up, or leave out waits.
 
-use crate::backend::{Backend, Foreign, Goal, Loaded, Op, Raw, Resource};
+use crate::backend::{Backend, Change, Foreign, Goal, Loaded, Node, Op, Raw, Repeat, Resource};
 use crate::source::Source;
 use crate::source::image::Image;
 use crate::types::hold::Hold;
@@ -214,6 +214,29 @@ impl Backend for Probe {
         self.note("capture").and_then(|()| unsafe { self.inner.capture(stream) })
     }
 
+    fn can_repeat(&self) -> bool {
+        self.inner.can_repeat()
+    }
+
+    unsafe fn build_graph(
+        &self,
+        nodes: &[Node],
+        edges: &[Vec<usize>],
+        repeat: Option<&Repeat>,
+    ) -> Result<Raw> {
+        self.note("build_graph")?;
+        unsafe { self.inner.build_graph(nodes, edges, repeat) }
+            .inspect(|&raw| self.made(Resource::Graph(raw)))
+    }
+
+    unsafe fn change_graph(&self, graph: Raw, change: Change<'_>) -> Result<()> {
+        self.note("change_graph").and_then(|()| unsafe { self.inner.change_graph(graph, change) })
+    }
+
+    unsafe fn capture_graph(&self, stream: Raw, work: &mut dyn FnMut()) -> Result<Option<Raw>> {
+        self.note("capture_graph").and_then(|()| unsafe { self.inner.capture_graph(stream, work) })
+    }
+
     fn in_context(&self, work: &mut dyn FnMut()) -> Result<()> {
         self.note("in_context").and_then(|()| self.inner.in_context(work))
     }
@@ -222,6 +245,7 @@ impl Backend for Probe {
         self.note(match op {
             Op::Launch { .. } => "launch",
             Op::Record(_) | Op::Wait(_) => "event",
+            Op::Graph(_) => "graph",
             _ => "copy",
         })?;
         if let Op::Wait(_) = op {
