@@ -65,7 +65,7 @@ pub use nested::{Arena, Deep, HostDeep, HostRows, Packer, RowLayout, Rows};
 pub use session::{
     Arg, Args, Argument, BufferInfo, Builder, Check, CopyFrom, DeviceView, Done, Event,
     HostDestination, HostSource, Kernel, Lend, Module, Owned, Pinned, PinnedSlice, PinnedSliceMut,
-    Session, Stats, Stream, View, ViewDestination, ViewSource, Viewable,
+    Recording, Session, Stats, Stream, View, ViewDestination, ViewSource, Viewable,
 };
 pub use source::CompileOptions;
 pub use types::buffer::{AsHandle, Buffer, Handle};

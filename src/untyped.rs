@@ -10,7 +10,7 @@ use crate::{
     Arena, Arg, Buffer, DevicePtr, Element, Handle, Integer, Result, RowLayout, Rows, Stream, View,
 };
 
-pub use crate::session::Scope;
+pub use crate::session::{Recorder, Scope};
 
 /// A handle as plain integers, which mean something only to [`from_bits`] in this process.
 #[inline]

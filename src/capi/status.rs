@@ -80,7 +80,7 @@ impl From<Error> for Failure {
     #[cold]
     fn from(error: Error) -> Self {
         let status = match error {
-            Error::Freed => DS_ERROR_FREED,
+            Error::Freed | Error::FreedSinceRecording { .. } => DS_ERROR_FREED,
             Error::WrongSession { .. } => DS_ERROR_WRONG_SESSION,
             Error::ForgedHandle => DS_ERROR_FORGED_HANDLE,
             Error::NotOwner { .. } => DS_ERROR_NOT_OWNER,

@@ -87,7 +87,7 @@ impl Engine {
                 return Err(Error::captured());
             }
             if let Some(kernel) = command.kernel() {
-                stream.queue.suspect(kernel, claim.start.count + 1, claim.ticket);
+                claim.suspect(kernel);
             }
             // SAFETY: the caller's promise.
             unsafe { claim.queue(op) }?;
@@ -202,6 +202,12 @@ impl<'a> Claim<'a> {
         }
     }
 
+    /// Notes a kernel that is about to be queued, in case it faults.
+    #[inline(always)]
+    pub fn suspect(&self, kernel: &Arc<str>) {
+        self.stream.queue.suspect(kernel, self.start.count + 1, self.ticket);
+    }
+
     /// Step 3.
     ///
     /// # Safety
@@ -211,9 +217,9 @@ impl<'a> Claim<'a> {
     pub unsafe fn queue(&mut self, op: Op<'_>) -> Result<()> {
         // SAFETY: the caller's promise; the stream follows all work that could race with `op`.
         let outcome = unsafe { self.stream.queue.enqueue(op) };
-        // A strided operation may be several calls of the driver, and fail after the first.
-        self.queued |=
-            outcome.is_ok() || matches!(op, Op::StridedCopy { .. } | Op::StridedFill { .. });
+        // Some operations may be several calls of the driver, and fail after the first.
+        self.queued |= outcome.is_ok()
+            || matches!(op, Op::StridedCopy { .. } | Op::StridedFill { .. } | Op::Graph(_));
         outcome
     }
 

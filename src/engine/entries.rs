@@ -98,8 +98,17 @@ impl Engine {
         let mut state = self.lock()?;
         let key = state.buffers.resolve(span)?;
         state.buffers.index_address(key);
+        state.buffers[key].is_address_known = true;
         state.schedule.expect_foreign_work(0);
         Ok(state.buffers[key].address + span.offset as u64)
+    }
+
+    /// Like `share_address`, for use only inside those.
+    pub fn address_to_store(&self, span: &Span) -> Result<u64> {
+        let buffers = &mut self.lock()?.buffers;
+        let key = buffers.resolve(span)?;
+        buffers[key].is_address_known = true;
+        Ok(buffers[key].address + span.offset as u64)
     }
 
     /// The whole of the buffer that holds `address`, and how far into it that is.
@@ -172,6 +181,10 @@ impl Engine {
             buffers.set_scope(key, new);
         }
         Ok(())
+    }
+
+    pub fn members(&self, scope: ScopeId) -> Result<Vec<Span>> {
+        Ok(self.lock_anyway()?.buffers.in_scope(scope))
     }
 
     /// Ends a scope. Returns its buffers that none of `kept` is part of, and then the others, which

@@ -30,14 +30,8 @@ impl Engine {
     /// Puts the stream behind all work on the spans and on what they link to, and exposes those on
     /// it until the loan ends.
     pub fn lend<'a>(&'a self, stream: &'a OpenStream, spans: &[Span]) -> Result<Loan<'a>> {
-        let (claim, lent) = self.hand_over(stream, false, |uses| {
-            for span in spans {
-                let key = uses.buffers.resolve(span)?;
-                let writable = !uses.buffers[key].origin.is_read_only();
-                uses.pointers(span, writable, true)?;
-            }
-            Ok(())
-        })?;
+        let declare = |uses: &mut Uses<'_>| spans.iter().try_for_each(|span| uses.lent(span));
+        let (claim, lent) = self.hand_over(stream, false, declare)?;
         let loan = Loan { claim, lent, life: Arc::new(()) };
         let (mut state, hold) = (self.lock_anyway()?, loan.hold());
         for (_, used) in &loan.lent {
@@ -56,9 +50,7 @@ impl Engine {
 
     /// Like `lend`, for all of a buffer and the rest of its life.
     pub fn expose(&self, stream: &OpenStream, span: &Span) -> Result<()> {
-        let declare =
-            |uses: &mut Uses<'_>| uses.buffers.resolve(span).map(|key| uses.entry(key, true));
-        self.hand_over(stream, true, declare).map(drop)
+        self.hand_over(stream, true, |uses| uses.whole(span, true)).map(drop)
     }
 
     fn hand_over<'a>(

@@ -35,7 +35,7 @@ impl Engine {
         let Entry { origin: Origin::Pool(piece, taker), extras: None, .. } = *entry else {
             return false;
         };
-        if state.closed || state.claims.involve(key) {
+        if state.closed || state.claims.involve(key) || !state.recorders.is_empty() {
             return false;
         }
         state.memory.used_bytes -= state.memory.device.pool().bytes(piece);
@@ -53,6 +53,9 @@ impl Engine {
     fn free_cold(&self, stream: &OpenStream, span: &Span) -> Result<()> {
         let mut claim = Claim::new(self, stream);
         let mut state = self.lock()?;
+        if state.pass_to_recording(span)? {
+            return Ok(());
+        }
         claim.turn.take(&mut state, stream.index, false, |uses| uses.last(span, true))?;
         claim.free_locked(&mut state, span, None)
     }

@@ -7,6 +7,7 @@ use super::turn::Turn;
 use crate::tracking::access::Key;
 use crate::tracking::residency::Standing;
 use crate::types::buffer::Span;
+use crate::types::hold::Hold;
 use crate::{Error, Result};
 
 impl Engine {
@@ -48,6 +49,14 @@ impl Engine {
         }
     }
 
+    /// Keeps a buffer where it is for as long as the hold lasts.
+    pub fn hold(&self, stream: &OpenStream, span: &Span, hold: &Hold) -> Result<()> {
+        self.with_resident(stream, span, |state, key| {
+            state.buffers[key].extras().add_hold(hold);
+            Ok(())
+        })
+    }
+
     fn make_stay(&self, state: &mut LockedState<'_>, key: Key, standing: Standing) -> Result<()> {
         // A kernel on the default stream may now reach it without declaring that.
         let (lanes, mut moves) =
@@ -71,9 +80,7 @@ impl Engine {
         if state.memory.residency.get(key).is_none() {
             return Ok(());
         }
-        turn.take(&mut state, stream.index, false, |uses| {
-            uses.buffers.resolve(span).map(|key| uses.entry(key, false))
-        })?;
+        turn.take(&mut state, stream.index, false, |uses| uses.whole(span, false))?;
         work(&mut state, key)
     }
 

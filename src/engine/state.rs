@@ -4,6 +4,7 @@ use super::memory::{Memory, Settings};
 use super::schedule::{Lanes, Schedule};
 use crate::driver::Driver;
 use crate::tracking::claims::Claims;
+use crate::tracking::recorders::Recorders;
 use crate::tracking::registry::Registry;
 use crate::types::buffer::{ALIGNMENT, SessionId};
 use crate::types::lock::{Lock, Locked, Rank, Signal};
@@ -34,6 +35,7 @@ pub(super) struct State {
     pub memory: Memory,
     pub schedule: Schedule,
     pub claims: Claims,
+    pub recorders: Recorders,
     pub closed: bool,
 }
 
@@ -47,6 +49,7 @@ impl Engine {
             memory: Memory::new(&settings),
             schedule: Schedule::new(),
             claims: Claims::default(),
+            recorders: Recorders::default(),
             closed: false,
         };
         Self {

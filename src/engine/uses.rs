@@ -63,6 +63,17 @@ impl Uses<'_> {
         }
     }
 
+    /// All of the span's buffer, as `entry` has it.
+    pub fn whole(&mut self, span: &Span, write: bool) -> Result<()> {
+        self.buffers.resolve(span).map(|key| self.entry(key, write))
+    }
+
+    /// Memory for other code, which may write all that it can.
+    pub fn lent(&mut self, span: &Span) -> Result<()> {
+        let writable = !self.buffers[self.buffers.resolve(span)?].origin.is_read_only();
+        self.pointers(span, writable, true).map(drop)
+    }
+
     /// All of the buffer that a pointer leads into, if that is one of the session's.
     pub fn pointer(&mut self, address: u64, write: bool) -> Result<()> {
         self.buffers
@@ -111,6 +122,26 @@ impl Uses<'_> {
             *self.stored = Some(Stored::Copy { table, offset, source, range: from.range() });
         }
         Ok((target, origin))
+    }
+
+    /// Has copies between spans that are declared take along the addresses that their sources hold.
+    /// Each is a destination, a source, and whether it is strided. Returns whether there are any.
+    pub fn carry_addresses(&mut self, copies: &[(Span, Span, bool)]) -> Result<bool> {
+        let holds_any = |(_, from, _): &(Span, Span, bool)| {
+            self.buffers
+                .get(from)
+                .is_some_and(|(key, _)| self.buffers.holds_addresses(key, &from.range()))
+        };
+        if !self.any_extras || !copies.iter().any(holds_any) {
+            return Ok(false);
+        }
+        let stored = copies.iter().map(|(to, from, is_strided)| {
+            let (table, source) = (self.buffers.resolve(to)?, self.buffers.resolve(from)?);
+            let offset = (!is_strided).then_some(to.offset);
+            Ok(Stored::Copy { table, offset, source, range: from.range() })
+        });
+        *self.stored = Some(Stored::Copies(stored.collect::<Result<_>>()?));
+        Ok(true)
     }
 
     /// A slot that gets the address of `target`. Returns the addresses of both.

@@ -12,7 +12,7 @@ impl Stream {
     ///
     /// In a session that spills, the buffer stays on the device from then on.
     pub fn device_ptr<H: Handle>(&self, handle: H) -> Result<DevicePtr<H::Target>> {
-        self.engine().fix(self.place(), &handle.span())?;
+        self.engine().fix(self.home(), &handle.span())?;
         self.present_address(handle)
     }
 
@@ -31,11 +31,11 @@ impl Stream {
         target: H,
     ) -> Result<()> {
         let slot = slot.handle();
+        let place = self.place()?;
         self.match_len(slot, "the address", 1)?;
-        self.engine().fix(self.place(), &target.span())?;
-        let (mut claim, (to, address)) = self
-            .engine()
-            .acquire(self.place(), |uses| uses.address_slot(&slot.span, &target.span()))?;
+        self.engine().fix(self.home(), &target.span())?;
+        let (mut claim, (to, address)) =
+            self.engine().acquire(place, |uses| uses.address_slot(&slot.span, &target.span()))?;
         let address = [address + target.start() as u64];
         // SAFETY: the claim writes the slot, which holds one address.
         unsafe {
@@ -49,8 +49,8 @@ impl Stream {
 
     /// Like `device_ptr`, for an address that goes only into the session's own buffers.
     pub(crate) fn address_of(&self, span: &Span) -> Result<u64> {
-        self.engine().fix(self.place(), span)?;
-        self.engine().inspect(span, |entry, _| entry.address + span.offset as u64)
+        self.engine().fix(self.home(), span)?;
+        self.engine().address_to_store(span)
     }
 
     /// Fails unless the handle is a good one.
@@ -65,7 +65,7 @@ impl Stream {
 
     /// Notes that a new buffer holds pointers into itself, from the span's start on.
     pub(crate) fn set_nested(&self, pointers: &Span) -> Result<()> {
-        self.engine().fix(self.place(), pointers)?;
+        self.engine().fix(self.home(), pointers)?;
         self.engine().set_nested(pointers)
     }
 

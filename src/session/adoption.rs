@@ -36,7 +36,7 @@ impl Stream {
                 backend.check_foreign(Foreign::Memory { address, bytes })
             })?;
         }
-        match self.engine().adopt(self.place(), address..end, Tag::of::<T>(), self.scope)? {
+        match self.engine().adopt(self.home(), address..end, Tag::of::<T>(), self.scope)? {
             Some(span) => Ok(span.typed()),
             None => refuse("the session has some of it already; slice that buffer instead".into()),
         }
@@ -51,6 +51,7 @@ impl Session {
     /// It must be a live stream until the returned one is dropped or the session is closed. One that
     /// is dropped while it is being captured must live until the session's next `synchronize`.
     pub unsafe fn adopt_stream(&self, stream: *mut c_void) -> Result<Stream> {
+        self.place()?;
         let driver = self.driver();
         // SAFETY: the caller's promise.
         let queue = unsafe {

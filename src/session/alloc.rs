@@ -31,7 +31,7 @@ impl Stream {
     pub fn free(&self, handle: impl Handle) -> Result<()> {
         match self.core().check {
             Check::Guards => self.free_guarded(&handle.span()),
-            _ => self.engine().free(self.place(), &handle.span()),
+            _ => self.engine().free(self.home(), &handle.span()),
         }
     }
 
@@ -44,12 +44,13 @@ impl Stream {
     #[track_caller]
     pub fn resize<T: Element>(&self, buffer: Buffer<T>, len: usize) -> Result<Buffer<T>> {
         let (old, guarded) = (&buffer.span, self.core().check == Check::Guards);
+        self.refuse_recording("recording `resize`", "allocate the new length, `copy` and `free`")?;
         self.engine().check_owner(old)?;
         if guarded {
             self.check_guards(old, None)?;
         }
         let (bytes, tag) = (byte_size(len, element_size::<T>())?, Tag::of::<T>());
-        if let Some(resized) = self.engine().resize_in_place(self.place(), old, bytes, tag)? {
+        if let Some(resized) = self.engine().resize_in_place(self.home(), old, bytes, tag)? {
             return Ok(resized.typed());
         }
         let resized = self
@@ -58,7 +59,7 @@ impl Stream {
         self.or_free(resized, || {
             let (new, bytes) = (&resized.span, old.bytes.min(resized.span.bytes));
             // One claim covers the copy and the free, so that no write can come between them.
-            let (mut claim, (to, from)) = self.engine().acquire(self.place(), |uses| {
+            let (mut claim, (to, from)) = self.engine().acquire(self.home(), |uses| {
                 uses.last(old, guarded)?;
                 uses.copy(&new.part(0..bytes), &old.part(0..bytes))
             })?;
@@ -102,7 +103,10 @@ impl Stream {
 
     #[inline]
     pub(crate) fn allocate(&self, bytes: usize, tag: Tag) -> Result<Span> {
-        match self.engine().allocate_warm(self.place(), bytes, tag, self.scope) {
+        if let Some(log) = &self.log {
+            return self.record_allocation(log, bytes, tag);
+        }
+        match self.engine().allocate_warm(self.home(), bytes, tag, self.scope) {
             Some((key, serial)) => {
                 Ok(Span::owning(self.engine().id(), key.get(), serial, 0, bytes))
             }
@@ -112,7 +116,7 @@ impl Stream {
 
     #[cold]
     fn allocate_slowly(&self, bytes: usize, tag: Tag, outgrown: Option<usize>) -> Result<Span> {
-        let span = self.engine().allocate(self.place(), bytes, tag, self.scope, outgrown)?;
+        let span = self.engine().allocate(self.home(), bytes, tag, self.scope, outgrown)?;
         if self.core().check == Check::Guards && bytes > 0 {
             self.poison_new(&span)?;
         }

@@ -195,8 +195,16 @@ impl Builder {
             .unwrap_or_else(disk::default_folder)
             .and_then(|folder| std::path::absolute(folder).ok());
         let open_scopes = 0.into();
-        let core =
-            Shared::new(Core { engine, check, compile_cache, transfer, open_scopes, builtin });
+        let core = Shared::new(Core {
+            engine,
+            check,
+            compile_cache,
+            transfer,
+            open_scopes,
+            builtin,
+            repeat_test: Lock::new(Rank::Builtin, None),
+            capture_queues: Lock::new(Rank::CaptureQueues, vec![]),
+        });
         let default = Stream::open_default(&core, queue)?;
         core.engine.open_lanes(core.transfer.crew())?;
         Engine::introduce(&core.engine);

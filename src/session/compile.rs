@@ -2,7 +2,7 @@
 
 use super::check::{Check, report};
 use super::lifecycle::Session;
-use super::module::Module;
+use super::module::{Kernel, Module};
 use super::stream::Stream;
 use crate::source::parse_image;
 use crate::source::{CompileOptions, Source};
@@ -53,6 +53,17 @@ impl Stream {
             false => self.build(Source::from_text(source, &CompileOptions::new())?)?,
         };
         Ok(builtin.insert(module).clone())
+    }
+
+    /// The kernel that ends a loop in a graph, loaded on first use.
+    pub(super) fn repeat_test(&self) -> Result<Kernel> {
+        self.engine().check_open()?;
+        let mut test = self.core().repeat_test.lock();
+        if let Some(test) = &*test {
+            return Ok(test.clone());
+        }
+        let image = parse_image(include_bytes!("../../kernels/repeat.ptx"), None)?;
+        Ok(test.insert(Module::load(self.engine(), &image)?.kernel("repeat_test")?).clone())
     }
 
     /// The size of the heap behind kernels' `malloc`.

@@ -10,6 +10,7 @@ use crate::host::pages;
 use crate::tracking::registry::Tag;
 use crate::transfer::sides::{Flat, Landing, Source};
 use crate::types::buffer::Span;
+use crate::types::pitched::{Pitched, PitchedCopy};
 use crate::{AsHandle, Buffer, Element, Error, Result};
 
 impl Stream {
@@ -38,7 +39,10 @@ impl Stream {
                 return self.copy_pinned(&to.span, &region, true);
             }
             // SAFETY: no download into it is left, and `from` keeps another from starting.
-            Host::Pinned(region) => unsafe { &*region.settled::<T>(false)? },
+            Host::Pinned(region) => unsafe {
+                self.refuse_recording_foreign_pinned()?;
+                &*region.settled::<T>(false)?
+            },
             Host::Pageable(values) => values,
         };
         self.match_len(to, "the host slice", values.len())?;
@@ -72,7 +76,10 @@ impl Stream {
                 return self.copy_pinned(&from.span, &region, false);
             }
             // SAFETY: no copy is left, and `to` is borrowed exclusively.
-            Host::Pinned(region) => unsafe { &mut *region.settled::<T>(true)? },
+            Host::Pinned(region) => unsafe {
+                self.refuse_recording_foreign_pinned()?;
+                &mut *region.settled::<T>(true)?
+            },
             Host::Pageable(values) => values,
         };
         self.match_len(from, "the host slice", values.len())?;
@@ -125,12 +132,13 @@ impl Stream {
         if ours.id() == theirs.id() {
             return self.copy(to, from).and_then(|()| self.synchronize());
         }
+        let (place, their_place) = (self.place()?, source.place()?);
         if to.is_empty() || self.device().is_gpu() != source.device().is_gpu() {
             return self.write(to, &source.download(from)?).and_then(|()| self.synchronize());
         }
         // Always in the same order, so that two copies in opposite directions can't deadlock.
-        let write = || ours.acquire(self.place(), |uses| uses.buffer(&to.span, true));
-        let read = || theirs.acquire(source.place(), |uses| uses.buffer(&from.span, false));
+        let write = || ours.acquire(place, |uses| uses.buffer(&to.span, true));
+        let read = || theirs.acquire(their_place, |uses| uses.buffer(&from.span, false));
         let ((mut writing, target), (mut reading, origin)) = if ours.id() < theirs.id() {
             (write()?, read()?)
         } else {
@@ -149,8 +157,12 @@ impl Stream {
     /// # Safety
     /// The source is valid for the span's size.
     pub(crate) unsafe fn upload_pageable(&self, span: &Span, source: &dyn Source) -> Result<()> {
+        if let Some(log) = &self.log {
+            // SAFETY: the caller's promise.
+            return unsafe { self.record_upload(log, span, Pitched::flat(span.bytes), source) };
+        }
         let (mut claim, address) =
-            self.engine().acquire(self.place(), |uses| uses.buffer(span, true))?;
+            self.engine().acquire(self.place()?, |uses| uses.buffer(span, true))?;
         let device = Flat { address, bytes: span.bytes };
         // SAFETY: the caller's promise; the claim writes the span.
         unsafe { self.core().transfer.upload(&mut claim, &device, source) }
@@ -161,9 +173,10 @@ impl Stream {
     /// # Safety
     /// `to` is writable for the span's size.
     pub(super) unsafe fn download_pageable(&self, span: &Span, to: *mut u8) -> Result<()> {
+        self.refuse_recording_a_download()?;
         let (mut claim, address) = match self
             .engine()
-            .acquire(self.place(), |uses| uses.buffer(span, false))
+            .acquire(self.place()?, |uses| uses.buffer(span, false))
         {
             Err(full @ (Error::OutOfMemory { .. } | Error::OutOfHostMemory { .. })) => {
                 // SAFETY: the caller's promise.
@@ -179,11 +192,14 @@ impl Stream {
     /// Queues a copy between the span and this session's pinned memory of the same size.
     fn copy_pinned(&self, span: &Span, host: &Region<'_>, upload: bool) -> Result<()> {
         let (start, bytes) = (host.start(), span.bytes);
+        if let Some(log) = &self.log {
+            return Self::record_pinned_copy(log, span, host, PitchedCopy::flat(bytes), upload);
+        }
         // SAFETY: it touches the two uses, and the host can touch or reuse the pinned range only
         // after waiting for its use.
         unsafe {
             self.engine().submit(
-                self.place(),
+                self.place()?,
                 &mut command(|uses| {
                     let address = uses.buffer(span, upload)?;
                     uses.pinned(host.key, host.range(), !upload);
@@ -199,20 +215,23 @@ impl Stream {
 
     /// Both have the same size.
     pub(super) fn copy_spans(&self, to: &Span, from: &Span) -> Result<()> {
-        let (bytes, distance) = (to.bytes, to.offset.abs_diff(from.offset));
-        let same_buffer = (to.session, to.serial) == (from.session, from.serial);
-        let apart = !same_buffer || distance >= bytes;
-        // SAFETY: it touches the two uses, and only if they are apart.
-        unsafe {
-            self.engine().submit(
-                self.place(),
-                &mut command(|uses| {
-                    let (to, from) = uses.copy(to, from)?;
-                    Ok((apart && bytes > 0).then_some(Op::Copy { to, from, bytes }))
-                }),
-            )
+        let (bytes, apart) = (to.bytes, !to.overlaps(from));
+        match &self.log {
+            Some(log) => {
+                log.copy_across(to, from, PitchedCopy::flat(if apart { bytes } else { 0 }))
+            }
+            // SAFETY: it touches the two uses, and only if they are apart.
+            None => unsafe {
+                self.engine().submit(
+                    self.place()?,
+                    &mut command(|uses| {
+                        let (to, from) = uses.copy(to, from)?;
+                        Ok((apart && bytes > 0).then_some(Op::Copy { to, from, bytes }))
+                    }),
+                )
+            },
         }?;
-        if apart || distance == 0 {
+        if apart || to.offset == from.offset {
             return Ok(());
         }
         let _turn = self.engine().keep(|uses| uses.copy(to, from).map(drop))?;

@@ -1,7 +1,8 @@
 //! What a session's streams share.
 
 use super::check::Check;
-use super::module::Module;
+use super::module::{Kernel, Module};
+use crate::driver::queue::Queue;
 use crate::engine::Engine;
 use crate::transfer::Transfer;
 use crate::types::fork::Shared;
@@ -18,4 +19,7 @@ pub(super) struct Core {
     pub open_scopes: AtomicUsize,
     /// The library's own kernels, once they are needed.
     pub builtin: Lock<Option<Module>>,
+    pub repeat_test: Lock<Option<Kernel>>,
+    /// Idle streams for recording borrowers' work.
+    pub capture_queues: Lock<Vec<Queue>>,
 }

@@ -73,11 +73,11 @@ impl fmt::Debug for Done {
 impl Stream {
     /// Whether everything queued on this stream has run. Does not block.
     pub fn is_done(&self) -> Result<bool> {
-        self.engine().is_stream_done(self.place())
+        self.engine().is_stream_done(self.place()?)
     }
 
     /// The end of what is on this stream now. Does not block.
     pub fn done(&self) -> Done {
-        Done::at(self.engine(), self.engine().after_stream(self.place()))
+        Done::at(self.engine(), self.place().and_then(|place| self.engine().after_stream(place)))
     }
 }

@@ -29,12 +29,16 @@ pub struct Event {
 impl Stream {
     /// Puts an event behind everything that is on the stream now. Does not block.
     pub fn record(&self) -> Result<Event> {
+        self.refuse_recording(
+            "an event in a recording",
+            "`record` one before a replay and one after it",
+        )?;
         let (engine, driver) = (self.engine(), self.driver());
         let raw = driver.call(|backend| backend.create_event(true))?;
         // SAFETY: it was just made, and an event can be released at any time.
         let owned = unsafe { OwnedResource::new(driver, Resource::Event(raw)) };
         // SAFETY: the event is alive, and no memory is named.
-        unsafe { engine.submit(self.place(), &mut command(|_| Ok(Some(Op::Record(raw))))) }?;
+        unsafe { engine.submit(self.place()?, &mut command(|_| Ok(Some(Op::Record(raw))))) }?;
         Ok(Event { raw, owned: Arc::new(owned), engine: engine.clone() })
     }
 }

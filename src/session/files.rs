@@ -39,7 +39,7 @@ impl Stream {
         let what = self.name(&span)?;
         check_range(offset, span.bytes)?;
         let (mut claim, address) =
-            self.engine().acquire(self.place(), |uses| uses.buffer(&span, true))?;
+            self.engine().acquire(self.place()?, |uses| uses.buffer(&span, true))?;
         let device = Flat { address, bytes: span.bytes };
         // SAFETY: the claim writes the span.
         let stop = unsafe { self.core().transfer.read_file(&mut claim, &device, file, offset) }?;
@@ -58,6 +58,7 @@ impl Stream {
         offset: u64,
     ) -> Result<()> {
         let span = buffer.handle().span;
+        self.refuse_recording_a_download()?;
         let what = self.name(&span)?;
         check_range(offset, span.bytes)?;
         if fcntl_getfl(file).is_ok_and(|flags| flags.contains(OFlags::APPEND)) {
@@ -87,7 +88,7 @@ impl Stream {
         let span = buffer.handle().span;
         let what = self.name(&span)?;
         // Nothing is taken from the reader if it would be refused.
-        self.engine().acquire(self.place(), |uses| uses.buffer(&span, true))?.0.end()?;
+        self.engine().acquire(self.place()?, |uses| uses.buffer(&span, true))?.0.end()?;
         let stop = self.core().transfer.in_pieces(span.bytes, |range, piece| {
             let stop = io::read_all(&mut reader, piece).err();
             let read = &piece[..stop.as_ref().map_or(piece.len(), |stop| stop.at)];
@@ -107,6 +108,7 @@ impl Stream {
         mut writer: impl Write,
     ) -> Result<()> {
         let span = buffer.handle().span;
+        self.refuse_recording_a_download()?;
         let what = self.name(&span)?;
         if let Some(stop) = self.write_pieces(&span, &mut writer)? {
             return Err(stopped(format!("writing {what}"), &span, stop));

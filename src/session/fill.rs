@@ -4,6 +4,7 @@ use super::stream::Stream;
 use super::view_sides::DeviceView;
 use crate::backend::{Direction, Op};
 use crate::engine::command;
+use crate::host::bytes::Bytes;
 use crate::host::memcpy;
 use crate::types::buffer::Span;
 use crate::types::pitched::{Pitched, PitchedCopy};
@@ -36,10 +37,13 @@ impl Stream {
         };
         if let Some(width) = [1, 2, 4].into_iter().find(repeats) {
             let pattern = u32::from_le_bytes(std::array::from_fn(|byte| value[byte % width]));
+            if let Some(log) = &self.log {
+                return log.fill(span, *layout, pattern, width);
+            }
             // SAFETY: it writes in its use, which is aligned to `width`, and `width` divides the value.
             return unsafe {
                 engine.submit(
-                    self.place(),
+                    self.place()?,
                     &mut command(|uses| {
                         let to = uses.buffer(span, true)?;
                         Ok((span.bytes > 0).then(|| Op::fill(to, layout, pattern, width)))
@@ -47,31 +51,53 @@ impl Stream {
                 )
             };
         }
-        let (mut claim, to) = engine.acquire(self.place(), |uses| uses.buffer(span, true))?;
+        let seed = value.repeat(layout.size[0].min(SEED_BYTES).div_ceil(value.len()));
+        let doublings = doublings(layout, if span.bytes == 0 { 0 } else { seed.len() });
+        if let Some(log) = &self.log {
+            let first = span.part(0..seed.len().min(span.bytes));
+            // SAFETY: the seed is no shorter than that.
+            unsafe { self.upload_pageable(&first, &Bytes::of(&seed[..first.bytes])) }?;
+            return doublings.into_iter().try_for_each(|(offset, copy)| {
+                let [to, from] =
+                    [offset, 0].map(|start| span.part(start..start + copy.to.extent()));
+                log.copy_across(&to, &from, copy)
+            });
+        }
+        let (mut claim, to) = engine.acquire(self.place()?, |uses| uses.buffer(span, true))?;
         if span.bytes == 0 {
             return claim.end();
         }
-        let seed = value.repeat(layout.size[0].min(SEED_BYTES).div_ceil(value.len()));
-        // SAFETY: the seed fits in the first row, which is claimed.
+        // SAFETY: the seed fits in the first row, the rows are claimed, and each copy reads what is
+        // before what it writes.
         unsafe {
-            claim.queue(Op::Upload { to, from: seed.as_ptr(), bytes: seed.len(), pinned: false })
-        }?;
-        // The seed doubles until it is a row, the row until it is a plane, and so on.
-        let mut done = [seed.len(), 1, 1];
-        for (axis, len) in layout.size.into_iter().enumerate() {
-            while done[axis] < len {
-                let (mut corner, mut part) = ([0; 3], Pitched { size: done, ..*layout });
-                corner[axis] = done[axis];
-                part.size[axis] = done[axis].min(len - done[axis]);
-                let (next, copy) =
-                    (to + layout.offset(corner) as u64, PitchedCopy::new(part, part));
-                // SAFETY: the rows are claimed, and each copy reads what is before what it writes.
-                unsafe { claim.queue(Op::copy(next, to, &copy, Direction::Across)) }?;
-                done[axis] += part.size[axis];
+            claim.queue(Op::Upload {
+                to,
+                from: seed.as_ptr(),
+                bytes: seed.len(),
+                pinned: false,
+            })?;
+            for (offset, copy) in doublings {
+                claim.queue(Op::copy(to + offset as u64, to, &copy, Direction::Across))?;
             }
         }
         claim.end()
     }
+}
+
+/// The copies that spread the first `seed` bytes over all rows, each from the start to an offset. The
+/// seed doubles until it is a row, the row until it is a plane, and so on.
+fn doublings(layout: &Pitched, seed: usize) -> Vec<(usize, PitchedCopy)> {
+    let (mut done, mut copies) = ([seed, 1, 1], vec![]);
+    for (axis, len) in layout.size.into_iter().enumerate().filter(|_| seed > 0) {
+        while done[axis] < len {
+            let (mut corner, mut part) = ([0; 3], Pitched { size: done, ..*layout });
+            corner[axis] = done[axis];
+            part.size[axis] = done[axis].min(len - done[axis]);
+            copies.push((layout.offset(corner), PitchedCopy::new(part, part)));
+            done[axis] += part.size[axis];
+        }
+    }
+    copies
 }
 
 /// Gives `work` the bytes of a value, whose padding counts as initialised.

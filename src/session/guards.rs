@@ -24,7 +24,7 @@ impl Stream {
     pub(super) fn poison_new(&self, span: &Span) -> Result<()> {
         let poison = || {
             let (mut claim, address) =
-                self.engine().acquire(self.place(), |uses| uses.buffer(span, true))?;
+                self.engine().acquire(self.home(), |uses| uses.buffer(span, true))?;
             // SAFETY: the guards belong to the buffer's piece, and are ordered with all of the buffer.
             unsafe {
                 claim.queue(paint(
@@ -36,7 +36,7 @@ impl Stream {
             }
             self.engine().set_guarded(span).and(claim.end())
         };
-        poison().inspect_err(|_| _ = self.engine().free(self.place(), span))
+        poison().inspect_err(|_| _ = self.engine().free(self.home(), span))
     }
 
     /// The claim writes all of the buffer.
@@ -53,11 +53,13 @@ impl Stream {
     /// Frees the buffer, whatever is found in its guards.
     #[cold]
     pub(super) fn free_guarded(&self, span: &Span) -> Result<()> {
-        self.engine().check_owner(span)?;
+        if self.engine().pass_to_recording(span)? {
+            return Ok(());
+        }
         let audit = self.check_guards(span, None);
-        let freed = match self.engine().acquire(self.place(), |uses| uses.last(span, true)) {
+        let freed = match self.engine().acquire(self.home(), |uses| uses.last(span, true)) {
             Ok((mut claim, _)) => self.poison_freed(&mut claim, span).and(claim.free(span, None)),
-            Err(error) => self.engine().free(self.place(), span).and(Err(error)),
+            Err(error) => self.engine().free(self.home(), span).and(Err(error)),
         };
         audit.and(freed)
     }
@@ -92,7 +94,7 @@ impl Stream {
             return Ok(());
         }
         let (mut claim, address) =
-            self.engine().acquire(self.place(), |uses| uses.buffer(&whole, true))?;
+            self.engine().acquire(self.home(), |uses| uses.buffer(&whole, true))?;
         let zones = [address + whole.bytes as u64, address - GUARD_BYTES as u64];
         let mut found = [[0u8; GUARD_BYTES]; 2];
         let queued = zones.iter().zip(&mut found).try_for_each(|(&from, to)| {

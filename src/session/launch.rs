@@ -3,6 +3,7 @@
 use super::arg::{Arg, Args, Given};
 use super::check::{Check, report};
 use super::module::{Kernel, Program, Signature};
+use super::recording::log::Log;
 use super::stream::Stream;
 use crate::backend::Op;
 use crate::engine::{Command, Uses};
@@ -35,9 +36,10 @@ struct Launch<'a> {
     checked: Option<Vec<Span>>,
 }
 
-impl Command for Launch<'_> {
+impl Launch<'_> {
+    /// Checks the arguments, and declares all but what stored addresses lead to.
     #[inline(always)]
-    fn declare(&mut self, uses: &mut Uses<'_>) -> Result<()> {
+    fn bind(&mut self, uses: &mut Uses<'_>) -> Result<()> {
         let Signature { name, function, .. } = self.signature;
         let mut index = 0;
         for arg in self.args {
@@ -53,6 +55,19 @@ impl Command for Launch<'_> {
             index += 1;
         }
         self.program.declare(uses);
+        Ok(())
+    }
+
+    #[cold]
+    fn record(&mut self, log: &Log, kernel: &Kernel) -> Result<()> {
+        log.launch(kernel, self.geometry, self.args, |uses| self.bind(uses))
+    }
+}
+
+impl Command for Launch<'_> {
+    #[inline(always)]
+    fn declare(&mut self, uses: &mut Uses<'_>) -> Result<()> {
+        self.bind(uses)?;
         uses.follow_links(self.checking);
         if self.checking && !self.geometry.is_empty() && !uses.is_captured() {
             self.checked = Some(uses.spans());
@@ -133,9 +148,12 @@ impl Stream {
             checking,
             checked: None,
         };
+        if let Some(log) = &self.log {
+            return launch.record(log, kernel);
+        }
         // SAFETY: the arguments match the parameters, and the caller promises that the kernel
         // touches no more than what was declared.
-        engine.making_way(|| unsafe { engine.submit(self.place(), &mut launch) })?;
+        engine.making_way(|| unsafe { engine.submit(self.home(), &mut launch) })?;
         match launch.checked {
             Some(used) => self.check_work(&used, &format!("kernel `{name}`")),
             None => Ok(()),
@@ -195,15 +213,13 @@ fn mismatch(kernel: &str, index: usize, expected: Arguments<'_>, given: Argument
     Error::ArgumentType { kernel: kernel.into(), position: index + 1, expected, given }
 }
 
-/// Checks one argument and declares what it reaches. Returns the address to pass for a handle.
 #[inline(always)]
-fn bind(
-    uses: &mut Uses<'_>,
+pub(super) fn check_type(
     arg: &Arg<'_>,
     declared: &Param,
     kernel: &str,
     index: usize,
-) -> Result<u64> {
+) -> Result<()> {
     let param = &declared.of;
     let fits = match arg.0 {
         Given::Value { of: Some(of), .. } | Given::Memory { of, .. } => param.accepts(of),
@@ -218,6 +234,20 @@ fn bind(
             mismatch(kernel, index, format_args!("{}", misfit.0), format_args!("{}", misfit.1))
         })?;
     }
+    Ok(())
+}
+
+/// Checks one argument and declares what it reaches. Returns the address to pass for a handle.
+#[inline(always)]
+fn bind(
+    uses: &mut Uses<'_>,
+    arg: &Arg<'_>,
+    declared: &Param,
+    kernel: &str,
+    index: usize,
+) -> Result<u64> {
+    let param = &declared.of;
+    check_type(arg, declared, kernel, index)?;
     match &arg.0 {
         Given::Memory { span, start, of, read_only } => {
             let write = !read_only && !param.pointee().constant;

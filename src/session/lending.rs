@@ -95,8 +95,17 @@ impl Stream {
         let mut spans = vec![];
         handles.spans(&mut spans);
         self.check_device()?;
+        if let Some(log) = &self.log {
+            let (mut work, mut result) = (Some(work), None);
+            let loan = self.record_loan(log, &spans, &mut |raw| {
+                result = work.take().map(|work| Ok(work(handles.addresses(self)?, raw)));
+            });
+            return result
+                .transpose()
+                .and_then(|result| loan.map(|()| result.expect("the work has run")));
+        }
         let raw = self.raw()?;
-        let mut loan = self.engine().lend(self.place(), &spans)?;
+        let mut loan = self.engine().lend(self.place()?, &spans)?;
         let addresses = handles.addresses(self)?;
         let (mut call, mut result) = (Some(move || work(addresses, raw)), None);
         self.driver()
@@ -115,15 +124,23 @@ impl Stream {
     /// The session's other streams then take turns with this one whenever they use the buffer, so
     /// [`lend`](Self::lend) overlaps better. It fails, and blocks, as that does.
     pub fn expose<H: Handle>(&self, handle: H) -> Result<DevicePtr<H::Target>> {
+        self.refuse_recording_foreign_work()?;
         let address = self.device_ptr(handle)?;
         self.check_device()?;
-        self.engine().expose(self.place(), &handle.span()).map(|()| address)
+        self.engine().expose(self.place()?, &handle.span()).map(|()| address)
     }
 
     /// The `CUstream`, which is also a `cudaStream_t`. It is null on the CPU backend.
     pub fn raw(&self) -> Result<*mut c_void> {
-        let raw = self.engine().share_stream(self.place())?;
+        self.refuse_recording_foreign_work()?;
+        let raw = self.engine().share_stream(self.place()?)?;
         Ok(if self.device().is_gpu() { raw as *mut c_void } else { std::ptr::null_mut() })
+    }
+
+    fn refuse_recording_foreign_work(&self) -> Result<()> {
+        let remedy =
+            "the work that follows would run now, and not be recorded; queue it under `lend`";
+        self.refuse_recording("giving out a stream or a buffer for good in a recording", remedy)
     }
 
     /// Fails if the calling thread's own launches would run on another GPU.

@@ -20,12 +20,18 @@ pub struct Session {
 impl Session {
     /// Makes another stream, whose work can overlap with that of the others.
     pub fn stream(&self) -> Result<Stream> {
+        if self.log.is_some() {
+            return Ok(self.share());
+        }
         self.open_another(Queue::new(self.driver(), false)?)
     }
 
     /// Blocks until the work on all of the session's streams has run. It also reports an error that
     /// dropping a stream, a module or pinned memory could not.
     pub fn synchronize(&self) -> Result<()> {
+        if self.log.is_some() {
+            return self.engine().check_open();
+        }
         self.engine().synchronize()?;
         self.driver().take_deferred()
     }
@@ -56,7 +62,9 @@ impl Session {
         core.transfer.retire_idle(&core.engine);
         let closed = core.engine.close();
         let builtin = core.builtin.lock().take();
-        drop(builtin);
+        let repeat_test = core.repeat_test.lock().take();
+        let capture_queues = std::mem::take(&mut *core.capture_queues.lock());
+        drop((builtin, repeat_test, capture_queues));
         core.transfer.crew().dismiss();
         audit.and(closed).and(self.driver().health()).and(self.driver().take_deferred())
     }

@@ -31,6 +31,8 @@ pub(super) struct Program {
     /// The entry of each variable, and whether kernels may write it.
     uses: Vec<(Key, bool)>,
     has_hidden_variables: bool,
+    /// Whether its kernels may find a pointer in any variable.
+    pub may_hold_pointers: bool,
     /// `None` only while it is dropped.
     module: Option<OwnedResource>,
     pub engine: Shared<Engine>,
@@ -96,6 +98,11 @@ impl Module {
             variables: vec![],
             uses: vec![],
             has_hidden_variables: image.has_hidden_variables,
+            may_hold_pointers: image.has_hidden_variables
+                || image
+                    .variables
+                    .iter()
+                    .any(|variable| variable.element.may_hold_pointers(0, None)),
             module: Some(module),
             engine: engine.clone(),
         };

@@ -13,12 +13,14 @@ use crate::{Element, Result};
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Range, RangeBounds};
+use std::sync::Arc;
 
 /// Part of one pinned allocation.
 #[derive(Clone, Copy)]
 pub struct Region<'a> {
     pub(super) engine: &'a Shared<Engine>,
     pub(super) key: Key,
+    pub(super) entry: &'a Arc<PinnedEntry>,
     /// The address of the whole allocation.
     base: usize,
     offset: usize,
@@ -70,11 +72,16 @@ impl<'a> Region<'a> {
 /// # devsession::Result::Ok(())
 /// ```
 pub struct Pinned<T> {
-    engine: Shared<Engine>,
-    key: Key,
+    entry: Arc<PinnedEntry>,
     start: usize,
     bytes: usize,
     element: PhantomData<T>,
+}
+
+/// Frees the memory when neither its `Pinned` nor a recording is left.
+pub(super) struct PinnedEntry {
+    engine: Shared<Engine>,
+    key: Key,
 }
 
 /// A range of [`Pinned`] memory that can be read and uploaded.
@@ -87,8 +94,9 @@ pub struct PinnedSliceMut<'a, T>(Region<'a>, PhantomData<&'a mut [T]>);
 impl<T> Pinned<T> {
     pub(super) fn region(&self) -> Region<'_> {
         Region {
-            engine: &self.engine,
-            key: self.key,
+            engine: &self.entry.engine,
+            key: self.entry.key,
+            entry: &self.entry,
             base: self.start,
             offset: 0,
             bytes: self.bytes,
@@ -188,7 +196,7 @@ macro_rules! writable {
 }
 writable!(Pinned<T>, PinnedSliceMut<'_, T>);
 
-impl<T> Drop for Pinned<T> {
+impl Drop for PinnedEntry {
     fn drop(&mut self) {
         self.engine.driver().defer(self.engine.free_pinned(self.key));
     }
@@ -203,8 +211,7 @@ impl Stream {
         // An earlier user may have left padding here.
         memcpy::freeze(start);
         Ok(Pinned {
-            engine: self.engine().clone(),
-            key,
+            entry: Arc::new(PinnedEntry { engine: self.engine().clone(), key }),
             start: start as usize,
             bytes,
             element: PhantomData,
@@ -233,8 +240,7 @@ impl Stream {
         let pin = (bytes > 0).then(|| unsafe { pin(engine.driver(), start, bytes) }).transpose()?;
         let key = engine.register_pinned(start, bytes)?;
         let owner = Pinned::<T> {
-            engine: engine.clone(),
-            key,
+            entry: Arc::new(PinnedEntry { engine: engine.clone(), key }),
             start: start as usize,
             bytes,
             element: PhantomData,

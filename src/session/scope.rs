@@ -34,7 +34,7 @@ impl Scope {
     pub fn begin(outer: &Stream) -> Result<Self> {
         let scope = Some(outer.engine().open_scope()?);
         outer.core().open_scopes.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { stream: Stream { inner: outer.inner.clone(), scope }, outer: outer.scope })
+        Ok(Self { stream: Stream { scope, ..outer.share() }, outer: outer.scope })
     }
 
     /// Hands the handle's allocation to the outer scope, or to none, if it belongs to this one.
@@ -55,6 +55,12 @@ impl Scope {
         self.end_keeping(&keeper.0).map(|()| result)
     }
 
+    /// Ends it, and hands all of its buffers to the outer scope.
+    pub(super) fn end_keeping_all(mut self) -> Result<()> {
+        let all = self.stream.scope.map(|scope| self.engine().members(scope)).transpose()?;
+        self.end_keeping(&all.unwrap_or_default())
+    }
+
     fn end_keeping(&mut self, kept: &[Span]) -> Result<()> {
         let Some(scope) = self.stream.scope.take() else { return Ok(()) };
         let [temporaries, kept] = self.engine().end_scope(scope, kept, self.outer)?;
@@ -62,8 +68,11 @@ impl Scope {
         // If the caller gets an error in place of the result, nothing can be kept.
         self.free_all(temporaries).inspect_err(|_| _ = self.free_all(kept))
     }
+}
 
-    fn free_all(&self, spans: Vec<Span>) -> Result<()> {
+impl Stream {
+    /// Frees those that are still alive, whatever fails.
+    pub(super) fn free_all(&self, spans: Vec<Span>) -> Result<()> {
         let mut outcome = Ok(());
         for span in spans {
             match self.free(span.typed::<u8>()) {
@@ -149,8 +158,6 @@ impl Session {
         &self,
         work: impl FnOnce(&Session) -> std::result::Result<R, E>,
     ) -> std::result::Result<R, E> {
-        self.default.try_scope(|Stream { inner, scope }| {
-            work(&Session { default: Stream { inner: inner.clone(), scope: *scope } })
-        })
+        self.default.try_scope(|stream| work(&Session { default: stream.share() }))
     }
 }

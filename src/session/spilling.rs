@@ -7,7 +7,7 @@ impl Stream {
     /// Starts to bring a [spilled](crate::Builder::spill) buffer back, and counts as a use of it. Does not
     /// wait for it to arrive. A slice stands for its whole buffer, here and in the next two.
     pub fn prefetch(&self, handle: impl Handle) -> Result<()> {
-        self.engine().prefetch(self.place(), &handle.span())
+        self.engine().prefetch(self.home(), &handle.span())
     }
 
     /// Spills a buffer now, behind the work on it. Does not wait for it to arrive. It is an error if
@@ -19,6 +19,6 @@ impl Stream {
     /// Brings a buffer back and keeps it at one address on the device, or with `false` lets it be
     /// spilled again. In a session that does not spill, every buffer is kept anyway.
     pub fn keep_resident(&self, handle: impl Handle, keep: bool) -> Result<()> {
-        self.engine().keep_resident(self.place(), &handle.span(), keep)
+        self.engine().keep_resident(self.home(), &handle.span(), keep)
     }
 }

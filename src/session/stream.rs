@@ -1,12 +1,13 @@
 //! A queue of work, through which every operation goes.
 
 use super::core::Core;
+use super::recording::log::Log;
 use crate::driver::Driver;
 use crate::driver::queue::Queue;
 use crate::engine::{Engine, OpenStream};
 use crate::tracking::registry::ScopeId;
 use crate::types::fork::Shared;
-use crate::{Device, Result};
+use crate::{Device, Error, Result};
 use std::fmt;
 use std::sync::Arc;
 
@@ -23,6 +24,8 @@ pub struct Stream {
     pub(super) inner: Arc<StreamInner>,
     /// Where allocations through this handle are noted.
     pub(super) scope: Option<ScopeId>,
+    /// Where calls through this handle are recorded, instead of being queued.
+    pub(super) log: Option<Shared<Log>>,
 }
 
 pub(super) struct StreamInner {
@@ -37,7 +40,7 @@ impl Stream {
     pub(super) fn open_default(core: &Shared<Core>, queue: Queue) -> Result<Self> {
         let open = core.engine.open_stream(queue)?;
         let inner = StreamInner { open, core: core.clone(), default: None };
-        Ok(Self { inner: Arc::new(inner), scope: None })
+        Ok(Self { inner: Arc::new(inner), scope: None, log: None })
     }
 
     /// Opens a stream in the same session and scope.
@@ -45,13 +48,17 @@ impl Stream {
         let open = self.engine().open_stream(queue)?;
         let default = Some(self.default_stream().inner);
         let inner = StreamInner { open, core: self.core().clone(), default };
-        Ok(Self { inner: Arc::new(inner), scope: self.scope })
+        Ok(Self { inner: Arc::new(inner), scope: self.scope, log: None })
     }
 
     /// The session's default stream, in no scope. Holding it does not keep the session open.
     #[inline]
     pub(super) fn default_stream(&self) -> Self {
-        Self { inner: self.inner.default.as_ref().unwrap_or(&self.inner).clone(), scope: None }
+        Self {
+            inner: self.inner.default.as_ref().unwrap_or(&self.inner).clone(),
+            scope: None,
+            log: None,
+        }
     }
 
     #[inline(always)]
@@ -69,10 +76,46 @@ impl Stream {
         self.engine().driver()
     }
 
-    /// How the engine knows it.
+    /// Another handle that does the same.
+    pub(crate) fn share(&self) -> Self {
+        Self { inner: self.inner.clone(), scope: self.scope, log: self.log.clone() }
+    }
+
+    /// A handle in the same scope that records nothing.
+    pub(super) fn direct(&self) -> Self {
+        Self { inner: self.inner.clone(), scope: self.scope, log: None }
+    }
+
+    /// How the engine knows it, for what happens at once in a recording too, such as allocation.
     #[inline(always)]
-    pub(super) fn place(&self) -> &OpenStream {
+    pub(super) fn home(&self) -> &OpenStream {
         &self.inner.open
+    }
+
+    /// How the engine knows it, for work. A call that has no recorded form is refused here.
+    #[inline(always)]
+    pub(super) fn place(&self) -> Result<&OpenStream> {
+        let remedy = "only launches, fills, copies within the session and `lend` can be replayed; \
+                      make it before the recording, or between replays";
+        self.refuse_recording("recording this call", remedy).map(|()| self.home())
+    }
+
+    #[inline(always)]
+    pub(super) fn refuse_recording(&self, what: &'static str, remedy: &str) -> Result<()> {
+        if self.log.is_some() { Err(Error::unrecordable(what, remedy)) } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    pub(super) fn refuse_recording_a_download(&self) -> Result<()> {
+        let remedy = "nothing has run yet, so the host can't have the data; record `download_into` \
+                      `Pinned` memory and look at that after a replay, or let `replay_while` test a flag";
+        self.refuse_recording("recording a call that reads device memory on the host", remedy)
+    }
+
+    /// For pinned memory that the session can't tell when it is in use.
+    pub(super) fn refuse_recording_foreign_pinned(&self) -> Result<()> {
+        let remedy = "a recording can't keep it; use `Pinned` memory from this session";
+        self.refuse_recording("recording a copy with another session's pinned memory", remedy)
     }
 
     /// The device that the work runs on.
@@ -82,7 +125,10 @@ impl Stream {
 
     /// Blocks until everything queued on this stream has run.
     pub fn synchronize(&self) -> Result<()> {
-        self.engine().synchronize_stream(self.place())
+        match self.log {
+            Some(_) => self.engine().check_open(),
+            None => self.engine().synchronize_stream(self.home()),
+        }
     }
 }
 
@@ -95,6 +141,6 @@ impl Drop for StreamInner {
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Stream({} of {})", self.place().index(), self.engine().id())
+        write!(f, "Stream({} of {})", self.home().index(), self.engine().id())
     }
 }

@@ -84,10 +84,13 @@ impl Stream {
         {
             return self.refuse_overlap([(to, written), (from, read)], size_of::<T>());
         }
+        if let Some(log) = &self.log {
+            return log.copy_across(to, from, *copy);
+        }
         // SAFETY: it touches rows inside the two uses, and no byte is on both sides.
         unsafe {
             self.engine().submit(
-                self.place(),
+                self.place()?,
                 &mut command(|uses| {
                     let (target, origin) = match copy.to.is_flat() {
                         true => uses.copy(to, from),
@@ -109,18 +112,21 @@ impl Stream {
             HostMemory::Pinned(region) if region.engine.id() == self.engine().id() => {
                 return self.copy_pinned_rows(span, &region, copy, true);
             }
-            HostMemory::Pinned(region) => region.settled::<u8>(false)?.cast(),
+            HostMemory::Pinned(region) => {
+                self.refuse_recording_foreign_pinned()?;
+                region.settled::<u8>(false)?.cast()
+            }
             HostMemory::Pageable(start) => start,
             #[cfg(feature = "ndarray")]
             // SAFETY: the caller's promise, and the sizes agree.
             HostMemory::Array(array) => return unsafe { self.stage_up(span, device, &array) },
         };
-        if !self.is_pinned_by_others(start, &host)? {
+        if self.log.is_some() || !self.is_pinned_by_others(start, &host)? {
             // SAFETY: the caller's promise, and the sizes agree.
             return unsafe { self.stage_up(span, device, &Strided::pitched(start, &host)) };
         }
         let (mut claim, to) =
-            self.engine().acquire(self.place(), |uses| uses.buffer(span, true))?;
+            self.engine().acquire(self.place()?, |uses| uses.buffer(span, true))?;
         let op = Op::copy(to, start as u64, copy, Direction::Up { pinned: true });
         // The driver may have taken some rows before it fails.
         // SAFETY: the caller's promise; the rows are claimed, and the copy is over on return.
@@ -131,8 +137,12 @@ impl Stream {
     /// # Safety
     /// The source has as many bytes as the rows, which fill the span from end to end.
     unsafe fn stage_up(&self, span: &Span, layout: Pitched, source: &Strided) -> Result<()> {
+        if let Some(log) = &self.log {
+            // SAFETY: the caller's promise.
+            return unsafe { self.record_upload(log, span, layout, source) };
+        }
         let (mut claim, to) =
-            self.engine().acquire(self.place(), |uses| uses.buffer(span, true))?;
+            self.engine().acquire(self.place()?, |uses| uses.buffer(span, true))?;
         // SAFETY: the caller's promise; the claim writes the span.
         unsafe { self.core().transfer.upload(&mut claim, &DeviceRows::new(to, layout), source) }
     }
@@ -151,7 +161,10 @@ impl Stream {
             HostMemory::Pinned(region) if region.engine.id() == self.engine().id() => {
                 return self.copy_pinned_rows(span, &region, copy, false);
             }
-            HostMemory::Pinned(region) => region.settled::<u8>(true)?.cast(),
+            HostMemory::Pinned(region) => {
+                self.refuse_recording_foreign_pinned()?;
+                region.settled::<u8>(true)?.cast()
+            }
             HostMemory::Pageable(start) => start,
             #[cfg(feature = "ndarray")]
             // SAFETY: the caller's promise, and the sizes agree.
@@ -173,8 +186,9 @@ impl Stream {
         sink: &Strided,
         direct: Option<(*mut u8, &PitchedCopy)>,
     ) -> Result<()> {
+        self.refuse_recording_a_download()?;
         let engine = self.engine();
-        let (mut claim, from) = match engine.acquire(self.place(), |uses| uses.buffer(span, false))
+        let (mut claim, from) = match engine.acquire(self.place()?, |uses| uses.buffer(span, false))
         {
             Err(full @ (Error::OutOfMemory { .. } | Error::OutOfHostMemory { .. })) => {
                 // SAFETY: the caller's promise; each stretch is readable while it is visited.
@@ -212,12 +226,15 @@ impl Stream {
         copy: &PitchedCopy,
         upload: bool,
     ) -> Result<()> {
+        if let Some(log) = &self.log {
+            return Self::record_pinned_copy(log, span, host, *copy, upload);
+        }
         let start = host.start() as u64;
         // SAFETY: it touches rows inside the two uses, and the host can touch or reuse the pinned
         // range only after waiting for its use.
         unsafe {
             self.engine().submit(
-                self.place(),
+                self.place()?,
                 &mut command(|uses| {
                     let address = uses.buffer(span, upload)?;
                     uses.pinned(host.key, host.range(), !upload);

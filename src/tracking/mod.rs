@@ -13,6 +13,7 @@ pub(crate) mod gaps;
 mod links;
 pub(crate) mod pool;
 pub(crate) mod reach;
+pub(crate) mod recorders;
 pub(crate) mod registry;
 pub(crate) mod residency;
 pub(crate) mod reuse;

@@ -35,6 +35,8 @@ pub(crate) enum Stored {
         source: Key,
         range: Range<usize>,
     },
+    /// Copies in order, whose sources may hold no address.
+    Copies(Vec<Stored>),
 }
 
 impl Registry {
@@ -195,6 +197,10 @@ impl Registry {
             Stored::Address { table, offset, target } => {
                 self.link(table, Some(offset), target, timeline)
             }
+            Stored::Copies(copies) => {
+                copies.into_iter().for_each(|copy| self.store(copy, timeline))
+            }
+            Stored::Copy { source, ref range, .. } if !self.holds_addresses(source, range) => {}
             Stored::Copy { table, offset, source, range } => {
                 let links =
                     self.links(source).into_iter().flat_map(|links| links.within(range.clone()));
@@ -214,6 +220,7 @@ impl Registry {
     }
 
     fn link<E>(&mut self, table: Key, offset: Option<usize>, target: Key, timeline: &Timeline<E>) {
+        self.entry_mut(target).into_iter().for_each(|target| target.is_address_known = true);
         self.leave_group(table, timeline);
         let links = self[table].extras().links.get_or_insert_default();
         if let Some(dropped) = links.insert(offset, target) {

@@ -124,6 +124,8 @@ pub(crate) struct Entry {
     scope: Option<ScopeId>,
     place_in_list: u32,
     indexed: bool,
+    /// Whether anything but a handle may lead to it.
+    pub is_address_known: bool,
 }
 
 impl Entry {
@@ -226,6 +228,7 @@ impl Registry {
             scope: None,
             place_in_list: 0,
             indexed: false,
+            is_address_known: false,
         });
         if self.unscoped.is_some() {
             self.list(key, None);
@@ -246,6 +249,14 @@ impl Registry {
             self.unlist(scope, place_in_list);
         }
         self.entries.remove(key);
+    }
+
+    /// Kills an entry's handles, takes it out of its scope, and returns its new handle.
+    pub fn reissue(&mut self, key: Key) -> Span {
+        self.last_serial += 1;
+        self.entries[key].serial = self.last_serial;
+        self.set_scope(key, None);
+        self.whole(key)
     }
 
     /// Gives an entry other memory.
@@ -373,6 +384,10 @@ impl Registry {
         self.last_scope = self.last_scope.saturating_add(1);
         self.scopes.insert(self.last_scope, vec![]);
         self.last_scope
+    }
+
+    pub fn in_scope(&self, scope: ScopeId) -> Vec<Span> {
+        self.scopes.get(&scope).into_iter().flatten().map(|&key| self.whole(key)).collect()
     }
 
     /// Returns the scope's buffers. What is given to it later belongs to no scope.

@@ -21,6 +21,14 @@ pub enum Error {
     )]
     Freed,
 
+    /// A buffer that a [`Recording`](crate::Recording) uses is gone.
+    #[error(
+        "the recording uses {what}, which has been freed, resized, or dropped with its scope or \
+         module; `swap` another buffer in for it, or record again"
+    )]
+    #[non_exhaustive]
+    FreedSinceRecording { what: String },
+
     /// The handle belongs to another session.
     #[error(
         "the handle belongs to {owner}, but was given to {user}; \
@@ -312,6 +320,11 @@ impl Error {
     }
 
     #[cold]
+    pub(crate) fn unrecordable(what: &'static str, remedy: &str) -> Self {
+        Self::Unsupported { what, reason: remedy.into() }
+    }
+
+    #[cold]
     #[cfg(feature = "cuda")]
     pub(crate) fn device_reset() -> Self {
         Self::Fault { reason: RESET.into(), kernels: vec![] }
@@ -391,6 +404,7 @@ impl From<Error> for std::io::Error {
             ReadOnly { .. } => ErrorKind::PermissionDenied,
             Io { kind, .. } => kind,
             Freed
+            | FreedSinceRecording { .. }
             | WrongSession { .. }
             | ForgedHandle
             | NotOwner { .. }

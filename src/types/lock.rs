@@ -15,12 +15,18 @@ use std::time::Duration;
 #[derive(Debug, Clone, Copy)]
 #[allow(dead_code, reason = "some belong to features that a build may leave out")]
 pub(crate) enum Rank {
+    /// A recording that C holds, while it is replayed or changed.
+    CRecording,
     /// The ids that C has for one module's kernels.
     CKernels,
     CObjects,
     CThreads,
     /// The library's own kernels, held while they are compiled and loaded.
     Builtin,
+    /// The steps that are being recorded.
+    Log,
+    /// One recording's graphs, held while one is built, changed or queued.
+    Graphs,
     /// One entry of the compile cache, held while it is compiled.
     CachedImage,
     CompileCache,
@@ -35,6 +41,7 @@ pub(crate) enum Rank {
     Queues,
     Suspects,
     SpareEvents,
+    CaptureQueues,
     DeferredError,
     CudaCaptures,
     CpuMemory,

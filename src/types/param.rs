@@ -71,6 +71,30 @@ impl Param {
             .unwrap_or(&self.of)
     }
 
+    /// Whether a kernel may find a pointer in a value of this type, at level 0, or in what that points
+    /// to, at level 1. Only one of it and the argument's type need be known.
+    pub fn may_hold_pointers(&self, level: usize, given: Option<&Type>) -> bool {
+        let shape = &self.best_guess().0[level];
+        let declared = shape.has_pointers().or_else(|| self.has_pointer_fields(shape.size));
+        let known = [declared, given.and_then(|given| given.0[level].has_pointers())];
+        known.contains(&Some(true)) || known == [None; 2]
+    }
+
+    /// `None` if there is room for a pointer among the fields that are known.
+    fn has_pointer_fields(&self, size: usize) -> Option<bool> {
+        let leaves = &self.detail.as_ref()?.leaves;
+        if leaves.iter().any(|leaf| leaf.shape.has_pointers() == Some(true)) {
+            return Some(true);
+        }
+        let numbers = leaves.iter().filter(|leaf| is_number(&leaf.shape));
+        let mut numbers: Vec<_> = numbers.map(Leaf::bytes).collect();
+        numbers.sort_by_key(|bytes| bytes.start);
+        let covered = numbers.iter().try_fold(0, |end: usize, bytes| {
+            (bytes.start < end + size_of::<u64>()).then_some(end.max(bytes.end))
+        })?;
+        (covered > 0 && size < covered + size_of::<u64>()).then_some(false)
+    }
+
     /// For a type that `of` accepts.
     #[inline(always)]
     pub fn check(&self, given: &'static Type) -> Result<(), Box<Misfit>> {

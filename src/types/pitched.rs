@@ -137,6 +137,10 @@ pub(crate) struct PitchedCopy {
 }
 
 impl PitchedCopy {
+    pub fn flat(bytes: usize) -> Self {
+        Self { to: Pitched::flat(bytes), from: Pitched::flat(bytes) }
+    }
+
     /// Joins the rows and planes that follow each other on both sides. An axis of length 1 that is
     /// left comes last, and has the pitch that it would have if it went on.
     #[inline]

@@ -100,6 +100,22 @@ impl Shape {
         self.kind == Kind::Struct || self.lane != self.size
     }
 
+    /// Whether any part of it is a pointer, if that is known.
+    pub(crate) fn has_pointers(&self) -> Option<bool> {
+        match self.kind {
+            Kind::Unknown | Kind::Void => None,
+            Kind::Pointer | Kind::Arena => Some(true),
+            Kind::Struct => {
+                let fields = self.fields().iter().map(|field| field.of.shape().has_pointers());
+                fields.reduce(|one, other| match one == Some(true) || other == Some(true) {
+                    true => Some(true),
+                    false => one.and(other),
+                })?
+            }
+            _ => Some(false),
+        }
+    }
+
     pub(crate) fn is_integer(&self) -> bool {
         matches!(self.kind, Kind::Bool | Kind::Signed | Kind::Unsigned | Kind::Integer)
     }

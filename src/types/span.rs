@@ -90,6 +90,22 @@ impl Span {
         (self.offset + usize::from(self.skew)) & (align - 1)
     }
 
+    fn is_in_buffer_of(&self, other: &Self) -> bool {
+        (self.session, self.serial) == (other.session, other.serial)
+    }
+
+    pub(crate) fn contains(&self, other: &Self) -> bool {
+        self.is_in_buffer_of(other)
+            && self.offset <= other.offset
+            && other.range().end <= self.range().end
+    }
+
+    /// Whether any byte is in both.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.is_in_buffer_of(other)
+            && self.offset.max(other.offset) < self.range().end.min(other.range().end)
+    }
+
     /// The part at `bytes`, which must lie inside.
     pub(crate) fn part(self, bytes: Range<usize>) -> Self {
         Self { offset: self.offset + bytes.start, bytes: bytes.len(), owner: false, ..self }

@@ -29,6 +29,25 @@ fn warm_allocation_never_reaches_the_backend() {
 }
 
 #[test]
+fn a_replay_is_one_call_and_a_change_touches_only_its_own_steps() {
+    let calls = warm_calls(|session| {
+        let (add5, data) = (session.compile(WRAPPERS)?.kernel("add5")?, session.alloc::<i32>(9)?);
+        let element = |index| data.slice(index..=index);
+        let launch = |stream: &Stream, index| unsafe {
+            stream.launch(&add5, Grid::new(1, 1), (element(index)?, 1usize))
+        };
+        let (mut recording, ()) =
+            session.recording(|stream| (0..8).try_for_each(|index| launch(stream, index)))?;
+        unsafe { session.replay(&recording).and(session.replay(&recording)) }?;
+        recording.set_argument(0, 1, 0usize).and(recording.swap(element(7)?, element(8)?))?;
+        unsafe { session.replay(&recording) }
+    });
+    let work: Vec<_> =
+        calls.into_iter().filter(|call| call.ends_with("graph") || *call == "launch").collect();
+    assert_eq!(work, ["build_graph", "graph", "graph", "change_graph", "change_graph", "graph"]);
+}
+
+#[test]
 fn work_on_one_stream_needs_no_event() {
     let calls = warm_calls(|session| {
         let (add5, data) = (session.compile(WRAPPERS)?.kernel("add5")?, session.zeros::<i32>(9)?);

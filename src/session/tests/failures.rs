@@ -125,6 +125,19 @@ const STEPS: &[Step<'static>] = &[
         session.read_from(copy, &bytes[..])?;
         session.get(copy, 9).map(|value| assert_eq!(value, 9))
     },
+    &|session, kept| {
+        let (total, mut pinned) = (session.upload(&[1])?, session.pinned::<i32>(1)?);
+        let (mut recording, ()) = session.recording(|session| {
+            session.copy(total, kept.slice(1..2)?)?;
+            let between = session.own(session.upload(&[0])?)?;
+            launch(session, session, WRAPPERS, "add5", (&between, 0usize))?;
+            session.download_into(&between, &mut pinned)
+        })?;
+        unsafe { session.stream()?.replay(&recording) }?;
+        recording.set_argument(0, 1, 1usize)?;
+        assert_eq!(unsafe { session.replay_while(&recording, total, 2) }?, 2);
+        pinned.done().wait().and_then(|()| pinned.as_slice()).map(|seen| assert_eq!(seen, [5]))
+    },
     &|session, _| session.trim(),
 ];
 
@@ -205,8 +218,11 @@ fn each_failure_is_an_error_that_leaks_nothing_and_spares_earlier_buffers() {
                     break;
                 };
                 failed.insert(call);
+                let is_reported =
+                    matches!(&errors[..], [Error::Driver { reason, .. }] if reason == INJECTED);
+                // A graph that can't be changed is built again.
                 assert!(
-                    matches!(&errors[..], [Error::Driver { reason, .. }] if reason == INJECTED),
+                    if call == "change_graph" { errors.is_empty() } else { is_reported },
                     "{errors:?} in {place}"
                 );
             }

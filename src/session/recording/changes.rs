@@ -1,0 +1,172 @@
+//! Changes to a recording that leave its edges as they are.
+
+use super::finished::Recording;
+use super::footprint::Footprint;
+use super::step::{Operand, Order, Passed, Work, value_of};
+use crate::session::arg::Given;
+use crate::session::launch::check_type;
+use crate::session::stats::BufferInfo;
+use crate::types::buffer::{ALIGNMENT, Span};
+use crate::{Argument, AsHandle, Buffer, Element, Error, Result};
+
+impl Recording {
+    /// Gives one launch another value for one parameter, in later replays. Both count from 0, and
+    /// [`launches`](Self::launches) lists the launches. The value is checked as a launch checks it.
+    /// Neither it nor the one that it replaces may be a buffer or hold a pointer.
+    pub fn set_argument(
+        &mut self,
+        launch: usize,
+        parameter: usize,
+        value: impl Argument,
+    ) -> Result<()> {
+        self.stream.engine().check_open()?;
+        let (count, arg) = (self.launches.len(), value.arg());
+        let work = self.launches.get(launch).map(|&step| &mut self.steps[step].work);
+        let Some(Work::Launch { kernel, arguments, .. }) = work else {
+            let reason = format!(
+                "the recording has {count} launches, counted from 0, so none is number {launch}"
+            );
+            return Err(Error::invalid("launch", reason));
+        };
+        let (name, params) = (kernel.name(), &kernel.signature().function.params);
+        let Some(param) = params.get(parameter) else {
+            let count = params.len();
+            let reason = format!(
+                "kernel `{name}` has {count} parameters, counted from 0, so none is number {parameter}"
+            );
+            return Err(Error::invalid("parameter", reason));
+        };
+        let (
+            Passed::Value { bytes: old, is_plain: true },
+            Given::Value { bytes, pointers: None, .. },
+        ) = (&mut arguments[parameter], arg.0)
+        else {
+            let reason = format!(
+                "parameter {parameter} of kernel `{name}` has or would get a pointer; `swap` one buffer for \
+                 another, or record again"
+            );
+            return Err(Error::invalid("argument to set", reason));
+        };
+        check_type(&arg, param, name, parameter)?;
+        *old = value_of(bytes);
+        self.version += 1;
+        Ok(())
+    }
+
+    /// Makes later replays use each of two buffers or slices wherever they used the other. Only one
+    /// need be in the recording so far, and that one may have been freed. They have the same length.
+    ///
+    /// It is refused if a step uses only part of its bytes in one of them, or finds one by other means
+    /// than its handle: a pointer in an argument, a module's variable, or a loan. A table that holds
+    /// the address of one goes on leading to that one.
+    pub fn swap<T: Element>(
+        &mut self,
+        one: impl AsHandle<Buffer<T>>,
+        other: impl AsHandle<Buffer<T>>,
+    ) -> Result<()> {
+        let (one, other) = (one.handle(), other.handle());
+        let engine = self.stream.engine();
+        engine.check_open()?;
+        engine.id().admit(one.span.session).and(engine.id().admit(other.span.session))?;
+        if one.len() != other.len() {
+            let (what, len) = (self.name(&one.span), one.len());
+            return Err(Error::LengthMismatch {
+                what,
+                len,
+                other: "the other buffer",
+                other_len: other.len(),
+            });
+        }
+        let (one, other) = (one.span, other.span);
+        if one.contains(&other) || one.bytes == 0 {
+            return Ok(());
+        }
+        if one.overlaps(&other) {
+            return Err(self.refusal(&one, "overlaps the other"));
+        }
+
+        let mut moved = self.moves(&one, &other)?;
+        moved.extend(self.moves(&other, &one)?);
+        if moved.is_empty() {
+            return Err(self.refusal(&one, "is not in the recording, and neither is the other"));
+        }
+        for (step, operand, span) in moved {
+            self.steps[step].operands[operand].span = span;
+        }
+        for span in [one, other] {
+            let info = engine.inspect(&span, |entry, _| BufferInfo::of(entry));
+            self.names.extend(info.map(|info| (span.key, info)));
+        }
+        self.footprint = Footprint::of(&self.steps, &self.hidden);
+        let uses = &self.footprint.uses;
+        self.names.retain(|key, _| uses.binary_search_by_key(key, |(span, _)| span.key).is_ok());
+        self.version += 1;
+        Ok(())
+    }
+
+    /// Each step and operand that is in `from`, with its place in `to`.
+    fn moves(&self, from: &Span, to: &Span) -> Result<Vec<(usize, usize, Span)>> {
+        let mut moves = vec![];
+        let mut is_written = false;
+        for (step, operands) in self.steps.iter().map(|step| &step.operands).enumerate() {
+            for (operand, &Operand { span, write, align }) in operands.iter().enumerate() {
+                if !span.overlaps(from) && !from.contains(&span) {
+                    continue;
+                }
+                let Some(align) = align else {
+                    return Err(self.refusal(from, "is found by a step through a pointer, as a variable or in a loan; record again"));
+                };
+                if !from.contains(&span) {
+                    return Err(
+                        self.refusal(from, "is only part of what a step uses; swap all of that")
+                    );
+                }
+                let start = span.offset - from.offset;
+                let new = to.part(start..start + span.bytes);
+                if new.misalignment(align.min(ALIGNMENT)) != 0 && span.bytes > 0 {
+                    return Err(self.refusal(
+                        to,
+                        &format!(
+                            "would not give a step the multiple of {align} bytes that it needs"
+                        ),
+                    ));
+                }
+                is_written |= write;
+                moves.push((step, operand, new));
+            }
+        }
+        if !moves.is_empty() {
+            let facts = self
+                .stream
+                .engine()
+                .inspect(to, |entry, _| (entry.origin.is_read_only(), entry.is_nested()));
+            match facts? {
+                (true, _) if is_written => {
+                    return Err(Error::ReadOnly { what: self.stream.name(to)? });
+                }
+                (_, true) if self.is_given_as_table(&moves) => {
+                    return Err(self.refusal(
+                        to,
+                        "points into itself, so a kernel would use all of it; record again",
+                    ));
+                }
+                _ => {}
+            }
+        }
+        Ok(moves)
+    }
+
+    /// Whether any of these is in a step that may follow pointers.
+    fn is_given_as_table(&self, moves: &[(usize, usize, Span)]) -> bool {
+        moves.iter().any(|&(step, ..)| self.steps[step].order == Order::Everything)
+    }
+
+    fn name(&self, span: &Span) -> String {
+        let known = || self.names.get(&span.key).map_or("the buffer".into(), BufferInfo::to_string);
+        self.stream.name(span).unwrap_or_else(|_| known())
+    }
+
+    fn refusal(&self, span: &Span, reason: &str) -> Error {
+        Error::invalid("buffer to swap", format!("{} {reason}", self.name(span)))
+    }
+}

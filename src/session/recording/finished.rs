@@ -1,0 +1,124 @@
+//! A recording that has ended.
+
+use super::footprint::{Footprint, Names, named};
+use super::graphs::Graph;
+use super::log::Contents;
+use super::step::{Order, Step, Work};
+use crate::session::module::Kernel;
+use crate::session::owned::Owned;
+use crate::session::stats::BufferInfo;
+use crate::session::stream::Stream;
+use crate::tracking::access::Access;
+use crate::tracking::edges::Edges;
+use crate::types::buffer::Span;
+use crate::types::fork::Shared;
+use crate::types::keep::keep_nothing;
+use crate::types::lock::{Lock, Rank};
+use crate::{Buffer, Result};
+use std::collections::HashMap;
+use std::fmt;
+
+/// Calls that [`recording`](Stream::recording) has taken down, for [`replay`](Stream::replay) to run
+/// as one.
+///
+/// It owns its temporaries, and keeps its kernels' modules and its pinned memory alive. Other buffers
+/// stay the caller's. Threads can share it, and it can be dropped while a replay runs.
+pub struct Recording {
+    /// For one run, and for a loop.
+    pub(super) graphs: Shared<Lock<[Graph; 2]>>,
+    pub(super) steps: Vec<Step>,
+    /// For each step, the steps just before it.
+    pub(super) edges: Vec<Vec<usize>>,
+    /// The steps that are launches.
+    pub(super) launches: Vec<usize>,
+    pub(super) version: u64,
+    pub(super) footprint: Footprint,
+    pub(super) names: Names,
+    /// The temporaries that a pointer may lead to.
+    pub(super) hidden: Vec<Span>,
+    _temporaries: Vec<Owned<Buffer<u8>>>,
+    pub(super) stream: Stream,
+}
+
+keep_nothing!(Recording);
+
+/// Stands for all memory that foreign work may use without a loan. No buffer has this key.
+const FOREIGN: u64 = 0;
+
+fn edges(steps: &[Step]) -> Vec<Vec<usize>> {
+    let mut edges = Edges::default();
+    for Step { work, operands, order } in steps {
+        let uses = operands
+            .iter()
+            .map(|used| (used.span.key, Access { range: used.span.range(), write: used.write }));
+        let foreign =
+            (FOREIGN, Access { range: 0..1, write: matches!(work, Work::Foreign { .. }) });
+        match order {
+            Order::Nothing => edges.add(uses),
+            Order::Foreign => edges.add(uses.chain([foreign])),
+            Order::Everything => edges.add_barrier(),
+        }
+    }
+    edges.finish()
+}
+
+impl Recording {
+    /// After an error, the temporaries are freed.
+    pub(super) fn new(stream: Stream, contents: Contents) -> Result<Self> {
+        let Contents { mut steps, temporaries, .. } = contents;
+        let owned = temporaries.iter().map(|temporary| stream.own(temporary.span.typed()));
+        let mut owned = owned.collect::<Result<Vec<Owned<Buffer<u8>>>>>()?;
+        let reissued: HashMap<_, _> =
+            owned.iter().map(|buffer| (buffer.span.key, buffer.span)).collect();
+        for operand in steps.iter_mut().flat_map(|step| &mut step.operands) {
+            if let Some(whole) = reissued.get(&operand.span.key) {
+                operand.span = whole.part(operand.span.range());
+            }
+        }
+
+        let hidden = temporaries.iter().filter(|temporary| !temporary.is_plain);
+        let hidden: Vec<_> = hidden.map(|temporary| temporary.span).collect();
+        let (footprint, mut names) = (Footprint::of(&steps, &hidden), Names::new());
+        for (span, _) in &footprint.uses {
+            names
+                .insert(span.key, stream.engine().inspect(span, |entry, _| BufferInfo::of(entry))?);
+        }
+        owned.retain(|buffer| names.contains_key(&buffer.span.key));
+        Ok(Self {
+            graphs: Shared::new(Lock::new(Rank::Graphs, Default::default())),
+            edges: edges(&steps),
+            launches: (0..steps.len()).filter(|&step| steps[step].kernel().is_some()).collect(),
+            steps,
+            version: 0,
+            footprint,
+            names,
+            hidden,
+            _temporaries: owned,
+            stream,
+        })
+    }
+
+    /// The kernel of each launch, in the order in which they were recorded.
+    pub fn launches(&self) -> Vec<Kernel> {
+        self.steps.iter().filter_map(Step::kernel).cloned().collect()
+    }
+
+    /// Fails if a buffer that it uses is gone.
+    pub(super) fn check_buffers(&self) -> Result<()> {
+        let check =
+            |span| self.stream.check_handle(span).map_err(|error| named(error, span, &self.names));
+        self.footprint.uses.iter().try_for_each(|(span, _)| check(span))
+    }
+}
+
+/// Shows whether the driver took it as a graph, and as a loop.
+impl fmt::Debug for Recording {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Recording({} steps of {}", self.steps.len(), self.stream.engine().id())?;
+        if self.stream.driver().is_healthy() {
+            let [graph, repeat] = self.graphs.lock().each_ref().map(Graph::state);
+            write!(f, ", graph {graph}, loop {repeat}")?;
+        }
+        f.write_str(")")
+    }
+}

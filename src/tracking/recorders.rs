@@ -1,0 +1,63 @@
+//! What each recording that is under way has used.
+//!
+//! Its steps have not run, so a buffer that they use must outlast a `free`, and the host must not look
+//! at pinned memory as if they had.
+
+use super::access::{Access, Key, Use};
+use super::registry::ScopeId;
+use crate::types::buffer::Span;
+use std::collections::HashSet;
+
+/// A buffer whose handles are dead, and that now belongs to a recording.
+#[derive(Clone, Copy)]
+pub(crate) struct Temporary {
+    /// Its only live handle.
+    pub span: Span,
+    /// Whether it holds no address and none leads to it, so that any other buffer would do.
+    pub is_plain: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Recorder {
+    pub buffers: HashSet<Key>,
+    pub pinned: Vec<Use>,
+    /// Those that it has not been told of yet.
+    pub freed: Vec<Temporary>,
+}
+
+/// Each is named by its scope.
+#[derive(Default)]
+pub(crate) struct Recorders(Vec<(ScopeId, Recorder)>);
+
+impl Recorders {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn begin(&mut self, scope: ScopeId) {
+        self.0.push((scope, Recorder::default()));
+    }
+
+    pub fn get(&mut self, scope: ScopeId) -> Option<&mut Recorder> {
+        self.0.iter_mut().find(|(id, _)| *id == scope).map(|(_, recorder)| recorder)
+    }
+
+    pub fn end(&mut self, scope: ScopeId) -> Option<Recorder> {
+        let place = self.0.iter().position(|(id, _)| *id == scope)?;
+        Some(self.0.remove(place).1)
+    }
+
+    /// The one that gets a buffer if it is freed now.
+    pub fn heir_of(&mut self, key: Key) -> Option<&mut Recorder> {
+        self.0
+            .iter_mut()
+            .map(|(_, recorder)| recorder)
+            .find(|recorder| recorder.buffers.contains(&key))
+    }
+
+    pub fn conflict_with(&self, pinned: Key, access: &Access) -> bool {
+        let mut uses = self.0.iter().flat_map(|(_, recorder)| &recorder.pinned);
+        uses.any(|used| used.key == pinned && used.access.conflicts(access))
+    }
+}
