@@ -452,6 +452,17 @@ typedef struct ds_event {
     uint64_t id;
 } ds_event;
 
+// Gets an address for each buffer, in order, and the `cudaStream_t` to queue its work on. It must
+// return: neither an exception nor a `longjmp` may leave it.
+typedef void (*ds_borrower)(void *context, const struct ds_device_ptr *addresses, struct CUstream_st *stream);
+
+// Calls that were recorded, to be replayed as one. It owns the buffers that were freed while it was
+// recorded, and keeps its modules and pinned memory alive. Threads take turns with it.
+typedef struct ds_recording {
+    // Private.
+    uint64_t id;
+} ds_recording;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -842,6 +853,61 @@ ds_status ds_event_seconds(struct ds_event start, struct ds_event end, double *o
 
 // Releases an event, whether or not it has been reached.
 ds_status ds_event_destroy(struct ds_event event);
+
+// Calls `borrower` once, with `context`. What it queues counts as one operation that may write all of
+// the buffers, and can be recorded on a GPU. On the CPU backend it blocks first, and the borrower gets
+// host addresses and a null stream.
+ds_status ds_lend(struct ds_stream stream,
+                  const struct ds_buffer *buffers,
+                  size_t count,
+                  ds_borrower borrower,
+                  void *context);
+
+// Gives a handle whose launches, fills and copies are recorded instead of queued, until
+// `ds_recording_end`. Allocation through it happens at once. Host memory that is uploaded is read at
+// once, and a `ds_pinned` in each replay. A call that needs results on the host is refused.
+ds_status ds_recording_begin(struct ds_stream stream, struct ds_stream *out);
+
+// Releases the handle that `ds_recording_begin` gave, and gives what was recorded. It is refused while
+// a scope on that handle is open, or if `out` is null; any other failure cancels the recording.
+ds_status ds_recording_end(struct ds_stream recorder, struct ds_recording *out);
+
+// Like `ds_recording_end`, but forgets the calls, and frees all that was allocated through the handle.
+ds_status ds_recording_cancel(struct ds_stream recorder);
+
+// Releases a recording. Replays that are queued still run.
+ds_status ds_recording_destroy(struct ds_recording recording);
+
+// Queues a recording, in order with all other work as one call is. If a buffer that it uses is gone,
+// nothing runs, and the status is `DS_ERROR_FREED`. Does not wait for the device.
+ds_status ds_replay(struct ds_stream stream, struct ds_recording recording);
+
+// Replays a recording while `flag`, an integer of 1, 2, 4 or 8 bytes, is not zero, but no more than
+// `max_rounds` times. The flag is tested before each round, on the device if its driver can. Blocks
+// until the loop has ended, and gives the number of rounds.
+ds_status ds_replay_while(struct ds_stream stream,
+                          struct ds_recording recording,
+                          struct ds_buffer flag,
+                          size_t max_rounds,
+                          size_t *out);
+
+// The number of launches in a recording.
+ds_status ds_recording_launches(struct ds_recording recording, size_t *out);
+
+// Gives one launch another value for one parameter, in later replays. Both count from 0. Neither the
+// value nor the one that it replaces may be a buffer or a null pointer.
+ds_status ds_recording_set_argument(struct ds_recording recording,
+                                    size_t launch,
+                                    size_t parameter,
+                                    struct ds_arg value);
+
+// Makes later replays use each of two buffers or slices of one size wherever they used the other. Only
+// one need be in the recording so far, and that one may have been freed.
+ds_status ds_recording_swap(struct ds_recording recording, struct ds_buffer one, struct ds_buffer other);
+
+// Gives the length of the graph's text in Graphviz's language. Like `snprintf`, it writes as much of
+// that as fits in `capacity` bytes with a NUL, and `text` may be null if `capacity` is 0.
+ds_status ds_recording_graphviz(struct ds_recording recording, char *text, size_t capacity, size_t *out);
 
 #ifdef __cplusplus
 }  // extern "C"

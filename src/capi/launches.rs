@@ -126,7 +126,7 @@ impl ds_arg {
     /// # Safety
     /// The member that `kind` names is set.
     #[inline(always)]
-    unsafe fn store<'a>(&'a self, place: &mut Arg<'a>) -> Outcome {
+    pub(super) unsafe fn store<'a>(&'a self, place: &mut Arg<'a>) -> Outcome {
         let value = &self.value;
         if let DS_ARG_BUFFER | DS_ARG_READ_ONLY = self.kind {
             // SAFETY: the caller's promise.

@@ -8,8 +8,10 @@ use super::status::ds_status::*;
 use super::status::{Failure, Outcome};
 use crate::types::fork::{PerProcess, Process};
 use crate::types::lock::{Lock, Rank};
-use crate::untyped::Scope;
-use crate::{Arena, Error, Event, HostRows, Kernel, Module, Pinned, Rows, Session, Stream};
+use crate::untyped::{Recorder, Scope};
+use crate::{
+    Arena, Error, Event, HostRows, Kernel, Module, Pinned, Recording, Rows, Session, Stream,
+};
 use std::cell::UnsafeCell;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::OnceLock;
@@ -23,6 +25,8 @@ pub(super) enum Object {
     Session(Session),
     Stream(Stream),
     Scope(Scope),
+    Recorder(Box<Recorder>),
+    Recording(Box<RecordingObject>),
     Module(ModuleObject),
     Kernel(Kernel),
     Pinned(Pinned<u8>),
@@ -41,6 +45,11 @@ pub(super) struct ModuleObject {
     pub kernels: Lock<HashMap<String, u64>>,
 }
 
+pub(super) struct RecordingObject {
+    pub recording: Lock<Recording>,
+    pub process: Process,
+}
+
 /// An id's top byte is `0xd0` plus this.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Kind {
@@ -54,6 +63,8 @@ pub(super) enum Kind {
     HostRows,
     Scope,
     Event,
+    Recorder,
+    Recording,
 }
 
 #[derive(Default)]
@@ -219,11 +230,16 @@ pub(super) fn move_children(from: u64, to: Option<u64>) {
     }
 }
 
-/// Fails if a scope that was begun on this stream or scope has not ended.
+/// Fails if a scope or a recording that was begun on this stream or scope has not ended.
 pub(super) fn check_no_open_scope(id: u64) -> Outcome {
     if children(id).into_iter().any(|child| Kind::Scope.is_of(child)) {
         let message =
             "a scope that was begun on it is still open; call `ds_scope_end` on that first";
+        return Err(Failure::new(DS_ERROR_INVALID, message));
+    }
+    if children(id).into_iter().any(|child| Kind::Recorder.is_of(child)) {
+        let message = "a recording that was begun on it is still open; call `ds_recording_end` or \
+                       `ds_recording_cancel` on that first";
         return Err(Failure::new(DS_ERROR_INVALID, message));
     }
     Ok(())
@@ -321,6 +337,8 @@ pub(super) fn remove_owned(owner: u64) {
             Kind::Rows,
             Kind::Arena,
             Kind::Event,
+            Kind::Recorder,
+            Kind::Recording,
         ];
         // Another thread may have got there first.
         drop(kinds.into_iter().find(|kind| kind.is_of(id)).map(|kind| remove(kind, id)));

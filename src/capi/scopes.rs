@@ -17,8 +17,8 @@ struct ScopeId(u64);
 objects::id!(ScopeId: Scope(Scope), |self| self.0);
 
 fn open(scope: ds_stream) -> Outcome<Held<ScopeId>> {
-    if let Some(id) = scope.scope() {
-        return ScopeId(id).get();
+    if Kind::Scope.is_of(scope.id) {
+        return ScopeId(scope.id).get();
     }
     drop(scope.get()?);
     let message = "the stream is no scope; pass the one that `ds_scope_begin` gave";
@@ -73,20 +73,27 @@ pub extern "C" fn ds_scope_keep_arena(scope: ds_stream, arena: ds_arena) -> ds_s
 pub extern "C" fn ds_scope_end(scope: ds_stream) -> ds_status {
     boundary(|| {
         drop(open(scope)?);
-        objects::check_no_open_scope(scope.id)?;
-        let outer = objects::parent(scope.id).map(|id| ds_stream { id });
-        let Object::Scope(ending) = objects::remove(Kind::Scope, scope.id)? else { unreachable!() };
-        let ended = ending.end();
-        // If the outer stream is gone, the ids go with the session.
-        if let Some(Ok(stream)) = outer.map(Id::get) {
-            for id in objects::children(scope.id) {
-                match Kind::Rows.is_of(id) {
-                    true => release_if_freed(&stream, ds_rows { id }),
-                    false => release_if_freed(&stream, ds_arena { id }),
-                }
+        end_scope(scope, |object| {
+            let Object::Scope(ending) = object else { unreachable!() };
+            Ok(ending.end()?)
+        })
+    })
+}
+
+/// Releases the id of a scope or a recorder, and has `end` end it.
+pub(super) fn end_scope<R>(scope: ds_stream, end: impl FnOnce(Object) -> Outcome<R>) -> Outcome<R> {
+    objects::check_no_open_scope(scope.id)?;
+    let outer = objects::parent(scope.id).map(|id| ds_stream { id });
+    let ended = end(objects::remove(scope.kind_and_id().0, scope.id)?);
+    // If the outer stream is gone, the ids go with the session.
+    if let Some(Ok(stream)) = outer.map(Id::get) {
+        for id in objects::children(scope.id) {
+            match Kind::Rows.is_of(id) {
+                true => release_if_freed(&stream, ds_rows { id }),
+                false => release_if_freed(&stream, ds_arena { id }),
             }
         }
-        objects::move_children(scope.id, outer.and_then(ds_stream::scope));
-        Ok(ended?)
-    })
+    }
+    objects::move_children(scope.id, outer.and_then(ds_stream::scope));
+    ended
 }

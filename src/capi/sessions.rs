@@ -142,6 +142,7 @@ impl Id for ds_stream {
         match self.id {
             id if Kind::Session.is_of(id) => (Kind::Session, id),
             id if Kind::Scope.is_of(id) => (Kind::Scope, id),
+            id if Kind::Recorder.is_of(id) => (Kind::Recorder, id),
             id => (Kind::Stream, id),
         }
     }
@@ -152,6 +153,7 @@ impl Id for ds_stream {
             Object::Session(session) => Some(session),
             Object::Stream(stream) => Some(stream),
             Object::Scope(scope) => Some(scope),
+            Object::Recorder(recorder) => Some(recorder),
             _ => None,
         }
     }
@@ -165,9 +167,9 @@ impl ds_stream {
         Ok((stream, session))
     }
 
-    /// Its id, if it is a scope.
+    /// Its id, if it is a scope, or a recorder, which has one.
     pub(super) fn scope(self) -> Option<u64> {
-        Kind::Scope.is_of(self.id).then_some(self.id)
+        (Kind::Scope.is_of(self.id) || Kind::Recorder.is_of(self.id)).then_some(self.id)
     }
 }
 
@@ -377,7 +379,8 @@ pub extern "C" fn ds_stream_destroy(stream: ds_stream) -> ds_status {
         }
         if stream.scope().is_some() {
             drop(stream.get()?);
-            let message = "a scope is released by `ds_scope_end`";
+            let message =
+                "a scope is released by `ds_scope_end`, and a recorder by `ds_recording_end`";
             return Err(Failure::new(ds_status::DS_ERROR_NOT_OWNER, message));
         }
         objects::check_no_open_scope(stream.id)?;

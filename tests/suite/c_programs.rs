@@ -32,8 +32,22 @@ fn cc(source: &str) -> Command {
 fn the_header_is_what_the_source_generates() -> Outcome {
     let (config, mut generated) = (cbindgen::Config::from_file("src/capi/cbindgen.toml")?, vec![]);
     let files = [
-        "status", "sessions", "buffers", "pinned", "modules", "layouts", "rows", "arenas",
-        "launches", "scopes", "spilling", "views", "files", "waiting",
+        "status",
+        "sessions",
+        "buffers",
+        "pinned",
+        "modules",
+        "layouts",
+        "rows",
+        "arenas",
+        "launches",
+        "scopes",
+        "spilling",
+        "views",
+        "files",
+        "waiting",
+        "lending",
+        "recordings",
     ]
     .map(|file| format!("src/capi/{file}.rs"));
     files
@@ -93,6 +107,11 @@ fn files_and_pipes_are_read_and_written() {
 #[test]
 fn work_is_asked_about_and_slept_for() {
     assert!(build_and_run(cc("tests/c/waiting.c"), &[]).contains("asked and slept"));
+}
+
+#[test]
+fn wrappers_are_recorded_and_replayed() {
+    assert!(build_and_run(cc("tests/c/recording.c"), &[]).contains("recorded and replayed"));
 }
 
 #[test]
@@ -236,6 +255,11 @@ gpu_tests! {
 
     fn thrust_and_cublas_run_between_two_kernels() -> Outcome {
         assert!(build_and_run(nvcc("examples/c/libraries.cu -lcublas"), &[]).contains("all right"));
+        Ok(())
+    }
+
+    fn cublas_is_recorded_and_replayed() -> Outcome {
+        assert!(build_and_run(nvcc("tests/c/recorded_cublas.cu -lcublas"), &[]).contains("was replayed"));
         Ok(())
     }
 
