@@ -48,7 +48,7 @@ fn adopted_memory_is_used_in_place_and_left_alone() -> Outcome {
 }
 
 #[cfg(feature = "cuda")]
-mod peers {
+pub mod peers {
     pub use cust::prelude::*;
 
     pub fn ptx() -> String {
