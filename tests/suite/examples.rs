@@ -63,6 +63,15 @@ fn streams_and_devices() {
 }
 
 #[test]
+fn replay() -> Outcome {
+    let graph = tempfile::NamedTempFile::new()?;
+    prints("replay", &["40", &graph.path().to_string_lossy()], &["levels", "Both are right"]);
+    assert!(std::fs::read_to_string(graph)?.contains("expand\\nreads open\\nwrites distances"));
+    prints("replay", &["1"], &["1 levels"]);
+    Ok(())
+}
+
+#[test]
 fn tiles() {
     prints("tiles", &["70"], &["All 19600 cells are right", "4 columns and 4 rows of 70 cells"]);
 }
