@@ -22,6 +22,7 @@ mod nested;
 mod pipelines;
 mod pool;
 mod race;
+mod replay;
 mod rig;
 mod scaling;
 mod spilling;
@@ -47,6 +48,7 @@ const GROUPS: &[Group] = &[
     ("strided", strided::run),
     ("files", files::run),
     ("calls", calls::run),
+    ("replay", replay::run),
     ("scaling", scaling::run),
     ("pool", pool::run),
     ("spilling", spilling::run),
