@@ -34,6 +34,8 @@
 //! | `cudaMemcpyToSymbol` | [`Module::symbol`] |
 //! | `int**` and structs of pointers | [`Rows`], [`Deep`] |
 //! | `malloc` in a kernel | [`collect`](Stream::collect), [`Arena`], [`size_query`](Stream::size_query) |
+//! | `cudaStreamQuery`, `cudaLaunchHostFunc` | [`is_done`](Stream::is_done), and [`done`](Stream::done) to await or sleep |
+//! | CUDA graphs | [`recording`](Stream::recording), [`replay`](Stream::replay), [`replay_while`](Stream::replay_while) |
 //! | Streams, and events between them | [`Session::stream`]; the session places the events |
 //!
 //! | Cargo feature | What it adds |
@@ -92,6 +94,8 @@ pub mod __private {
 #[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/copies.md")]
 #[doc = include_str!("../docs/strided.md")]
+#[doc = include_str!("../docs/replay.md")]
+#[doc = include_str!("../docs/waiting.md")]
 #[doc = include_str!("../docs/compiling.md")]
 #[doc = include_str!("../docs/nested-data.md")]
 struct Manual;

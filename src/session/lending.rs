@@ -80,6 +80,9 @@ impl Stream {
     /// context is current. On the CPU backend it blocks first, and `work` gets host addresses and a
     /// null stream.
     ///
+    /// In a [`recording`](Self::recording) on a GPU, `work` gets a stream that is being captured. It must
+    /// queue its work there, and neither wait for that nor make a call that would be recorded.
+    ///
     /// ```
     /// # let session = devsession::Session::new()?;
     /// # fn saxpy(_: u64, _: u64, _: *mut std::ffi::c_void) {}

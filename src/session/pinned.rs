@@ -58,8 +58,8 @@ impl<'a> Region<'a> {
 
 /// Page-locked host memory. Copies from and to it run at the link's full speed and return at once.
 ///
-/// Looking at it waits for just the copies that are in the way, and so does dropping it. It may
-/// outlive its session. After a fault it stays readable: only the first look at a range whose
+/// Looking at it waits for just the copies that are in the way, and so does dropping it, unless
+/// a [`Recording`](crate::Recording) keeps it. It may outlive its session. After a fault it stays readable: only the first look at a range whose
 /// download may not have finished fails.
 ///
 /// ```
