@@ -111,7 +111,7 @@ impl Known {
             (&raw mut new_buffer, &raw mut new_id, [c"none", c"some", c"variable", c"fixed"]);
         // SAFETY: every host pointer is valid for its size; the kernels touch nothing; collected tables are null.
         let status = unsafe {
-            match input.int_in_range(0..=38)? {
+            match input.int_in_range(0..=42)? {
                 0 => ds_alloc(stream, size(input)?, out),
                 1 => ds_upload(stream, host.cast(), host_size(input)?, out),
                 2 => ds_free(stream, buffer),
@@ -238,6 +238,37 @@ impl Known {
                     let copy = *input.choose(&[ds_read_file, ds_write_file])?;
                     copy(stream, buffer, descriptor, offset, &mut 0)
                 }
+                38 => ds_recording_begin(stream, out_id.cast()),
+                39 => ds_recording_end(stream, out_id.cast()),
+                40 => {
+                    let recording = ds_recording { id };
+                    match input.int_in_range(0..=6)? {
+                        0 => ds_replay(stream, recording),
+                        1 => ds_replay_while(stream, recording, buffer, 2, &mut 0),
+                        2 => ds_recording_swap(recording, buffer, self.buffer(input)?),
+                        3 => {
+                            let (launch, parameter) = (size(input)?, size(input)?);
+                            ds_recording_set_argument(
+                                recording,
+                                launch,
+                                parameter,
+                                self.arg(input, host)?,
+                            )
+                        }
+                        4 => {
+                            ds_recording_graphviz(recording, host.cast(), host_size(input)?, &mut 0)
+                        }
+                        5 => ds_recording_cancel(stream),
+                        _ => ds_recording_destroy(recording),
+                    }
+                }
+                41 => match input.int_in_range(0..=4)? {
+                    0 => ds_event_record(stream, out_id.cast()),
+                    1 => ds_event_sleep(ds_event { id }),
+                    2 => ds_event_destroy(ds_event { id }),
+                    3 => ds_stream_sleep(stream),
+                    _ => ds_pinned_sleep(pinned, size(input)?, size(input)?),
+                },
                 _ => match input.int_in_range(0..=4)? {
                     0 => ds_rows_free(stream, rows),
                     1 => ds_arena_free(stream, arena),

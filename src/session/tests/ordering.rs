@@ -82,6 +82,10 @@ fn outcome(
         // Every other element, from the first.
         let (size, evens) = ([1, len.div_ceil(2)], (0..len).step_by(2));
         let column = View::new_2d(part, size, 2)?;
+        // Some calls are recorded, replayed, and dropped while the replay waits to run.
+        let is_recorded = matches!(action, 0..=4 | 7..=9 | 14..) && value % 4 == 0;
+        let recorder = is_recorded.then(|| untyped::Recorder::begin(stream)).transpose()?;
+        let (direct, stream) = (stream, recorder.as_deref().unwrap_or(stream));
         match action {
             0 => stream.fill(part, value).map(|()| expected.fill(value))?,
             1 => stream.write(part, &vec![value; len]).map(|()| expected.fill(value))?,
@@ -137,6 +141,9 @@ fn outcome(
                 evens.for_each(|at| host_model[there.start + at] = expected[at]);
             }
             _ => session.synchronize()?,
+        }
+        if let Some(recorder) = recorder {
+            unsafe { direct.replay(&recorder.end()?) }?;
         }
     }
     // Late streams first, so that whatever is not ordered runs against the order of the calls.
