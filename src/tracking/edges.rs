@@ -8,8 +8,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 /// How many chains of steps are followed to find implied edges.
 const CHAINS: usize = 64;
-/// A read of more pieces than this counts as a write, so that later readers follow it and not each.
-const MAX_PIECES: usize = 64;
+/// So that there are no edges from each of many steps to each of many, one step stands between them. A
+/// read of more pieces than this counts as a write, and so does any access that would cut a piece with
+/// more readers than this, as a write of all of that piece.
+const MANY: usize = 64;
 
 /// Bytes that the same steps have used.
 #[derive(Clone)]
@@ -40,10 +42,19 @@ impl History {
     }
 
     /// Notes an access, and adds the steps that it conflicts with to `after`.
-    fn add(&mut self, step: usize, Access { range, write }: Access, after: &mut Vec<usize>) {
+    fn add(&mut self, step: usize, mut access: Access, after: &mut Vec<usize>) {
+        for at in [access.range.start, access.range.end] {
+            let before = self.0.range(..at).next_back();
+            if let Some((&start, piece)) =
+                before.filter(|(_, piece)| piece.end > at && piece.readers.len() > MANY)
+            {
+                access = access.union(&Access { range: start..piece.end, write: true });
+            }
+        }
+        let Access { range, write } = access;
         self.cut(range.start);
         self.cut(range.end);
-        if !write && self.0.range(range.clone()).nth(MAX_PIECES).is_none() {
+        if !write && self.0.range(range.clone()).nth(MANY).is_none() {
             for (_, piece) in self.0.range_mut(range) {
                 after.extend(piece.writer);
                 piece.readers.push(step);
@@ -175,5 +186,17 @@ mod tests {
         let before = edges.finish();
         assert_eq!(before[1000].len(), 1000);
         assert!(before[1001..].iter().all(|before| before == &[1000]));
+    }
+
+    #[test]
+    fn many_readers_and_then_many_users_of_slices_need_few_edges() {
+        for write in [false, true] {
+            let mut edges = Edges::default();
+            (0..1000).for_each(|_| edges.add([(0, access(0..1000, false))]));
+            (0..1000).for_each(|slice| edges.add([(0, access(slice..slice + 1, write))]));
+            let before = edges.finish();
+            assert_eq!(before[1000].len(), 1000);
+            assert!(before[1001..].iter().all(|before| before == &[1000]));
+        }
     }
 }
