@@ -895,7 +895,7 @@ ds_status ds_replay_while(struct ds_stream stream,
 ds_status ds_recording_launches(struct ds_recording recording, size_t *out);
 
 // Gives one launch another value for one parameter, in later replays. Both count from 0. Neither the
-// value nor the one that it replaces may be a buffer or a null pointer.
+// value nor the one that it replaces may be a buffer or hold the address of one.
 ds_status ds_recording_set_argument(struct ds_recording recording,
                                     size_t launch,
                                     size_t parameter,

@@ -127,7 +127,7 @@ pub unsafe extern "C" fn ds_replay_while(
                 bytes => {
                     let message =
                         format!("`flag` has {bytes} bytes; slice one integer of 1, 2, 4 or 8");
-                    return Err(Failure::new(DS_ERROR_LENGTH_MISMATCH, message));
+                    return Err(Failure::new(DS_ERROR_INVALID, message));
                 }
             }
         }?)
@@ -151,7 +151,7 @@ pub unsafe extern "C" fn ds_recording_launches(
 }
 
 /// Gives one launch another value for one parameter, in later replays. Both count from 0. Neither the
-/// value nor the one that it replaces may be a buffer or a null pointer.
+/// value nor the one that it replaces may be a buffer or hold the address of one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_recording_set_argument(
     recording: ds_recording,

@@ -66,13 +66,7 @@ impl Engine {
     /// short a copy into the range, and only once.
     pub fn settle(&self, key: Key, access: &Access) -> Result<()> {
         let mut state = self.lock_anyway()?;
-        if state.recorders.conflict_with(key, access) {
-            let remedy = "the copy runs only in a replay; look at the memory between replays";
-            return Err(Error::unrecordable(
-                "a look at pinned memory after recording a copy of it",
-                remedy,
-            ));
-        }
+        state.refuse_recorded_look(key, access)?;
         let downloads = state.copies(key, &Access { write: false, ..access.clone() });
         let all = if access.write { state.copies(key, access) } else { Ticks::new() };
         let arrived = self.wait_for_all(&mut state, &downloads);

@@ -27,6 +27,7 @@ impl Engine {
     pub fn are_copies_done(&self, key: Key, access: &Access) -> Result<bool> {
         self.driver.health()?;
         let mut state = self.lock_anyway()?;
+        state.refuse_recorded_look(key, access)?;
         let copies = state.copies(key, access);
         copies.iter().try_for_each(|&tick| self.poll(&mut state, tick))?;
         Ok(copies.iter().all(|&tick| state.schedule.timeline.is_done(tick)))
@@ -40,6 +41,7 @@ impl Engine {
 
     pub fn after_copies(&self, key: Key, access: &Access) -> Result<Milestone> {
         let mut state = self.lock_anyway()?;
+        state.refuse_recorded_look(key, access)?;
         let copies = state.copies(key, access);
         self.milestone(&mut state, &copies)
     }

@@ -2,6 +2,7 @@
 
 use super::state::{Engine, State};
 use super::uses::Uses;
+use crate::tracking::access::{Access, Key, Use};
 use crate::tracking::recorders::Temporary;
 use crate::tracking::registry::{Origin, ScopeId};
 use crate::types::buffer::Span;
@@ -39,13 +40,13 @@ impl Engine {
         recorder: ScopeId,
         declare: impl FnOnce(&mut Uses<'_>) -> Result<()>,
     ) -> Result<Rehearsal> {
-        let State { buffers, memory, recorders, .. } = &mut *self.lock()?;
-        let (mut list, pool, stored) = (vec![], &memory.device, &mut None);
-        let mut uses =
-            Uses { buffers, pool, list: &mut list, stored, captured: false, any_extras: false };
-        declare(&mut uses)?;
-        let declared = uses.list.len();
-        uses.follow_links(true);
+        let state = &mut *self.lock()?;
+        let (declared, list) = state.dry_run(|uses| {
+            let declared = declare(uses).map(|()| uses.list.len());
+            uses.follow_links(true);
+            declared
+        });
+        let (declared, State { buffers, recorders, .. }) = (declared?, state);
 
         if list.iter().any(|used| {
             buffers[used.key].origin == Origin::Pinned(None) && !used.access.range.is_empty()
@@ -68,7 +69,34 @@ impl Engine {
         })
     }
 
-    /// Instead of freeing a buffer, gives it to a recording under way that has used it. Returns whether
+    /// Runs `declare` for its answer alone.
+    pub fn look_at<R>(&self, declare: impl FnOnce(&mut Uses<'_>) -> R) -> Result<R> {
+        Ok(self.lock()?.dry_run(declare).0)
+    }
+
+    /// Notes that the calling thread has recorded a step which may follow any pointer.
+    pub fn expect_hidden_uses(&self, recorder: ScopeId) -> Result<()> {
+        let thread = std::thread::current().id();
+        self.lock()?.recorders.get(recorder).map(|open| open.followers.insert(thread));
+        Ok(())
+    }
+
+    /// Fails unless the handle could be freed, and no recording under way has its buffer.
+    pub fn check_resizable(&self, span: &Span) -> Result<()> {
+        let state = self.lock()?;
+        if state.recorders.have_used(state.buffers.resolve_owner(span)?) {
+            let remedy = "its steps need it as it is; allocate the new length, `copy` and `free`";
+            return Err(Error::unrecordable("resizing a buffer that is being recorded", remedy));
+        }
+        Ok(())
+    }
+
+    /// The most memory that a recording spends to be quicker.
+    pub fn recording_allowance(&self) -> usize {
+        (self.limit / 16).min(64 << 20)
+    }
+
+    /// Instead of freeing a buffer, gives it to a recording under way that may use it. Returns whether
     /// there is one.
     pub fn pass_to_recording(&self, span: &Span) -> Result<bool> {
         self.lock()?.pass_to_recording(span)
@@ -76,15 +104,41 @@ impl Engine {
 }
 
 impl State {
+    fn dry_run<R>(&mut self, declare: impl FnOnce(&mut Uses<'_>) -> R) -> (R, Vec<Use>) {
+        let (buffers, pool, mut list) = (&mut self.buffers, &self.memory.device, vec![]);
+        let stored = &mut None;
+        let declared = declare(&mut Uses {
+            buffers,
+            pool,
+            list: &mut list,
+            stored,
+            captured: false,
+            any_extras: false,
+        });
+        (declared, list)
+    }
+
+    pub(super) fn refuse_recorded_look(&self, pinned: Key, access: &Access) -> Result<()> {
+        if self.recorders.conflict_with(pinned, access) {
+            let remedy = "the copy runs only in a replay; look at the memory between replays";
+            return Err(Error::unrecordable(
+                "a look at pinned memory after recording a copy of it",
+                remedy,
+            ));
+        }
+        Ok(())
+    }
+
     pub(super) fn pass_to_recording(&mut self, span: &Span) -> Result<bool> {
         let key = self.buffers.resolve_owner(span)?;
         let entry = &self.buffers[key];
-        let Some(heir) = self.recorders.heir_of(key).filter(|_| entry.origin.is_owned()) else {
-            return Ok(false);
-        };
-        let is_plain = !entry.is_address_known && !self.buffers.holds_addresses(key, &span.range());
-        heir.buffers.remove(&key);
-        heir.freed.push(Temporary { span: self.buffers.reissue(key), is_plain });
+        let can_pass = entry.origin.is_owned() && !entry.is_temporary;
+        let Some(heir) = self.recorders.heir_of(key).filter(|_| can_pass) else { return Ok(false) };
+        let is_plain = heir.buffers.remove(&key)
+            && !entry.is_address_known
+            && !self.buffers.holds_addresses(key, &span.range());
+        let has_data = heir.written.remove(&key);
+        heir.freed.push(Temporary { span: self.buffers.reissue(key), is_plain, has_data });
         Ok(true)
     }
 }

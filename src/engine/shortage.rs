@@ -13,6 +13,7 @@ const MAX_RECENT: usize = 8;
 enum Holder<'a> {
     Label(&'a str),
     Site(&'a str, u32),
+    Recordings,
     Unknown,
 }
 
@@ -74,9 +75,10 @@ impl State {
             .filter(|(_, entry)| matches!(entry.origin, Origin::Pool(..) | Origin::Separate))
         {
             let mut recent = runs.iter_mut().rev().take(MAX_RECENT);
-            match recent
-                .find(|(first, ..)| site(first) == site(entry) && first.label() == entry.label())
-            {
+            match recent.find(|(first, ..)| {
+                (site(first), first.label(), first.is_temporary)
+                    == (site(entry), entry.label(), entry.is_temporary)
+            }) {
                 Some((_, bytes, count)) => (*bytes, *count) = (*bytes + entry.bytes, *count + 1),
                 None => runs.push((entry, entry.bytes, 1)),
             }
@@ -86,7 +88,10 @@ impl State {
                 .tag
                 .users_site()
                 .map_or(Holder::Unknown, |site| Holder::Site(site.file(), site.line()));
-            let held = holders.entry(entry.label().map_or(unlabelled, Holder::Label)).or_default();
+            let holder = entry.label().map_or(unlabelled, Holder::Label);
+            let held = holders
+                .entry(if entry.is_temporary { Holder::Recordings } else { holder })
+                .or_default();
             *held = (held.0 + bytes, held.1 + count);
         }
         let mut holders: Vec<_> = holders.into_iter().collect();
@@ -99,6 +104,9 @@ impl State {
                 Holder::Site(file, line) => {
                     format!("{bytes} bytes in {buffers} allocated at {file}:{line}")
                 }
+                Holder::Recordings => format!(
+                    "{bytes} bytes in {buffers} that recordings keep until they are dropped"
+                ),
                 Holder::Unknown => format!("{bytes} bytes in {buffers} with no label"),
             }
         };

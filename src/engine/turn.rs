@@ -96,6 +96,10 @@ impl<'a> Turn<'a> {
                 if spills {
                     state.note_uses(call);
                 }
+                if !state.recorders.is_empty() {
+                    let State { recorders, claims, .. } = &mut **state;
+                    recorders.note_direct(claims.uses(call));
+                }
                 return Ok(declared);
             }
             waiting = Some(self.wait(state, call, waiting.and_then(|waiting| waiting.loan))?);

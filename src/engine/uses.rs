@@ -83,6 +83,11 @@ impl Uses<'_> {
         Ok(())
     }
 
+    /// All of the buffer that a word leads into, if it is an address that the session has given out.
+    pub fn maybe_pointer(&mut self, word: u64) -> bool {
+        self.buffers.find(word..word.saturating_add(1)).map(|key| self.entry(key, true)).is_some()
+    }
+
     /// A buffer that the claim will free.
     pub fn last(&mut self, span: &Span, write: bool) -> Result<u64> {
         self.buffers.resolve_owner(span)?;

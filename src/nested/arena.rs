@@ -144,6 +144,7 @@ impl Stream {
         capacity: usize,
         mut launch: impl FnMut(Arena<T>) -> Result<()>,
     ) -> Result<Rows<T>> {
+        self.refuse_recording_a_download()?;
         let (mut capacity, mut runs) = (capacity, 0);
         loop {
             let arena = self.arena(rows, capacity)?;

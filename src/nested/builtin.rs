@@ -99,6 +99,7 @@ impl Column {
 impl Stream {
     /// A status that no kernel has written. The caller frees it.
     pub(super) fn new_status(&self) -> Result<Buffer<Status>> {
+        self.refuse_recording_a_download()?;
         let status = self.alloc::<Status>(1)?;
         self.or_free(status, || self.fill(status.cast::<u8>()?, 0xff))
     }

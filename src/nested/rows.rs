@@ -209,6 +209,9 @@ impl Stream {
         total: usize,
         format: Format,
     ) -> Result<Rows<T, E>> {
+        if let Length::Field(..) = format.length {
+            self.refuse_recording_a_download()?;
+        }
         let rows = self.allocate_rows::<T, E>(offsets.len() - 1, total, format)?;
         let link = |stream: &Stream, status: Arg<'_>| {
             let (at, kind) = format.field().map_or((0, 0), |(at, width)| (at, width.kind()));

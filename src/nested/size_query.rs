@@ -19,6 +19,7 @@ impl Stream {
         rows: usize,
         mut launch: impl FnMut(Arena<T>) -> Result<()>,
     ) -> Result<Rows<T>> {
+        self.refuse_recording_a_download()?;
         let arena = self.allocate_arena(element_size::<T>(), rows, Mode::Count)?;
         self.or_free(arena, || launch(arena).and_then(|()| self.inspect(arena).map(drop)))?;
         let (counted, freed) =
@@ -37,6 +38,7 @@ impl Stream {
         rows: impl AsHandle<Rows<T, E>>,
         launch: impl FnOnce(Arena<T>) -> Result<()>,
     ) -> Result<()> {
+        self.refuse_recording_a_download()?;
         let rows = rows.handle();
         let mode = Mode::Fill {
             values: self.address_of(&rows.span)?,

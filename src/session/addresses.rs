@@ -13,6 +13,7 @@ impl Stream {
     /// In a session that spills, the buffer stays on the device from then on.
     pub fn device_ptr<H: Handle>(&self, handle: H) -> Result<DevicePtr<H::Target>> {
         self.engine().fix(self.home(), &handle.span())?;
+        self.log.iter().try_for_each(|log| log.point_to(&handle.span()))?;
         self.present_address(handle)
     }
 
@@ -60,6 +61,7 @@ impl Stream {
 
     /// Notes that the first word of `slot`, in a new buffer, points into `target`.
     pub(crate) fn link(&self, slot: &Span, target: &Span) -> Result<()> {
+        self.log.iter().try_for_each(|log| log.point_to(target))?;
         self.engine().link(slot, target)
     }
 

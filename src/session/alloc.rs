@@ -45,7 +45,7 @@ impl Stream {
     pub fn resize<T: Element>(&self, buffer: Buffer<T>, len: usize) -> Result<Buffer<T>> {
         let (old, guarded) = (&buffer.span, self.core().check == Check::Guards);
         self.refuse_recording("recording `resize`", "allocate the new length, `copy` and `free`")?;
-        self.engine().check_owner(old)?;
+        self.engine().check_resizable(old)?;
         if guarded {
             self.check_guards(old, None)?;
         }

@@ -73,11 +73,22 @@ impl fmt::Debug for Done {
 impl Stream {
     /// Whether everything queued on this stream has run. Does not block.
     pub fn is_done(&self) -> Result<bool> {
-        self.engine().is_stream_done(self.place()?)
+        self.refuse_recording_a_wait()?;
+        self.engine().is_stream_done(self.home())
+    }
+
+    fn refuse_recording_a_wait(&self) -> Result<()> {
+        self.refuse_recording(
+            "asking about work that is being recorded",
+            "ask the stream that replays it",
+        )
     }
 
     /// The end of what is on this stream now. Does not block.
     pub fn done(&self) -> Done {
-        Done::at(self.engine(), self.place().and_then(|place| self.engine().after_stream(place)))
+        Done::at(
+            self.engine(),
+            self.refuse_recording_a_wait().and_then(|()| self.engine().after_stream(self.home())),
+        )
     }
 }

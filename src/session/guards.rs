@@ -1,7 +1,7 @@
 //! What the checking modes do: paint and inspect guard zones, poison memory, and list leaks.
 
+use super::buffer_info::BufferInfo;
 use super::check::{Check, GUARD_BYTES, report};
-use super::stats::BufferInfo;
 use super::stream::Stream;
 use crate::backend::Op;
 use crate::engine::Claim;

@@ -29,8 +29,8 @@ impl Session {
     /// Blocks until the work on all of the session's streams has run. It also reports an error that
     /// dropping a stream, a module or pinned memory could not.
     pub fn synchronize(&self) -> Result<()> {
-        if self.log.is_some() {
-            return self.engine().check_open();
+        if let Some(log) = &self.log {
+            return log.check_open();
         }
         self.engine().synchronize()?;
         self.driver().take_deferred()

@@ -7,6 +7,7 @@ mod alloc;
 mod arg;
 #[cfg(feature = "ndarray")]
 mod arrays;
+mod buffer_info;
 mod builder;
 mod check;
 mod compile;
@@ -39,6 +40,7 @@ mod view_sides;
 
 pub(crate) use arg::AsArg;
 pub use arg::{Arg, Args, Argument};
+pub use buffer_info::BufferInfo;
 pub use builder::Builder;
 pub use check::Check;
 pub use done::Done;
@@ -52,7 +54,7 @@ pub use pinned::{Pinned, PinnedSlice, PinnedSliceMut};
 pub use raw_copy::CopyFrom;
 pub use recording::{Recorder, Recording};
 pub use scope::Scope;
-pub use stats::{BufferInfo, Stats};
+pub use stats::Stats;
 pub use stream::Stream;
 pub use view::{View, Viewable};
 pub(crate) use view_sides::HostRef;

@@ -117,6 +117,10 @@ impl Module {
         Ok(Self(Arc::new(program)))
     }
 
+    pub(super) fn has(&self, kernel: &Kernel) -> bool {
+        Arc::ptr_eq(&self.0, &kernel.program)
+    }
+
     /// The kernel with this name, as the source writes it: `add5`, `blas::axpy` or `scale<float>`.
     /// An overload is told by its parameters, as in `scale(float*, int)`. A mangled symbol works too.
     pub fn kernel(&self, name: &str) -> Result<Kernel> {

@@ -1,11 +1,12 @@
 //! Frees a wrapper's temporaries, however it ends.
 
+use super::buffer_info::BufferInfo;
 use super::done::Done;
 use super::event::Event;
 use super::lifecycle::Session;
 use super::module::{Kernel, Module};
 use super::pinned::Pinned;
-use super::stats::{BufferInfo, Stats};
+use super::stats::Stats;
 use super::stream::Stream;
 use crate::tracking::registry::ScopeId;
 use crate::types::buffer::Span;

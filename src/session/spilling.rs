@@ -17,8 +17,12 @@ impl Stream {
     }
 
     /// Brings a buffer back and keeps it at one address on the device, or with `false` lets it be
-    /// spilled again. In a session that does not spill, every buffer is kept anyway.
+    /// spilled again. In a session that does not spill, every buffer is kept anyway. One that is kept
+    /// inside a recording stays for as long as that lives.
     pub fn keep_resident(&self, handle: impl Handle, keep: bool) -> Result<()> {
+        if let Some(log) = self.log.as_ref().filter(|_| keep) {
+            self.engine().hold(self.home(), &handle.span(), &log.hold()?)?;
+        }
         self.engine().keep_resident(self.home(), &handle.span(), keep)
     }
 }

@@ -102,11 +102,14 @@ impl Stream {
 
     #[inline(always)]
     pub(super) fn refuse_recording(&self, what: &'static str, remedy: &str) -> Result<()> {
-        if self.log.is_some() { Err(Error::unrecordable(what, remedy)) } else { Ok(()) }
+        match &self.log {
+            Some(log) => log.check_open().and(Err(Error::unrecordable(what, remedy))),
+            None => Ok(()),
+        }
     }
 
     #[inline(always)]
-    pub(super) fn refuse_recording_a_download(&self) -> Result<()> {
+    pub(crate) fn refuse_recording_a_download(&self) -> Result<()> {
         let remedy = "nothing has run yet, so the host can't have the data; record `download_into` \
                       `Pinned` memory and look at that after a replay, or let `replay_while` test a flag";
         self.refuse_recording("recording a call that reads device memory on the host", remedy)
@@ -125,8 +128,8 @@ impl Stream {
 
     /// Blocks until everything queued on this stream has run.
     pub fn synchronize(&self) -> Result<()> {
-        match self.log {
-            Some(_) => self.engine().check_open(),
+        match &self.log {
+            Some(log) => log.check_open(),
             None => self.engine().synchronize_stream(self.home()),
         }
     }

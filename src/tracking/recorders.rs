@@ -7,19 +7,26 @@ use super::access::{Access, Key, Use};
 use super::registry::ScopeId;
 use crate::types::buffer::Span;
 use std::collections::HashSet;
+use std::thread::{self, ThreadId};
 
 /// A buffer whose handles are dead, and that now belongs to a recording.
 #[derive(Clone, Copy)]
 pub(crate) struct Temporary {
     /// Its only live handle.
     pub span: Span,
-    /// Whether it holds no address and none leads to it, so that any other buffer would do.
+    /// Whether it holds no address and none leads to it.
     pub is_plain: bool,
+    /// Whether any call that was not recorded has written it since the recording first met it.
+    pub has_data: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct Recorder {
     pub buffers: HashSet<Key>,
+    /// Those of them that a call which was not recorded has written.
+    pub written: HashSet<Key>,
+    /// The threads that have recorded a step which may follow any pointer, and so use any buffer.
+    pub followers: HashSet<ThreadId>,
     pub pinned: Vec<Use>,
     /// Those that it has not been told of yet.
     pub freed: Vec<Temporary>,
@@ -48,12 +55,26 @@ impl Recorders {
         Some(self.0.remove(place).1)
     }
 
-    /// The one that gets a buffer if it is freed now.
+    pub fn have_used(&self, key: Key) -> bool {
+        self.0.iter().any(|(_, recorder)| recorder.buffers.contains(&key))
+    }
+
+    /// The one that gets a buffer if the calling thread frees it now.
     pub fn heir_of(&mut self, key: Key) -> Option<&mut Recorder> {
-        self.0
-            .iter_mut()
-            .map(|(_, recorder)| recorder)
-            .find(|recorder| recorder.buffers.contains(&key))
+        let used = self.0.iter().position(|(_, recorder)| recorder.buffers.contains(&key));
+        let may_use =
+            |(_, recorder): &(_, Recorder)| recorder.followers.contains(&thread::current().id());
+        let heir = used.or_else(|| self.0.iter().position(may_use))?;
+        Some(&mut self.0[heir].1)
+    }
+
+    /// Notes the uses of a call that is not recorded.
+    #[cold]
+    pub fn note_direct(&mut self, uses: &[Use]) {
+        for (_, Recorder { buffers, written, .. }) in &mut self.0 {
+            let keys = uses.iter().filter(|used| used.access.write).map(|used| used.key);
+            written.extend(keys.filter(|key| buffers.contains(key)));
+        }
     }
 
     pub fn conflict_with(&self, pinned: Key, access: &Access) -> bool {

@@ -126,6 +126,8 @@ pub(crate) struct Entry {
     indexed: bool,
     /// Whether anything but a handle may lead to it.
     pub is_address_known: bool,
+    /// Whether its user has freed it, and a recording keeps it.
+    pub is_temporary: bool,
 }
 
 impl Entry {
@@ -229,6 +231,7 @@ impl Registry {
             place_in_list: 0,
             indexed: false,
             is_address_known: false,
+            is_temporary: false,
         });
         if self.unscoped.is_some() {
             self.list(key, None);
@@ -251,10 +254,11 @@ impl Registry {
         self.entries.remove(key);
     }
 
-    /// Kills an entry's handles, takes it out of its scope, and returns its new handle.
+    /// Makes an entry a temporary: kills its handles, takes it out of its scope, and returns its new handle.
     pub fn reissue(&mut self, key: Key) -> Span {
         self.last_serial += 1;
         self.entries[key].serial = self.last_serial;
+        self.entries[key].is_temporary = true;
         self.set_scope(key, None);
         self.whole(key)
     }

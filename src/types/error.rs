@@ -24,7 +24,8 @@ pub enum Error {
     /// A buffer that a [`Recording`](crate::Recording) uses is gone.
     #[error(
         "the recording uses {what}, which has been freed, resized, or dropped with its scope or \
-         module; `swap` another buffer in for it, or record again"
+         module; record again or, if it is a plain buffer that was passed by its handle, `swap` \
+         another in"
     )]
     #[non_exhaustive]
     FreedSinceRecording { what: String },

@@ -17,6 +17,8 @@ use std::time::Duration;
 pub(crate) enum Rank {
     /// A recording that C holds, while it is replayed or changed.
     CRecording,
+    /// Held through each replay of one recording, in a session that spills.
+    Replays,
     /// The ids that C has for one module's kernels.
     CKernels,
     CObjects,

@@ -79,7 +79,7 @@ int main(void) {
     EXPECT(!ds_replay_while(stream, recording, flag, 100, &count) && count == 3);
     EXPECT(value_of(stream, total) == 10 && value_of(stream, other) == 33);
     REFUSED(ARGUMENT_TYPE, "count_down", ds_recording_set_argument(recording, 0, 3, ds_arg_double(1)));
-    REFUSED(LENGTH_MISMATCH, "3 bytes", ds_replay_while(stream, recording, odd, 1, &count));
+    REFUSED(INVALID, "3 bytes", ds_replay_while(stream, recording, odd, 1, &count));
     REFUSED(LENGTH_MISMATCH, "other buffer", ds_recording_swap(recording, other, odd));
 
     char start[8];

@@ -1,8 +1,8 @@
-//! What a recording takes, what it refuses, and what it owns.
+//! What a recording takes, and what it refuses.
 
 use crate::support::*;
 use devsession::{
-    Arg, Buffer, Check, DevicePtr, Error, Grid, Recording, Result, Session, Stream, View, element,
+    Arg, Buffer, Check, DevicePtr, Grid, Recording, Result, Session, Stream, View, element,
 };
 
 pub const SOURCE: &str = "
@@ -13,6 +13,7 @@ pub const SOURCE: &str = "
     __global__ void count_down(int* flag, int* total) { *total += (*flag)--; }
     __global__ void with_plain(int* to, Plain plain) { *to += plain.offset; }
     __global__ void through_table(int* const* table) { *table[0] *= 2; }
+    __global__ void add_through(int* to, const int* const* table) { *to += *table[0]; }
     __global__ void through_struct(Holder holder) { *holder.value *= 2; }
     __global__ void overrun(int* to) { to[1] = 1; }";
 
@@ -134,67 +135,12 @@ fn labels_stay_text_in_the_graph() -> Outcome {
 }
 
 #[test]
-fn what_is_freed_inside_belongs_to_the_recording() -> Outcome {
-    in_each_mode(|session, kernels| {
-        let (consumed, total) = (session.upload(&[100])?, session.zeros::<i32>(1)?);
-        let (recording, dead) = session.recording(|session| {
-            let guarded = session.own(session.upload(&[1])?)?;
-            let scoped = session.scope(|session| {
-                let scoped = session.upload(&[5])?;
-                let table = session.upload(&[session.device_ptr(scoped)?])?;
-                kernels.run(session, "through_table", (table,))?;
-                kernels.run(session, "add_from", (total, scoped))?;
-                Ok(devsession::untyped::to_bits(scoped.cast()?))
-            })?;
-            kernels.run(session, "add_from", (total, &guarded))?;
-            kernels.run(session, "add_from", (total, consumed))?;
-            session.free(consumed).and(session.free(session.alloc::<u8>(99)?))?;
-            Ok([*guarded, consumed, unsafe { devsession::untyped::from_bits(scoped) }?.cast()?])
-        })?;
-        for handle in dead {
-            assert_eq!(
-                (session.fill(handle, 0), session.free(handle)),
-                (Err(Error::Freed), Err(Error::Freed))
-            );
-        }
-        for round in 1..3 {
-            session.scope(|session| (0..20).try_for_each(|_| session.upload(&[-1]).map(drop)))?;
-            replay(session, &recording)?;
-            assert_eq!(session.get(total, 0)?, 111 * round);
-        }
-        drop(recording);
-        assert_eq!(session.stats()?.live_buffers, 1);
-        Ok(())
-    })
-}
-
-#[test]
-fn a_loop_that_allocates_in_each_round_needs_memory_for_a_few() -> Outcome {
-    let session = Session::builder().check(Check::Off).budget(128 << 20).open()?;
-    let (kernels, total) = (Kernels::new(&session)?, session.zeros::<i32>(1)?);
-    let (recording, ()) = session.recording(|stream| {
-        let mut last = stream.own(stream.alloc::<i32>(4 << 20)?)?;
-        stream.set(&last, 0, 0)?;
-        for round in 1..=40 {
-            let next = stream.own(stream.alloc::<i32>(4 << 20)?)?;
-            stream.fill(next.slice(..1)?, round)?;
-            kernels.run(stream, "add_from", (&next, &last))?;
-            last = next;
-        }
-        kernels.run(stream, "add_from", (total, &last))
-    })?;
-    replay(&session, &recording).and(replay(&session, &recording))?;
-    assert_eq!(session.get(total, 0)?, 2 * 820);
-    Ok(())
-}
-
-#[test]
 fn a_call_that_needs_the_host_is_refused_with_a_remedy_and_the_recording_goes_on() -> Outcome {
     let (session, other) = (Session::new()?, Session::cpu()?);
     let (data, mut pinned, file) =
         (session.upload(&[1, 2])?, session.pinned::<i32>(2)?, tempfile::tempfile()?);
     let (empty, ()) = session.recording(|_| Ok(()))?;
-    let mut escaped = None;
+    let (rows, mut escaped) = (session.upload_rows(&[[1]])?, None);
     let (recording, ()) = session.try_recording(|recorder| -> Outcome {
         assert_error!(recorder.download(data), Unsupported, "`Pinned`", "`replay_while`");
         assert_error!(recorder.get(data, 0), Unsupported, "`Pinned`");
@@ -204,6 +150,14 @@ fn a_call_that_needs_the_host_is_refused_with_a_remedy_and_the_recording_goes_on
         assert_error!(recorder.read_file(data, &file, 0), Unsupported, "between replays");
         assert_error!(recorder.read_from(data, &[0; 8][..]), Unsupported, "between replays");
         assert_error!(recorder.resize(data, 3), Unsupported, "`copy` and `free`");
+        assert_error!(recorder.exclusive_scan(data), Unsupported, "`Pinned`");
+        assert_error!(
+            recorder.with_arena::<u8>(1, 1, |_| panic!("it ran")),
+            Unsupported,
+            "`Pinned`"
+        );
+        assert_error!(recorder.size_query::<u8>(1, |_| panic!("it ran")), Unsupported, "`Pinned`");
+        assert_error!(recorder.fill_rows(rows, |_| panic!("it ran")), Unsupported, "`Pinned`");
         assert_error!(recorder.record(), Unsupported, "before a replay");
         assert_error!(recorder.is_done().and(recorder.done().wait()), Unsupported);
         assert_error!(recorder.raw(), Unsupported, "`lend`");
@@ -226,10 +180,15 @@ fn a_call_that_needs_the_host_is_refused_with_a_remedy_and_the_recording_goes_on
         assert_eq!(pinned.slice(..1)?.as_slice()?, [7]);
         assert_error!(pinned.slice_mut(..1)?.as_mut_slice(), Unsupported, "between replays");
         assert_error!(pinned.as_slice(), Unsupported, "between replays");
+        assert_error!(pinned.is_done(), Unsupported, "between replays");
         escaped = Some(recorder.stream()?);
         Ok(())
     })?;
-    assert_error!(escaped.unwrap().fill(data, 0), Invalid, "has ended");
+    let escaped = escaped.unwrap();
+    for outcome in [escaped.fill(data, 0), escaped.get(data, 0).map(drop), escaped.synchronize()] {
+        assert_error!(outcome, Invalid, "has ended");
+    }
+    assert!(recording.launches().is_empty() && recording.graphviz().matches("label").count() == 2);
     assert_eq!(session.download(data)?, [1, 2]);
     replay(&session, &empty).and(replay(&session, &recording))?;
     assert_eq!((session.download(data)?, pinned.as_slice()?), (vec![7, 2], &[7, 2][..]));
@@ -250,11 +209,8 @@ fn a_recording_that_fails_or_panics_leaves_nothing_behind() -> Outcome {
         let panics =
             || session.recording(|stream| start(stream).map(|_| panic!("midway"))).map(drop);
         assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(panics)).is_err());
-        let resized = session.recording(|stream| {
-            let mut guard = stream.own(start(stream)?)?;
-            guard.resize(1000)
-        });
-        assert_error!(resized, Freed);
+        let resized = session.recording(|stream| stream.own(start(stream)?)?.resize(1000));
+        assert_error!(resized, Unsupported, "`copy` and `free`");
         assert_eq!((session.stats()?.live_buffers, session.get(data, 0)?), (1, 1));
         pinned.as_mut_slice()?;
         session.free(data)?;

@@ -253,8 +253,8 @@ fn a_loop_tests_its_flag_first_and_keeps_to_its_bound() -> Outcome {
         assert_eq!(seen.as_slice()?, [209]);
         assert_error!(
             unsafe { session.replay_while(&recording, session.zeros::<i32>(2)?, 9) },
-            LengthMismatch,
-            "flag"
+            Invalid,
+            "slice of one"
         );
         Ok(())
     })

@@ -2,16 +2,16 @@
 
 use super::finished::Recording;
 use super::footprint::Footprint;
-use super::step::{Operand, Order, Passed, Work, value_of};
+use super::step::{Operand, Order, Passed, Work, declare_addresses, value_of};
 use crate::session::arg::Given;
 use crate::session::launch::check_type;
-use crate::session::stats::BufferInfo;
 use crate::types::buffer::{ALIGNMENT, Span};
 use crate::{Argument, AsHandle, Buffer, Element, Error, Result};
 
 impl Recording {
     /// Gives one launch another value for one parameter, in later replays. Both count from 0, and
-    /// [`launches`](Self::launches) lists the launches. The value is checked as a launch checks it.
+    /// [`launches`](Self::launches) lists the launches. The value is checked as a launch checks it,
+    /// and an [`Error::ArgumentType`] counts from 1 as it does there.
     /// Neither it nor the one that it replaces may be a buffer or hold a pointer.
     pub fn set_argument(
         &mut self,
@@ -36,10 +36,13 @@ impl Recording {
             );
             return Err(Error::invalid("parameter", reason));
         };
+        let has_address =
+            self.stream.engine().look_at(|uses| declare_addresses(uses, &arg, param))?;
         let (
             Passed::Value { bytes: old, is_plain: true },
             Given::Value { bytes, pointers: None, .. },
-        ) = (&mut arguments[parameter], arg.0)
+            false,
+        ) = (&mut arguments[parameter], arg.0, has_address)
         else {
             let reason = format!(
                 "parameter {parameter} of kernel `{name}` has or would get a pointer; `swap` one buffer for \
@@ -78,7 +81,7 @@ impl Recording {
             });
         }
         let (one, other) = (one.span, other.span);
-        if one.contains(&other) || one.bytes == 0 {
+        if one.contains(&other) {
             return Ok(());
         }
         if one.overlaps(&other) {
@@ -88,18 +91,17 @@ impl Recording {
         let mut moved = self.moves(&one, &other)?;
         moved.extend(self.moves(&other, &one)?);
         if moved.is_empty() {
-            return Err(self.refusal(&one, "is not in the recording, and neither is the other"));
+            return Err(self.refusal(
+                &one,
+                "is not among the buffers that the recording borrows, and neither is the other",
+            ));
         }
         for (step, operand, span) in moved {
             self.steps[step].operands[operand].span = span;
         }
-        for span in [one, other] {
-            let info = engine.inspect(&span, |entry, _| BufferInfo::of(entry));
-            self.names.extend(info.map(|info| (span.key, info)));
-        }
+        [one, other].iter().for_each(|span| self.names.update(engine, span));
         self.footprint = Footprint::of(&self.steps, &self.hidden);
-        let uses = &self.footprint.uses;
-        self.names.retain(|key, _| uses.binary_search_by_key(key, |(span, _)| span.key).is_ok());
+        self.names.keep_only(&self.footprint.uses);
         self.version += 1;
         Ok(())
     }
@@ -108,17 +110,24 @@ impl Recording {
     fn moves(&self, from: &Span, to: &Span) -> Result<Vec<(usize, usize, Span)>> {
         let mut moves = vec![];
         let mut is_written = false;
+        let found_otherwise = || {
+            self.refusal(
+                from,
+                "is found by a step through a pointer, as a variable or in a loan; record again",
+            )
+        };
+        if self.hidden.iter().any(|(hidden, _)| hidden.overlaps(from)) {
+            return Err(found_otherwise());
+        }
         for (step, operands) in self.steps.iter().map(|step| &step.operands).enumerate() {
             for (operand, &Operand { span, write, align }) in operands.iter().enumerate() {
                 if !span.overlaps(from) && !from.contains(&span) {
                     continue;
                 }
-                let Some(align) = align else {
-                    return Err(self.refusal(from, "is found by a step through a pointer, as a variable or in a loan; record again"));
-                };
+                let align = align.ok_or_else(found_otherwise)?;
                 if !from.contains(&span) {
                     return Err(
-                        self.refusal(from, "is only part of what a step uses; swap all of that")
+                        self.refusal(from, "is only part of what a step uses; swap all of that, or record again if it is in rows, a deep copy or an arena")
                     );
                 }
                 let start = span.offset - from.offset;
@@ -162,8 +171,7 @@ impl Recording {
     }
 
     fn name(&self, span: &Span) -> String {
-        let known = || self.names.get(&span.key).map_or("the buffer".into(), BufferInfo::to_string);
-        self.stream.name(span).unwrap_or_else(|_| known())
+        self.stream.name(span).unwrap_or_else(|_| self.names.describe(span))
     }
 
     fn refusal(&self, span: &Span, reason: &str) -> Error {

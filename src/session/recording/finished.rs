@@ -1,12 +1,12 @@
 //! A recording that has ended.
 
-use super::footprint::{Footprint, Names, named};
+use super::footprint::Footprint;
 use super::graphs::Graph;
 use super::log::Contents;
+use super::names::Names;
 use super::step::{Order, Step, Work};
 use crate::session::module::Kernel;
 use crate::session::owned::Owned;
-use crate::session::stats::BufferInfo;
 use crate::session::stream::Stream;
 use crate::tracking::access::Access;
 use crate::tracking::edges::Edges;
@@ -17,25 +17,30 @@ use crate::types::lock::{Lock, Rank};
 use crate::{Buffer, Result};
 use std::collections::HashMap;
 use std::fmt;
+use std::sync::Arc;
 
 /// Calls that [`recording`](Stream::recording) has taken down, for [`replay`](Stream::replay) to run
 /// as one.
 ///
 /// It owns its temporaries, and keeps its kernels' modules and its pinned memory alive. Other buffers
-/// stay the caller's. Threads can share it, and it can be dropped while a replay runs.
+/// stay the caller's. Threads can share it, and it can be dropped while a replay runs. That blocks
+/// only if it is the last to keep a module or pinned memory.
 pub struct Recording {
     /// For one run, and for a loop.
     pub(super) graphs: Shared<Lock<[Graph; 2]>>,
     pub(super) steps: Vec<Step>,
     /// For each step, the steps just before it.
     pub(super) edges: Vec<Vec<usize>>,
-    /// The steps that are launches.
+    /// The steps that are launches, other than of the library's own kernels.
     pub(super) launches: Vec<usize>,
     pub(super) version: u64,
     pub(super) footprint: Footprint,
     pub(super) names: Names,
-    /// The temporaries that a pointer may lead to.
-    pub(super) hidden: Vec<Span>,
+    /// The buffers that a pointer may lead to, and whether each can be written.
+    pub(super) hidden: Vec<(Span, bool)>,
+    /// Replays whose steps can't share a claim would otherwise mix up their temporaries.
+    pub(super) replays: Lock<()>,
+    _life: Arc<()>,
     _temporaries: Vec<Owned<Buffer<u8>>>,
     pub(super) stream: Stream,
 }
@@ -65,7 +70,7 @@ fn edges(steps: &[Step]) -> Vec<Vec<usize>> {
 impl Recording {
     /// After an error, the temporaries are freed.
     pub(super) fn new(stream: Stream, contents: Contents) -> Result<Self> {
-        let Contents { mut steps, temporaries, .. } = contents;
+        let Contents { mut steps, temporaries, pointed_to, mut names, life, .. } = contents;
         let owned = temporaries.iter().map(|temporary| stream.own(temporary.span.typed()));
         let mut owned = owned.collect::<Result<Vec<Owned<Buffer<u8>>>>>()?;
         let reissued: HashMap<_, _> =
@@ -76,23 +81,32 @@ impl Recording {
             }
         }
 
-        let hidden = temporaries.iter().filter(|temporary| !temporary.is_plain);
-        let hidden: Vec<_> = hidden.map(|temporary| temporary.span).collect();
-        let (footprint, mut names) = (Footprint::of(&steps, &hidden), Names::new());
-        for (span, _) in &footprint.uses {
-            names
-                .insert(span.key, stream.engine().inspect(span, |entry, _| BufferInfo::of(entry))?);
-        }
-        owned.retain(|buffer| names.contains_key(&buffer.span.key));
+        let mut hidden = pointed_to;
+        let unplain = temporaries.iter().filter(|temporary| !temporary.is_plain);
+        hidden.extend(unplain.map(|temporary| (temporary.span.key, (temporary.span, true))));
+        let hidden: Vec<_> = hidden.into_values().collect();
+        let footprint = Footprint::of(&steps, &hidden);
+        footprint.uses.iter().for_each(|(span, _)| names.update(stream.engine(), span));
+        names.keep_only(&footprint.uses);
+        owned.retain(|buffer| names.has(&buffer.span));
+        stream.engine().check_open()?;
+
+        let builtin = stream.core().builtin.lock().clone();
+        let is_users =
+            |kernel: &Kernel| builtin.as_ref().is_none_or(|builtin| !builtin.has(kernel));
         Ok(Self {
             graphs: Shared::new(Lock::new(Rank::Graphs, Default::default())),
             edges: edges(&steps),
-            launches: (0..steps.len()).filter(|&step| steps[step].kernel().is_some()).collect(),
+            launches: (0..steps.len())
+                .filter(|&step| steps[step].kernel().is_some_and(is_users))
+                .collect(),
             steps,
             version: 0,
             footprint,
             names,
             hidden,
+            replays: Lock::new(Rank::Replays, ()),
+            _life: life,
             _temporaries: owned,
             stream,
         })
@@ -100,13 +114,13 @@ impl Recording {
 
     /// The kernel of each launch, in the order in which they were recorded.
     pub fn launches(&self) -> Vec<Kernel> {
-        self.steps.iter().filter_map(Step::kernel).cloned().collect()
+        self.launches.iter().filter_map(|&step| self.steps[step].kernel()).cloned().collect()
     }
 
     /// Fails if a buffer that it uses is gone.
     pub(super) fn check_buffers(&self) -> Result<()> {
         let check =
-            |span| self.stream.check_handle(span).map_err(|error| named(error, span, &self.names));
+            |span| self.stream.check_handle(span).map_err(|error| self.names.explain(error, span));
         self.footprint.uses.iter().try_for_each(|(span, _)| check(span))
     }
 }

@@ -1,20 +1,17 @@
 //! All that some steps use, as the uses of one operation.
 
+use super::names::Names;
 use super::step::{Step, Work};
+use crate::Result;
 use crate::backend::Direction;
 use crate::engine::Uses;
-use crate::session::stats::BufferInfo;
 use crate::types::buffer::Span;
-use crate::{Error, Result};
 use smallvec::SmallVec;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 
 /// Past this many, a buffer's reads count as one range, and so do its writes.
 const MAX_RANGES: usize = 64;
-
-/// What each buffer was, by its key, to name it once it is gone.
-pub(super) type Names = HashMap<u64, BufferInfo>;
 
 pub(super) struct Footprint {
     /// Each span and whether it is written, in the order of their keys.
@@ -35,11 +32,11 @@ impl Addresses {
 }
 
 impl Footprint {
-    /// `hidden` are buffers that the steps may write without naming them.
-    pub fn of(steps: &[Step], hidden: &[Span]) -> Self {
+    /// `hidden` are buffers that the steps may use without naming them.
+    pub fn of(steps: &[Step], hidden: &[(Span, bool)]) -> Self {
         let operands =
             steps.iter().flat_map(|step| &step.operands).map(|used| (used.span, used.write));
-        let mut uses: Vec<_> = operands.chain(hidden.iter().map(|&span| (span, true))).collect();
+        let mut uses: Vec<_> = operands.chain(hidden.iter().copied()).collect();
         uses.sort_unstable_by_key(|&(span, write)| (span.key, write, span.offset));
         let mut merged = vec![];
         for alike in uses.chunk_by(|one, other| (one.0.key, one.1) == (other.0.key, other.1)) {
@@ -63,7 +60,7 @@ impl Footprint {
     pub fn declare(&self, uses: &mut Uses<'_>, names: &Names) -> Result<(Addresses, bool)> {
         let mut addresses = Addresses::default();
         for (span, write) in &self.uses {
-            let address = uses.buffer(span, *write).map_err(|error| named(error, span, names))?;
+            let address = uses.buffer(span, *write).map_err(|error| names.explain(error, span))?;
             if addresses.0.last().is_none_or(|&(key, _)| key != span.key) {
                 addresses.0.push((span.key, address - span.offset as u64));
             }
@@ -83,13 +80,4 @@ fn join(uses: &[(Span, bool)], gap: usize) -> Vec<(Span, bool)> {
         joins
     });
     joined
-}
-
-/// Says which buffer an error about the span is about.
-#[cold]
-pub(super) fn named(error: Error, span: &Span, names: &Names) -> Error {
-    match (error, names.get(&span.key)) {
-        (Error::Freed, Some(info)) => Error::FreedSinceRecording { what: info.to_string() },
-        (error, _) => error,
-    }
 }

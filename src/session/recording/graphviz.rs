@@ -53,7 +53,10 @@ impl Recording {
             let mut lines = vec![title(step)];
             for operand in step.operands.iter().take(MAX_BUFFERS) {
                 let (key, next) = (operand.span.key, numbers.len() + 1);
-                let label = self.names.get(&key).and_then(|info| info.label.clone());
+                let label = self
+                    .names
+                    .label(self.stream.engine(), &operand.span)
+                    .filter(|label| !label.is_empty());
                 let name =
                     label.unwrap_or_else(|| format!("#{}", numbers.entry(key).or_insert(next)));
                 lines.push(format!("{} {name}", if operand.write { "writes" } else { "reads" }));

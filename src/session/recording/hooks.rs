@@ -6,16 +6,15 @@ use crate::backend::{Direction, Resource};
 use crate::driver::owned::OwnedResource;
 use crate::driver::queue::Queue;
 use crate::engine::Uses;
+use crate::host::memcpy;
 use crate::session::pinned::Region;
 use crate::session::stream::Stream;
 use crate::tracking::registry::Tag;
 use crate::transfer::sides::Source;
 use crate::types::buffer::Span;
-use crate::types::hold::Hold;
 use crate::types::pitched::{Pitched, PitchedCopy};
 use crate::{Error, Result};
 use std::ffi::c_void;
-use std::sync::Arc;
 
 impl Stream {
     /// Allocates now, for all replays.
@@ -32,7 +31,7 @@ impl Stream {
         direct.or_free(span.typed::<u8>(), || log.note_birth(&span)).map(|_| span)
     }
 
-    /// Uploads the source now, to a temporary from which each replay copies it.
+    /// Reads the source now, and keeps it for each replay to copy: on the device, unless it is large.
     ///
     /// # Safety
     /// The source has as many bytes as the rows, which fill the span from end to end.
@@ -45,12 +44,19 @@ impl Stream {
         source: &dyn Source,
     ) -> Result<()> {
         self.check_handle(span)?;
+        let copy = PitchedCopy::new(rows, Pitched::packed(rows.size));
+        if rows.len() > self.engine().recording_allowance() {
+            let kept = self.pinned::<u8>(rows.len())?;
+            // SAFETY: the caller's promise, and the pinned memory is new.
+            unsafe { source.fill(0..rows.len(), kept.region().start(), memcpy::cached) };
+            return Self::record_pinned_copy(log, span, &kept.region(), copy, true);
+        }
         self.direct().scope(|direct| {
             let kept = direct.allocate(rows.len(), Tag::BYTES)?;
             direct.label(kept.typed::<u8>(), "recorded host data")?;
             // SAFETY: the caller's promise.
             unsafe { direct.upload_pageable(&kept, source) }?;
-            log.copy_across(span, &kept, PitchedCopy::new(rows, Pitched::packed(rows.size)))
+            log.copy_across(span, &kept, copy)
         })
     }
 
@@ -83,9 +89,8 @@ impl Stream {
         spans: &[Span],
         work: &mut dyn FnMut(*mut c_void),
     ) -> Result<()> {
-        let (driver, life) = (self.driver(), Arc::new(()));
+        let (driver, hold) = (self.driver(), log.hold()?);
         let (lending, rehearsal) = log.lend(spans)?;
-        let hold = Hold(Arc::downgrade(&life));
         spans.iter().try_for_each(|span| self.engine().hold(self.home(), span, &hold))?;
 
         // Libraries remember the stream that they were given, so it lives as long as the session.
@@ -103,7 +108,7 @@ impl Stream {
             captured.map(|graph| {
                 // SAFETY: it was just made, and a graph can be released at any time.
                 let _owned = unsafe { OwnedResource::new(driver, Resource::Graph(graph)) };
-                Work::Foreign { graph, _owned, _hold: life }
+                Work::Foreign { graph, _owned }
             })
         });
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));

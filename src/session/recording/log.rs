@@ -1,26 +1,27 @@
 //! The steps of a recording that is under way, and its temporaries.
 //!
 //! Each temporary has memory of its own, so that nothing orders the steps that use different ones.
-//! Past `MAX_UNSHARED` bytes, a temporary gives way to an earlier one of its size that was freed before
+//! Past the engine's allowance, a temporary gives way to an earlier one of its size that was freed before
 //! it was allocated. So a loop that allocates in each round does not need memory for all rounds.
 
-use super::step::{Life, Order, Step, Work};
+use super::names::Names;
+use super::step::{Life, Order, Step, Work, declare_addresses};
 use crate::backend::Direction;
 use crate::engine::{Engine, Rehearsal, Uses};
-use crate::session::arg::Arg;
+use crate::session::arg::{Arg, Given};
 use crate::session::module::Kernel;
 use crate::tracking::recorders::Temporary;
 use crate::tracking::registry::ScopeId;
 use crate::types::buffer::Span;
 use crate::types::fork::Shared;
 use crate::types::grid::Geometry;
+use crate::types::hold::Hold;
 use crate::types::lock::{Lock, Rank};
 use crate::types::pitched::{Pitched, PitchedCopy};
 use crate::{Error, Result};
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Arc;
 use std::thread::{self, ThreadId};
-
-const MAX_UNSHARED: usize = 64 << 20;
 
 pub(in crate::session) struct Log {
     engine: Shared<Engine>,
@@ -33,6 +34,11 @@ pub(in crate::session) struct Log {
 pub(super) struct Contents {
     pub steps: Vec<Step>,
     pub temporaries: Vec<Temporary>,
+    /// All of each buffer whose address was given out, and whether that can be written.
+    pub pointed_to: HashMap<u64, (Span, bool)>,
+    pub names: Names,
+    /// The other end of the holds on buffers that must not be spilled.
+    pub life: Arc<()>,
     temporary_bytes: usize,
     /// For the key of each buffer that it has allocated, how many steps came before that.
     births: HashMap<u64, usize>,
@@ -45,21 +51,14 @@ pub(super) struct Contents {
 }
 
 impl Contents {
-    fn push(&mut self, step: Step) {
-        if step.order == Order::Everything {
-            self.maybe_stored.extend(step.operands.iter().map(|operand| operand.span.key));
-        }
-        self.steps.push(step);
-    }
-
     /// Keeps a temporary, or returns it if another has taken its place.
-    fn keep(&mut self, mut temporary: Temporary) -> Option<Span> {
+    fn keep(&mut self, mut temporary: Temporary, allowance: usize) -> Option<Span> {
         let (span, now) = (temporary.span, self.steps.len());
         let birth = self.births.remove(&span.key);
         temporary.is_plain &= !self.maybe_stored.remove(&span.key);
-        if let Some(birth) = birth.filter(|_| temporary.is_plain) {
+        if let Some(birth) = birth.filter(|_| temporary.is_plain && !temporary.has_data) {
             let spare = self.spare.entry(span.bytes).or_default();
-            let must_share = self.temporary_bytes + span.bytes > MAX_UNSHARED;
+            let must_share = self.temporary_bytes + span.bytes > allowance;
             if let Some(&(earlier, _)) =
                 spare.front().filter(|(_, since)| must_share && *since <= birth)
             {
@@ -79,8 +78,9 @@ impl Contents {
     }
 
     /// Returns those that it has no use for.
-    fn keep_all(&mut self, temporaries: Vec<Temporary>) -> Vec<Span> {
-        temporaries.into_iter().filter_map(|temporary| self.keep(temporary)).collect()
+    fn keep_all(&mut self, temporaries: Vec<Temporary>, engine: &Engine) -> Vec<Span> {
+        let allowance = engine.recording_allowance();
+        temporaries.into_iter().filter_map(|temporary| self.keep(temporary, allowance)).collect()
     }
 }
 
@@ -111,7 +111,7 @@ impl Log {
     pub(super) fn end(&self) -> Result<(Contents, Vec<Span>)> {
         self.engine.driver().process.check()?;
         let mut contents = self.contents.lock().take().unwrap_or_default();
-        let unused = contents.keep_all(self.engine.end_recording(self.id)?);
+        let unused = contents.keep_all(self.engine.end_recording(self.id)?, &self.engine);
         Ok((contents, unused))
     }
 
@@ -123,9 +123,41 @@ impl Log {
         work(self.contents.lock().as_mut().ok_or_else(ended)?)
     }
 
+    #[cold]
+    pub fn check_open(&self) -> Result<()> {
+        self.with(|_| self.engine.check_open())
+    }
+
+    /// Lasts as long as the recording.
+    pub fn hold(&self) -> Result<Hold> {
+        self.with(|contents| Ok(Hold(Arc::downgrade(&contents.life))))
+    }
+
+    /// Notes that a step may find the span's buffer by its address.
+    pub fn point_to(&self, span: &Span) -> Result<()> {
+        self.with(|contents| {
+            let rehearsal = self.engine.rehearse(self.id, |uses| uses.whole(span, true))?;
+            contents.pointed_to.extend(rehearsal.uses.into_iter().map(|used| (span.key, used)));
+            contents.names.meet(&self.engine, span);
+            Ok(())
+        })
+    }
+
+    fn append(&self, contents: &mut Contents, step: Step) -> Result<()> {
+        if step.order == Order::Everything {
+            self.engine.expect_hidden_uses(self.id)?;
+            contents.maybe_stored.extend(step.operands.iter().map(|operand| operand.span.key));
+        }
+        step.operands.iter().for_each(|operand| contents.names.meet(&self.engine, &operand.span));
+        contents.steps.push(step);
+        Ok(())
+    }
+
     /// Returns the temporaries that it can do without, for the caller to free.
     pub(super) fn shed(&self) -> Result<Vec<Span>> {
-        self.with(|contents| Ok(contents.keep_all(self.engine.take_temporaries(self.id)?)))
+        self.with(|contents| {
+            Ok(contents.keep_all(self.engine.take_temporaries(self.id)?, &self.engine))
+        })
     }
 
     pub(super) fn note_birth(&self, span: &Span) -> Result<()> {
@@ -154,8 +186,7 @@ impl Log {
     ) -> Result<()> {
         self.with(|contents| {
             let rehearsal = self.rehearse(contents, declare)?;
-            step(rehearsal).into_iter().for_each(|step| contents.push(step));
-            Ok(())
+            step(rehearsal).map_or(Ok(()), |step| self.append(contents, step))
         })
     }
 
@@ -170,10 +201,7 @@ impl Log {
     }
 
     pub(super) fn push(&self, step: Step) -> Result<()> {
-        self.with(|contents| {
-            contents.push(step);
-            Ok(())
-        })
+        self.with(|contents| self.append(contents, step))
     }
 
     /// `declare` checks the arguments, and declares what they and the module's variables use.
@@ -184,7 +212,20 @@ impl Log {
         args: &[Arg<'_>],
         declare: impl FnOnce(&mut Uses<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.add(declare, |rehearsal| Some(Step::launch(kernel, geometry, args, rehearsal)))
+        self.with(|contents| {
+            let (given, mut opaque) =
+                (args.iter().filter(|arg| !matches!(arg.0, Given::Indirect { .. })), vec![]);
+            let rehearsal = self.rehearse(contents, |uses| {
+                declare(uses)?;
+                for (index, (arg, param)) in
+                    given.zip(&kernel.signature().function.params).enumerate()
+                {
+                    opaque.extend(declare_addresses(uses, arg, param).then_some(index));
+                }
+                Ok(())
+            })?;
+            self.append(contents, Step::launch(kernel, geometry, args, rehearsal, &opaque))
+        })
     }
 
     /// `declare` declares the destination, and then the source.

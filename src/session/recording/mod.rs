@@ -11,6 +11,7 @@ mod graphs;
 mod graphviz;
 mod hooks;
 pub(super) mod log;
+mod names;
 mod recorder;
 mod replay;
 pub(super) mod step;

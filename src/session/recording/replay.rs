@@ -4,7 +4,7 @@
 //! their buffers don't fit on the device together; and when the driver refuses the graph.
 
 use super::finished::Recording;
-use super::footprint::{Footprint, named};
+use super::footprint::Footprint;
 use super::graphs::Plan;
 use super::step::{Order, Step, Work};
 use crate::backend::{Op, Repeat};
@@ -12,6 +12,7 @@ use crate::engine::Uses;
 use crate::session::check::Check;
 use crate::session::stream::Stream;
 use crate::types::buffer::Span;
+use crate::types::lock::Locked;
 use crate::{AsHandle, Buffer, Error, Integer, Result};
 
 /// A loop whose buffers are not claimed yet.
@@ -40,6 +41,7 @@ impl Stream {
     /// memory that a recorded copy writes, nor a mutable one for memory that it reads.
     pub unsafe fn replay(&self, recording: &Recording) -> Result<()> {
         self.admit(recording)?;
+        let _turn = self.take_turn(recording)?;
         // SAFETY: the caller's promise.
         unsafe {
             if self.core().check == Check::Off && self.run_graph(recording, None)? {
@@ -66,7 +68,14 @@ impl Stream {
     ) -> Result<usize> {
         let flag = flag.handle();
         self.admit(recording)?;
-        self.match_len(flag, "a flag", 1)?;
+        if flag.len() != 1 {
+            let reason = format!(
+                "{} has {} elements; give one, or a slice of one",
+                self.name(&flag.span)?,
+                flag.len()
+            );
+            return Err(Error::invalid("flag", reason));
+        }
         recording.check_buffers()?;
         // SAFETY: the caller's promise.
         if let Some(rounds) = unsafe { self.loop_on_device(recording, flag.span, max_rounds) }? {
@@ -82,6 +91,10 @@ impl Stream {
             unsafe { self.replay(recording) }?;
             rounds += 1;
         }
+    }
+
+    fn take_turn<'a>(&self, recording: &'a Recording) -> Result<Option<Locked<'a, ()>>> {
+        self.driver().health().map(|()| self.engine().spills().then(|| recording.replays.lock()))
     }
 
     fn admit(&self, recording: &Recording) -> Result<()> {
@@ -116,10 +129,12 @@ impl Stream {
             rounds: 0,
             max_rounds: max_rounds as u64,
         };
+        let turn = self.take_turn(recording)?;
         // SAFETY: the caller's promise.
         let has_run = unsafe {
             self.run_graph(recording, Some(&Loop { flag, rounds: rounds.span, repeat }))
         }?;
+        drop(turn);
         has_run.then(|| self.get(&rounds, 0).map(|rounds| rounds as usize)).transpose()
     }
 
@@ -171,7 +186,7 @@ impl Stream {
         // A look at the guards writes whole buffers.
         let whole = |uses: &mut Uses<'_>| {
             for (span, _) in &recording.footprint.uses {
-                uses.whole(span, true).map_err(|error| named(error, span, &recording.names))?;
+                uses.whole(span, true).map_err(|error| recording.names.explain(error, span))?;
             }
             uses.follow_links(true);
             Ok(())
@@ -193,7 +208,7 @@ impl Stream {
             Work::Foreign { .. } => Some("the code that borrowed it".into()),
             Work::Copy { .. } | Work::Fill { .. } => None,
         };
-        let hidden = if step.order == Order::Nothing { &[] } else { &recording.hidden[..] };
+        let hidden = if step.order == Order::Everything { &recording.hidden[..] } else { &[] };
         let footprint = Footprint::of(std::slice::from_ref(step), hidden);
         let used = engine.making_way(|| {
             let (mut claim, (addresses, used)) = engine.acquire(self.place()?, |uses| {

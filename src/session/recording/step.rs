@@ -2,18 +2,19 @@
 
 use crate::backend::{Direction, Node, Raw, Value};
 use crate::driver::owned::OwnedResource;
-use crate::engine::Rehearsal;
+use crate::engine::{Rehearsal, Uses};
 use crate::host::bytes::Bytes;
 use crate::host::memcpy;
 use crate::session::arg::{Arg, Given};
 use crate::session::module::Kernel;
 use crate::types::buffer::Span;
 use crate::types::grid::Geometry;
+use crate::types::param::Param;
 use crate::types::pitched::{Pitched, PitchedCopy};
 use std::sync::Arc;
 
 /// Keeps something alive for as long as a step is.
-pub(in crate::session) type Life = Arc<dyn Send + Sync>;
+pub(super) type Life = Arc<dyn Send + Sync>;
 
 /// Memory that a step uses.
 #[derive(Clone, Copy)]
@@ -26,7 +27,7 @@ pub(super) struct Operand {
 }
 
 pub(super) enum Passed {
-    /// `is_plain` unless it holds pointers.
+    /// `is_plain` unless it is known to hold a pointer.
     Value {
         bytes: Value,
         is_plain: bool,
@@ -54,11 +55,10 @@ pub(super) enum Work {
         pattern: u32,
         width: usize,
     },
-    /// What a borrower queued. Its buffers are not spilled while `_hold` lives.
+    /// What a borrower queued.
     Foreign {
         graph: Raw,
         _owned: OwnedResource,
-        _hold: Life,
     },
 }
 
@@ -85,6 +85,18 @@ pub(super) fn value_of(bytes: Bytes<'_>) -> Value {
     value
 }
 
+/// Declares the buffers whose addresses are in a value that may hold pointers, but whose type does not
+/// say where, as that of a struct from C doesn't. Returns whether there are any.
+pub(super) fn declare_addresses(uses: &mut Uses<'_>, arg: &Arg<'_>, param: &Param) -> bool {
+    let Given::Value { bytes, of, pointers: None } = arg.0 else { return false };
+    if !param.may_hold_pointers(0, of) {
+        return false;
+    }
+    let value = value_of(bytes);
+    value.as_chunks().0.iter().filter(|&&word| uses.maybe_pointer(u64::from_ne_bytes(word))).count()
+        > 0
+}
+
 impl Step {
     pub fn new(work: Work, rehearsal: Rehearsal) -> Self {
         let align = match work {
@@ -102,18 +114,20 @@ impl Step {
         Self { work, operands: operands.collect(), order }
     }
 
-    /// The rehearsal has checked the arguments, and has a use for each handle among them.
+    /// The rehearsal has checked the arguments, and has a use for each handle among them. `opaque` are
+    /// the parameters in whose values `declare_addresses` found one.
     pub fn launch(
         kernel: &Kernel,
         geometry: Geometry,
         args: &[Arg<'_>],
         rehearsal: Rehearsal,
+        opaque: &[usize],
     ) -> Self {
         let work = |arguments| Work::Launch { kernel: kernel.clone(), geometry, arguments };
         let (mut step, mut arguments) = (Self::new(work(vec![]), rehearsal), vec![]);
         let mut hides_pointers = kernel.program.may_hold_pointers;
         let given = args.iter().filter(|arg| !matches!(arg.0, Given::Indirect { .. }));
-        for (arg, param) in given.zip(&kernel.signature().function.params) {
+        for (index, (arg, param)) in given.zip(&kernel.signature().function.params).enumerate() {
             arguments.push(match arg.0 {
                 Given::Memory { span, start, of, .. } => {
                     hides_pointers |= param.may_hold_pointers(1, Some(of));
@@ -121,7 +135,10 @@ impl Step {
                 }
                 Given::Value { bytes, of, pointers } => {
                     hides_pointers |= param.may_hold_pointers(0, of);
-                    Passed::Value { bytes: value_of(bytes), is_plain: pointers.is_none() }
+                    Passed::Value {
+                        bytes: value_of(bytes),
+                        is_plain: pointers.is_none() && !opaque.contains(&index),
+                    }
                 }
                 _ => Passed::Value { bytes: Value::from_elem(0, param.size()), is_plain: false },
             });

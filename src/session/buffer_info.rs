@@ -1,0 +1,44 @@
+//! What reports say about one buffer.
+
+use crate::tracking::registry::{Entry, Origin};
+use std::fmt;
+use std::panic::Location;
+
+/// One live allocation. It displays as `buffer "weights" (1,000 × f32), allocated at main.rs:12`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BufferInfo {
+    /// What [`label`](crate::Stream::label) named it.
+    pub label: Option<String>,
+    /// The type that it was allocated with.
+    pub element: &'static str,
+    /// The number of elements.
+    pub len: usize,
+    /// Its size.
+    pub bytes: usize,
+    /// The call that allocated it, if that was in Rust.
+    pub site: Option<&'static Location<'static>>,
+    /// Whether it is on the host now.
+    pub spilled: bool,
+}
+
+impl BufferInfo {
+    pub(super) fn of(entry: &Entry) -> Self {
+        let (tag, bytes, (element, size)) = (entry.tag, entry.bytes, (entry.tag.element)());
+        let label = entry.label().map(String::from);
+        let spilled = entry.origin == Origin::Spilled;
+        Self { label, element, len: bytes / size, bytes, site: tag.users_site(), spilled }
+    }
+}
+
+impl fmt::Display for BufferInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut len = self.len.to_string();
+        (1..len.len()).rev().skip(2).step_by(3).for_each(|place| len.insert(place, ','));
+        match &self.label {
+            Some(label) => write!(f, "buffer {label:?} ({len} × {})", self.element)?,
+            None => write!(f, "a buffer ({len} × {})", self.element)?,
+        }
+        self.site.map_or(Ok(()), |site| write!(f, ", allocated at {}:{}", site.file(), site.line()))
+    }
+}
