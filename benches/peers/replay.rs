@@ -28,7 +28,8 @@ pub fn run() -> Outcome {
     chains(&rig, &step, &theirs, [1, 100], (3.5, Some(NO_SLOWER)))?;
     chains(&rig, &step, &theirs, [8, 100], (12.0, None))?;
     chains(&rig, &step, &theirs, [8, 12], (12.0, None))?;
-    flag_loop(&rig, &ours.kernel("count_down")?, &theirs)?;
+    flag_loop(&rig, &ours.kernel("count_down")?, &theirs, 1000, Some(3.0))?;
+    flag_loop(&rig, &ours.kernel("count_down")?, &theirs, 2, None)?;
     building(&rig.session, &step)?;
     waiting(&rig.session, &ours.kernel("one_second")?)
 }
@@ -143,20 +144,25 @@ fn chains(
     )
 }
 
-fn flag_loop(Rig { session, cust, .. }: &Rig, count_down: &Kernel, module: &Module) -> Outcome {
-    const COUNT: usize = 1000;
+fn flag_loop(
+    Rig { session, cust, .. }: &Rig,
+    count_down: &Kernel,
+    module: &Module,
+    count: usize,
+    target: Option<f64>,
+) -> Outcome {
     let (ours, mut theirs) = (session.zeros::<i32>(1)?, DeviceBuffer::from_slice(&[0])?);
     let (round, ()) = session
         .recording(|stream| unsafe { stream.launch(count_down, Grid::new(1, 1), (ours,)) })?;
     let (function, mut flag) = (module.get_function("count_down")?, LockedBuffer::new(&0, 1)?);
-    Race::new("Launch, test a flag, repeat", |clock| {
-        session.set(ours, 0, COUNT as i32).and(session.synchronize())?;
+    Race::new(format!("Launch, test a flag, repeat: a round of {count}"), |clock| {
+        session.set(ours, 0, count as i32).and(session.synchronize())?;
         let rounds =
-            clock.time(|| Ok(unsafe { session.replay_while(&round, ours, 2 * COUNT) }?))?;
-        check(rounds == COUNT && session.get(ours, 0)? == 0)
+            clock.time(|| Ok(unsafe { session.replay_while(&round, ours, 2 * count) }?))?;
+        check(rounds == count && session.get(ours, 0)? == 0)
     })
-    .beside("cust, with a pinned flag", 3.0, |clock| {
-        theirs.copy_from(&[COUNT as i32])?;
+    .beside("cust, with a pinned flag", target, |clock| {
+        theirs.copy_from(&[count as i32])?;
         let mut rounds = 0;
         clock.time(|| {
             while rounds == 0 || flag[0] != 0 {
@@ -169,9 +175,9 @@ fn flag_loop(Rig { session, cust, .. }: &Rig, count_down: &Kernel, module: &Modu
             }
             Ok(())
         })?;
-        check(rounds == COUNT)
+        check(rounds == count)
     })
-    .repeats(COUNT)
+    .repeats(count)
     .run(21)
     .map(drop)
 }

@@ -201,8 +201,9 @@ pub(crate) struct Repeat {
     pub flag: u64,
     /// 1, 2, 4 or 8, to which the flag is aligned.
     pub flag_bytes: u64,
-    /// Where a `u64` gets the number of rounds.
+    /// Where a `u64` gets the number of rounds, with its top bit set.
     pub rounds: u64,
+    /// Below 2^63.
     pub max_rounds: u64,
 }
 
@@ -318,7 +319,7 @@ pub(crate) trait Backend: Send + Sync {
     fn can_repeat(&self) -> bool;
 
     /// A graph in which each node runs after the earlier ones that `edges` lists for it. It needs none
-    /// of the arguments afterwards, and can be changed and released while it runs.
+    /// of the arguments afterwards, and can be released while it runs. Unless it is a loop, it can be changed then too.
     ///
     /// # Safety
     /// See the trait.

@@ -17,7 +17,7 @@ use std::time::Duration;
 pub(crate) enum Rank {
     /// A recording that C holds, while it is replayed or changed.
     CRecording,
-    /// Held through each replay of one recording, in a session that spills.
+    /// Held through each replay of one recording, if that is a loop or its session spills.
     Replays,
     /// The ids that C has for one module's kernels.
     CKernels,

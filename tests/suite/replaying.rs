@@ -261,6 +261,36 @@ fn a_loop_tests_its_flag_first_and_keeps_to_its_bound() -> Outcome {
 }
 
 #[test]
+fn a_loop_of_a_few_kernels_stops_after_any_round_whatever_the_last_one_did() -> Outcome {
+    let session = Session::builder().check(Check::Off).open()?;
+    let (kernels, data) = (Kernels::new(&session)?, session.zeros::<i32>(3)?);
+    let [flag, total, apart] = [data.slice(..1)?, data.slice(1..2)?, data.slice(2..)?];
+    for others in 1..6 {
+        let (mut recording, ()) = session.recording(|stream| {
+            kernels.run(stream, "count_down", (flag, total))?;
+            (0..others).try_for_each(|_| kernels.run(stream, "add", (apart, 1)))
+        })?;
+        let mut amount = 1;
+        for (start, bound) in (0..10).flat_map(|count| [(count, 99), (9, count), (9 - count, 99)]) {
+            if start == 5 {
+                amount += 1;
+                recording.set_argument(1, 1, amount)?;
+            }
+            session.write(data, &[start, 0, 0])?;
+            let rounds = unsafe { session.replay_while(&recording, flag, bound as usize) }? as i32;
+            assert_eq!(rounds, start.min(bound));
+            let left = start - rounds;
+            assert_eq!(
+                session.download(data)?,
+                [left, (left + 1..=start).sum(), rounds * (amount + others - 1)]
+            );
+        }
+        assert!(!format!("{recording:?}").contains("refused"), "{recording:?}");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_flag_is_all_of_its_own_bytes_and_no_others() -> Outcome {
     fn test<I: Integer>(session: &Session) -> Outcome {
         let (nothing, ()) = session.recording(|_| Ok(()))?;

@@ -418,6 +418,8 @@ table! {
         fill: *const MemsetNode,
         context: CUcontext,
     ) -> c_int;
+    pub fn cuGraphKernelNodeGetAttribute(node: CUgraphNode, id: c_uint, value: *mut c_int) -> c_int;
+    pub fn cuGraphUpload(graph: CUgraphExec, stream: CUstream) -> c_int;
     pub fn cuGraphLaunch(graph: CUgraphExec, stream: CUstream) -> c_int;
     pub fn cuGraphExecDestroy(graph: CUgraphExec) -> c_int;
 

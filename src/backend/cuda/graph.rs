@@ -2,37 +2,31 @@
 //!
 //! Every function here needs the context to be current.
 
-use super::api::{self, KernelNode, MemsetNode, WhileNode, call, check};
+use super::api::{self, KernelNode, MemsetNode, call};
+use super::repeat::Loop;
 use super::strided;
-use crate::backend::{Change, Node, Raw, Repeat, addresses};
+use crate::backend::{Change, Node, Repeat, addresses};
 use crate::types::grid::Geometry;
 use crate::{Error, Result};
 use cust::sys::{CUcontext, CUgraph, CUgraphExec, CUgraphNode, CUstream};
 use smallvec::SmallVec;
-use std::ffi::{c_int, c_uint, c_void};
-use std::ptr::{from_ref, null, null_mut};
+use std::ffi::c_int;
+use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const RELAXED_CAPTURE: c_int = 2;
 
 type Nodes = SmallVec<[CUgraphNode; 1]>;
-type CreateCondition = unsafe extern "C" fn(*mut u64, CUgraph, CUcontext, c_uint, c_uint) -> c_int;
-type AddNode = unsafe extern "C" fn(
-    *mut CUgraphNode,
-    CUgraph,
-    *const CUgraphNode,
-    usize,
-    *mut WhileNode,
-) -> c_int;
 
 pub(super) struct Graph {
     context: CUcontext,
     template: CUgraph,
     executable: CUgraphExec,
-    /// The driver's nodes for each of ours, in a chain.
-    nodes: Vec<Nodes>,
-    /// A loop's condition, and its tests before the first round and after each.
-    condition: u64,
-    tests: Nodes,
+    /// For each time that it holds our nodes, and for each of those, a chain of the driver's.
+    rounds: Vec<Vec<Nodes>>,
+    looped: Loop,
+    /// The driver asks for that before the first launch of kernels that are switched, and after a change.
+    needs_upload: AtomicBool,
 }
 
 /// One of the driver's nodes.
@@ -44,27 +38,6 @@ enum Part<'a> {
     Child(CUgraph),
 }
 
-/// The calls that loops need, which came with CUDA 12.3.
-pub(super) fn loop_calls() -> Option<(CreateCondition, AddNode)> {
-    // SAFETY: these are the signatures in the versions asked for.
-    unsafe {
-        api::optional(c"cuGraphConditionalHandleCreate", 12030)
-            .zip(api::optional(c"cuGraphAddNode", 12020))
-    }
-}
-
-fn kernel_parts(
-    function: Raw,
-    geometry: Geometry,
-    arguments: &[*const c_void],
-    each: &mut dyn FnMut(Part<'_>) -> Result<()>,
-) -> Result<()> {
-    let Geometry { blocks, threads, shared_bytes, cooperative } = geometry;
-    let (function, arguments) = (function as _, arguments.as_ptr());
-    let node = KernelNode { function, blocks, threads, shared_bytes, arguments, extra: null() };
-    each(Part::Kernel(&node, cooperative))
-}
-
 /// How many parts there are does not depend on addresses or values.
 ///
 /// # Safety
@@ -73,7 +46,13 @@ unsafe fn parts(node: &Node, each: &mut dyn FnMut(Part<'_>) -> Result<()>) -> Re
     match *node {
         Node::Empty => each(Part::Empty),
         Node::Launch { function, geometry, ref arguments } => {
-            kernel_parts(function, geometry, &addresses(arguments), each)
+            let Geometry { blocks, threads, shared_bytes, cooperative } = geometry;
+            let addresses = addresses(arguments);
+            let (function, arguments, extra) = (function as _, addresses.as_ptr(), null());
+            each(Part::Kernel(
+                &KernelNode { function, blocks, threads, shared_bytes, arguments, extra },
+                cooperative,
+            ))
         }
         Node::Copy { to, from, ref copy, direction } => {
             strided::copy_nodes([to, from], copy, direction, &mut |node| each(Part::Copy(node)))
@@ -86,60 +65,59 @@ unsafe fn parts(node: &Node, each: &mut dyn FnMut(Part<'_>) -> Result<()>) -> Re
     }
 }
 
-fn test_part(
-    repeat: &Repeat,
-    condition: u64,
-    is_first: bool,
-    each: &mut dyn FnMut(Part<'_>) -> Result<()>,
-) -> Result<()> {
-    let Repeat { test, flag, flag_bytes, rounds, max_rounds } = *repeat;
-    let values = [condition, flag, flag_bytes, rounds, max_rounds, is_first.into()];
-    let one = Geometry { blocks: [1; 3], threads: [1; 3], shared_bytes: 0, cooperative: false };
-    kernel_parts(test, one, &values.each_ref().map(|value| from_ref(value).cast()), each)
-}
-
 impl Graph {
-    fn over(context: CUcontext, template: CUgraph) -> Self {
-        let (executable, tests) = (null_mut(), Nodes::new());
-        Self { context, template, executable, nodes: vec![], condition: 0, tests }
+    fn new(context: CUcontext) -> Self {
+        let (template, executable, needs_upload) = (null_mut(), null_mut(), false.into());
+        Self {
+            context,
+            template,
+            executable,
+            rounds: vec![],
+            looped: Loop::default(),
+            needs_upload,
+        }
     }
 
     /// # Safety
     /// As for `Backend::build_graph`.
-    pub unsafe fn build(
-        context: CUcontext,
-        nodes: &[Node],
-        edges: &[Vec<usize>],
-        repeat: Option<&Repeat>,
-    ) -> Result<Self> {
-        let mut graph = Self::over(context, null_mut());
-        // SAFETY: the caller's promise. Each node follows only nodes of its own graph.
+    pub unsafe fn build(context: CUcontext, nodes: &[Node], edges: &[Vec<usize>]) -> Result<Self> {
+        let mut graph = Self::new(context);
+        // SAFETY: the caller's promise.
         unsafe {
             call!(cuGraphCreate(&mut graph.template, 0))?;
-            let body = repeat.map_or(Ok(graph.template), |repeat| graph.add_loop(repeat))?;
-            for (node, before) in nodes.iter().zip(edges) {
-                let (before, mut chain) = (graph.ends_of(before.iter().copied()), Nodes::new());
-                parts(node, &mut |part| {
-                    let after = chain.last().map_or(&before[..], std::slice::from_ref);
-                    graph.add(body, after, part).map(|added| chain.push(added))
-                })?;
-                graph.nodes.push(chain);
-            }
-            if let Some(repeat) = repeat {
-                let mut is_end = vec![true; nodes.len()];
-                edges.iter().flatten().for_each(|&followed| is_end[followed] = false);
-                graph.add_test(
-                    body,
-                    &graph.ends_of((0..nodes.len()).filter(|&at| is_end[at])),
-                    repeat,
-                )?;
-            }
+            graph.add_round(graph.template, &[], nodes, edges)?;
             graph.instantiated()
         }
     }
 
-    fn ends_of(&self, nodes: impl Iterator<Item = usize>) -> Nodes {
-        nodes.filter_map(|node| self.nodes[node].last().copied()).collect()
+    /// # Safety
+    /// As for `Backend::build_graph`. Only kernels can be in more than one round of a pass.
+    pub unsafe fn build_loop(
+        context: CUcontext,
+        nodes: &[Node],
+        edges: &[Vec<usize>],
+        repeat: &Repeat,
+        rounds_in_a_pass: usize,
+    ) -> Result<Self> {
+        let mut graph = Self::new(context);
+        // SAFETY: the caller's promise. Each node follows only nodes of its own graph.
+        unsafe {
+            call!(cuGraphCreate(&mut graph.template, 0))?;
+            graph.looped = Loop::new(graph.template, context)?;
+            graph.add_test(graph.template, &[], repeat)?;
+            let (body, mut after) = (graph.looped.add_body(graph.template, context)?, Nodes::new());
+            for round in 0..rounds_in_a_pass {
+                let ends = graph.add_round(body, &after, nodes, edges)?;
+                if round > 0 {
+                    graph.looped.add_switches(graph.rounds[round].iter().flatten().copied())?;
+                }
+                after =
+                    graph.add_test(body, if ends.is_empty() { &after } else { &ends }, repeat)?;
+            }
+            let graph = graph.instantiated()?;
+            // Only now are the tests' switches known.
+            graph.change(Change::Repeat(repeat)).map(|()| graph)
+        }
     }
 
     /// # Safety
@@ -150,21 +128,32 @@ impl Graph {
         Ok(self)
     }
 
-    /// Returns the loop's body.
+    /// Adds all of our nodes, and returns the last of the driver's.
     ///
     /// # Safety
-    /// The template is live and empty, and the test is a live function.
-    unsafe fn add_loop(&mut self, repeat: &Repeat) -> Result<CUgraph> {
-        let (create_condition, add_node) = loop_calls().expect("the caller has asked");
-        // SAFETY: the caller's promise; the driver gives one body.
-        unsafe {
-            let code = create_condition(&mut self.condition, self.template, self.context, 0, 0);
-            check("cuGraphConditionalHandleCreate", code)?;
-            self.add_test(self.template, &[], repeat)?;
-            let mut node = WhileNode::new(self.condition, self.context);
-            let code = add_node(&mut null_mut(), self.template, self.tests.as_ptr(), 1, &mut node);
-            check("cuGraphAddNode", code).map(|()| *node.bodies)
+    /// As for `add`.
+    unsafe fn add_round(
+        &mut self,
+        to: CUgraph,
+        after: &[CUgraphNode],
+        nodes: &[Node],
+        edges: &[Vec<usize>],
+    ) -> Result<Nodes> {
+        let (mut chains, mut is_end) = (Vec::<Nodes>::new(), vec![true; nodes.len()]);
+        for (node, earlier) in nodes.iter().zip(edges) {
+            earlier.iter().for_each(|&earlier| is_end[earlier] = false);
+            let before: Nodes =
+                earlier.iter().filter_map(|&earlier| chains[earlier].last().copied()).collect();
+            // SAFETY: the caller's promise.
+            chains.push(unsafe {
+                self.add_chain(to, if before.is_empty() { after } else { &before }, node)
+            }?);
         }
+        let ends =
+            chains.iter().zip(is_end).filter_map(|(chain, is_end)| chain.last().filter(|_| is_end));
+        let ends = ends.copied().collect();
+        self.rounds.push(chains);
+        Ok(ends)
     }
 
     /// # Safety
@@ -174,11 +163,24 @@ impl Graph {
         to: CUgraph,
         after: &[CUgraphNode],
         repeat: &Repeat,
-    ) -> Result<()> {
-        test_part(repeat, self.condition, self.tests.is_empty(), &mut |part| {
-            // SAFETY: the caller's promise.
-            unsafe { self.add(to, after, part) }.map(|test| self.tests.push(test))
-        })
+    ) -> Result<Nodes> {
+        let test = self.looped.test(self.looped.tests.len(), repeat);
+        // SAFETY: the caller's promise.
+        unsafe { self.add_chain(to, after, &test) }.inspect(|added| self.looped.tests.extend(added))
+    }
+
+    /// # Safety
+    /// As for `add`.
+    unsafe fn add_chain(&self, to: CUgraph, after: &[CUgraphNode], node: &Node) -> Result<Nodes> {
+        let mut chain = Nodes::new();
+        // SAFETY: the caller's promise.
+        unsafe {
+            parts(node, &mut |part| {
+                let after = chain.last().map_or(after, std::slice::from_ref);
+                self.add(to, after, part).map(|added| chain.push(added))
+            })
+        }?;
+        Ok(chain)
     }
 
     /// # Safety
@@ -219,11 +221,24 @@ impl Graph {
     /// # Safety
     /// As for `Backend::change_graph`.
     pub unsafe fn change(&self, change: Change<'_>) -> Result<()> {
-        let (graph, context) = (self.executable, self.context);
-        let mut nodes = match change {
-            Change::Node(index, _) => self.nodes[index].iter(),
-            Change::Repeat(_) => self.tests.iter(),
-        };
+        self.needs_upload.store(self.rounds.len() > 1, Relaxed);
+        // SAFETY: the caller's promise.
+        let set = |chain: &[CUgraphNode], node: &Node| unsafe { self.set(chain, node) };
+        match change {
+            Change::Node(index, node) => {
+                self.rounds.iter().try_for_each(|chains| set(&chains[index], node))
+            }
+            Change::Repeat(repeat) => {
+                let mut tests = self.looped.tests.chunks(1).enumerate();
+                tests.try_for_each(|(index, test)| set(test, &self.looped.test(index, repeat)))
+            }
+        }
+    }
+
+    /// # Safety
+    /// The chain was added for a node that differs from this one only in addresses and values.
+    unsafe fn set(&self, chain: &[CUgraphNode], node: &Node) -> Result<()> {
+        let (graph, context, mut nodes) = (self.executable, self.context, chain.iter());
         let mut set = |part: Part<'_>| {
             let node = *nodes.next().expect("it has as many parts as it had");
             // SAFETY: the caller's promise.
@@ -242,20 +257,21 @@ impl Graph {
                 }
             }
         };
-        match change {
-            // SAFETY: the caller's promise.
-            Change::Node(_, node) => unsafe { parts(node, &mut set) },
-            Change::Repeat(repeat) => [true, false]
-                .into_iter()
-                .try_for_each(|is_first| test_part(repeat, self.condition, is_first, &mut set)),
-        }
+        // SAFETY: the caller's promise.
+        unsafe { parts(node, &mut set) }
     }
 
     /// # Safety
     /// As for `Backend::enqueue`.
     pub unsafe fn launch(&self, stream: CUstream) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { call!(cuGraphLaunch(self.executable, stream)) }
+        unsafe {
+            if self.needs_upload.load(Relaxed) {
+                call!(cuGraphUpload(self.executable, stream))?;
+                self.needs_upload.store(false, Relaxed);
+            }
+            call!(cuGraphLaunch(self.executable, stream))
+        }
     }
 
     /// # Safety
@@ -265,7 +281,7 @@ impl Graph {
         stream: CUstream,
         work: &mut dyn FnMut(),
     ) -> Result<Option<Self>> {
-        let (mut graph, mut count) = (Self::over(context, null_mut()), 0);
+        let (mut graph, mut count) = (Self::new(context), 0);
         // SAFETY: the caller's promise; the outputs are locals.
         unsafe {
             call!(cuStreamBeginCapture_v2(stream, RELAXED_CAPTURE))?;

@@ -9,6 +9,7 @@ mod interop;
 mod nvrtc;
 mod patches;
 mod program;
+mod repeat;
 mod strided;
 #[cfg(test)]
 mod tests;
@@ -347,7 +348,7 @@ impl Backend for Cuda {
     }
 
     fn can_repeat(&self) -> bool {
-        graph::loop_calls().is_some()
+        repeat::calls().is_some()
     }
 
     unsafe fn build_graph(
@@ -357,8 +358,14 @@ impl Backend for Cuda {
         repeat: Option<&Repeat>,
     ) -> Result<Raw> {
         let _context = self.context.enter()?;
+        let context = self.context.raw();
         // SAFETY: the caller's promise.
-        let graph = unsafe { Graph::build(self.context.raw(), nodes, edges, repeat) }?;
+        let graph = unsafe {
+            match repeat.map(|repeat| (repeat, repeat::rounds_in_a_pass(nodes))) {
+                None => Graph::build(context, nodes, edges),
+                Some((repeat, rounds)) => Graph::build_loop(context, nodes, edges, repeat, rounds),
+            }
+        }?;
         Ok(Box::into_raw(Box::new(graph)) as Raw)
     }
 

@@ -12,8 +12,10 @@ use crate::engine::Uses;
 use crate::session::check::Check;
 use crate::session::stream::Stream;
 use crate::types::buffer::Span;
-use crate::types::lock::Locked;
 use crate::{AsHandle, Buffer, Error, Integer, Result};
+
+/// The part of the word from a loop's test that counts its rounds.
+const COUNT_BITS: u64 = u64::MAX >> 1;
 
 /// A loop whose buffers are not claimed yet.
 struct Loop {
@@ -41,7 +43,8 @@ impl Stream {
     /// memory that a recorded copy writes, nor a mutable one for memory that it reads.
     pub unsafe fn replay(&self, recording: &Recording) -> Result<()> {
         self.admit(recording)?;
-        let _turn = self.take_turn(recording)?;
+        self.driver().health()?;
+        let _turn = self.engine().spills().then(|| recording.replays.lock());
         // SAFETY: the caller's promise.
         unsafe {
             if self.core().check == Check::Off && self.run_graph(recording, None)? {
@@ -55,7 +58,7 @@ impl Stream {
     /// more than `max_rounds` times. The flag is tested before each round. Blocks until the loop has
     /// ended, and returns the number of rounds.
     ///
-    /// The loop runs on the device if that is a GPU with a driver for CUDA 12.3 or later. Otherwise,
+    /// The loop runs on the device if that is a GPU with a driver for CUDA 12.4 or later. Otherwise,
     /// and whenever a replay would go step by step, the host reads the flag between rounds.
     ///
     /// # Safety
@@ -93,10 +96,6 @@ impl Stream {
         }
     }
 
-    fn take_turn<'a>(&self, recording: &'a Recording) -> Result<Option<Locked<'a, ()>>> {
-        self.driver().health().map(|()| self.engine().spills().then(|| recording.replays.lock()))
-    }
-
     fn admit(&self, recording: &Recording) -> Result<()> {
         self.refuse_recording("recording a replay", "call the wrappers that it was recorded from")?;
         self.engine().id().admit(recording.stream.engine().id())
@@ -127,15 +126,17 @@ impl Stream {
             flag: 0,
             flag_bytes: flag.bytes as u64,
             rounds: 0,
-            max_rounds: max_rounds as u64,
+            max_rounds: (max_rounds as u64).min(COUNT_BITS),
         };
-        let turn = self.take_turn(recording)?;
+        // A loop must not be changed while it runs.
+        let _turn = recording.replays.lock();
         // SAFETY: the caller's promise.
         let has_run = unsafe {
             self.run_graph(recording, Some(&Loop { flag, rounds: rounds.span, repeat }))
         }?;
-        drop(turn);
-        has_run.then(|| self.get(&rounds, 0).map(|rounds| rounds as usize)).transpose()
+        has_run
+            .then(|| self.get(&rounds, 0).map(|rounds| (rounds & COUNT_BITS) as usize))
+            .transpose()
     }
 
     /// Returns whether it was queued.
