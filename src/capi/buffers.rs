@@ -80,6 +80,18 @@ pub unsafe extern "C" fn ds_zeros(
     unsafe { give_buffer(out, || Ok(stream.get()?.zeros(size("bytes", bytes)?)?)) }
 }
 
+/// Like `ds_alloc`, in a driver allocation of its own, for `cudaIpcGetMemHandle`. It takes whole steps of
+/// 2 MiB and is never spilled, and freeing it blocks until all streams are idle.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_alloc_shareable(
+    stream: ds_stream,
+    bytes: usize,
+    out: *mut ds_buffer,
+) -> ds_status {
+    // SAFETY: the header's rule for pointers.
+    unsafe { give_buffer(out, || Ok(stream.get()?.alloc_shareable(size("bytes", bytes)?)?)) }
+}
+
 /// Like `cudaFree`, but it does not wait: work that is queued on the buffer still finishes.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_free(stream: ds_stream, buffer: ds_buffer) -> ds_status {
@@ -209,7 +221,8 @@ pub extern "C" fn ds_copy_from_session(
 /// stream (see `ds_stream_raw`) or, for a default stream, in plain `<<<>>>` launches too. They need
 /// no synchronisation. Code built with `--default-stream per-thread` must name the stream.
 ///
-/// Fails if the calling thread's current device is not the session's.
+/// Fails if the calling thread's current device is not the session's. `cudaIpcGetMemHandle` on the
+/// address fails, or shows another process a neighbour, unless it is from `ds_alloc_shareable`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_expose(
     stream: ds_stream,

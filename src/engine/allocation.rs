@@ -19,7 +19,7 @@ use crate::tracking::access::Key;
 use crate::tracking::pool::Piece;
 use crate::tracking::registry::{Origin, ScopeId, Tag};
 use crate::tracking::timeline::Ticks;
-use crate::types::buffer::{ALIGNMENT, Span};
+use crate::types::buffer::{ALIGNMENT, GRANULE, Span};
 use std::num::NonZeroU64;
 
 /// How many held pieces one miss looks at.
@@ -90,6 +90,37 @@ impl Engine {
             },
         };
         let (span, key) = self.register(&mut state, place, bytes, tag);
+        state.buffers.set_scope(key, scope);
+        Ok(span)
+    }
+
+    /// A buffer that shares no driver allocation with another, and is never spilled.
+    pub fn allocate_shareable(
+        &self,
+        bytes: usize,
+        tag: Tag,
+        scope: Option<ScopeId>,
+    ) -> Result<Span> {
+        // The driver cuts smaller requests from one block, all of which another process would see.
+        let (mut state, whole) = (self.lock()?, bytes.max(1).next_multiple_of(GRANULE));
+        let mut place = None;
+        if self.has_room_for(&mut state, whole) {
+            place = self.allocate_separate(&mut state, whole)?;
+            if place.is_none() {
+                self.release_idle(&mut state)?;
+                place = self.allocate_separate(&mut state, whole)?;
+            }
+        }
+        let Some(Place { address, origin, .. }) = place else {
+            return Err(self.out_of_memory_with(
+                &mut state,
+                whole,
+                "Free or `evict` some buffers first",
+            ));
+        };
+        state.memory.count_allocation(bytes);
+        let (span, key) = state.buffers.insert(address, bytes, origin, tag);
+        state.buffers[key].is_address_known = true;
         state.buffers.set_scope(key, scope);
         Ok(span)
     }
@@ -166,9 +197,10 @@ impl Engine {
         loop {
             let full = match self.request_allocation(state, bytes)? {
                 Ok((address, memory)) => {
-                    state.memory.separate.insert(address, memory);
-                    state.memory.unpooled_bytes += bytes.next_multiple_of(ALIGNMENT);
-                    state.memory.used_bytes += bytes.next_multiple_of(ALIGNMENT);
+                    let counted = bytes.next_multiple_of(ALIGNMENT);
+                    state.memory.separate.insert(address, (memory, counted));
+                    state.memory.unpooled_bytes += counted;
+                    state.memory.used_bytes += counted;
                     return Ok(Some(Place {
                         address,
                         origin: Origin::Separate,

@@ -103,8 +103,8 @@ pub(super) struct Memory {
     pub allowance: Allowance,
     /// Whether some buffer may have spare memory to grow into.
     pub has_spare: bool,
-    /// By address.
-    pub separate: HashMap<u64, OwnedResource>,
+    /// By address, each with the size that it counts as.
+    pub separate: HashMap<u64, (OwnedResource, usize)>,
     pub held: VecDeque<HeldPiece>,
     pub retired: Vec<Retired>,
     /// Oldest first.
@@ -160,14 +160,8 @@ impl Memory {
         ticks
     }
 
-    /// Takes back the place of a buffer of this size. What is separate is retired.
-    pub fn give_back<E>(
-        &mut self,
-        place: Place,
-        bytes: usize,
-        holds: Vec<Hold>,
-        timeline: &Timeline<E>,
-    ) {
+    /// Takes back the place of a buffer. What is separate is retired.
+    pub fn give_back<E>(&mut self, place: Place, holds: Vec<Hold>, timeline: &Timeline<E>) {
         let Place { address, origin, unfinished } = place;
         match origin {
             Origin::Pool(piece, taker) => {
@@ -179,8 +173,7 @@ impl Memory {
                 }
             }
             Origin::Separate => {
-                let (owned, counted) =
-                    (self.separate.remove(&address), bytes.next_multiple_of(ALIGNMENT));
+                let Some((owned, counted)) = self.separate.remove(&address) else { return };
                 self.used_bytes -= counted;
                 self.retire(owned, counted, holds);
             }

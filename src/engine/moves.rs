@@ -115,10 +115,10 @@ impl Engine {
         // The lock has been held since the claim ended, so no call has come in between.
         let unfinished = state.detach(key);
         let State { buffers, memory, schedule, .. } = &mut **state;
-        let Entry { address, origin, bytes, .. } = buffers[key];
+        let Entry { address, origin, .. } = buffers[key];
         buffers.relocate(key, 0, Origin::Spilled);
         memory.residency.note_spilled(key, copied);
-        memory.give_back(Place { address, origin, unfinished }, bytes, vec![], &schedule.timeline);
+        memory.give_back(Place { address, origin, unfinished }, vec![], &schedule.timeline);
         Ok(())
     }
 
@@ -181,7 +181,6 @@ impl Engine {
         state: &mut LockedState<'_>,
         key: Key,
         mut place: Place,
-        bytes: usize,
     ) -> Result<()> {
         let back = &self.lanes().back;
         state.buffers.entry_mut(key).into_iter().for_each(|entry| entry.inherit(&place.unfinished));
@@ -199,7 +198,7 @@ impl Engine {
             memory.residency.note_back(key);
         } else if !*closed {
             place.unfinished.push(upload);
-            memory.give_back(place, bytes, vec![], &schedule.timeline);
+            memory.give_back(place, vec![], &schedule.timeline);
         }
         moved.map(drop)
     }

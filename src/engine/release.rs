@@ -177,7 +177,7 @@ impl Claim<'_> {
         let holds = state.take_holds(key);
         state.unregister(key);
         let State { memory, schedule, .. } = &mut **state;
-        memory.give_back(Place { address, origin, unfinished }, bytes, holds, &schedule.timeline);
+        memory.give_back(Place { address, origin, unfinished }, holds, &schedule.timeline);
         if origin == Origin::Separate {
             engine.driver.defer(engine.release_unless_captured(state));
         } else if engine.settings.max_idle.is_some() {

@@ -105,7 +105,7 @@ impl Engine {
         // Its copy is about to become spare, so a full host can still trade one buffer for another.
         let overdraft = self.settings.footprint(state.buffers[key].bytes);
         match self.spill_until_placed(state, bytes, self.lanes().back.index, wanted, overdraft)? {
-            Ok(place) => self.move_back(state, key, place, bytes).map(Ok),
+            Ok(place) => self.move_back(state, key, place).map(Ok),
             Err(stuck) => Ok(Err(stuck)),
         }
     }
@@ -274,7 +274,7 @@ impl Engine {
             {
                 let bytes = state.buffers[key].bytes;
                 let place = self.find_place(state, bytes, back)?;
-                place.map_or(Ok(()), |place| self.move_back(state, key, place, bytes))?;
+                place.map_or(Ok(()), |place| self.move_back(state, key, place))?;
             }
         }
         if state.memory.residency.host.reserved() > budget {

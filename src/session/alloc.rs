@@ -23,6 +23,17 @@ impl Stream {
         self.or_free(buffer, || self.fill(buffer.span.typed(), 0u8))
     }
 
+    /// Like [`alloc`](Self::alloc), in a driver allocation of its own, so that `cudaIpcGetMemHandle` on
+    /// its [`expose`](Self::expose)d address shows another process this buffer and no other.
+    ///
+    /// It takes whole steps of 2 MiB, is never spilled, and has no guard zones. Allocating and freeing it
+    /// block, the latter until all streams are idle. [`resize`](Self::resize) gives an ordinary buffer.
+    #[track_caller]
+    pub fn alloc_shareable<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        let bytes = byte_size(len, element_size::<T>())?;
+        Ok(self.engine().allocate_shareable(bytes, Tag::of::<T>(), self.scope)?.typed())
+    }
+
     /// Frees a buffer, rows, a deep copy or an arena, or lets go of adopted memory.
     ///
     /// The handle and its slices die at once; work that is queued on the memory still finishes.

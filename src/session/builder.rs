@@ -119,8 +119,8 @@ impl Builder {
     }
 
     /// Whether the pool uses the driver's virtual memory where there is any, whatever
-    /// `DEVSESSION_VIRTUAL_MEMORY` says. It does by default. Turn it off for `cudaIpcGetMemHandle`,
-    /// which refuses such memory; the pool can then give back only whole driver allocations.
+    /// `DEVSESSION_VIRTUAL_MEMORY` says. It does by default. Turn it off for an MPI library that
+    /// is slow on such memory; the pool can then give back only whole driver allocations.
     pub fn virtual_memory(self, on: bool) -> Self {
         Self { virtual_memory: Some(on), ..self }
     }

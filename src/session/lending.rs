@@ -126,6 +126,9 @@ impl Stream {
     ///
     /// The session's other streams then take turns with this one whenever they use the buffer, so
     /// [`lend`](Self::lend) overlaps better. It fails, and blocks, as that does.
+    ///
+    /// Buffers share the driver's allocations, so `cudaIpcGetMemHandle` on this address fails, or shows
+    /// another process a neighbour. For that, use [`alloc_shareable`](Self::alloc_shareable).
     pub fn expose<H: Handle>(&self, handle: H) -> Result<DevicePtr<H::Target>> {
         self.refuse_recording_foreign_work()?;
         let address = self.device_ptr(handle)?;

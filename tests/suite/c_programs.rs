@@ -263,6 +263,11 @@ gpu_tests! {
         Ok(())
     }
 
+    fn another_process_opens_a_shareable_buffer() -> Outcome {
+        assert!(build_and_run(nvcc("tests/c/other_process.cu"), &[]).contains("another process"));
+        Ok(())
+    }
+
     fn nccl_and_peer_copies_work_across_the_pools_chunks() -> Outcome {
         assert!(build_and_run(nvcc("tests/c/collectives.cu -lnccl"), &[]).contains("reduced and copied"));
         Ok(())

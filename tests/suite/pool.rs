@@ -239,3 +239,27 @@ fn a_bad_setting_for_virtual_memory_is_refused() {
         Ok(builder().open()?.close()?)
     });
 }
+
+#[test]
+fn a_shareable_buffer_takes_whole_steps_of_the_budget_and_stays_where_it_is() -> Outcome {
+    const STEP: usize = 2 << 20;
+    for check in [Check::Off, Check::Guards, Check::Separate] {
+        let session = Session::builder().check(check).budget(4 * STEP).spill(1 << 30).open()?;
+        session.free(session.alloc::<u8>(3 * STEP)?)?;
+        let (small, large) =
+            (session.alloc_shareable::<i32>(3)?, session.alloc_shareable::<u8>(2 * STEP + 1)?);
+        assert_eq!(
+            (session.stats()?.reserved_bytes, session.stats()?.live_bytes),
+            (4 * STEP, 2 * STEP + 13)
+        );
+        assert_error!(session.alloc_shareable::<u8>(0), OutOfMemory, "`evict`");
+        assert_error!(session.alloc::<u8>(1), OutOfMemory);
+        assert_error!(session.evict(small), Invalid);
+        session.write(small, &[1, 2, 3]).and(session.free(large))?;
+        let resized = session.resize(small, 2)?;
+        assert_eq!(session.download(resized)?, [1, 2]);
+        session.free(resized).and(session.trim())?;
+        assert_eq!(session.stats()?.reserved_bytes, 0);
+    }
+    Ok(())
+}
