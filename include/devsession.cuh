@@ -1,4 +1,5 @@
-// Device code for kernels that make rows whose sizes the host does not know.
+// Device code for kernels that make rows whose sizes the host does not know, and at the end an allocator
+// for Thrust.
 //
 // `Session::compile` finds this header by itself; for nvcc, add its folder with -I.
 //
@@ -119,4 +120,60 @@ template <class Value> struct Arena {
 
 } // namespace devsession
 
+#endif
+
+// For host code that includes Thrust and `devsession.h` before this file.
+#if defined(THRUST_VERSION) && defined(DEVSESSION_H) && !defined(__CUDACC_RTC__) && !defined(DEVSESSION_CPU)
+#ifndef DEVSESSION_THRUST_CUH
+#define DEVSESSION_THRUST_CUH
+
+#include <stdexcept>
+#include <thrust/device_malloc_allocator.h>
+
+namespace devsession {
+
+// Gives Thrust memory from a session's pool, for algorithms that run on `stream`:
+//
+//     devsession::Allocator<char> scratch(stream);
+//     thrust::sort(thrust::cuda::par(scratch).on(raw), first, last);
+//     thrust::device_vector<int, devsession::Allocator<int>> values(n, devsession::Allocator<int>(stream));
+//
+// A vector's own calls use CUDA's legacy stream, so give it a session's default stream. A failure throws
+// `std::runtime_error` with the library's message.
+template <class Value> struct Allocator : thrust::device_malloc_allocator<Value> {
+    template <class Other> struct rebind { typedef Allocator<Other> other; };
+
+    explicit Allocator(ds_stream stream_) : stream(stream_) {}
+    template <class Other> Allocator(const Allocator<Other>& other_) : stream(other_.stream) {}
+
+    thrust::device_ptr<Value> allocate(size_t count_) {
+        ds_buffer buffer_;
+        ds_device_ptr start_;
+        // An empty buffer has no address to free it by.
+        const size_t bytes_ = count_ > this->max_size() ? ~size_t(0) >> 1 : count_ ? count_ * sizeof(Value) : 1;
+        if (ds_alloc(stream, bytes_, &buffer_)) throw std::runtime_error(ds_last_error());
+        if (ds_expose(stream, buffer_, &start_)) {
+            const std::runtime_error error_(ds_last_error());
+            ds_free(stream, buffer_);
+            throw error_;
+        }
+        return thrust::device_ptr<Value>(reinterpret_cast<Value*>(start_.address));
+    }
+
+    // Does nothing if the session or the stream is gone.
+    void deallocate(thrust::device_ptr<Value> start_, size_t) noexcept {
+        ds_buffer buffer_;
+        const ds_device_ptr address_ = {reinterpret_cast<uint64_t>(start_.get())};
+        if (!ds_buffer_at(stream, address_, &buffer_)) ds_free(stream, buffer_);
+    }
+
+    bool operator==(const Allocator& other_) const { return stream.id == other_.stream.id; }
+    bool operator!=(const Allocator& other_) const { return !(*this == other_); }
+
+    ds_stream stream;
+};
+
+} // namespace devsession
+
+#endif
 #endif

@@ -47,7 +47,7 @@
 // The pool uses the driver's virtual memory, where there is any.
 #define DS_VIRTUAL_MEMORY_ON 1
 
-// The pool uses plain allocations, which `cudaIpcGetMemHandle` needs, and can give back only whole ones.
+// The pool uses plain allocations, which some MPI libraries are quicker with, and can give back only whole ones.
 #define DS_VIRTUAL_MEMORY_OFF 2
 
 // The option's own default.
@@ -58,18 +58,6 @@
 
 // The option is off.
 #define DS_SWITCH_OFF 2
-
-// The entries have no length.
-#define DS_LENGTH_NONE 0
-
-// Each entry has its length at `length_offset`.
-#define DS_LENGTH_FIELD 1
-
-// For `ds_collect`: every row has `constant_length` elements.
-#define DS_LENGTH_CONSTANT 2
-
-// For `ds_collect`: `lengths` holds one for each row.
-#define DS_LENGTH_BUFFER 3
 
 // `int`.
 #define DS_INT32 0
@@ -94,6 +82,30 @@
 
 // `unsigned char`.
 #define DS_UINT8 7
+
+// `float`.
+#define DS_FLOAT32 16
+
+// `double`.
+#define DS_FLOAT64 17
+
+// `__half`.
+#define DS_FLOAT16 18
+
+// `__nv_bfloat16`.
+#define DS_BFLOAT16 19
+
+// The entries have no length.
+#define DS_LENGTH_NONE 0
+
+// Each entry has its length at `length_offset`.
+#define DS_LENGTH_FIELD 1
+
+// For `ds_collect`: every row has `constant_length` elements.
+#define DS_LENGTH_CONSTANT 2
+
+// For `ds_collect`: `lengths` holds one for each row.
+#define DS_LENGTH_BUFFER 3
 
 // A buffer, for a pointer to any type.
 #define DS_ARG_BUFFER 1
@@ -337,7 +349,7 @@ typedef struct ds_row_layout {
     size_t pointer_offset;
     // A `DS_LENGTH_` constant.
     uint32_t length_source;
-    // The type of the length field, or of `lengths`: `DS_INT32` or one of those after it.
+    // The type of the length field, or of `lengths`: `DS_INT32` or another integer.
     uint32_t length_type;
     // Where the row's length is in the struct.
     size_t length_offset;
@@ -371,6 +383,10 @@ typedef struct ds_arena {
     uint64_t id;
 } ds_arena;
 
+// Launches kernels on an arena, whose handle is good until it returns. `counting` is 1 in the first pass
+// of a size query and 0 in the second. It returns 0, or else the status of the call that failed.
+typedef int (*ds_pass)(void *context, struct ds_arena arena, int counting);
+
 // `<<<blocks, threads, shared_bytes>>>`. Unused axes are 1; a 0 launches nothing.
 typedef struct ds_grid {
     // Along x, y and z.
@@ -403,7 +419,7 @@ typedef union ds_arg_value {
 
 // One argument of a launch. The `ds_arg_` helpers at the end of this header make them.
 typedef struct ds_arg {
-    // A `DS_ARG_` constant.
+    // A `DS_ARG_` constant, or what `ds_arg_of` makes of one.
     uint32_t kind;
     // What is passed.
     union ds_arg_value value;
@@ -463,6 +479,20 @@ typedef struct ds_recording {
     uint64_t id;
 } ds_recording;
 
+// One array of a deep copy, in host memory.
+typedef struct ds_array {
+    // Its first element.
+    void *data;
+    // The number of its elements.
+    size_t count;
+    // The `sizeof` of one.
+    size_t element_size;
+    // The `offsetof` of each pointer in an element.
+    const size_t *pointers;
+    // The number of those.
+    size_t pointer_count;
+} ds_array;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -521,6 +551,10 @@ ds_status ds_alloc(struct ds_stream stream, size_t bytes, struct ds_buffer *out)
 // Allocates bytes that are all zero.
 ds_status ds_zeros(struct ds_stream stream, size_t bytes, struct ds_buffer *out);
 
+// Like `ds_alloc`, in a driver allocation of its own, for `cudaIpcGetMemHandle`. It takes whole steps of
+// 2 MiB and is never spilled, and freeing it blocks until all streams are idle.
+ds_status ds_alloc_shareable(struct ds_stream stream, size_t bytes, struct ds_buffer *out);
+
 // Like `cudaFree`, but it does not wait: work that is queued on the buffer still finishes.
 ds_status ds_free(struct ds_stream stream, struct ds_buffer buffer);
 
@@ -551,6 +585,28 @@ ds_status ds_download(struct ds_stream stream, struct ds_buffer from, void *to, 
 // Copies between buffers of the same size, which may overlap. Does not block.
 ds_status ds_copy(struct ds_stream stream, struct ds_buffer to, struct ds_buffer from);
 
+// Like `ds_write`, into the bytes of `to` from `offset` on.
+ds_status ds_write_at(struct ds_stream stream,
+                      struct ds_buffer to,
+                      size_t offset,
+                      const void *from,
+                      size_t bytes);
+
+// Like `ds_download`, of the bytes of `from` from `offset` on.
+ds_status ds_download_at(struct ds_stream stream,
+                         struct ds_buffer from,
+                         size_t offset,
+                         void *to,
+                         size_t bytes);
+
+// Like `ds_copy`, of so many bytes from an offset in each buffer.
+ds_status ds_copy_at(struct ds_stream stream,
+                     struct ds_buffer to,
+                     size_t to_offset,
+                     struct ds_buffer from,
+                     size_t from_offset,
+                     size_t bytes);
+
 // Copies a buffer of the session that `source` belongs to, on any device. Blocks.
 ds_status ds_copy_from_session(struct ds_stream stream,
                                struct ds_buffer to,
@@ -561,7 +617,8 @@ ds_status ds_copy_from_session(struct ds_stream stream,
 // stream (see `ds_stream_raw`) or, for a default stream, in plain `<<<>>>` launches too. They need
 // no synchronisation. Code built with `--default-stream per-thread` must name the stream.
 //
-// Fails if the calling thread's current device is not the session's.
+// Fails if the calling thread's current device is not the session's. `cudaIpcGetMemHandle` on the
+// address fails, or shows another process a neighbour, unless it is from `ds_alloc_shareable`.
 ds_status ds_expose(struct ds_stream stream, struct ds_buffer buffer, struct ds_device_ptr *out);
 
 // The buffer's address, to put in a struct or a table for `ds_launch`. It orders nothing.
@@ -688,6 +745,16 @@ ds_status ds_arena_rows(struct ds_stream stream, struct ds_arena arena, struct d
 
 // The number of elements that kernels asked for: the capacity with which to run them again. Blocks.
 ds_status ds_arena_needed(struct ds_stream stream, struct ds_arena arena, size_t *out);
+
+// Calls `pass` twice, with `context`, and gives rows of exactly the size needed, whose table is a `T**`.
+// In the first pass the kernels' `take` notes each length and returns null, and in the second it
+// returns the row's final place. Blocks.
+ds_status ds_size_query(struct ds_stream stream,
+                        size_t element_size,
+                        size_t rows,
+                        ds_pass pass,
+                        void *context,
+                        struct ds_rows *out);
 
 // Frees an arena. The rows that were made from it stay.
 ds_status ds_arena_free(struct ds_stream stream, struct ds_arena arena);
@@ -909,6 +976,21 @@ ds_status ds_recording_swap(struct ds_recording recording, struct ds_buffer one,
 // that as fits in `capacity` bytes with a NUL, and `text` may be null if `capacity` is 0.
 ds_status ds_recording_graphviz(struct ds_recording recording, char *text, size_t capacity, size_t *out);
 
+// Copies arrays that point into each other to one new buffer, which starts with the first of them, and
+// makes their pointers lead to the copies. Each pointer must be null, lead into one of the arrays or
+// just past it, or be from `ds_address`. The host's arrays stay as they are.
+ds_status ds_deep_upload(struct ds_stream stream,
+                         const struct ds_array *arrays,
+                         size_t count,
+                         struct ds_buffer *out);
+
+// Copies what `ds_deep_upload` made into arrays of the same sizes, with whatever kernels changed. A
+// pointer into the copy then leads into those arrays, and any other stays a device address. Blocks.
+ds_status ds_deep_download(struct ds_stream stream,
+                           struct ds_buffer deep,
+                           const struct ds_array *arrays,
+                           size_t count);
+
 #ifdef __cplusplus
 }  // extern "C"
 #endif  // __cplusplus
@@ -966,6 +1048,13 @@ DS_DEFINE_ARG(ds_arg_int64, DS_ARG_INT64, int64_t, int64)
 DS_DEFINE_ARG(ds_arg_float, DS_ARG_FLOAT, float, real32)
 DS_DEFINE_ARG(ds_arg_double, DS_ARG_DOUBLE, double, real64)
 #undef DS_DEFINE_ARG
+
+// Says that a buffer from `ds_arg_buffer` or `ds_arg_read_only` holds numbers of a type such as
+// `DS_FLOAT32`, so that the launch fails if its parameter points to another.
+static inline ds_arg ds_arg_of(uint32_t type, ds_arg buffer) {
+    buffer.kind = buffer.kind % 65536 + ((type < 65534 ? type : 65534) + 1) * 65536;
+    return buffer;
+}
 
 static inline ds_arg ds_arg_null(void) {
     ds_arg arg = {DS_ARG_NULL, {{{0}}}};

@@ -10,7 +10,9 @@ use crate::{
     Arena, Arg, Buffer, DevicePtr, Element, Handle, Integer, Result, RowLayout, Rows, Stream, View,
 };
 
+pub use crate::nested::HostArray;
 pub use crate::session::{Recorder, Scope};
+pub use crate::types::number::Number;
 
 /// A handle as plain integers, which mean something only to [`from_bits`] in this process.
 #[inline]
@@ -48,6 +50,11 @@ pub fn handle_arg(handle: impl Handle, read_only: bool) -> Arg<'static> {
     Arg::memory(&handle, read_only).erased()
 }
 
+/// An argument that matches a pointer as a buffer of such numbers does.
+pub fn numbers_arg(buffer: Buffer<u8>, number: Number, read_only: bool) -> Arg<'static> {
+    Arg::memory(&buffer, read_only).typed(number.pointer())
+}
+
 /// An argument that matches any parameter of its size. The session sees no pointers in it.
 #[inline]
 pub fn bytes_arg(bytes: &[u8]) -> Arg<'_> {
@@ -83,6 +90,42 @@ pub fn arena(
     capacity: usize,
 ) -> Result<Arena<u8>> {
     stream.arena_of(element_size, rows, capacity)
+}
+
+/// Like [`Stream::size_query`], for elements of `element_size` bytes.
+#[track_caller]
+pub fn size_query(
+    stream: &Stream,
+    element_size: usize,
+    rows: usize,
+    launch: impl FnMut(Arena<u8>) -> Result<()>,
+) -> Result<Rows<u8, u8>> {
+    stream.size_query_of(element_size, rows, launch).map(erase_table)
+}
+
+/// Like [`Stream::upload_deep`], for arrays that point into each other on the host. The buffer starts
+/// with the first of them.
+///
+/// # Safety
+/// The arrays must be readable, and no other thread may write them meanwhile.
+#[track_caller]
+pub unsafe fn upload_deep(stream: &Stream, arrays: &[HostArray<'_>]) -> Result<Buffer<u8>> {
+    // SAFETY: the caller's promise.
+    unsafe { stream.upload_arrays(arrays) }
+}
+
+/// Copies what [`upload_deep`] made into arrays of the same sizes, whose pointers then lead into those.
+/// After an error they are unchanged.
+///
+/// # Safety
+/// The arrays must be writable, and no other thread may use them meanwhile.
+pub unsafe fn download_deep(
+    stream: &Stream,
+    deep: Buffer<u8>,
+    arrays: &[HostArray<'_>],
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { stream.download_arrays(deep, arrays) }
 }
 
 /// Like [`Stream::write_view`], from rows that start at `from` and have this pitch and plane pitch.

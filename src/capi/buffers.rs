@@ -31,6 +31,10 @@ impl ds_buffer {
         unsafe { untyped::from_bits(self.bits) }
             .map_err(|error| if self.bits == [0; 6] { zeroed("buffer") } else { error.into() })
     }
+
+    fn part(&self, offset: usize, bytes: usize) -> Outcome<Buffer<u8>> {
+        Ok(self.get()?.slice(offset..size("offset", offset)? + size("bytes", bytes)?)?)
+    }
 }
 
 /// Writes the buffer that `make` gives to `out`.
@@ -119,11 +123,7 @@ pub unsafe extern "C" fn ds_slice(
     out: *mut ds_buffer,
 ) -> ds_status {
     // SAFETY: the header's rule for pointers.
-    unsafe {
-        give_buffer(out, || {
-            Ok(buffer.get()?.slice(offset..size("offset", offset)? + size("bytes", bytes)?)?)
-        })
-    }
+    unsafe { give_buffer(out, || buffer.part(offset, bytes)) }
 }
 
 /// The buffer's size in bytes.
@@ -203,6 +203,53 @@ pub extern "C" fn ds_copy(stream: ds_stream, to: ds_buffer, from: ds_buffer) -> 
     boundary(|| Ok(stream.get()?.copy(to.get()?, from.get()?)?))
 }
 
+/// Like `ds_write`, into the bytes of `to` from `offset` on.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_write_at(
+    stream: ds_stream,
+    to: ds_buffer,
+    offset: usize,
+    from: *const c_void,
+    bytes: usize,
+) -> ds_status {
+    boundary(|| {
+        // SAFETY: the header's rule for pointers.
+        let from = unsafe { &*array("from", from.cast::<u8>(), bytes)? };
+        Ok(stream.get()?.write(to.part(offset, bytes)?, from)?)
+    })
+}
+
+/// Like `ds_download`, of the bytes of `from` from `offset` on.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_download_at(
+    stream: ds_stream,
+    from: ds_buffer,
+    offset: usize,
+    to: *mut c_void,
+    bytes: usize,
+) -> ds_status {
+    boundary(|| {
+        // SAFETY: the header's rule for pointers.
+        let to = unsafe { &mut *array("to", to.cast::<u8>(), bytes)? };
+        Ok(stream.get()?.download_into(from.part(offset, bytes)?, to)?)
+    })
+}
+
+/// Like `ds_copy`, of so many bytes from an offset in each buffer.
+#[unsafe(no_mangle)]
+pub extern "C" fn ds_copy_at(
+    stream: ds_stream,
+    to: ds_buffer,
+    to_offset: usize,
+    from: ds_buffer,
+    from_offset: usize,
+    bytes: usize,
+) -> ds_status {
+    boundary(|| {
+        Ok(stream.get()?.copy(to.part(to_offset, bytes)?, from.part(from_offset, bytes)?)?)
+    })
+}
+
 /// Copies a buffer of the session that `source` belongs to, on any device. Blocks.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_copy_from_session(
@@ -269,7 +316,13 @@ pub extern "C" fn ds_store_address(
     slot: ds_buffer,
     target: ds_buffer,
 ) -> ds_status {
-    boundary(|| Ok(stream.get()?.store_address(slot.get()?.cast()?, target.get()?)?))
+    boundary(|| {
+        let (stream, slot) = (stream.get()?, slot.get()?);
+        if slot.len() % 8 == 0 {
+            stream.match_len(slot, "an address", 8)?;
+        }
+        Ok(stream.store_address(slot.cast()?, target.get()?)?)
+    })
 }
 
 /// Makes a buffer of device memory that the caller owns and keeps allocated until `ds_free`, which

@@ -8,6 +8,7 @@ use super::objects::Id;
 use super::rows::ds_rows;
 use super::sessions::ds_stream;
 use super::status::{Outcome, boundary, ds_status};
+use super::types::number;
 use crate::{Arg, Grid, untyped};
 use std::ffi::c_void;
 
@@ -114,7 +115,7 @@ pub union ds_arg_value {
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ds_arg {
-    /// A `DS_ARG_` constant.
+    /// A `DS_ARG_` constant, or what `ds_arg_of` makes of one.
     pub kind: u32,
     /// What is passed.
     pub value: ds_arg_value,
@@ -149,7 +150,14 @@ impl ds_arg {
                 DS_ARG_BYTES => {
                     untyped::bytes_arg(&*array("data", value.bytes.data.cast(), value.bytes.size)?)
                 }
-                other => return Err(bad_enum("kind", other)),
+                other => match (other % (1 << 16), (other >> 16).checked_sub(1)) {
+                    (kind @ (DS_ARG_BUFFER | DS_ARG_READ_ONLY), Some(of)) => untyped::numbers_arg(
+                        value.buffer.get()?,
+                        number("type", of)?,
+                        kind == DS_ARG_READ_ONLY,
+                    ),
+                    _ => return Err(bad_enum("kind", other)),
+                },
             }
         };
         Ok(())

@@ -3,6 +3,7 @@
 use super::arguments::{Growing, bad_enum, size};
 use super::buffers::ds_buffer;
 use super::status::{Failure, Outcome, ds_status};
+use super::types::*;
 use crate::{HeapPtr, RowLayout, untyped};
 
 /// The entries have no length.
@@ -13,23 +14,6 @@ pub const DS_LENGTH_FIELD: u32 = 1;
 pub const DS_LENGTH_CONSTANT: u32 = 2;
 /// For `ds_collect`: `lengths` holds one for each row.
 pub const DS_LENGTH_BUFFER: u32 = 3;
-
-/// `int`.
-pub const DS_INT32: u32 = 0;
-/// `unsigned`.
-pub const DS_UINT32: u32 = 1;
-/// `long long`.
-pub const DS_INT64: u32 = 2;
-/// `size_t`.
-pub const DS_UINT64: u32 = 3;
-/// `short`.
-pub const DS_INT16: u32 = 4;
-/// `unsigned short`.
-pub const DS_UINT16: u32 = 5;
-/// `signed char`.
-pub const DS_INT8: u32 = 6;
-/// `unsigned char`.
-pub const DS_UINT8: u32 = 7;
 
 /// Describes a table of rows. With only the first two fields set, it is a `T**`.
 #[repr(C)]
@@ -45,7 +29,7 @@ pub struct ds_row_layout {
     pub pointer_offset: usize,
     /// A `DS_LENGTH_` constant.
     pub length_source: u32,
-    /// The type of the length field, or of `lengths`: `DS_INT32` or one of those after it.
+    /// The type of the length field, or of `lengths`: `DS_INT32` or another integer.
     pub length_type: u32,
     /// Where the row's length is in the struct.
     pub length_offset: usize,

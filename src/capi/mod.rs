@@ -13,6 +13,7 @@
 mod arenas;
 mod arguments;
 mod buffers;
+mod deep;
 mod files;
 mod in_use;
 mod launches;
@@ -27,11 +28,13 @@ mod scopes;
 mod sessions;
 mod spilling;
 mod status;
+mod types;
 mod views;
 mod waiting;
 
 pub use arenas::*;
 pub use buffers::*;
+pub use deep::*;
 pub use files::*;
 pub use launches::*;
 pub use layouts::*;
@@ -44,5 +47,6 @@ pub use scopes::*;
 pub use sessions::*;
 pub use spilling::*;
 pub use status::*;
+pub use types::*;
 pub use views::*;
 pub use waiting::*;

@@ -44,7 +44,8 @@ pub(super) unsafe fn give_rows(
 ) -> ds_status {
     let register = || {
         let scope = stream.scope();
-        let (stream, owner) = stream.with_session()?;
+        // `make` may run a function of the caller's, which may release the stream's id.
+        let (stream, owner) = stream.with_session().map(|(held, owner)| (held.share(), owner))?;
         let (rows, element_size) = make(&stream)?;
         let id =
             objects::insert_under(scope, Kind::Rows, owner, Object::Rows((rows, element_size)));

@@ -1,8 +1,8 @@
 //! Statuses, the message of each thread's last failure, and the boundary that no panic crosses.
 
 use crate::Error;
-use std::cell::RefCell;
-use std::ffi::{CString, c_char};
+use std::cell::{Cell, RefCell};
+use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// What a call returns. Later versions add values, so treat any other than `DS_OK` as a failure.
@@ -128,7 +128,22 @@ impl From<Error> for Failure {
     }
 }
 
-thread_local!(static MESSAGE: RefCell<CString> = RefCell::default());
+thread_local! {
+    static MESSAGE: RefCell<CString> = RefCell::default();
+    static STATUS: Cell<ds_status> = const { Cell::new(DS_OK) };
+}
+
+impl Failure {
+    /// What a function of the caller's means by returning this: the thread's last failure, if that had
+    /// this status.
+    pub fn returned(name: &str, code: c_int) -> Self {
+        let last = MESSAGE.try_with(|message| message.borrow().to_string_lossy().into_owned());
+        match STATUS.get() {
+            status if status as c_int == code => Self::new(status, last.unwrap_or_default()),
+            _ => Self::new(DS_ERROR_INVALID, format!("`{name}` returned {code}")),
+        }
+    }
+}
 
 /// Runs the body of a C function.
 #[inline(always)]
@@ -152,6 +167,7 @@ pub(super) fn boundary(body: impl FnOnce() -> Outcome) -> ds_status {
 #[cold]
 fn remember(failure: Failure) -> ds_status {
     let (status, message) = *failure.0;
+    STATUS.set(status);
     // A thread that is ending may have lost its message already.
     _ = MESSAGE.try_with(|slot| {
         slot.replace(CString::new(message.replace('\0', "\\0")).unwrap_or_default())

@@ -38,6 +38,7 @@ impl Table {
                 return Err(Error::LengthMismatch {
                     what,
                     len: rows,
+                    unit: "row",
                     other: "the buffer of lengths",
                     other_len,
                 });

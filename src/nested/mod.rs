@@ -7,6 +7,7 @@ mod arena;
 mod builtin;
 mod collect;
 mod deep;
+mod host_arrays;
 mod host_rows;
 mod layout;
 mod rows;
@@ -15,6 +16,7 @@ mod size_query;
 
 pub use arena::Arena;
 pub use deep::{Deep, HostDeep, Packer};
+pub use host_arrays::HostArray;
 pub use host_rows::HostRows;
 pub use layout::RowLayout;
 pub use rows::Rows;

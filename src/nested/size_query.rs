@@ -1,6 +1,7 @@
 //! Ask for the size, then run: a counting pass, one exact allocation, and a filling pass.
 
 use super::arena::Mode;
+use super::layout::Format;
 use super::{Arena, Rows};
 use crate::types::buffer::element_size;
 use crate::{Arg, AsHandle, Element, Error, Result, Stream};
@@ -17,13 +18,24 @@ impl Stream {
     pub fn size_query<T: Element>(
         &self,
         rows: usize,
+        launch: impl FnMut(Arena<T>) -> Result<()>,
+    ) -> Result<Rows<T>> {
+        self.size_query_of(element_size::<T>(), rows, launch)
+    }
+
+    #[track_caller]
+    pub(crate) fn size_query_of<T: Element>(
+        &self,
+        unit: usize,
+        rows: usize,
         mut launch: impl FnMut(Arena<T>) -> Result<()>,
     ) -> Result<Rows<T>> {
+        Format::pointers(unit).validate::<T>()?;
         self.refuse_recording_a_download()?;
-        let arena = self.allocate_arena(element_size::<T>(), rows, Mode::Count)?;
+        let arena = self.allocate_arena(unit, rows, Mode::Count)?;
         self.or_free(arena, || launch(arena).and_then(|()| self.inspect(arena).map(drop)))?;
         let (counted, freed) =
-            (self.rows_from_lengths(&arena.lengths(), rows, element_size::<T>()), self.free(arena));
+            (self.rows_from_lengths(&arena.lengths(), rows, unit), self.free(arena));
         let counted = counted?;
         self.or_free(counted, || freed.and_then(|()| self.fill_rows(counted, launch)))
     }

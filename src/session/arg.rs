@@ -96,6 +96,14 @@ impl<'a> Arg<'a> {
         self
     }
 
+    /// Says what a handle points to.
+    pub(crate) fn typed(mut self, pointer: &'static Type) -> Self {
+        if let Given::Memory { of, .. } = &mut self.0 {
+            *of = pointer;
+        }
+        self
+    }
+
     pub(crate) fn bytes(bytes: Bytes<'a>) -> Self {
         Self(Given::Value { bytes, of: None, pointers: None })
     }

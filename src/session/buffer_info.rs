@@ -35,9 +35,13 @@ impl fmt::Display for BufferInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut len = self.len.to_string();
         (1..len.len()).rev().skip(2).step_by(3).for_each(|place| len.insert(place, ','));
+        let size = match (self.element, self.site) {
+            ("u8", None) => format!("{len} bytes"),
+            (element, _) => format!("{len} × {element}"),
+        };
         match &self.label {
-            Some(label) => write!(f, "buffer {label:?} ({len} × {})", self.element)?,
-            None => write!(f, "a buffer ({len} × {})", self.element)?,
+            Some(label) => write!(f, "buffer {label:?} ({size})")?,
+            None => write!(f, "a buffer ({size})")?,
         }
         self.site.map_or(Ok(()), |site| write!(f, ", allocated at {}:{}", site.file(), site.line()))
     }

@@ -14,7 +14,7 @@ use crate::host::pages;
 use crate::host::strided::Strided;
 use crate::transfer::strided::{DeviceRows, drain_rows};
 use crate::types::buffer::{Span, element_size};
-use crate::types::error::dimensions;
+use crate::types::error::{dimensions, unit};
 use crate::types::overlap::overlaps;
 use crate::types::pitched::{Pitched, PitchedCopy};
 use crate::{Buffer, Element, Error, Result};
@@ -271,6 +271,7 @@ impl Stream {
                     false => format!("the view of {}", self.buffer_name(&device.span)?),
                 },
                 len: ours.len() / size_of::<T>(),
+                unit: unit(size_of::<T>()),
                 other,
                 other_len: theirs.len() / size_of::<T>(),
             }),
@@ -284,10 +285,10 @@ impl Stream {
         let (span, Pitched { size: [bytes, height, depth], .. }) = sides[0];
         let [to, from] = sides.map(|(span, layout)| {
             let layout = Pitched { pitches: layout.pitches.map(|pitch| pitch / element), ..layout };
-            format!("element {} at {}", span.offset / element, pitches(&layout))
+            format!("{} {} at {}", unit(element), span.offset / element, pitches(&layout))
         });
         let size = dimensions([bytes / element, height, depth]);
-        let views = format!("it moves {size} elements from {from} to {to}");
+        let views = format!("it moves {size} {}s from {from} to {to}", unit(element));
         Err(Error::Overlap { what: self.buffer_name(span)?, views })
     }
 

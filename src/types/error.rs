@@ -53,9 +53,15 @@ pub enum Error {
     OutOfBounds { what: String, start: usize, end: usize, len: usize },
 
     /// The two sides of an operation differ in length.
-    #[error("{what} holds {len} elements, but {other} has {other_len}; slice the longer one")]
+    #[error("{what} holds {len} {unit}s, but {other} has {other_len}; slice the longer one")]
     #[non_exhaustive]
-    LengthMismatch { what: String, len: usize, other: &'static str, other_len: usize },
+    LengthMismatch {
+        what: String,
+        len: usize,
+        unit: &'static str,
+        other: &'static str,
+        other_len: usize,
+    },
 
     /// The two views of a strided copy differ in width, height or depth.
     #[error(
@@ -82,8 +88,8 @@ pub enum Error {
 
     /// A size does not fit in the address space.
     #[error(
-        "{len} elements of {size} bytes overflow the address space; \
-         look for a negative or uninitialised length"
+        "{len} {}bytes overflow the address space; look for a negative or uninitialised length",
+        if *size == 1 { String::new() } else { format!("elements of {size} ") }
     )]
     #[non_exhaustive]
     SizeOverflow { len: usize, size: usize },
@@ -306,6 +312,11 @@ impl std::fmt::Debug for Error {
 }
 
 const RESET: &str = "other code reset the device while the session was open";
+/// What a length of elements of this size counts. All of C's are bytes.
+pub(crate) fn unit(size: usize) -> &'static str {
+    if size == 1 { "byte" } else { "element" }
+}
+
 const DURING_CAPTURE: &str = "this call during a graph capture";
 
 impl Error {

@@ -10,6 +10,7 @@ pub(crate) mod hold;
 pub(crate) mod keep;
 pub(crate) mod limits;
 pub(crate) mod lock;
+pub(crate) mod number;
 pub(crate) mod overlap;
 pub(crate) mod param;
 pub(crate) mod pitched;

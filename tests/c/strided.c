@@ -57,7 +57,7 @@ int main(void) {
     REFUSED(OUT_OF_BOUNDS, "5000..5006", ds_fill_view(stream, image, ds_view_2d(5000, 4), 0, square));
     REFUSED(OUT_OF_BOUNDS, "`to_view`", ds_copy_view(stream, image, ds_view_2d(3, 4), volume, first, square));
     REFUSED(OUT_OF_BOUNDS, "pinned", ds_write_view_pinned(stream, image, first, pinned, ds_view_2d(0, 99), square));
-    REFUSED(OVERLAP, "to element 1", ds_copy_view(stream, image, ds_view_2d(1, 4), image, first, square));
+    REFUSED(OVERLAP, "to byte 1", ds_copy_view(stream, image, ds_view_2d(1, 4), image, first, square));
     REFUSED(SIZE_OVERFLOW, "overflow", ds_download_view(stream, image, first, back, ds_view_2d(0, (size_t)1 << 60), square));
     REFUSED(NEGATIVE_SIZE, "`pitch` is -4", ds_fill_view(stream, image, ds_view_2d(4, (size_t)-4), 0, square));
     REFUSED(NULL_POINTER, "`to`", ds_download_view(stream, image, first, NULL, first, square));

@@ -37,6 +37,7 @@ fn the_header_is_what_the_source_generates() -> Outcome {
         "buffers",
         "pinned",
         "modules",
+        "types",
         "layouts",
         "rows",
         "arenas",
@@ -48,6 +49,7 @@ fn the_header_is_what_the_source_generates() -> Outcome {
         "waiting",
         "lending",
         "recordings",
+        "deep",
     ]
     .map(|file| format!("src/capi/{file}.rs"));
     files
@@ -112,6 +114,11 @@ fn work_is_asked_about_and_slept_for() {
 #[test]
 fn wrappers_are_recorded_and_replayed() {
     assert!(build_and_run(cc("tests/c/recording.c"), &[]).contains("recorded and replayed"));
+}
+
+#[test]
+fn deep_copies_size_queries_typed_arguments_and_parts_of_buffers_work() {
+    assert!(build_and_run(cc("tests/c/nested.c"), &[]).contains("all came back"));
 }
 
 #[test]
@@ -265,6 +272,11 @@ gpu_tests! {
 
     fn another_process_opens_a_shareable_buffer() -> Outcome {
         assert!(build_and_run(nvcc("tests/c/other_process.cu"), &[]).contains("another process"));
+        Ok(())
+    }
+
+    fn thrust_allocates_from_the_pool() -> Outcome {
+        assert!(build_and_run(nvcc("tests/c/thrust_pool.cu"), &[]).contains("in the pool"));
         Ok(())
     }
 

@@ -6,6 +6,7 @@ use super::step::{Operand, Order, Passed, Work, declare_addresses, value_of};
 use crate::session::arg::Given;
 use crate::session::launch::check_type;
 use crate::types::buffer::{ALIGNMENT, Span};
+use crate::types::error::unit;
 use crate::{Argument, AsHandle, Buffer, Element, Error, Result};
 
 impl Recording {
@@ -76,6 +77,7 @@ impl Recording {
             return Err(Error::LengthMismatch {
                 what,
                 len,
+                unit: unit(size_of::<T>()),
                 other: "the other buffer",
                 other_len: other.len(),
             });
