@@ -1,5 +1,5 @@
 //! Chunks go up, through a kernel and down on three streams, with no event in sight, timed beside
-//! the same calls on one stream.
+//! the same calls on one stream. `DEVSESSION_TRACE=overlap.json` writes its timeline.
 
 use devsession::{Grid, Result, Session, Stream};
 use std::time::Instant;
@@ -14,6 +14,7 @@ fn main() -> Result<()> {
         (session.pinned::<i32>(CHUNKS * CHUNK)?, session.pinned::<i32>(CHUNKS * CHUNK)?);
     (0..).zip(input.as_mut_slice()?).for_each(|(index, value)| *value = index);
     let data = session.own(session.zeros::<i32>(CHUNKS * CHUNK)?)?;
+    session.label(&data, "data")?;
 
     let mut run = |[up, work, down]: [&Stream; 3]| -> Result<_> {
         output.as_mut_slice()?.fill(0);

@@ -9,6 +9,7 @@ pub(crate) mod owned;
 pub(crate) mod pages;
 pub(crate) mod queue;
 mod suspects;
+pub(crate) mod tracer;
 
 use crate::backend::{Backend, Goal, Raw, Resource};
 use crate::types::fork::Process;

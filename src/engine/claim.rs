@@ -10,10 +10,11 @@
 
 use super::schedule::OpenStream;
 use super::state::{Engine, LockedState, State};
+use super::tracing::Traced;
 use super::turn::Turn;
 use super::uses::Uses;
 use crate::backend::{Op, wait_out};
-use crate::tracking::access::Role;
+use crate::tracking::access::{Key, Role};
 use crate::tracking::registry::Origin;
 use crate::tracking::timeline::{Tick, Ticks, keep_latest};
 use crate::types::hold::Hold;
@@ -70,6 +71,7 @@ pub(crate) struct Claim<'a> {
     wants_fence: bool,
     has_other_streams: bool,
     recorded: Option<Tick>,
+    traced: Option<Box<Traced>>,
 }
 
 impl Engine {
@@ -126,6 +128,7 @@ impl<'a> Claim<'a> {
             wants_fence: false,
             has_other_streams: false,
             recorded: None,
+            traced: None,
         }
     }
 
@@ -174,6 +177,9 @@ impl<'a> Claim<'a> {
         if self.graph.is_none() {
             self.turn.engine.record_wanted_fence(state, self.stream.index)?;
         }
+        if self.turn.engine.is_traced() {
+            self.start_span(state);
+        }
         self.start = state.schedule.end(self.stream.index);
         Ok(declared)
     }
@@ -196,15 +202,53 @@ impl<'a> Claim<'a> {
         match self.graph {
             // A graph can't wait for work from outside it, so the host does, before any replay.
             Some(_) => self.turn.engine.wait_for_all(state, &hazards),
-            None => {
-                hazards.iter().try_for_each(|&tick| self.turn.engine.follow(state, stream, tick))
-            }
+            None => hazards.iter().try_for_each(|&tick| {
+                let cause = self.turn.engine.is_traced().then(|| self.cause_of(state, tick));
+                self.turn.engine.follow(state, stream, tick, cause.flatten())
+            }),
+        }
+    }
+
+    /// The buffer on which a hazard was found.
+    #[cold]
+    fn cause_of(&self, state: &mut State, hazard: Tick) -> Option<Key> {
+        let State { buffers, schedule, claims, .. } = state;
+        let cause = self.turn.uses(claims).iter().find(|used| {
+            let Some(entry) = buffers.entry_mut(used.key) else { return false };
+            let mut found =
+                entry.exposed_on(&used.access.range).any(|other| other == hazard.stream);
+            entry.usage.hazards(&used.access, &schedule.timeline, |tick| found |= tick == hazard);
+            found
+        });
+        cause.map(|used| used.key)
+    }
+
+    #[cold]
+    fn start_span(&mut self, state: &mut LockedState<'_>) {
+        let uses = self.turn.uses(&state.claims).to_vec();
+        self.traced = self.turn.engine.start_span(state, &self.stream.queue, &uses);
+    }
+
+    /// Names its work in the trace, unless that has a name. Copies and fills name themselves.
+    #[inline(always)]
+    pub fn describe(&mut self, category: &'static str, name: &str, bytes: usize) {
+        if let Some(traced) = &mut self.traced {
+            traced.describe(category, name, bytes);
+        }
+    }
+
+    /// Comes once all of its work is queued, and outside the lock.
+    #[inline(always)]
+    pub(super) fn end_span(&mut self) {
+        if let Some(traced) = self.traced.take() {
+            self.turn.engine.end_span(self.stream.index, &self.stream.queue, *traced);
         }
     }
 
     /// Notes a kernel that is about to be queued, in case it faults.
     #[inline(always)]
-    pub fn suspect(&self, kernel: &Arc<str>) {
+    pub fn suspect(&mut self, kernel: &Arc<str>) {
+        self.describe("kernel", kernel, 0);
         self.stream.queue.suspect(kernel, self.start.count + 1, self.ticket);
     }
 
@@ -215,6 +259,9 @@ impl<'a> Claim<'a> {
     /// Host memory that is not one of its uses stays valid until the work has been waited for.
     #[inline(always)]
     pub unsafe fn queue(&mut self, op: Op<'_>) -> Result<()> {
+        if let Some(traced) = &mut self.traced {
+            traced.note(&op);
+        }
         // SAFETY: the caller's promise; the stream follows all work that could race with `op`.
         let outcome = unsafe { self.stream.queue.enqueue(op) };
         // Some operations may be several calls of the driver, and fail after the first.
@@ -260,6 +307,7 @@ impl<'a> Claim<'a> {
     /// Step 4. After an error, too, the work has been recorded.
     #[inline(always)]
     pub fn end(&mut self) -> Result<()> {
+        self.end_span();
         let mut state = self.turn.engine.lock_anyway()?;
         if let Some(tick) = self.record_plain_uses(&mut state) {
             return self.end_unusual(state, tick);
@@ -308,7 +356,7 @@ impl<'a> Claim<'a> {
     /// What few operations need: links, graphs, a fence, and order with foreign work.
     fn record_the_rest(&mut self, state: &mut LockedState<'_>, tick: Tick) -> Result<()> {
         let State { buffers, schedule, claims, .. } = &mut **state;
-        let mut exposed_on = smallvec::SmallVec::<[usize; 4]>::new();
+        let mut exposed_on = smallvec::SmallVec::<[(usize, Key); 4]>::new();
         for used in self.turn.uses(claims) {
             let Some(entry) = buffers.entry_mut(used.key) else { continue };
             self.wants_fence |= matches!(entry.origin, Origin::Pinned(_));
@@ -316,7 +364,8 @@ impl<'a> Claim<'a> {
                 (Role::Group, _) if used.access.write => buffers.fill_group(used.key),
                 (Role::Group | Role::BorrowedGroup, _) => {}
                 (_, Some(graph)) => entry.extras().add_hold(graph),
-                (_, None) => exposed_on.extend(entry.exposed_on(&used.access.range)),
+                (_, None) => exposed_on
+                    .extend(entry.exposed_on(&used.access.range).map(|other| (other, used.key))),
             }
         }
         if let Some(stored) = self.turn.stored.take() {
@@ -331,9 +380,9 @@ impl<'a> Claim<'a> {
                 outcome = self.turn.engine.record_wanted_fence(state, tick.stream);
             }
         }
-        for other in exposed_on {
+        for (other, key) in exposed_on {
             if state.schedule.stream(other).is_some_and(|open| !open.closing) {
-                outcome = outcome.and(self.turn.engine.follow(state, other, tick));
+                outcome = outcome.and(self.turn.engine.follow(state, other, tick, Some(key)));
             }
         }
         outcome

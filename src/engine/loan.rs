@@ -31,7 +31,8 @@ impl Engine {
     /// it until the loan ends.
     pub fn lend<'a>(&'a self, stream: &'a OpenStream, spans: &[Span]) -> Result<Loan<'a>> {
         let declare = |uses: &mut Uses<'_>| spans.iter().try_for_each(|span| uses.lent(span));
-        let (claim, lent) = self.hand_over(stream, false, declare)?;
+        let (mut claim, lent) = self.hand_over(stream, false, declare)?;
+        claim.describe("loan", "a borrower's work", 0);
         let loan = Loan { claim, lent, life: Arc::new(()) };
         let (mut state, hold) = (self.lock_anyway()?, loan.hold());
         for (_, used) in &loan.lent {
@@ -97,6 +98,7 @@ impl Loan<'_> {
     pub fn take_back(&mut self) -> Result<Option<Vec<Span>>> {
         let (engine, stream) = (self.claim.engine(), self.claim.stream);
         let (lent, mut claim) = (std::mem::take(&mut self.lent), Claim::new(engine, stream));
+        self.claim.end_span();
         self.follow_freed(&lent)?;
         claim.notice_capture()?;
         claim.admit(|uses| {

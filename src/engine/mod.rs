@@ -26,6 +26,7 @@ mod shortage;
 mod spilling;
 mod state;
 mod streams;
+mod tracing;
 mod turn;
 mod uses;
 mod waits;

@@ -56,6 +56,9 @@ impl Engine {
         let outcome = claim
             .admit_locked(state, |uses| Ok(uses.last_of_entry(key, write)))
             .and_then(|is_alive| is_alive.then(|| work(&mut claim, state)).transpose());
+        if self.is_traced() {
+            state.unlocked(|| claim.end_span());
+        }
         let recorded = claim.record_uses(state);
         claim.turn.give_up(state);
         outcome.and_then(|outcome| recorded.map(|()| outcome))
@@ -106,7 +109,7 @@ impl Engine {
             }
             let upload =
                 Tick { stream: lanes.back.index, count: state.memory.residency.last_upload(key) };
-            self.follow(state, lanes.out.index, upload)?;
+            self.follow(state, lanes.out.index, upload, Some(key))?;
             self.queue_parts(claim, state, key, state.buffers[key].address, false)?;
             claim.request_fence();
             Ok(true)

@@ -22,7 +22,11 @@ impl Engine {
     /// the pool's.
     #[inline]
     pub fn free(&self, stream: &OpenStream, span: &Span) -> Result<()> {
-        if self.free_warm(span) { Ok(()) } else { self.free_cold(stream, span) }
+        if self.free_warm(span) {
+            Ok(())
+        } else {
+            self.free_cold(stream, span).inspect(|()| self.trace_memory())
+        }
     }
 
     /// The usual `free`, or `false` to leave it to the path that can block or fail.
@@ -151,7 +155,9 @@ impl Claim<'_> {
     /// After an error but a fault, the buffer is still alive. What goes wrong once it is gone is
     /// kept for the session's next `synchronize`.
     pub fn free(&mut self, span: &Span, heir: Option<&Span>) -> Result<()> {
-        self.free_locked(&mut self.engine().lock_anyway()?, span, heir)
+        self.end_span();
+        let freed = self.free_locked(&mut self.engine().lock_anyway()?, span, heir);
+        freed.inspect(|()| self.engine().trace_memory())
     }
 
     fn free_locked(

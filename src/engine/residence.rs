@@ -62,7 +62,7 @@ impl Engine {
         let (lanes, mut moves) =
             (self.lanes(), state.buffers[key].usage.unfinished(&state.schedule.timeline));
         moves.retain(|tick| [lanes.out.index, lanes.back.index].contains(&tick.stream));
-        moves.into_iter().try_for_each(|tick| self.follow(state, 0, tick))?;
+        moves.into_iter().try_for_each(|tick| self.follow(state, 0, tick, Some(key)))?;
         state.memory.residency.set_standing(key, standing);
         Ok(())
     }

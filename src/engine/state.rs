@@ -3,12 +3,14 @@
 use super::memory::{Memory, Settings};
 use super::schedule::{Lanes, Schedule};
 use crate::driver::Driver;
+use crate::driver::tracer::Tracer;
 use crate::tracking::claims::Claims;
 use crate::tracking::recorders::Recorders;
 use crate::tracking::registry::Registry;
 use crate::types::buffer::{ALIGNMENT, SessionId};
 use crate::types::lock::{Lock, Locked, Rank, Signal};
 use crate::{Error, Result};
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 pub(crate) struct Engine {
@@ -26,6 +28,7 @@ pub(crate) struct Engine {
     pub(super) changed: Signal,
     pub(super) mover_left: Signal,
     pub(super) lanes: OnceLock<Lanes>,
+    pub(super) tracer: Option<Box<Tracer>>,
 }
 
 /// Aligned, so that it shares no cache line with the lock's word or with what is read without it.
@@ -42,8 +45,10 @@ pub(super) struct State {
 pub(super) type LockedState<'a> = Locked<'a, State>;
 
 impl Engine {
-    pub fn new(driver: Arc<Driver>, settings: Settings) -> Self {
+    pub fn new(driver: Arc<Driver>, settings: Settings, trace: Option<&Path>) -> Result<Self> {
         let id = SessionId::next(driver.device());
+        let tracer = trace.map(|path| Tracer::open(&driver, id, path).map(Box::new)).transpose()?;
+        let is_plain = settings.spill.is_none() && tracer.is_none();
         let state = State {
             buffers: Registry::new(id),
             memory: Memory::new(&settings),
@@ -52,18 +57,19 @@ impl Engine {
             recorders: Recorders::default(),
             closed: false,
         };
-        Self {
+        Ok(Self {
             id,
             settings,
             limit: settings.budget_in(ALIGNMENT).min(driver.device().memory),
-            allocates_plainly: settings.spill.is_none() && settings.guard_bytes == 0,
-            frees_plainly: settings.spill.is_none() && settings.max_idle.is_none(),
+            allocates_plainly: is_plain && settings.guard_bytes == 0,
+            frees_plainly: is_plain && settings.max_idle.is_none(),
             driver,
             state: Lock::new(Rank::Engine, state),
             changed: Signal::default(),
             mover_left: Signal::default(),
             lanes: OnceLock::new(),
-        }
+            tracer,
+        })
     }
 
     #[inline(always)]

@@ -5,6 +5,7 @@ use super::state::{Engine, LockedState};
 use crate::backend::is_over;
 use crate::driver::fence::Fence;
 use crate::driver::queue::Queue;
+use crate::tracking::access::Key;
 use crate::tracking::timeline::{Tick, Timeline};
 use crate::{Error, Result};
 use std::sync::Arc;
@@ -78,12 +79,13 @@ impl Engine {
         }
     }
 
-    /// Makes later work on `stream` run after `tick`.
+    /// Makes later work on `stream` run after `tick`. `cause` is the buffer that needs that, for the trace.
     pub(super) fn follow(
         &self,
         state: &mut LockedState<'_>,
         stream: usize,
         tick: Tick,
+        cause: Option<Key>,
     ) -> Result<()> {
         if state.schedule.timeline.follows(stream, tick) {
             return Ok(());
@@ -92,7 +94,9 @@ impl Engine {
             return self.driver.health();
         };
         self.record_wanted_fence(state, stream)?;
-        if self.with_queue(state, stream, |queue| fence.hold(queue)).transpose()?.is_some() {
+        let event = self.wait_event(state, tick.stream, cause);
+        let hold = |queue: &Queue| self.traced(stream, queue, event, || fence.hold(queue));
+        if self.with_queue(state, stream, hold).transpose()?.is_some() {
             state.schedule.timeline.note_wait(stream, reached);
             state.schedule.advance(stream);
         }

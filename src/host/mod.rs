@@ -9,6 +9,7 @@ pub(crate) mod pages;
 mod runs;
 pub(crate) mod strided;
 pub(crate) mod threads;
+pub(crate) mod trace_file;
 pub(crate) mod watch;
 
 pub(crate) fn cores() -> usize {

@@ -31,7 +31,9 @@ impl Stream {
     #[track_caller]
     pub fn alloc_shareable<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
         let bytes = byte_size(len, element_size::<T>())?;
-        Ok(self.engine().allocate_shareable(bytes, Tag::of::<T>(), self.scope)?.typed())
+        let span = self.engine().allocate_shareable(bytes, Tag::of::<T>(), self.scope)?;
+        self.engine().trace_memory();
+        Ok(span.typed())
     }
 
     /// Frees a buffer, rows, a deep copy or an arena, or lets go of adopted memory.
@@ -62,6 +64,7 @@ impl Stream {
         }
         let (bytes, tag) = (byte_size(len, element_size::<T>())?, Tag::of::<T>());
         if let Some(resized) = self.engine().resize_in_place(self.home(), old, bytes, tag)? {
+            self.engine().trace_memory();
             return Ok(resized.typed());
         }
         let resized = self
@@ -128,6 +131,7 @@ impl Stream {
     #[cold]
     fn allocate_slowly(&self, bytes: usize, tag: Tag, outgrown: Option<usize>) -> Result<Span> {
         let span = self.engine().allocate(self.home(), bytes, tag, self.scope, outgrown)?;
+        self.engine().trace_memory();
         if self.core().check == Check::Guards && bytes > 0 {
             self.poison_new(&span)?;
         }

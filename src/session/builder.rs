@@ -41,6 +41,7 @@ pub struct Builder {
     staging: transfer::Settings,
     check: Option<Check>,
     compile_cache: Option<Option<PathBuf>>,
+    trace: Option<PathBuf>,
 }
 
 impl Session {
@@ -153,6 +154,12 @@ impl Builder {
         Self { check: Some(check), ..self }
     }
 
+    /// Writes a timeline of the session's work and memory to this file, whatever `DEVSESSION_TRACE` says.
+    /// Perfetto opens it. A `%p` in its name stands for the process's id.
+    pub fn trace(self, file: impl Into<PathBuf>) -> Self {
+        Self { trace: Some(file.into()), ..self }
+    }
+
     /// Opens the session.
     pub fn open(self) -> Result<Session> {
         let backend = match self.place.map_or_else(place_from_environment, Ok)? {
@@ -184,7 +191,9 @@ impl Builder {
             guard_bytes: check.guard_bytes(),
             separate: check == Check::Separate,
         };
-        let engine = Shared::new(Engine::new(driver.clone(), settings));
+        let named = || std::env::var_os("DEVSESSION_TRACE").filter(|file| !file.is_empty());
+        let trace = self.trace.or_else(|| named().map(PathBuf::from));
+        let engine = Shared::new(Engine::new(driver.clone(), settings, trace.as_deref())?);
         if let Some(bytes) = self.heap_size {
             engine.making_way(|| driver.call(|backend| backend.heap_size(bytes)))?;
         }

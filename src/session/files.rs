@@ -40,6 +40,7 @@ impl Stream {
         check_range(offset, span.bytes)?;
         let (mut claim, address) =
             self.engine().acquire(self.place()?, |uses| uses.buffer(&span, true))?;
+        claim.describe("copy", "read a file", span.bytes);
         let device = Flat { address, bytes: span.bytes };
         // SAFETY: the claim writes the span.
         let stop = unsafe { self.core().transfer.read_file(&mut claim, &device, file, offset) }?;

@@ -67,6 +67,7 @@ impl Stream {
         if span.bytes == 0 {
             return claim.end();
         }
+        claim.describe("copy", "fill", layout.len());
         // SAFETY: the seed fits in the first row, the rows are claimed, and each copy reads what is
         // before what it writes.
         unsafe {

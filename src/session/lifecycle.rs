@@ -32,7 +32,9 @@ impl Session {
         if let Some(log) = &self.log {
             return log.check_open();
         }
-        self.engine().synchronize()?;
+        let waited = self.engine().synchronize();
+        self.engine().flush_trace();
+        waited?;
         self.driver().take_deferred()
     }
 
@@ -42,6 +44,7 @@ impl Session {
         self.engine().check_open()?;
         self.core().transfer.retire_idle(self.engine());
         self.engine().trim()?;
+        self.engine().trace_memory();
         self.driver().take_deferred()
     }
 
@@ -61,6 +64,7 @@ impl Session {
         }
         core.transfer.retire_idle(&core.engine);
         let closed = core.engine.close();
+        core.engine.flush_trace();
         let builtin = core.builtin.lock().take();
         let repeat_test = core.repeat_test.lock().take();
         let capture_queues = std::mem::take(&mut *core.capture_queues.lock());

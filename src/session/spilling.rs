@@ -7,13 +7,15 @@ impl Stream {
     /// Starts to bring a [spilled](crate::Builder::spill) buffer back, and counts as a use of it. Does not
     /// wait for it to arrive. A slice stands for its whole buffer, here and in the next two.
     pub fn prefetch(&self, handle: impl Handle) -> Result<()> {
-        self.engine().prefetch(self.home(), &handle.span())
+        self.engine()
+            .prefetch(self.home(), &handle.span())
+            .inspect(|()| self.engine().trace_memory())
     }
 
     /// Spills a buffer now, behind the work on it. Does not wait for it to arrive. It is an error if
     /// the session does not spill, or the buffer must stay.
     pub fn evict(&self, handle: impl Handle) -> Result<()> {
-        self.engine().evict(&handle.span())
+        self.engine().evict(&handle.span()).inspect(|()| self.engine().trace_memory())
     }
 
     /// Brings a buffer back and keeps it at one address on the device, or with `false` lets it be

@@ -71,6 +71,7 @@ impl Transfer {
         source: &dyn Source,
     ) -> Result<()> {
         let (bytes, flat) = (device.bytes(), source.flat());
+        claim.describe("copy", "pageable upload", bytes);
         let worth = worth(device, flat.is_some());
         match route::upload(bytes, self.staging.chunk, device.row_bytes().is_some()) {
             _ if bytes == 0 => return claim.end(),
@@ -136,6 +137,7 @@ impl Transfer {
         sink: &dyn Sink,
     ) -> Result<()> {
         let (bytes, flat) = (device.bytes(), sink.flat());
+        claim.describe("copy", "pageable download", bytes);
         let worth = worth(device, flat.is_some());
         // SAFETY: the caller's promise; the range fits where it lands, and is read after the wait.
         let bounce = |claim: &mut Claim<'_>, range: Range<usize>, landing| unsafe {

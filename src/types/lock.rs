@@ -40,6 +40,10 @@ pub(crate) enum Rank {
     Engines,
     /// A session's bookkeeping. The backend is never called under it.
     Engine,
+    /// One session's spans, then the list of trace files, and then one of those.
+    Trace,
+    TraceFiles,
+    TraceFile,
     Queues,
     Suspects,
     SpareEvents,
@@ -59,7 +63,7 @@ pub(crate) enum Rank {
 
 thread_local! {
     /// A bit for each rank that the thread holds.
-    static HELD: Cell<u32> = const { Cell::new(0) };
+    static HELD: Cell<u64> = const { Cell::new(0) };
 }
 
 impl Rank {

@@ -22,6 +22,10 @@ impl SessionId {
         Self(NEXT.fetch_add(1, Ordering::Relaxed) << 16 | place)
     }
 
+    pub(crate) fn number(self) -> u64 {
+        self.0 >> 16
+    }
+
     /// Fails unless something that `owner` made may be used in this session.
     #[inline]
     pub(crate) fn admit(self, owner: Self) -> Result<()> {

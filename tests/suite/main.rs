@@ -49,6 +49,7 @@ mod streams;
 mod strided;
 mod symbols;
 mod threads;
+mod tracing;
 mod type_errors;
 mod waiting;
 mod whole_files;

@@ -173,6 +173,11 @@ impl Stream {
             else {
                 return Ok(false);
             };
+            claim.describe(
+                "replay",
+                if repeat.is_some() { "replay in a loop" } else { "replay" },
+                0,
+            );
             footprint.kernels.iter().for_each(|kernel| claim.suspect(kernel));
             // SAFETY: the caller's promise; the graph has the addresses of the claim's uses.
             unsafe { claim.queue(Op::Graph(graph)) }?;

@@ -1,0 +1,174 @@
+//! Times what runs on a session's streams, and writes that to its trace.
+//!
+//! A span lies between two timed events. It waits here until the device has passed both, so tracing makes
+//! no call wait. Spans past `MAX_PENDING` are left out, and the trace says how many.
+
+use super::Driver;
+use super::owned::OwnedResource;
+use super::queue::Queue;
+use crate::Result;
+use crate::backend::{Goal, Op, Raw, Resource};
+use crate::host::trace_file::{TraceFile, quoted};
+use crate::types::buffer::SessionId;
+use crate::types::lock::{Lock, Rank};
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt::Arguments;
+use std::path::Path;
+use std::sync::Arc;
+
+const MAX_PENDING: usize = 1 << 14;
+/// The driver gives times as 32-bit floats, so they are counted from a stamp that is no older than this.
+const MAX_ANCHOR_AGE: f64 = 1e6;
+
+/// A moment on a stream.
+pub(crate) struct Stamp {
+    raw: Raw,
+    _owned: OwnedResource,
+}
+
+/// Something that a stream did. `fields` are its event's, but for the place and the time.
+pub(crate) struct Span {
+    pub start: Stamp,
+    pub end: Stamp,
+    pub fields: String,
+}
+
+pub(crate) struct Tracer {
+    driver: Arc<Driver>,
+    file: Arc<TraceFile>,
+    /// The format's process.
+    session: u64,
+    spans: Lock<Spans>,
+}
+
+struct Spans {
+    /// For each stream that has a track, oldest first.
+    pending: BTreeMap<usize, VecDeque<Span>>,
+    count: usize,
+    left_out: usize,
+    /// A stamp that has been passed, and its time.
+    anchor: (Stamp, f64),
+    memory: Option<[usize; 3]>,
+}
+
+impl Stamp {
+    /// Behind all that is on the queue now.
+    pub fn on(queue: &Queue) -> Result<Self> {
+        queue.refuse_capture()?;
+        let raw = queue.driver.call(|backend| backend.create_event(true))?;
+        // SAFETY: it was just made, an event can be released at any time, and no memory is named.
+        unsafe {
+            let stamp =
+                Self { raw, _owned: OwnedResource::new(&queue.driver, Resource::Event(raw)) };
+            queue.enqueue(Op::Record(raw)).map(|()| stamp)
+        }
+    }
+}
+
+impl Tracer {
+    pub fn open(driver: &Arc<Driver>, session: SessionId, path: &Path) -> Result<Self> {
+        let (file, queue) = (TraceFile::open(path)?, Queue::new(driver, false)?);
+        let first = Stamp::on(&queue)?;
+        queue.drain()?;
+        let anchor = (first, file.now());
+        let spans = Spans { pending: BTreeMap::new(), count: 0, left_out: 0, anchor, memory: None };
+        let spans = Lock::new(Rank::Trace, spans);
+        let tracer = Self { driver: driver.clone(), file, session: session.number(), spans };
+        let name = quoted(&session.to_string());
+        tracer.write(format_args!(r#""ph":"M","name":"process_name","args":{{"name":{name}}}"#));
+        Ok(tracer)
+    }
+
+    /// A failure waits for the session's next `synchronize`.
+    fn write(&self, fields: Arguments<'_>) {
+        self.driver.defer(self.file.add(&format!(r#"{fields},"pid":{}"#, self.session)));
+    }
+
+    /// `track` names the stream, if this is its first span.
+    pub fn add(&self, stream: usize, track: impl FnOnce() -> String, span: Span) {
+        let spans = &mut *self.spans.lock();
+        spans.pending.entry(stream).or_insert_with(|| {
+            let (id, name) = (stream + 1, quoted(&track()));
+            self.write(format_args!(
+                r#""ph":"M","name":"thread_name","tid":{id},"args":{{"name":{name}}}"#
+            ));
+            VecDeque::new()
+        });
+        match spans.count < MAX_PENDING {
+            true => self.collect(spans, stream),
+            false => self.collect_all(spans),
+        }
+        if spans.count == MAX_PENDING {
+            spans.left_out += 1;
+            return;
+        }
+        spans.count += 1;
+        spans.pending.entry(stream).or_default().push_back(span);
+    }
+
+    /// Notes the live, reserved and spilled bytes, if they have changed.
+    pub fn memory(&self, bytes @ [live, reserved, spilled]: [usize; 3]) {
+        let mut spans = self.spans.lock();
+        if spans.memory.replace(bytes) != Some(bytes) {
+            let args = format!(r#""live":{live},"reserved":{reserved},"spilled":{spilled}"#);
+            let time = self.file.now();
+            self.write(format_args!(r#""ph":"C","name":"bytes","ts":{time:.3},"args":{{{args}}}"#));
+        }
+    }
+
+    /// Writes all that has run.
+    pub fn flush(&self) {
+        if !self.driver.process.has_forked() {
+            self.collect_all(&mut self.spans.lock());
+            self.driver.defer(self.file.flush());
+        }
+    }
+
+    fn collect_all(&self, spans: &mut Spans) {
+        let streams: Vec<_> = spans.pending.keys().copied().collect();
+        streams.into_iter().for_each(|stream| self.collect(spans, stream));
+    }
+
+    /// Writes the stream's spans that have ended. After a fault, no time can be had.
+    fn collect(&self, spans: &mut Spans, stream: usize) {
+        let Spans { pending, count, left_out, anchor, .. } = spans;
+        let pending = pending.entry(stream).or_default();
+        // SAFETY: the event is alive.
+        let has_ended =
+            |span: &Span| unsafe { self.driver.is_reached(Goal::Event(span.end.raw)) } != Ok(false);
+        while pending.front().is_some_and(has_ended) {
+            let Some(Span { start, end, fields }) = pending.pop_front() else { break };
+            *count -= 1;
+            let (Ok(since), Ok(length)) =
+                (self.between(&anchor.0, &start), self.between(&start, &end))
+            else {
+                *left_out += 1;
+                continue;
+            };
+            let (id, time) = (stream + 1, anchor.1 + since);
+            self.write(format_args!(
+                r#""ph":"X",{fields},"tid":{id},"ts":{time:.3},"dur":{length:.3}"#
+            ));
+            if since > MAX_ANCHOR_AGE {
+                *anchor = (start, time);
+            }
+        }
+        if *left_out > 0 && *count < MAX_PENDING {
+            let (count, time) = (std::mem::take(left_out), self.file.now());
+            self.write(format_args!(
+                r#""ph":"i","name":"{count} spans are left out","ts":{time:.3}"#
+            ));
+        }
+    }
+
+    /// In microseconds, and negative if `end` came first. Both have been passed.
+    fn between(&self, start: &Stamp, end: &Stamp) -> Result<f64> {
+        // SAFETY: both are timed events that have been reached.
+        let elapsed = |from, to| self.driver.call(|backend| unsafe { backend.elapsed(from, to) });
+        Ok(1e6
+            * match elapsed(start.raw, end.raw)? {
+                forward if forward.is_zero() => -elapsed(end.raw, start.raw)?.as_secs_f64(),
+                forward => forward.as_secs_f64(),
+            })
+    }
+}

@@ -1,0 +1,104 @@
+//! A file of events in Chrome's trace format, which Perfetto opens.
+//!
+//! It is whole JSON after every write, so the trace of a process that crashed can be read. The
+//! process's sessions that name one path share the file.
+
+use crate::types::fork::PerProcess;
+use crate::types::lock::{Lock, Rank};
+use crate::{Error, Result};
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+const END: &[u8] = b"\n]\n";
+/// Events are written once there are this many bytes of them, or the oldest has waited this long.
+const MAX_UNWRITTEN: usize = 64 << 10;
+const MAX_DELAY: Duration = Duration::from_secs(1);
+
+pub(crate) struct TraceFile {
+    path: PathBuf,
+    /// When its clock showed 0.
+    start: Instant,
+    tail: Lock<Tail>,
+}
+
+struct Tail {
+    /// Where `END` is in the file.
+    offset: u64,
+    unwritten: Vec<u8>,
+    written_at: Instant,
+}
+
+static FILES: PerProcess<Lock<HashMap<PathBuf, Arc<TraceFile>>>> =
+    PerProcess::new(|| Lock::new(Rank::TraceFiles, HashMap::new()));
+
+/// Any text as a JSON string. `serde_json` would do, but linking it breaks the inference of types in
+/// programs that compare numbers.
+pub(crate) fn quoted(text: &str) -> String {
+    miniserde::json::to_string(text)
+}
+
+impl TraceFile {
+    /// Goes on with a file that is as this process left it, and otherwise starts it anew. A `%p` in its
+    /// name stands for the process's id.
+    pub fn open(path: &Path) -> Result<Arc<Self>> {
+        let name = path.file_name().and_then(|name| name.to_str());
+        let name = name.map(|name| name.replace("%p", &std::process::id().to_string()));
+        let path = name.map_or(path.into(), |name| path.with_file_name(name));
+        let path = std::path::absolute(&path).map_err(|error| Error::file(&path, &error))?;
+        let mut files = FILES.get().lock();
+        if let Some(known) = files.get(&path).filter(|known| known.is_intact()) {
+            return Ok(known.clone());
+        }
+        let created =
+            File::create(&path).and_then(|file| file.write_all_at(&[b"[", END].concat(), 0));
+        created.map_err(|error| Error::file(&path, &error))?;
+        let start = Instant::now();
+        let tail =
+            Lock::new(Rank::TraceFile, Tail { offset: 1, unwritten: vec![], written_at: start });
+        let new = Arc::new(Self { path: path.clone(), start, tail });
+        files.insert(path, new.clone());
+        Ok(new)
+    }
+
+    fn is_intact(&self) -> bool {
+        let tail = self.tail.lock();
+        std::fs::metadata(&self.path).is_ok_and(|file| file.len() == tail.offset + END.len() as u64)
+    }
+
+    /// The time now, in the format's microseconds.
+    pub fn now(&self) -> f64 {
+        self.start.elapsed().as_secs_f64() * 1e6
+    }
+
+    /// `fields` are those of one event, as JSON without the braces.
+    pub fn add(&self, fields: &str) -> Result<()> {
+        let mut tail = self.tail.lock();
+        let is_first = tail.offset == 1 && tail.unwritten.is_empty();
+        tail.unwritten.extend(format!("{}\n{{{fields}}}", if is_first { "" } else { "," }).bytes());
+        let is_due = tail.unwritten.len() > MAX_UNWRITTEN || tail.written_at.elapsed() > MAX_DELAY;
+        if is_due { self.write(&mut tail) } else { Ok(()) }
+    }
+
+    pub fn flush(&self) -> Result<()> {
+        self.write(&mut self.tail.lock())
+    }
+
+    /// Events that can't be written are lost, so that memory stays bounded.
+    fn write(&self, tail: &mut Tail) -> Result<()> {
+        let events = std::mem::take(&mut tail.unwritten);
+        tail.written_at = Instant::now();
+        let write = |file: File| {
+            file.write_all_at(&[&events, END].concat(), tail.offset).inspect_err(|_| {
+                _ = file.set_len(tail.offset).and_then(|()| file.write_all_at(END, tail.offset));
+            })
+        };
+        let written = File::options().write(true).open(&self.path).and_then(write);
+        written
+            .map(|()| tail.offset += events.len() as u64)
+            .map_err(|error| Error::file(&self.path, &error))
+    }
+}
