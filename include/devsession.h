@@ -17,6 +17,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// As dlpack.h defines them.
+struct DLManagedTensor;
+struct DLManagedTensorVersioned;
+
 // `DEVSESSION_BACKEND`, or else a GPU if the library was built for one, and the CPU if not.
 #define DS_BACKEND_DEFAULT 0
 
@@ -202,6 +206,9 @@ enum ds_status
     DS_ERROR_NO_NVRTC = 72,
     DS_ERROR_NO_COMPILER = 73,
     DS_ERROR_DRIVER = 74,
+    DS_ERROR_TENSOR_DEVICE = 80,
+    DS_ERROR_TENSOR_TYPE = 81,
+    DS_ERROR_TENSOR_VERSION = 82,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -492,6 +499,30 @@ typedef struct ds_array {
     // The number of those.
     size_t pointer_count;
 } ds_array;
+
+// A buffer with a type, a shape and strides, as DLPack describes one.
+typedef struct ds_tensor {
+    // Private. It is 0 in one that the caller fills in.
+    uint64_t id;
+    // Its memory. After an import, it reaches from the lowest element to the highest.
+    struct ds_buffer buffer;
+    // Where in the buffer the element with all indices 0 is, in elements.
+    size_t first;
+    // The number of axes.
+    size_t rank;
+    // The length along each.
+    const size_t *shape;
+    // How many elements one step along each moves. For an export, null makes the last axis contiguous.
+    const ptrdiff_t *strides;
+    // DLPack's code for the kind of element: 0 signed, 1 unsigned, 2 float, 4 bfloat, 5 complex, 6 bool.
+    uint8_t code;
+    // The bits in each of an element's lanes.
+    uint8_t bits;
+    // The number of those, which is nearly always 1.
+    uint16_t lanes;
+    // Not 0 if it must not be written.
+    uint32_t read_only;
+} ds_tensor;
 
 #ifdef __cplusplus
 extern "C" {
@@ -990,6 +1021,39 @@ ds_status ds_deep_download(struct ds_stream stream,
                            struct ds_buffer deep,
                            const struct ds_array *arrays,
                            size_t count);
+
+// Describes a tensor for another library, which calls its deleter once. Until then the memory stays, even
+// if its buffer is freed or the session is closed.
+//
+// `consumer` is the `stream` of Python's `__dlpack__`, whose work from now on follows the session's on
+// the buffer so far: 0 or 1 is CUDA's legacy stream, 2 the thread's own, -1 none, and any other a
+// `cudaStream_t`. The buffer is also exposed on the default stream. On the CPU backend it blocks instead.
+ds_status ds_tensor_export(struct ds_stream stream,
+                           const struct ds_tensor *tensor,
+                           ptrdiff_t consumer,
+                           struct DLManagedTensorVersioned **out);
+
+// Like `ds_tensor_export`, in the form from before DLPack 1. A read-only tensor is refused.
+ds_status ds_tensor_export_legacy(struct ds_stream stream,
+                                  const struct ds_tensor *tensor,
+                                  ptrdiff_t consumer,
+                                  struct DLManagedTensor **out);
+
+// Takes over another library's tensor, which must be on the session's device, until `ds_tensor_release`
+// or the session's close. After a failure it is still the caller's. It counts as adopted on this stream,
+// so give the producer `ds_stream_raw` to order its work with.
+ds_status ds_tensor_import(struct ds_stream stream,
+                           struct DLManagedTensorVersioned *managed,
+                           struct ds_tensor *out);
+
+// Like `ds_tensor_import`, for the form from before DLPack 1.
+ds_status ds_tensor_import_legacy(struct ds_stream stream,
+                                  struct DLManagedTensor *managed,
+                                  struct ds_tensor *out);
+
+// Blocks until the session's work on an imported tensor is done, and gives it back to its producer. Its
+// buffer, shape and strides are then gone.
+ds_status ds_tensor_release(struct ds_tensor tensor);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -64,6 +64,7 @@ pub mod untyped;
 
 pub use backend::gpus::devices;
 pub use nested::{Arena, Deep, HostDeep, HostRows, Packer, RowLayout, Rows};
+pub use session::dlpack;
 pub use session::{
     Arg, Args, Argument, BufferInfo, Builder, Check, CopyFrom, DeviceView, Done, Event,
     HostDestination, HostSource, Kernel, Lend, Module, Owned, Pinned, PinnedSlice, PinnedSliceMut,

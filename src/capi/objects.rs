@@ -6,6 +6,7 @@
 use super::in_use::{self, Posted};
 use super::status::ds_status::*;
 use super::status::{Failure, Outcome};
+use crate::dlpack::Tensor;
 use crate::types::fork::{PerProcess, Process};
 use crate::types::lock::{Lock, Rank};
 use crate::untyped::{Recorder, Scope};
@@ -14,8 +15,8 @@ use crate::{
 };
 use std::cell::UnsafeCell;
 use std::collections::{BTreeSet, HashMap};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 const PAGE: usize = 256;
 const SLOT_BITS: u32 = 22;
@@ -31,6 +32,8 @@ pub(super) enum Object {
     Kernel(Kernel),
     Pinned(Pinned<u8>),
     Event(Event),
+    /// Only kept.
+    Tensor(#[expect(dead_code)] Arc<OnceLock<Tensor>>),
     /// With the size of an element, as is the next.
     Rows((Rows<u8, u8>, usize)),
     Arena((Arena<u8>, usize)),
@@ -65,6 +68,7 @@ pub(super) enum Kind {
     Event,
     Recorder,
     Recording,
+    Tensor,
 }
 
 #[derive(Default)]
@@ -339,6 +343,7 @@ pub(super) fn remove_owned(owner: u64) {
             Kind::Event,
             Kind::Recorder,
             Kind::Recording,
+            Kind::Tensor,
         ];
         // Another thread may have got there first.
         drop(kinds.into_iter().find(|kind| kind.is_of(id)).map(|kind| remove(kind, id)));

@@ -60,6 +60,9 @@ pub enum ds_status {
     DS_ERROR_NO_NVRTC = 72,
     DS_ERROR_NO_COMPILER = 73,
     DS_ERROR_DRIVER = 74,
+    DS_ERROR_TENSOR_DEVICE = 80,
+    DS_ERROR_TENSOR_TYPE = 81,
+    DS_ERROR_TENSOR_VERSION = 82,
 }
 
 use ds_status::*;
@@ -122,6 +125,9 @@ impl From<Error> for Failure {
             Error::NoGpu { .. } => DS_ERROR_NO_GPU,
             Error::NoNvrtc { .. } => DS_ERROR_NO_NVRTC,
             Error::NoCompiler { .. } => DS_ERROR_NO_COMPILER,
+            Error::TensorDevice { .. } => DS_ERROR_TENSOR_DEVICE,
+            Error::TensorType { .. } => DS_ERROR_TENSOR_TYPE,
+            Error::TensorVersion { .. } => DS_ERROR_TENSOR_VERSION,
             Error::Driver { .. } => DS_ERROR_DRIVER,
         };
         Self::new(status, error)

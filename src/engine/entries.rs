@@ -129,6 +129,7 @@ impl Engine {
         addresses: std::ops::Range<u64>,
         tag: Tag,
         scope: Option<ScopeId>,
+        read_only: bool,
     ) -> Result<Option<Span>> {
         let mut state = self.lock()?;
         let (start, bytes) = (addresses.start, (addresses.end - addresses.start) as usize);
@@ -137,7 +138,7 @@ impl Engine {
         if in_pool || bytes > 0 && state.buffers.find(addresses).is_some() {
             return Ok(None);
         }
-        let (span, key) = state.buffers.insert(start, bytes, Origin::Adopted, tag);
+        let (span, key) = state.buffers.insert(start, bytes, Origin::Adopted { read_only }, tag);
         let exposure = Exposure { stream: stream.index, range: 0..bytes, for_good: true };
         state.buffers[key].extras().exposures.push(exposure);
         state.buffers.set_scope(key, scope);

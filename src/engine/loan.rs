@@ -133,15 +133,22 @@ impl Loan<'_> {
     fn follow_freed(&self, lent: &[(Span, Use)]) -> Result<()> {
         let (state, hold) = (&mut *self.claim.engine().lock_anyway()?, self.hold());
         if lent.iter().any(|(span, _)| state.buffers.get(span).is_none()) {
-            let end = state.schedule.end(self.claim.stream.index);
-            let ours = state
-                .memory
-                .held
-                .iter_mut()
-                .filter(|held| held.holds.iter().any(|other| other.is(&hold)));
-            ours.for_each(|held| held.unfinished.push(end));
+            state.follow_held(&hold, self.claim.stream.index);
         }
         Ok(())
+    }
+}
+
+impl State {
+    /// Makes the next user of freed memory with this hold on it wait for all that is on the stream.
+    pub(super) fn follow_held(&mut self, hold: &Hold, stream: usize) {
+        let end = self.schedule.end(stream);
+        let ours = self
+            .memory
+            .held
+            .iter_mut()
+            .filter(|held| held.holds.iter().any(|other| other.is(hold)));
+        ours.for_each(|held| held.unfinished.push(end));
     }
 }
 

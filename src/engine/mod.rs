@@ -9,6 +9,7 @@
 mod allocation;
 mod claim;
 mod entries;
+mod export;
 mod growth;
 mod idle;
 mod loan;
@@ -32,6 +33,7 @@ mod uses;
 mod waits;
 
 pub(crate) use claim::{Claim, Command, command};
+pub(crate) use export::Export;
 pub(crate) use memory::Settings;
 pub(crate) use progress::Milestone;
 pub(crate) use recording::Rehearsal;

@@ -113,7 +113,7 @@ impl Engine {
 
     /// Waits for the streams of a stopped session, and releases all but pinned memory that is in
     /// use. If a stream can't be waited for, or a borrower is still running, that is left until the
-    /// engine is dropped.
+    /// engine is dropped. While there are exports, it is left for the last of them.
     pub fn close(&self) -> Result<()> {
         let mut state = self.lock_anyway()?;
         let streams = state.schedule.open_streams();
@@ -121,7 +121,7 @@ impl Engine {
             .into_iter()
             .map(|stream| self.end_stream(&mut state, stream))
             .fold(Ok(()), both);
-        if is_over(&waited) && state.claims.loans() == 0 {
+        if is_over(&waited) && state.claims.loans() == 0 && state.exports == 0 {
             let State { buffers, memory, schedule, .. } = &mut *state;
             buffers.clear_device_memory();
             memory.retire_idle_pinned_blocks(&schedule.timeline);
@@ -140,10 +140,11 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         let closed = self.close();
-        if !is_over(&closed) {
-            let mut state = self.state.lock();
+        let mut state = self.state.lock();
+        if !is_over(&closed) || state.exports > 0 {
             std::mem::forget(std::mem::take(&mut state.memory));
         }
+        drop(state);
         self.driver.defer(closed);
     }
 }
@@ -172,7 +173,7 @@ impl Claim<'_> {
         let key = state.buffers.resolve(span)?;
         let unfinished = state.detach(key);
         let Entry { origin, address, bytes, .. } = state.buffers[key];
-        if origin == Origin::Adopted && bytes > 0 {
+        if matches!(origin, Origin::Adopted { .. }) && bytes > 0 {
             engine.wait_for_all(state, &unfinished)?;
         }
         self.turn.give_up(state);

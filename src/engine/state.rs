@@ -39,6 +39,8 @@ pub(super) struct State {
     pub schedule: Schedule,
     pub claims: Claims,
     pub recorders: Recorders,
+    /// How many times other libraries have memory of the session's.
+    pub exports: usize,
     pub closed: bool,
 }
 
@@ -55,6 +57,7 @@ impl Engine {
             schedule: Schedule::new(),
             claims: Claims::default(),
             recorders: Recorders::default(),
+            exports: 0,
             closed: false,
         };
         Ok(Self {

@@ -90,8 +90,8 @@ impl Uses<'_> {
 
     /// A buffer that the claim will free.
     pub fn last(&mut self, span: &Span, write: bool) -> Result<u64> {
-        self.buffers.resolve_owner(span)?;
-        let address = self.buffer(span, write)?;
+        let is_read_only = self.buffers[self.buffers.resolve_owner(span)?].origin.is_read_only();
+        let address = self.buffer(span, write && !is_read_only)?;
         self.list.last_mut().into_iter().for_each(|used| used.role = Role::Last);
         Ok(address)
     }

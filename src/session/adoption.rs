@@ -21,6 +21,19 @@ impl Stream {
     /// which must be initialised.
     #[track_caller]
     pub unsafe fn adopt<T: Element>(&self, pointer: DevicePtr<T>, len: usize) -> Result<Buffer<T>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.adopt_as(pointer, len, false) }
+    }
+
+    /// # Safety
+    /// As for `adopt`.
+    #[track_caller]
+    pub(super) unsafe fn adopt_as<T: Element>(
+        &self,
+        pointer: DevicePtr<T>,
+        len: usize,
+        read_only: bool,
+    ) -> Result<Buffer<T>> {
         let (address, bytes) = (pointer.address(), byte_size(len, element_size::<T>())?);
         let refuse = |reason: String| Err(Error::invalid("memory to adopt", reason));
         let Some(end) = address.checked_add(bytes as u64).filter(|_| address != 0 || bytes == 0)
@@ -36,9 +49,9 @@ impl Stream {
                 backend.check_foreign(Foreign::Memory { address, bytes })
             })?;
         }
-        match self.engine().adopt(self.home(), address..end, Tag::of::<T>(), self.scope)? {
+        match self.engine().adopt(self.home(), address..end, Tag::of::<T>(), self.scope, read_only)? {
             Some(span) => Ok(span.typed()),
-            None => refuse("the session has some of it already; slice that buffer instead".into()),
+            None => refuse("the session has some of it already; slice that buffer, or of tensors that overlap import the whole first".into()),
         }
     }
 }

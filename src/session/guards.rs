@@ -39,11 +39,14 @@ impl Stream {
         poison().inspect_err(|_| _ = self.engine().free(self.home(), span))
     }
 
-    /// The claim writes all of the buffer.
+    /// The claim writes all of the buffer. One that other code still has is left as it is.
     pub(super) fn poison_freed(&self, claim: &mut Claim<'_>, span: &Span) -> Result<()> {
-        match self.engine().inspect(span, |entry, _| (entry.origin, entry.address))? {
+        match self
+            .engine()
+            .inspect(span, |entry, _| (entry.origin, entry.address, entry.is_held()))?
+        {
             // SAFETY: it writes exactly the buffer.
-            (Origin::Pool(..), address) => unsafe {
+            (Origin::Pool(..), address, false) => unsafe {
                 claim.queue(paint(address, span.bytes, FREED))
             },
             _ => Ok(()),

@@ -59,6 +59,12 @@ impl Session {
 
     fn shut(&self) -> Result<()> {
         let (core, audit) = (self.core(), self.audit());
+        if core.engine.has_exports() {
+            // Its pool will outlast it, and should hold no more than it must.
+            let live = self.live().map(|live| live.into_iter().map(|(span, _)| span).collect());
+            self.driver()
+                .defer(live.and_then(|live| self.free_all(live)).and_then(|()| core.engine.trim()));
+        }
         if !core.engine.stop()? {
             return Ok(());
         }

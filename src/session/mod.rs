@@ -13,6 +13,7 @@ mod check;
 mod compile;
 mod copy;
 mod core;
+pub mod dlpack;
 mod done;
 mod event;
 mod files;

@@ -28,7 +28,9 @@ pub(crate) enum Origin {
     Separate,
     /// Its contents are on the host, and it has no address.
     Spilled,
-    Adopted,
+    Adopted {
+        read_only: bool,
+    },
     Variable {
         read_only: bool,
     },
@@ -47,7 +49,7 @@ impl Origin {
 
     #[inline(always)]
     pub fn is_read_only(self) -> bool {
-        matches!(self, Self::Variable { read_only: true })
+        matches!(self, Self::Variable { read_only: true } | Self::Adopted { read_only: true })
     }
 }
 
@@ -459,9 +461,9 @@ mod tests {
     #[test]
     fn a_handle_is_refused_even_if_its_slot_version_comes_round_again() {
         let mut registry = registry();
-        let (old, _) = registry.insert(256, 8, Origin::Adopted, Tag::BYTES);
+        let (old, _) = registry.insert(256, 8, Origin::Separate, Tag::BYTES);
         registry.remove(registry.resolve(&old).unwrap());
-        let (new, _) = registry.insert(256, 8, Origin::Adopted, Tag::BYTES);
+        let (new, _) = registry.insert(256, 8, Origin::Separate, Tag::BYTES);
         assert_eq!(registry.resolve(&Span { key: new.key, ..old }), Err(Error::Freed));
         assert_eq!(registry.resolve(&Span { bytes: 9, ..new }), Err(Error::ForgedHandle));
     }
@@ -469,12 +471,12 @@ mod tests {
     #[test]
     fn an_address_follows_its_memory_to_the_next_owner() {
         let mut registry = registry();
-        let (_, old) = registry.insert(1024, 100, Origin::Adopted, Tag::BYTES);
+        let (_, old) = registry.insert(1024, 100, Origin::Separate, Tag::BYTES);
         assert_eq!([1023, 1123, 1124].map(|at| registry.find(at..at + 1)), [None, Some(old), None]);
         assert_eq!(registry.find(0..5000), Some(old));
         registry.remove(old);
         assert_eq!(registry.find(1123..1124), None);
-        let (_, new) = registry.insert(512, 1000, Origin::Adopted, Tag::BYTES);
+        let (_, new) = registry.insert(512, 1000, Origin::Separate, Tag::BYTES);
         assert_eq!(registry.find(1123..1124), Some(new));
     }
 

@@ -126,10 +126,32 @@ pub enum Error {
     #[non_exhaustive]
     UnknownAddress { address: u64 },
 
-    /// A variable declared `const` was to be written.
-    #[error("{what} is declared `const`; remove the `const` to write it from the host")]
+    /// A variable declared `const`, or a read-only tensor, was to be written.
+    #[error(
+        "{what} is declared `const`, or was imported as read-only; remove the `const`, write a copy, or \
+         pass it as `Arg::read_only` to a kernel that only reads it"
+    )]
     #[non_exhaustive]
     ReadOnly { what: String },
+
+    /// A tensor is on another device than the session.
+    #[error(
+        "the tensor is on {found}, but the session is on {wanted}; move it there, or import it into a session on its device"
+    )]
+    #[non_exhaustive]
+    TensorDevice { found: String, wanted: String },
+
+    /// A tensor's elements are of another type.
+    #[error("the tensor holds {found}, not {wanted}; convert it in the library that made it")]
+    #[non_exhaustive]
+    TensorType { found: String, wanted: String },
+
+    /// A tensor follows a version of DLPack whose structs may differ.
+    #[error(
+        "the tensor is of DLPack {major}.{minor}, and only 1.x can be read; ask its producer for `max_version=(1, 0)`"
+    )]
+    #[non_exhaustive]
+    TensorVersion { major: u32, minor: u32 },
 
     /// An argument or a setting is unusable.
     #[error("invalid {what}: {reason}")]
@@ -417,6 +439,9 @@ impl From<Error> for std::io::Error {
             Io { kind, .. } => kind,
             Freed
             | FreedSinceRecording { .. }
+            | TensorDevice { .. }
+            | TensorType { .. }
+            | TensorVersion { .. }
             | WrongSession { .. }
             | ForgedHandle
             | NotOwner { .. }

@@ -21,6 +21,7 @@ pub(crate) const NESTING: Limit = Limit { what: "the source's bracket nesting", 
 pub(crate) const ARGUMENTS: Limit = Limit { what: "the number of arguments", max: 4096 };
 pub(crate) const ARGUMENT_BYTES: Limit =
     Limit { what: "the size in bytes of a kernel's parameters", max: 32764 };
+pub(crate) const AXES: Limit = Limit { what: "the number of a tensor's axes", max: 64 };
 pub(crate) const STREAMS: Limit = Limit { what: "the number of streams", max: 1024 };
 pub(crate) const STAGING_CHUNK: Limit = Limit { what: "the staging chunk's size", max: 32 << 20 };
 

@@ -48,6 +48,7 @@ pub(crate) enum Rank {
     Suspects,
     SpareEvents,
     CaptureQueues,
+    Imports,
     DeferredError,
     CudaCaptures,
     CpuMemory,

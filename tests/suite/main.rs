@@ -48,6 +48,7 @@ mod spilling;
 mod streams;
 mod strided;
 mod symbols;
+mod tensors;
 mod threads;
 mod tracing;
 mod type_errors;

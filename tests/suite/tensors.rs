@@ -1,0 +1,187 @@
+//! DLPack, with one session as the other's producer or consumer.
+
+use crate::support::*;
+use devsession::dlpack::{DLManagedTensorVersioned as Managed, DataType, Scalar, Tensor};
+use devsession::{Arg, Buffer, Check, DevicePtr, Grid, Result, Session};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+fn export(session: &Session, tensor: &Tensor) -> Result<*mut Managed> {
+    // Another session's streams are in no order with this one's.
+    session.synchronize()?;
+    unsafe { session.export_dlpack(tensor, -1) }.map(|managed| managed.as_ptr())
+}
+
+fn release(managed: *mut Managed) {
+    unsafe { (*managed).deleter.unwrap()(managed) }
+}
+
+/// Has the tensor count its releases instead.
+fn counted(managed: *mut Managed) -> &'static AtomicUsize {
+    unsafe extern "C" fn count(managed: *mut Managed) {
+        unsafe { &*(*managed).manager_ctx.cast::<AtomicUsize>() }.fetch_add(1, SeqCst);
+    }
+    let counter: &AtomicUsize = Box::leak(Box::default());
+    let managed = unsafe { &mut *managed };
+    managed.manager_ctx = counter.as_ptr().cast();
+    managed.deleter = Some(count);
+    counter
+}
+
+#[test]
+fn any_layout_comes_back_with_the_same_elements() -> Outcome {
+    let (ours, theirs) = (Session::new()?, Session::new()?);
+    let data = ours.upload(&(0..24).collect::<Vec<i32>>())?.cast()?;
+    let layouts: [(&[usize], &[isize], usize, std::ops::Range<i32>); 6] = [
+        (&[2, 3, 4], &[12, 4, 1], 0, 0..24),
+        (&[2, 2], &[1, 8], 3, 3..13),
+        (&[3, 2], &[-4, 1], 20, 12..22),
+        (&[5], &[0], 7, 7..8),
+        (&[], &[], 23, 23..24),
+        (&[4, 0], &[9, 1], 0, 0..0),
+    ];
+    for (shape, strides, first, covered) in layouts {
+        let tensor = Tensor::strided(data, i32::DATA_TYPE, shape, strides, first)?;
+        let versioned = unsafe { theirs.import_dlpack(export(&ours, &tensor)?) }?;
+        let legacy = unsafe {
+            theirs.import_legacy_dlpack(ours.export_legacy_dlpack(&tensor, 1)?.as_ptr())
+        }?;
+        for seen in [versioned, legacy] {
+            assert_eq!(
+                (seen.shape(), seen.strides(), seen.first()),
+                (shape, strides, first - covered.start as usize)
+            );
+            assert_eq!(theirs.download(seen.buffer::<i32>()?)?, Vec::from_iter(covered.clone()));
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn an_export_outlives_its_buffer_and_its_session() -> Outcome {
+    for check in [Check::Off, Check::Guards, Check::Separate] {
+        let (ours, theirs) =
+            (Session::builder().check(check).spill(1 << 30).open()?, Session::new()?);
+        let [freed, kept] = [ours.upload(&[1, 2])?, ours.upload(&[3, 4])?];
+        let [first, second] = [freed, kept]
+            .map(|buffer| Tensor::new(buffer, &[2]).and_then(|tensor| export(&ours, &tensor)));
+        let [first, second] =
+            unsafe { [theirs.import_dlpack(first?)?, theirs.import_dlpack(second?)?] };
+        assert_error!(ours.evict(kept), Invalid);
+        ours.free(freed).and(ours.trim())?;
+        let grown = ours.resize(kept, 1000)?;
+        ours.fill(grown, -1).and(ours.upload(&[-1, -1]))?;
+        ours.close()?;
+        assert_eq!(theirs.download(first.buffer::<i32>()?)?, [1, 2]);
+        drop(first);
+        assert_eq!(theirs.download(second.buffer::<i32>()?)?, [3, 4]);
+    }
+    Ok(())
+}
+
+#[test]
+fn memory_goes_back_to_the_pool_when_its_last_consumer_lets_go() -> Outcome {
+    let session = Session::builder().check(Check::Off).budget(4 << 20).open()?;
+    let tensor = Tensor::new(session.zeros::<u8>(3 << 20)?, &[3 << 20])?;
+    let [first, second] = [export(&session, &tensor)?, export(&session, &tensor)?];
+    session.free(tensor.bytes())?;
+    release(first);
+    assert_error!(session.alloc::<u8>(3 << 20), OutOfMemory);
+    release(second);
+    session.alloc::<u8>(3 << 20)?;
+    Ok(())
+}
+
+#[test]
+fn an_import_is_released_once_when_nothing_uses_it() -> Outcome {
+    let (producer, session) = (Session::new()?, Session::new()?);
+    let data = producer.upload(&[1, 2, 3, 4])?;
+    let [whole, part] = [data, data.slice(2..)?]
+        .map(|buffer| export(&producer, &Tensor::new(buffer, &[buffer.len()]).unwrap()).unwrap());
+    let counts = [counted(whole), counted(part)];
+    let released = || counts.map(|count| count.load(SeqCst));
+    let [whole, part] = session.scope(|session| unsafe {
+        Ok([session.import_dlpack(whole)?, session.import_dlpack(part)?])
+    })?;
+    assert_error!(session.free(whole.bytes()), NotOwner);
+    let (onward, handle) = (export(&session, &whole)?, whole.buffer::<i32>()?);
+    drop(whole);
+    Wrappers::new(&session)?.run(&session.stream()?, "add5", part.buffer()?)?;
+    drop(part);
+    assert_eq!((released(), session.download(handle)?), ([0, 1], vec![1, 2, 8, 9]));
+    session.close()?;
+    assert_eq!(released(), [0, 1]);
+    release(onward);
+    assert_eq!(released(), [1, 1]);
+    Ok(())
+}
+
+#[test]
+fn a_read_only_tensor_can_only_be_read() -> Outcome {
+    let (producer, session) = (Session::new()?, Session::new()?);
+    let tensor = Tensor::new(producer.upload(&[5])?, &[1])?.read_only();
+    assert_error!(unsafe { producer.export_legacy_dlpack(&tensor, -1) }, Unsupported, "read-only");
+    let seen = unsafe { session.import_dlpack(export(&producer, &tensor)?) }?;
+    let (data, out) = (seen.buffer::<i32>()?, session.zeros::<i32>(1)?);
+    let copy =
+        kernel(&session, "__global__ void copy(int* to, int* from) { *to = *from; }", "copy")?;
+    assert_error!(session.fill(data, 0), ReadOnly, "`Arg::read_only`");
+    assert_error!(unsafe { session.launch(&copy, Grid::new(1, 1), (out, data)) }, ReadOnly);
+    unsafe { session.launch(&copy, Grid::new(1, 1), (out, Arg::read_only(data))) }?;
+    let onward = unsafe { producer.import_dlpack(export(&session, &Tensor::new(data, &[1])?)?) }?;
+    assert!(seen.is_read_only() && onward.is_read_only() && session.get(out, 0)? == 5);
+    drop((onward, seen));
+    assert_error!(session.get(data, 0), Freed);
+    Ok(session.close()?)
+}
+
+#[test]
+fn what_is_wrong_with_a_tensor_is_named_and_it_stays_the_callers() -> Outcome {
+    let (producer, session) = (Session::new()?, Session::new()?);
+    let data = producer.zeros::<f32>(6)?;
+    let spoilt = |spoil: fn(&mut Managed)| {
+        let managed = export(&producer, &Tensor::new(data, &[2, 3])?)?;
+        let releases = counted(managed);
+        spoil(unsafe { &mut *managed });
+        unsafe { session.import_dlpack(managed) }
+            .inspect_err(|_| assert_eq!(releases.load(SeqCst), 0))
+    };
+    assert_error!(spoilt(|managed| managed.version = [2, 1]), TensorVersion, "2.1");
+    assert_error!(
+        spoilt(|managed| managed.dl_tensor.device.device_type = 10),
+        TensorDevice,
+        "type 10"
+    );
+    assert_error!(spoilt(|managed| managed.dl_tensor.device.device_id = 3), TensorDevice, " 3");
+    assert_error!(spoilt(|managed| managed.dl_tensor.dtype.bits = 4), TensorType, "float4");
+    assert_error!(spoilt(|managed| managed.dl_tensor.ndim = -1), Invalid, "-1 axes");
+    assert_error!(spoilt(|managed| unsafe { *managed.dl_tensor.shape = -2 }), Invalid, "negative");
+    assert_error!(spoilt(|managed| managed.dl_tensor.data = std::ptr::null_mut()), Invalid, "0x0");
+    assert_error!(unsafe { session.import_dlpack(std::ptr::null_mut()) }, Invalid, "null");
+    let newer = spoilt(|managed| {
+        (managed.version, managed.dl_tensor.strides) = ([1, 9], std::ptr::null_mut())
+    })?;
+    assert_eq!(newer.strides(), [3, 1]);
+    assert_error!(newer.buffer::<i32>(), TensorType, "float32, not int32");
+
+    let bytes: Buffer<u8> = data.cast()?;
+    assert_error!(Tensor::new(data, &[2, 2]), LengthMismatch);
+    assert_error!(Tensor::strided(bytes, f32::DATA_TYPE, &[2], &[6], 0), Invalid, "6 elements");
+    assert_error!(Tensor::strided(bytes, f32::DATA_TYPE, &[2], &[-1], 0), Invalid);
+    assert_error!(Tensor::strided(bytes, f32::DATA_TYPE, &[2], &[], 0), Invalid, "each axis");
+    assert_error!(
+        Tensor::strided(bytes, DataType { code: 0, bits: 8, lanes: 0 }, &[], &[], 0),
+        TensorType
+    );
+    assert_error!(
+        unsafe { producer.export_dlpack(&Tensor::new(data, &[6])?, -2) },
+        Invalid,
+        "-1 for none"
+    );
+    assert_error!(export(&session, &Tensor::new(data, &[6])?), WrongSession);
+    let mut pinned = session.pinned::<u8>(1)?;
+    let adopted = unsafe {
+        session.adopt(DevicePtr::<u8>::from_address(pinned.as_mut_slice()?.as_ptr() as u64), 1)
+    }?;
+    assert_error!(export(&session, &Tensor::new(adopted, &[1])?), Invalid, "adopted");
+    Ok(())
+}
