@@ -7,7 +7,15 @@ use std::process::Command;
 const STRICT: [&str; 5] = ["-Wall", "-Wextra", "-Werror", "-pedantic", "-Iinclude"];
 
 /// Compiles, links and runs a program, and returns what it printed.
-fn build_and_run(mut compiler: Command, args: &[&str]) -> String {
+fn build_and_run(compiler: Command, args: &[&str]) -> String {
+    build_and_run_with(compiler, |program| Command::new(program), args)
+}
+
+fn build_and_run_with(
+    mut compiler: Command,
+    start: impl FnOnce(&std::path::Path) -> Command,
+    args: &[&str],
+) -> String {
     let (folder, library) = (tempfile::tempdir().unwrap(), built("libdevsession_c.so"));
     let (program, libraries) = (folder.path().join("program"), library.parent().unwrap());
     run(compiler.arg("-L").arg(libraries).args(["-ldevsession_c", "-o"]).arg(&program));
@@ -16,7 +24,7 @@ fn build_and_run(mut compiler: Command, args: &[&str]) -> String {
         [libraries.into()].into_iter().chain(std::env::split_paths(&inherited)),
     )
     .unwrap();
-    run(Command::new(program).args(args).env("LD_LIBRARY_PATH", paths))
+    run(start(&program).args(args).env("LD_LIBRARY_PATH", paths))
 }
 
 fn cc(source: &str) -> Command {
@@ -50,6 +58,7 @@ fn the_header_is_what_the_source_generates() -> Outcome {
         "lending",
         "recordings",
         "deep",
+        "tensors",
     ]
     .map(|file| format!("src/capi/{file}.rs"));
     files
@@ -119,6 +128,32 @@ fn wrappers_are_recorded_and_replayed() {
 #[test]
 fn deep_copies_size_queries_typed_arguments_and_parts_of_buffers_work() {
     assert!(build_and_run(cc("tests/c/nested.c"), &[]).contains("all came back"));
+}
+
+#[test]
+#[ignore = "needs Open MPI's `mpicc` and `mpirun`"]
+fn mpi_ranks_exchange_halos() {
+    let mut compiler = Command::new("mpicc");
+    compiler.args(STRICT).args(["-std=c11", "examples/c/mpi.c"]);
+    let start = |program: &std::path::Path| {
+        let mut mpirun = Command::new("mpirun");
+        mpirun.args(["--allow-run-as-root", "--oversubscribe", "-n", "2"]).arg(program);
+        mpirun
+    };
+    assert!(build_and_run_with(compiler, start, &[]).contains("2 ranks, 0 wrong cells"));
+}
+
+fn exchange_tensors(libraries: &[&str]) -> String {
+    run(Command::new("python3")
+        .arg("tests/c/tensors.py")
+        .arg(built("libdevsession_c.so"))
+        .args(libraries))
+}
+
+#[test]
+#[ignore = "needs NumPy 2.1 or later"]
+fn numpy_exchanges_tensors() {
+    assert!(exchange_tensors(&["numpy"]).contains("exchanged with numpy"));
 }
 
 #[test]
@@ -289,6 +324,11 @@ gpu_tests! {
         for mode in ["legacy", "per-thread"] {
             assert!(build_and_run(nvcc(&format!("--default-stream {mode} tests/c/slow_launch.cu")), &[]).contains("in order"));
         }
+        Ok(())
+    }
+
+    fn pytorch_cupy_and_jax_exchange_tensors() -> Outcome {
+        assert!(exchange_tensors(&["torch", "cupy", "jax"]).contains("exchanged with jax"));
         Ok(())
     }
 
