@@ -19,6 +19,8 @@ use crate::tracking::registry::Origin;
 use crate::tracking::timeline::{Tick, Ticks, keep_latest};
 use crate::types::hold::Hold;
 use crate::{Error, Result};
+#[cfg(feature = "nccl")]
+use crate::{backend::Raw, driver::fence::Fence};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -195,6 +197,9 @@ impl<'a> Claim<'a> {
                     hazards.push(tick);
                 }
             });
+            if entry.origin == Origin::Foreign {
+                schedule.expect_foreign_work(0);
+            }
             let others = entry.exposed_on(&used.access.range).filter(|&other| other != stream);
             others.for_each(|other| hazards.push(schedule.end(other)));
         }
@@ -268,6 +273,23 @@ impl<'a> Claim<'a> {
         self.queued |= outcome.is_ok()
             || matches!(op, Op::StridedCopy { .. } | Op::StridedFill { .. } | Op::Graph(_));
         outcome
+    }
+
+    /// Its number among the session's calls.
+    #[cfg(feature = "nccl")]
+    pub fn ticket(&self) -> u64 {
+        self.ticket
+    }
+
+    /// Step 3, for a library that queues on the stream's handle. It is also given a way to a fence behind
+    /// its work.
+    #[cfg(feature = "nccl")]
+    pub fn queue_foreign(
+        &mut self,
+        work: impl FnOnce(Raw, &dyn Fn() -> Result<Fence>) -> Result<()>,
+    ) -> Result<()> {
+        self.queued = true;
+        work(self.stream.queue.raw(), &|| Fence::behind(&self.stream.queue))
     }
 
     /// Blocks until the memory may be touched from outside the stream.

@@ -54,6 +54,9 @@ impl Engine {
             let remedy = "it is unpinned when `pin` returns; copy it into `Pinned` memory first";
             return Err(Error::unrecordable("recording a copy with memory from `pin`", remedy));
         }
+        if list.iter().any(|used| buffers[used.key].origin == Origin::Foreign) {
+            return Err(Error::foreign_in_recording());
+        }
         if let Some(open) = recorders.get(recorder) {
             open.buffers.extend(list.iter().map(|used| used.key));
             let is_pinned = |key| matches!(buffers[key].origin, Origin::Pinned(_));

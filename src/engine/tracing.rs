@@ -63,6 +63,7 @@ impl State {
     fn traced_name(&self, key: Key) -> String {
         let Some(entry) = self.buffers.entry(key) else { return "a freed buffer".into() };
         match (entry.label(), entry.origin, entry.tag.users_site()) {
+            (_, Origin::Foreign, _) => entry.name(),
             (Some(label), ..) => label.into(),
             (_, Origin::Pinned(_), _) => "pinned memory".into(),
             (_, Origin::Module, _) => "a module's variables".into(),

@@ -38,6 +38,8 @@ mod strided;
 mod tests;
 mod view;
 mod view_sides;
+#[cfg(feature = "cuda")]
+mod with_cust;
 
 pub(crate) use arg::AsArg;
 pub use arg::{Arg, Args, Argument};

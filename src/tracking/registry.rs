@@ -18,6 +18,8 @@ use std::num::NonZeroU64;
 use std::ops::Range;
 use std::panic::Location;
 
+const ALL_ADDRESSES: usize = 1 << 61;
+
 /// Where an entry's memory came from, and so where it goes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Origin {
@@ -34,6 +36,9 @@ pub(crate) enum Origin {
     Variable {
         read_only: bool,
     },
+    /// All addresses, for other libraries' buffers that are used without being adopted. It is exposed on
+    /// the default stream.
+    Foreign,
     /// One byte that stands for a module's code, and for its variables that have no handle.
     Module,
     /// Pinned host memory, with its piece unless it is empty or the caller's own.
@@ -182,6 +187,7 @@ impl Entry {
     /// How an error refers to it.
     pub fn name(&self) -> String {
         match (self.label(), self.origin) {
+            (_, Origin::Foreign) => "cust's memory".into(),
             (Some(label), Origin::Variable { .. }) => format!("variable `{label}`"),
             (Some(label), _) => format!("buffer {label:?}"),
             (None, _) => "the buffer".into(),
@@ -205,7 +211,7 @@ pub(crate) struct Registry {
 
 impl Registry {
     pub fn new(session: SessionId) -> Self {
-        Self {
+        let mut registry = Self {
             session,
             entries: SlotMap::new(),
             last_serial: 0,
@@ -214,7 +220,15 @@ impl Registry {
             unscoped: None,
             scopes: BTreeMap::new(),
             last_scope: ScopeId::MIN,
+        };
+        if session.is_gpu() {
+            let (span, key) = registry.insert(0, ALL_ADDRESSES, Origin::Foreign, Tag::BYTES);
+            assert_eq!(span.key, Span::FOREIGN_KEY);
+            let exposure = Exposure { stream: 0, range: 0..ALL_ADDRESSES, for_good: true };
+            registry[key].extras().exposures.push(exposure);
+            (registry[key].serial, registry.last_serial) = (0, 0);
         }
+        registry
     }
 
     #[inline(always)]
@@ -318,7 +332,7 @@ impl Registry {
     pub fn get(&self, span: &Span) -> Option<(Key, &Entry)> {
         let key = Key::from(KeyData::from_ffi(span.key));
         let entry = self.entries.get(key)?;
-        let good = span.session == self.session
+        let good = (span.session == self.session || span.session == SessionId::FOREIGN)
             && span.serial == entry.serial
             && span.range().end <= entry.bytes;
         good.then_some((key, entry))
@@ -364,8 +378,10 @@ impl Registry {
     /// Lets `find` see an entry.
     pub fn index_address(&mut self, key: Key) {
         let entry = &mut self.entries[key];
-        let on_device =
-            !matches!(entry.origin, Origin::Module | Origin::Pinned(_) | Origin::Spilled);
+        let on_device = !matches!(
+            entry.origin,
+            Origin::Module | Origin::Pinned(_) | Origin::Spilled | Origin::Foreign
+        );
         // A compiler may give equal constants one address. The first keeps it.
         if !entry.indexed && on_device && entry.bytes > 0 {
             entry.indexed = *self.by_address.entry(entry.address).or_insert(key) == key;
@@ -454,7 +470,7 @@ mod tests {
     use crate::Device;
 
     fn registry() -> Registry {
-        let device = Device { ordinal: Some(1), name: String::new(), memory: 0, processors: 1 };
+        let device = Device { ordinal: None, name: String::new(), memory: 0, processors: 1 };
         Registry::new(SessionId::next(&device))
     }
 

@@ -339,6 +339,7 @@ pub(crate) fn unit(size: usize) -> &'static str {
     if size == 1 { "byte" } else { "element" }
 }
 
+const COMMUNICATOR: &str = "the communicator failed";
 const DURING_CAPTURE: &str = "this call during a graph capture";
 
 impl Error {
@@ -351,6 +352,16 @@ impl Error {
         let reason = "it needs a stream that is being captured, and only launches, device copies, \
                       simple fills and `lend` can go into a graph; make it before or after the capture";
         Self::Unsupported { what: DURING_CAPTURE, reason: reason.into() }
+    }
+
+    #[cfg(feature = "nccl")]
+    pub(crate) fn communicator_failed(call: &str, reason: &str) -> Self {
+        Self::Fault { reason: format!("{COMMUNICATOR} in `{call}`: {reason}"), kernels: vec![] }
+    }
+
+    pub(crate) fn foreign_in_recording() -> Self {
+        let remedy = "no replay could tell whether it has been freed; `adopt` it, or `copy` it into a buffer";
+        Self::unrecordable("cust's memory in a recording", remedy)
     }
 
     #[cold]
@@ -395,6 +406,12 @@ impl Error {
 }
 
 fn fault(reason: &str, kernels: &[String]) -> String {
+    if reason.starts_with(COMMUNICATOR) {
+        return format!(
+            "{reason}. The session's data can't be trusted; open a new session and communicator on every \
+             rank, and run with DEVSESSION_CHECK=1 to have the ranks compare their calls"
+        );
+    }
     if reason == RESET {
         return format!(
             "{RESET}, so its data is lost; open a new one, and close it before `cudaDeviceReset`"

@@ -16,6 +16,13 @@ pub(crate) const GRANULE: usize = 2 << 20;
 pub struct SessionId(pub(super) u64);
 
 impl SessionId {
+    /// In a span of memory that no session owns, and that any session on a GPU takes.
+    pub(crate) const FOREIGN: Self = Self(0xffff);
+
+    pub(crate) fn is_gpu(self) -> bool {
+        self.0 & 0xffff != 0
+    }
+
     pub(crate) fn next(device: &Device) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         let place = device.ordinal().map_or(0, |ordinal| ordinal as u64 + 1);
@@ -41,6 +48,7 @@ impl SessionId {
 impl fmt::Display for SessionId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 & 0xffff {
+            _ if *self == Self::FOREIGN => f.write_str("cust, on a GPU"),
             0 => write!(f, "session {} (CPU)", self.0 >> 16),
             place => write!(f, "session {} (GPU {})", self.0 >> 16, place - 1),
         }
@@ -63,6 +71,16 @@ pub struct Span {
 }
 
 impl Span {
+    /// The key of the entry that stands for all foreign memory: a registry's first.
+    pub(crate) const FOREIGN_KEY: u64 = 1 << 32 | 1;
+
+    /// Memory that another library owns. It is the part of one entry whose offset is its address.
+    #[cfg(any(feature = "cuda", test))]
+    pub(crate) fn foreign(address: u64, bytes: usize) -> Self {
+        let whole = Self::owning(SessionId::FOREIGN, Self::FOREIGN_KEY, 0, 0, 0);
+        Self { offset: address as usize, bytes, owner: false, ..whole }
+    }
+
     /// The handle that an allocation returns.
     #[inline(always)]
     pub(crate) fn owning(

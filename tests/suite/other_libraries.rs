@@ -103,6 +103,31 @@ gpu_tests! {
         Ok(())
     }
 
+    fn custs_buffers_are_arguments_and_sides_of_copies_in_order_with_its_own_copies() -> Outcome {
+        use cust::memory::{DeviceBox, LockedBuffer};
+        use peers::*;
+        let (session, _context) = (Session::cuda(0)?, Context::new(Device::get_device(0)?)?);
+        let (module, [first, second]) = (session.compile(SOURCE)?, [session.stream()?, session.stream()?]);
+        let (theirs, one) = (DeviceBuffer::from_slice(&[0, 0, 0])?, DeviceBox::new(&0)?);
+        unsafe {
+            first.launch(&module.kernel("slow_set")?, Grid::new(1, 1), (&theirs, 7))?;
+            second.launch(&module.kernel("slow_copy")?, Grid::new(1, 1), (theirs.index(1..), &theirs))?;
+            assert_error!(first.launch(&module.kernel("slow_set")?, Grid::new(1, 1), (&DeviceBox::new(&0f32)?, 7)), ArgumentType);
+        }
+        first.copy(&one, theirs.index(1..2))?;
+        assert_eq!((one.as_host_value()?, theirs.as_host_vec()?), (7, vec![7, 7, 0]));
+        assert_error!(session.copy(&one, &theirs), LengthMismatch, "cust's memory");
+
+        let (values, cust_module) = (random::<i32>(1, 4 << 20), Module::from_ptx(ptx(), &[])?);
+        let (large, mut back) = (DeviceBuffer::from_slice(&values)?, LockedBuffer::new(&0, values.len())?);
+        let ours = first.upload(&LockedBuffer::from_slice(&values)?)?;
+        first.lend_to_cust(ours, |ours, stream| unsafe { launch!(cust_module.slow_set<<<1, 1, 0, stream>>>(ours, 5)) })??;
+        second.copy(&large, ours).and(first.download_into(&large, &mut back))?;
+        assert!(back[0] == 5 && back[1..] == values[1..]);
+        assert_eq!(session.stats()?.staging_bytes, 0, "pinned memory was staged");
+        Ok(())
+    }
+
     fn cudarc_launches_on_our_buffers_and_we_use_its_own() -> Outcome {
         use cudarc::driver::{CudaContext, DevicePtr as _, LaunchConfig, PushKernelArg};
         let (session, context) = (Session::cuda(0)?, CudaContext::new(0)?);

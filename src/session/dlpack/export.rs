@@ -110,11 +110,11 @@ impl Stream {
         }
 
         let _import = self.import_of(&span);
-        let is_adopted = self
-            .engine()
-            .inspect(&span, |entry, _| matches!(entry.origin, Origin::Adopted { .. }))?;
+        let is_adopted = self.engine().inspect(&span, |entry, _| {
+            matches!(entry.origin, Origin::Adopted { .. } | Origin::Foreign)
+        })?;
         if is_adopted && _import.is_none() {
-            let reason = "it is adopted, so the session can't keep it; export it from its owner, or export a copy";
+            let reason = "it is adopted or cust's, so the session can't keep it; export it from its owner, or export a copy";
             return Err(Error::invalid("buffer to export", reason));
         }
         let data = default.device_ptr(span.typed::<u8>())?.address() + offset as u64;

@@ -5,7 +5,7 @@ use super::footprint::Footprint;
 use super::step::{Operand, Order, Passed, Work, declare_addresses, value_of};
 use crate::session::arg::Given;
 use crate::session::launch::check_type;
-use crate::types::buffer::{ALIGNMENT, Span};
+use crate::types::buffer::{ALIGNMENT, SessionId, Span};
 use crate::types::error::unit;
 use crate::{Argument, AsHandle, Buffer, Element, Error, Result};
 
@@ -71,6 +71,9 @@ impl Recording {
         let (one, other) = (one.handle(), other.handle());
         let engine = self.stream.engine();
         engine.check_open()?;
+        if [one, other].iter().any(|buffer| buffer.span.session == SessionId::FOREIGN) {
+            return Err(Error::foreign_in_recording());
+        }
         engine.id().admit(one.span.session).and(engine.id().admit(other.span.session))?;
         if one.len() != other.len() {
             let (what, len) = (self.name(&one.span), one.len());

@@ -4,6 +4,7 @@
 
 mod call_counts;
 mod failures;
+mod foreign;
 mod memory;
 mod ordering;
 mod probe;

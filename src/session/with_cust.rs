@@ -1,0 +1,95 @@
+//! cust's buffers wherever ours go, and its launches on our streams.
+//!
+//! Nothing here calls into cust's driver bindings unless a program uses it, so others still start
+//! without a driver.
+
+use super::arg::{Arg, Argument, AsArg};
+use super::host_data::{Host, HostDestination, HostSource, Readable, Writable};
+use super::lending::Lend;
+use super::stream::Stream;
+use crate::types::buffer::{Span, Spanned};
+use crate::types::shape::Type;
+use crate::{AsHandle, Buffer, Element, Error, Handle, Result};
+use cust::memory::{DeviceBox, DeviceBuffer, DeviceCopy, DeviceSlice, LockedBuffer};
+use std::mem::ManuallyDrop;
+
+macro_rules! device_memory {
+    ($($type:ty, |$this:ident| $len:expr;)*) => {$(
+        impl<T: Element + DeviceCopy> Spanned for $type {
+            const PARAMETER: &'static Type = Buffer::<T>::PARAMETER;
+
+            fn span(&$this) -> Span {
+                Span::foreign($this.as_device_ptr().as_raw(), $len * size_of::<T>())
+            }
+        }
+
+        #[diagnostic::do_not_recommend]
+        impl<T: Element + DeviceCopy> Handle for $type {
+            type Target = T;
+        }
+
+        /// The handle, like a `DeviceSlice`, must not be used once cust has freed the memory.
+        #[diagnostic::do_not_recommend]
+        impl<T: Element + DeviceCopy> AsHandle<Buffer<T>> for $type {
+            fn handle(self) -> Buffer<T> {
+                self.span().typed()
+            }
+        }
+
+        #[diagnostic::do_not_recommend]
+        impl<T: Element + DeviceCopy> Argument for $type {}
+        impl<T: Element + DeviceCopy> AsArg for $type {
+            fn arg(&self) -> Arg<'_> {
+                Arg::memory(self, false)
+            }
+        }
+    )*};
+}
+device_memory! {
+    &DeviceBuffer<T>, |self| self.len();
+    &DeviceSlice<T>, |self| self.len();
+    DeviceSlice<T>, |self| self.len();
+    &DeviceBox<T>, |self| 1;
+}
+
+// The copies notice that such a slice is pinned.
+#[diagnostic::do_not_recommend]
+impl<T: Element + DeviceCopy> HostSource<T> for &LockedBuffer<T> {}
+impl<T: Element + DeviceCopy> Readable<T> for &LockedBuffer<T> {
+    fn source(&self) -> Host<'_, &[T]> {
+        Host::Pageable(self)
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Element + DeviceCopy> HostDestination<T> for &mut LockedBuffer<T> {}
+impl<T: Element + DeviceCopy> Writable<T> for &mut LockedBuffer<T> {
+    fn destination(&mut self) -> Host<'_, &mut [T]> {
+        Host::Pageable(self)
+    }
+}
+
+impl Stream {
+    /// Like [`lend`](Self::lend), with the stream as cust's own type, for its `launch!` and its
+    /// asynchronous copies.
+    pub fn lend_to_cust<L: Lend, R>(
+        &self,
+        handles: L,
+        work: impl FnOnce(L::Addresses, &cust::stream::Stream) -> R,
+    ) -> Result<R> {
+        if !self.device().is_gpu() {
+            let reason = "cust needs a GPU; open the session with `Session::cuda`".into();
+            return Err(Error::Unsupported { what: "lending to cust on the CPU backend", reason });
+        }
+        self.lend(handles, |addresses, raw| {
+            // SAFETY: cust's stream has one field, its handle, and no way to be made from one. The sizes
+            // are checked when this is built, and it is never dropped.
+            let stream = unsafe {
+                std::mem::transmute::<*mut std::ffi::c_void, ManuallyDrop<cust::stream::Stream>>(
+                    raw,
+                )
+            };
+            work(addresses, &stream)
+        })
+    }
+}
