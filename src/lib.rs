@@ -36,11 +36,14 @@
 //! | `malloc` in a kernel | [`collect`](Stream::collect), [`Arena`], [`size_query`](Stream::size_query) |
 //! | `cudaStreamQuery`, `cudaLaunchHostFunc` | [`is_done`](Stream::is_done), and [`done`](Stream::done) to await or sleep |
 //! | CUDA graphs | [`recording`](Stream::recording), [`replay`](Stream::replay), [`replay_while`](Stream::replay_while) |
+//! | `cudaIpcGetMemHandle` | [`alloc_shareable`](Stream::alloc_shareable) |
+//! | `DLManagedTensorVersioned` | [`dlpack`] |
 //! | Streams, and events between them | [`Session::stream`]; the session places the events |
 //!
 //! | Cargo feature | What it adds |
 //! |---|---|
-//! | `cuda` | The GPU backend, and conversions between [`DevicePtr`] and `cust`'s `DevicePointer` |
+//! | `cuda` | The GPU backend, and `cust`'s buffers, pointers and launches with ours |
+//! | `nccl` | The module `nccl`: collectives and transfers between GPUs and machines |
 //! | `half` | `half::f16` and `half::bf16` as [`Element`]s that match `__half` and `__nv_bfloat16` |
 //! | `num-complex` | `Complex<f32>` and `Complex<f64>` as elements that match `cuComplex` and `cuDoubleComplex` |
 //! | `bytemuck` | `Pod<T>`, which makes an element of any `bytemuck::Pod` |
@@ -65,6 +68,8 @@ pub mod untyped;
 pub use backend::gpus::devices;
 pub use nested::{Arena, Deep, HostDeep, HostRows, Packer, RowLayout, Rows};
 pub use session::dlpack;
+#[cfg(feature = "nccl")]
+pub use session::nccl;
 pub use session::{
     Arg, Args, Argument, BufferInfo, Builder, Check, CopyFrom, DeviceView, Done, Event,
     HostDestination, HostSource, Kernel, Lend, Module, Owned, Pinned, PinnedSlice, PinnedSliceMut,

@@ -5,6 +5,8 @@ pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 pub(crate) mod gpus;
+#[cfg(feature = "nccl")]
+pub(crate) mod nccl;
 #[cfg(any(feature = "cuda", test))]
 mod pieces;
 

@@ -96,6 +96,12 @@ impl Driver {
         self.fault.get_or_init(|| Error::Fault { reason, kernels: self.suspects.names() }).clone()
     }
 
+    /// Makes this fault the answer to every later call, unless there is one. Returns that answer.
+    #[cfg(feature = "nccl")]
+    pub fn fail(&self, fault: Error) -> Error {
+        self.explain(fault)
+    }
+
     /// Keeps the error of a `Drop` for the next `synchronize`, `trim` or `close`.
     pub fn defer(&self, outcome: Result<()>) {
         if let (Err(error), false) = (outcome, self.process.has_forked()) {

@@ -48,6 +48,12 @@ impl Queue {
         self.owned.is_none()
     }
 
+    /// The handle, for a library that queues on it only during a claim.
+    #[cfg(feature = "nccl")]
+    pub fn raw(&self) -> Raw {
+        self.raw
+    }
+
     /// The handle, for other code.
     pub fn share(&self) -> Raw {
         self.shared.store(true, Ordering::Relaxed);

@@ -24,6 +24,8 @@ mod launch;
 mod lending;
 mod lifecycle;
 mod module;
+#[cfg(feature = "nccl")]
+pub mod nccl;
 mod occupancy;
 mod owned;
 mod pinned;

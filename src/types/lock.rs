@@ -23,6 +23,8 @@ pub(crate) enum Rank {
     CKernels,
     CObjects,
     CThreads,
+    /// Held through each call of NCCL.
+    Communicator,
     /// The library's own kernels, held while they are compiled and loaded.
     Builtin,
     /// The steps that are being recorded.

@@ -86,3 +86,15 @@ fn memory_for_long_runs() {
     prints("spill", &["8"], &["16 MiB are live under a budget of 8 MiB", "All 4194304 values"]);
     prints("service", &["2000", "3"], &["memory stayed flat"]);
 }
+
+gpu_tests! {
+    fn with_cust() -> Outcome {
+        prints("with_cust", &[], &["cust's launch: right", "All ported: right"]);
+        Ok(())
+    }
+
+    fn ranks() -> Outcome {
+        prints("ranks", &[], &["Rank 0 of 2", "Rank 1 of 2", "is right"]);
+        Ok(())
+    }
+}

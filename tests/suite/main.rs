@@ -37,6 +37,7 @@ mod other_libraries;
 mod ownership;
 mod pool;
 mod races;
+mod ranks;
 mod recorded_memory;
 mod recorded_programs;
 mod recording;

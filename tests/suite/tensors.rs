@@ -31,7 +31,7 @@ fn counted(managed: *mut Managed) -> &'static AtomicUsize {
 fn any_layout_comes_back_with_the_same_elements() -> Outcome {
     let (ours, theirs) = (Session::new()?, Session::new()?);
     let data = ours.upload(&(0..24).collect::<Vec<i32>>())?.cast()?;
-    let layouts: [(&[usize], &[isize], usize, std::ops::Range<i32>); 6] = [
+    let layouts: [(&[usize], &[isize], _, _); 6] = [
         (&[2, 3, 4], &[12, 4, 1], 0, 0..24),
         (&[2, 2], &[1, 8], 3, 3..13),
         (&[3, 2], &[-4, 1], 20, 12..22),

@@ -1,0 +1,243 @@
+//! The calls that all ranks make together.
+
+use super::communicator::Communicator;
+use crate::backend::Raw;
+use crate::backend::nccl::{Comm, Nccl};
+use crate::engine::Uses;
+use crate::session::stream::Stream;
+use crate::types::buffer::Span;
+use crate::types::error::unit;
+use crate::{AsHandle, Buffer, Element, Error, Result};
+use std::ffi::c_int;
+
+/// NCCL's type for data that is only moved.
+pub(super) const BYTES: c_int = 1;
+
+/// How the ranks' values are combined.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Reduction {
+    Sum,
+    Product,
+    Max,
+    Min,
+    Average,
+}
+
+/// A number that NCCL can combine: an integer of 8, 32 or 64 bits, or a float.
+pub trait Reducible: Element + Sealed {}
+
+pub trait Sealed {
+    const CODE: c_int;
+}
+
+macro_rules! reducible {
+    ($($type:ty = $code:literal),*) => {$(
+        impl Reducible for $type {}
+        impl Sealed for $type {
+            const CODE: c_int = $code;
+        }
+    )*};
+}
+reducible!(
+    i8 = 0,
+    u8 = 1,
+    i32 = 2,
+    u32 = 3,
+    i64 = 4,
+    isize = 4,
+    u64 = 5,
+    usize = 5,
+    f32 = 7,
+    f64 = 8
+);
+#[cfg(feature = "half")]
+reducible!(half::f16 = 6, half::bf16 = 9);
+
+/// One call, as every rank must make it.
+struct Collective {
+    name: &'static str,
+    /// Tells it from the others, and then its reduction or its root, and its type.
+    form: [c_int; 3],
+    to: Span,
+    from: Span,
+    /// Whether this rank writes `to`.
+    writes: bool,
+}
+
+impl Communicator {
+    /// Combines all ranks' `from`, element by element, into each rank's `to`. The two have one length,
+    /// and may be the same.
+    pub fn all_reduce<T: Reducible>(
+        &self,
+        stream: &Stream,
+        to: impl AsHandle<Buffer<T>>,
+        from: impl AsHandle<Buffer<T>>,
+        reduction: Reduction,
+    ) -> Result<()> {
+        let (to, from, how) = (to.handle(), from.handle(), reduction as c_int);
+        fit(stream, to, from, [1, 0])?;
+        let call = Collective {
+            name: "all_reduce",
+            form: [0, how, T::CODE],
+            to: to.span,
+            from: from.span,
+            writes: true,
+        };
+        // SAFETY: both have that many elements.
+        unsafe {
+            self.collective(stream, call, |nccl, [target, source], comm, raw| {
+                (nccl.all_reduce)(source, target, to.len(), T::CODE, how, comm, raw)
+            })
+        }
+    }
+
+    /// Combines all ranks' `from`, and gives each rank its own part of the result. `from` is `ranks` times
+    /// as long as `to`, which may be this rank's part of it.
+    pub fn reduce_scatter<T: Reducible>(
+        &self,
+        stream: &Stream,
+        to: impl AsHandle<Buffer<T>>,
+        from: impl AsHandle<Buffer<T>>,
+        reduction: Reduction,
+    ) -> Result<()> {
+        let (to, from, how) = (to.handle(), from.handle(), reduction as c_int);
+        fit(stream, from, to, [self.ranks, self.rank])?;
+        let call = Collective {
+            name: "reduce_scatter",
+            form: [1, how, T::CODE],
+            to: to.span,
+            from: from.span,
+            writes: true,
+        };
+        // SAFETY: `to` has that many elements, and `from` that many for each rank.
+        unsafe {
+            self.collective(stream, call, |nccl, [target, source], comm, raw| {
+                (nccl.reduce_scatter)(source, target, to.len(), T::CODE, how, comm, raw)
+            })
+        }
+    }
+
+    /// Gives each rank all ranks' `from`, in the order of the ranks. `to` is `ranks` times as long as
+    /// `from`, which may be this rank's part of it.
+    pub fn all_gather<T: Element>(
+        &self,
+        stream: &Stream,
+        to: impl AsHandle<Buffer<T>>,
+        from: impl AsHandle<Buffer<T>>,
+    ) -> Result<()> {
+        let (to, from) = (to.handle(), from.handle());
+        fit(stream, to, from, [self.ranks, self.rank])?;
+        let call = Collective {
+            name: "all_gather",
+            form: [2, 0, BYTES],
+            to: to.span,
+            from: from.span,
+            writes: true,
+        };
+        // SAFETY: `from` has that many bytes, and `to` that many for each rank.
+        unsafe {
+            self.collective(stream, call, |nccl, [target, source], comm, raw| {
+                (nccl.all_gather)(source, target, from.span.bytes, BYTES, comm, raw)
+            })
+        }
+    }
+
+    /// Copies the `root` rank's `data` into that of every other.
+    pub fn broadcast<T: Element>(
+        &self,
+        stream: &Stream,
+        data: impl AsHandle<Buffer<T>>,
+        root: usize,
+    ) -> Result<()> {
+        let (span, writes, root) =
+            (data.handle().span, root != self.rank, self.check_rank("root", root)?);
+        let call =
+            Collective { name: "broadcast", form: [3, root, BYTES], to: span, from: span, writes };
+        // SAFETY: it has that many bytes, which NCCL leaves alone at the root.
+        unsafe {
+            self.collective(stream, call, |nccl, [target, source], comm, raw| {
+                (nccl.broadcast)(source, target, span.bytes, BYTES, root, comm, raw)
+            })
+        }
+    }
+
+    /// # Safety
+    /// `work` touches only the destination and the source, whose addresses it is given.
+    unsafe fn collective(
+        &self,
+        stream: &Stream,
+        call: Collective,
+        work: impl FnOnce(&Nccl, [u64; 2], Comm, Raw) -> c_int,
+    ) -> Result<()> {
+        if self.admit(stream)? {
+            stream.check_handle(&call.to).and(stream.check_handle(&call.from))?;
+            self.compare(stream, &call)?;
+        }
+        let declare = |uses: &mut Uses<'_>| {
+            Ok([uses.buffer(&call.to, call.writes)?, uses.buffer(&call.from, false)?])
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.submit(stream, call.name, declare, work) }
+    }
+
+    /// Fails on every rank unless all are about to make the same call. Blocks.
+    fn compare(&self, stream: &Stream, call: &Collective) -> Result<()> {
+        let [kind, choice, of] = call.form.map(i64::from);
+        let ours = [kind, choice, of, call.from.bytes as i64];
+        let all = stream.own(stream.upload(&vec![ours; self.ranks])?)?;
+        let declare = |uses: &mut Uses<'_>| uses.buffer(&all.span, true);
+        let size = size_of_val(&ours);
+        // SAFETY: the buffer has that many bytes for each rank.
+        unsafe {
+            self.submit(stream, call.name, declare, |nccl, all, comm, raw| {
+                (nccl.all_gather)(all + (self.rank * size) as u64, all, size, BYTES, comm, raw)
+            })
+        }?;
+        let Some((rank, theirs)) =
+            stream.download(&all)?.into_iter().enumerate().find(|(_, theirs)| *theirs != ours)
+        else {
+            return Ok(());
+        };
+        let (name, own) = (call.name, self.rank);
+        let reason = match theirs[..3] == ours[..3] {
+            true => format!(
+                "rank {own} gave `{name}` {} bytes, and rank {rank} gave it {}",
+                ours[3], theirs[3]
+            ),
+            false => format!(
+                "rank {own} called `{name}`, and rank {rank} made another call, or had another type, root or reduction"
+            ),
+        };
+        Err(Error::invalid("collective", reason))
+    }
+}
+
+/// Fails unless `whole` has so many parts like `part`, which is apart from it or is the one of this number.
+fn fit<T: Element>(
+    stream: &Stream,
+    whole: Buffer<T>,
+    part: Buffer<T>,
+    [parts, own]: [usize; 2],
+) -> Result<()> {
+    let (len, other_len) = (whole.len(), part.len().saturating_mul(parts));
+    if len != other_len {
+        let other =
+            if parts == 1 { "the other side" } else { "the other side, from all ranks together," };
+        return Err(Error::LengthMismatch {
+            what: stream.name(&whole.span)?,
+            len,
+            unit: unit(size_of::<T>()),
+            other,
+            other_len,
+        });
+    }
+    if whole.span.overlaps(&part.span)
+        && part.span.offset != whole.span.offset + own * part.span.bytes
+    {
+        let reason = "its two sides overlap, and one is not this rank's own part of the other; use another buffer";
+        return Err(Error::invalid("collective", reason));
+    }
+    Ok(())
+}

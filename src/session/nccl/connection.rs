@@ -1,0 +1,200 @@
+//! One of NCCL's communicators, and the watch over the work that it has queued.
+//!
+//! NCCL's kernels spin until their peers answer, so one whose peer is gone would hang its stream and
+//! every wait for that. A thread watches the oldest unfinished call. On an error or after the timeout it
+//! makes that the session's fault, and only then aborts, so no wait takes the results for good ones.
+
+use crate::backend::nccl::{Comm, IN_PROGRESS, Id, NON_BLOCKING, Nccl};
+use crate::driver::Driver;
+use crate::driver::fence::Fence;
+use crate::host::watch::sleep_until;
+use crate::types::lock::{Lock, Locked, Rank, Signal};
+use crate::{Error, Result};
+use std::collections::VecDeque;
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+const WATCH_EVERY: Duration = Duration::from_millis(20);
+/// NCCL can't be aborted while a call of it waits for room in a full stream. So none is made while the
+/// session has made more calls than this behind one that may hang.
+const MAX_BEHIND: u64 = 128;
+
+pub(super) struct Connection {
+    pub nccl: &'static Nccl,
+    driver: Arc<Driver>,
+    timeout: Duration,
+    state: Lock<State>,
+    changed: Signal,
+}
+
+struct State {
+    /// `None` once it has ended.
+    comm: Option<Comm>,
+    /// A fence behind each unfinished call, with the call's name and its number in the session.
+    pending: VecDeque<(Fence, &'static str, u64)>,
+    /// When the oldest of those became the oldest.
+    since: Instant,
+}
+
+impl Connection {
+    /// Blocks until every rank has joined.
+    pub fn open(
+        driver: &Arc<Driver>,
+        id: Id,
+        [rank, ranks]: [c_int; 2],
+        timeout: Duration,
+    ) -> Result<Self> {
+        let state = State { comm: None, pending: VecDeque::new(), since: Instant::now() };
+        let (nccl, state) = (Nccl::get()?, Lock::new(Rank::Communicator, state));
+        let connection =
+            Self { nccl, driver: driver.clone(), timeout, state, changed: Signal::default() };
+        let mut comm = 0;
+        // SAFETY: the output is a local.
+        let code = connection
+            .in_context(|| unsafe { (nccl.init)(&mut comm, ranks, id, rank, &NON_BLOCKING) })?;
+        if let Err(reason) = connection.settle(comm, code) {
+            // SAFETY: nothing else has the communicator, and NCCL takes a null one.
+            unsafe { (nccl.abort)(comm) };
+            return Err(Error::Driver { call: "ncclCommInitRank", code, reason });
+        }
+        connection.state.lock().comm = Some(comm);
+        Ok(connection)
+    }
+
+    fn in_context(&self, work: impl FnOnce() -> c_int) -> Result<c_int> {
+        let (mut work, mut code) = (Some(work), 0);
+        self.driver.call(|backend| {
+            backend.in_context(&mut || code = work.take().map_or(code, |work| work()))
+        })?;
+        Ok(code)
+    }
+
+    fn state_of(&self, comm: Comm) -> c_int {
+        let mut state = 0;
+        // SAFETY: the communicator is live, and the output is a local.
+        match unsafe { (self.nccl.state)(comm, &mut state) } {
+            0 => state,
+            failure => failure,
+        }
+    }
+
+    fn silence(&self) -> String {
+        format!(
+            "no answer in {:?}: a rank is gone or late, or made another call, or one with other lengths",
+            self.timeout
+        )
+    }
+
+    /// Waits for a call that NCCL goes on with in the background.
+    fn settle(&self, comm: Comm, mut code: c_int) -> std::result::Result<(), String> {
+        let start = Instant::now();
+        while code == IN_PROGRESS {
+            match start.elapsed() {
+                waited if waited > self.timeout => return Err(self.silence()),
+                waited if waited > Duration::from_millis(1) => {
+                    std::thread::sleep((waited / 16).min(WATCH_EVERY))
+                }
+                _ => std::thread::yield_now(),
+            }
+            code = self.state_of(comm);
+        }
+        if code == 0 { Ok(()) } else { Err(self.nccl.explain(code)) }
+    }
+
+    /// Blocks until the session's call of this number may be made.
+    pub fn await_room(&self, number: u64) -> Result<()> {
+        sleep_until(|| {
+            let mut state = self.state.lock();
+            self.forget_finished(&mut state)?;
+            Ok(state
+                .pending
+                .front()
+                .is_none_or(|&(.., oldest)| number.saturating_sub(oldest) <= MAX_BEHIND))
+        })
+    }
+
+    /// Runs NCCL calls that queue work, and watches that work by the fence that `behind` then gives.
+    pub fn call(
+        &self,
+        (name, number): (&'static str, u64),
+        work: impl FnOnce(Comm) -> c_int,
+        behind: impl FnOnce() -> Result<Fence>,
+    ) -> Result<()> {
+        let mut state = self.state.lock();
+        self.driver.health()?;
+        let comm = state.comm.ok_or(Error::Closed)?;
+        if let Err(reason) = self.settle(comm, self.in_context(|| work(comm))?) {
+            return Err(self.fail(&mut state, name, &reason));
+        }
+        let fence = behind().map_err(|error| self.fail(&mut state, name, &error.to_string()))?;
+        if state.pending.is_empty() {
+            state.since = Instant::now();
+            self.changed.notify_all();
+        }
+        state.pending.push_back((fence, name, number));
+        Ok(())
+    }
+
+    fn forget_finished(&self, state: &mut State) -> Result<()> {
+        while state.pending.front().map_or(Ok(false), |(fence, ..)| fence.is_reached())? {
+            state.pending.pop_front();
+            state.since = Instant::now();
+        }
+        Ok(())
+    }
+
+    fn fail(&self, state: &mut State, call: &str, reason: &str) -> Error {
+        let fault = self.driver.fail(Error::communicator_failed(call, reason));
+        // SAFETY: it is live until this, and the lock keeps every other call out.
+        state.comm.take().map(|comm| unsafe { (self.nccl.abort)(comm) });
+        state.pending.clear();
+        self.changed.notify_all();
+        fault
+    }
+
+    fn look(&self, state: &mut State) {
+        let finished = self.forget_finished(state);
+        let (Some(comm), Some(&(_, call, _))) = (state.comm, state.pending.front()) else { return };
+        let reason = match (finished, self.state_of(comm)) {
+            (Err(error), _) => error.to_string(),
+            (_, 0 | IN_PROGRESS) if state.since.elapsed() <= self.timeout => return,
+            (_, 0 | IN_PROGRESS) => self.silence(),
+            (_, code) => self.nccl.explain(code),
+        };
+        self.fail(state, call, &reason);
+    }
+
+    /// The watching thread's life. It sleeps while nothing is queued.
+    pub fn watch(&self) {
+        let mut state = self.state.lock();
+        while state.comm.is_some() {
+            self.pause(&mut state);
+            self.look(&mut state);
+        }
+    }
+
+    fn pause(&self, state: &mut Locked<'_, State>) {
+        let limit = if state.pending.is_empty() { Duration::MAX } else { WATCH_EVERY };
+        self.changed.wait_for(state, limit);
+    }
+
+    /// Blocks until its work is done or has failed, and ends it.
+    pub fn close(&self) {
+        _ = sleep_until(|| {
+            let mut state = self.state.lock();
+            self.look(&mut state);
+            Ok(state.pending.is_empty())
+        });
+        let Some(comm) = self.state.lock().comm.take() else { return };
+        self.changed.notify_all();
+        // SAFETY: nothing else has it any more. An abort could cut off what is still on its way to a peer.
+        unsafe {
+            let finalized = self.in_context(|| (self.nccl.finalize)(comm));
+            match finalized.is_ok_and(|code| self.settle(comm, code).is_ok()) {
+                true => (self.nccl.destroy)(comm),
+                false => (self.nccl.abort)(comm),
+            }
+        };
+    }
+}
