@@ -115,7 +115,7 @@ impl Engine {
             return Err(self.out_of_memory_with(
                 &mut state,
                 whole,
-                "Free or `evict` some buffers first",
+                "A shareable buffer takes whole steps of 2 MiB, and spills no other; raise the budget, or free or `evict` some buffers",
             ));
         };
         state.memory.count_allocation(bytes);

@@ -1,7 +1,7 @@
 //! What is asked of the registry, and noted in it, without any work on a stream.
 
 use super::schedule::OpenStream;
-use super::state::Engine;
+use super::state::{Engine, State};
 use crate::tracking::access::Key;
 use crate::tracking::reach::Stored;
 use crate::tracking::registry::{Entry, Exposure, Extras, Origin, ScopeId, Tag};
@@ -18,6 +18,15 @@ pub(crate) struct Totals {
     pub pinned: usize,
     pub spill_host: usize,
     pub spill: residency::Totals,
+}
+
+impl State {
+    /// Whether some of these addresses are the pool's, or a buffer's.
+    pub(super) fn has_any_of(&self, addresses: std::ops::Range<u64>) -> bool {
+        let (start, end) = (addresses.start, addresses.end);
+        self.memory.device.pool().overlaps(start..end.max(start.saturating_add(1)))
+            || start < end && self.buffers.find(addresses).is_some()
+    }
 }
 
 impl Engine {
@@ -129,16 +138,18 @@ impl Engine {
         addresses: std::ops::Range<u64>,
         tag: Tag,
         scope: Option<ScopeId>,
-        read_only: bool,
     ) -> Result<Option<Span>> {
         let mut state = self.lock()?;
         let (start, bytes) = (addresses.start, (addresses.end - addresses.start) as usize);
-        let in_pool =
-            state.memory.device.pool().overlaps(start..addresses.end.max(start.saturating_add(1)));
-        if in_pool || bytes > 0 && state.buffers.find(addresses).is_some() {
+        if state.has_any_of(addresses) {
             return Ok(None);
         }
-        let (span, key) = state.buffers.insert(start, bytes, Origin::Adopted { read_only }, tag);
+        let (span, key) = state.buffers.insert(
+            start,
+            bytes,
+            Origin::Adopted { read_only: false, is_alias: false },
+            tag,
+        );
         let exposure = Exposure { stream: stream.index, range: 0..bytes, for_good: true };
         state.buffers[key].extras().exposures.push(exposure);
         state.buffers.set_scope(key, scope);

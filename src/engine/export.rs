@@ -1,21 +1,33 @@
-//! Memory that another library has been given for as long as it likes.
+//! Memory that another library has been given for as long as it likes, and the reverse.
 //!
 //! An export is a hold on a buffer that is exposed on the default stream. A session that closes while
 //! there are any keeps its device memory until the last has ended.
+//!
+//! An import is an adopted buffer with an owner. Its memory may be that of other entries too. All of those
+//! are exposed on the default stream, which so keeps their work in order.
 
 use super::schedule::OpenStream;
 use super::state::Engine;
-use crate::Result;
 use crate::backend::{Goal, is_over};
 use crate::driver::fence::Fence;
 use crate::driver::queue::Queue;
+use crate::tracking::registry::{Entry, Exposure, Origin, Owner, Tag};
 use crate::types::buffer::Span;
 use crate::types::fork::Shared;
 use crate::types::hold::Hold;
+use crate::{Error, Result};
+use std::ops::Range;
 use std::sync::Arc;
 
 /// Lets the memory go when it is dropped.
-pub(crate) struct Export {
+#[expect(dead_code, reason = "each is only kept")]
+pub(crate) enum Export {
+    Held(Held),
+    /// It is another library's in turn.
+    Imported(Owner),
+}
+
+pub(crate) struct Held {
     engine: Shared<Engine>,
     life: Arc<()>,
 }
@@ -28,17 +40,28 @@ impl Export {
         span: &Span,
         consumer: Option<&Queue>,
     ) -> Result<Self> {
+        let is_kept = |entry: &Entry, _| {
+            entry.owner().is_some()
+                || !matches!(entry.origin, Origin::Adopted { .. } | Origin::Foreign)
+        };
+        if !engine.inspect(span, is_kept)? {
+            let reason = "it is adopted or cust's, so the session can't keep it; export it from its owner, or export a copy";
+            return Err(Error::invalid("buffer to export", reason));
+        }
         engine.expose(default, span)?;
         consumer.map_or(Ok(()), |consumer| Fence::behind(&default.queue)?.hold(consumer))?;
         let (mut state, life) = (engine.lock()?, Arc::new(()));
         let key = state.buffers.resolve(span)?;
+        if let Some(owner) = state.buffers[key].owner() {
+            return Ok(Self::Imported(owner.clone()));
+        }
         state.buffers[key].extras().add_hold(&Hold(Arc::downgrade(&life)));
         state.exports += 1;
-        Ok(Self { engine: engine.clone(), life })
+        Ok(Self::Held(Held { engine: engine.clone(), life }))
     }
 }
 
-impl Drop for Export {
+impl Drop for Held {
     fn drop(&mut self) {
         let Ok(mut state) = self.engine.lock_anyway() else { return };
         if !state.closed {
@@ -60,6 +83,32 @@ impl Drop for Export {
 }
 
 impl Engine {
+    /// Makes a buffer of another library's tensor, in no scope. `owner` is called only on success, and what
+    /// it gives is dropped outside the lock, after the work on the buffer.
+    pub fn import(
+        &self,
+        stream: &OpenStream,
+        addresses: Range<u64>,
+        tag: Tag,
+        read_only: bool,
+        owner: impl FnOnce() -> Owner,
+    ) -> Result<Span> {
+        let mut state = self.lock()?;
+        let (start, bytes) = (addresses.start, (addresses.end - addresses.start) as usize);
+        let is_alias = state.has_any_of(addresses);
+        let (span, key) =
+            state.buffers.insert(start, bytes, Origin::Adopted { read_only, is_alias }, tag);
+        let extras = state.buffers[key].extras();
+        extras.exposures.extend([0, stream.index].map(|stream| Exposure {
+            stream,
+            range: 0..bytes,
+            for_good: true,
+        }));
+        extras.owner = Some(owner());
+        state.schedule.expect_foreign_work(0);
+        Ok(span)
+    }
+
     pub fn has_exports(&self) -> bool {
         self.lock().is_ok_and(|state| state.exports > 0)
     }

@@ -14,6 +14,8 @@ pub(crate) struct Rehearsal {
     pub uses: Vec<(Span, bool)>,
     /// Whether those hold addresses of other buffers.
     pub has_links: bool,
+    /// Whether any of them may share its memory with another buffer.
+    pub has_alias: bool,
     /// Whether other code may use any of them without a loan.
     pub is_exposed: bool,
 }
@@ -68,6 +70,9 @@ impl Engine {
         Ok(Rehearsal {
             uses: spans.collect(),
             has_links: list.len() > declared,
+            has_alias: list.iter().any(|used| {
+                matches!(buffers[used.key].origin, Origin::Adopted { is_alias: true, .. })
+            }),
             is_exposed: list.iter().any(|used| !buffers[used.key].exposures().is_empty()),
         })
     }

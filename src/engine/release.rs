@@ -121,7 +121,13 @@ impl Engine {
             .into_iter()
             .map(|stream| self.end_stream(&mut state, stream))
             .fold(Ok(()), both);
-        if is_over(&waited) && state.claims.loans() == 0 && state.exports == 0 {
+        let is_unused = is_over(&waited) && state.claims.loans() == 0;
+        if is_unused {
+            // An import may be what keeps one of the session's own exports.
+            let owners = state.buffers.take_owners();
+            state.unlocked(|| drop(owners));
+        }
+        if is_unused && state.exports == 0 {
             let State { buffers, memory, schedule, .. } = &mut *state;
             buffers.clear_device_memory();
             memory.retire_idle_pinned_blocks(&schedule.timeline);
@@ -142,7 +148,7 @@ impl Drop for Engine {
         let closed = self.close();
         let mut state = self.state.lock();
         if !is_over(&closed) || state.exports > 0 {
-            std::mem::forget(std::mem::take(&mut state.memory));
+            std::mem::forget((std::mem::take(&mut state.memory), state.buffers.take_owners()));
         }
         drop(state);
         self.driver.defer(closed);
@@ -181,8 +187,15 @@ impl Claim<'_> {
         if let Some(heir) = heir.and_then(|heir| state.buffers.resolve(heir).ok()) {
             state.bequeath(key, heir);
         }
-        let holds = state.take_holds(key);
+        let (holds, owner) = (state.take_holds(key), state.buffers[key].take_owner());
         state.unregister(key);
+        if let Some(owner) = owner {
+            match holds.is_empty() {
+                true => state.unlocked(|| drop(owner)),
+                false => state.memory.retire(owner, 0, holds),
+            }
+            return Ok(());
+        }
         let State { memory, schedule, .. } = &mut **state;
         memory.give_back(Place { address, origin, unfinished }, holds, &schedule.timeline);
         if origin == Origin::Separate {

@@ -103,6 +103,7 @@ impl Engine {
             let reason = match state.memory.residency.standing(key) {
                 Some(Standing::Spilled) => return Ok(Ok(())),
                 None if entry.bytes == 0 => return Ok(Ok(())),
+                None if entry.origin.is_owned() => "is shareable, and so must stay where it is",
                 None => "is not memory that the session allocated",
                 Some(Standing::Kept) => "is kept resident; end that first",
                 Some(Standing::Fixed) => "must stay where it is, since its address was given out or is stored in device memory",

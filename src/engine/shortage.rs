@@ -44,7 +44,7 @@ impl Engine {
         if state.memory.used_bytes + requested <= self.limit && idle >= requested {
             report += &format!(
                 "{idle} bytes are idle, but lie between live buffers in parts too small to use, or \
-                 are kept for a graph or a borrower. "
+                 are kept for a graph, a borrower or an exported tensor. "
             );
         }
         let ask =

@@ -21,19 +21,23 @@ impl Stream {
     /// which must be initialised.
     #[track_caller]
     pub unsafe fn adopt<T: Element>(&self, pointer: DevicePtr<T>, len: usize) -> Result<Buffer<T>> {
-        // SAFETY: the caller's promise.
-        unsafe { self.adopt_as(pointer, len, false) }
+        let addresses = self.check_adoptable(pointer, len)?;
+        let adopted = self.engine().adopt(self.home(), addresses, Tag::of::<T>(), self.scope)?;
+        let known = || {
+            Error::invalid(
+                "memory to adopt",
+                "the session has some of it already; slice that buffer instead",
+            )
+        };
+        adopted.map(|span| span.typed()).ok_or_else(known)
     }
 
-    /// # Safety
-    /// As for `adopt`.
-    #[track_caller]
-    pub(super) unsafe fn adopt_as<T: Element>(
+    /// Returns the elements' addresses, if the device can use those.
+    pub(super) fn check_adoptable<T: Element>(
         &self,
         pointer: DevicePtr<T>,
         len: usize,
-        read_only: bool,
-    ) -> Result<Buffer<T>> {
+    ) -> Result<std::ops::Range<u64>> {
         let (address, bytes) = (pointer.address(), byte_size(len, element_size::<T>())?);
         let refuse = |reason: String| Err(Error::invalid("memory to adopt", reason));
         let Some(end) = address.checked_add(bytes as u64).filter(|_| address != 0 || bytes == 0)
@@ -49,10 +53,7 @@ impl Stream {
                 backend.check_foreign(Foreign::Memory { address, bytes })
             })?;
         }
-        match self.engine().adopt(self.home(), address..end, Tag::of::<T>(), self.scope, read_only)? {
-            Some(span) => Ok(span.typed()),
-            None => refuse("the session has some of it already; slice that buffer, or of tensors that overlap import the whole first".into()),
-        }
+        Ok(address..end)
     }
 }
 

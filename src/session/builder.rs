@@ -211,7 +211,6 @@ impl Builder {
             transfer,
             open_scopes,
             builtin,
-            imports: Lock::new(Rank::Imports, Default::default()),
             repeat_test: Lock::new(Rank::Builtin, None),
             capture_queues: Lock::new(Rank::CaptureQueues, vec![]),
         });

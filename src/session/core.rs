@@ -7,8 +7,6 @@ use crate::engine::Engine;
 use crate::transfer::Transfer;
 use crate::types::fork::Shared;
 use crate::types::lock::Lock;
-use std::collections::HashMap;
-use std::sync::Weak;
 use std::sync::atomic::AtomicUsize;
 
 pub(super) struct Core {
@@ -22,8 +20,6 @@ pub(super) struct Core {
     /// The library's own kernels, once they are needed.
     pub builtin: Lock<Option<Module>>,
     pub repeat_test: Lock<Option<Kernel>>,
-    /// What keeps each buffer that was imported, by its serial.
-    pub imports: Lock<HashMap<u64, Weak<dyn Send + Sync>>>,
     /// Idle streams for recording borrowers' work.
     pub capture_queues: Lock<Vec<Queue>>,
 }

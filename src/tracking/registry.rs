@@ -32,6 +32,8 @@ pub(crate) enum Origin {
     Spilled,
     Adopted {
         read_only: bool,
+        /// Whether other entries may have the same addresses, so that it is in no index.
+        is_alias: bool,
     },
     Variable {
         read_only: bool,
@@ -54,7 +56,7 @@ impl Origin {
 
     #[inline(always)]
     pub fn is_read_only(self) -> bool {
-        matches!(self, Self::Variable { read_only: true } | Self::Adopted { read_only: true })
+        matches!(self, Self::Variable { read_only: true } | Self::Adopted { read_only: true, .. })
     }
 }
 
@@ -88,6 +90,9 @@ impl Tag {
     }
 }
 
+/// Keeps another library's memory. Dropping it runs that library's code.
+pub(crate) type Owner = std::sync::Arc<dyn Send + Sync>;
+
 /// What few buffers have, kept apart so that allocation does not pay for it.
 #[derive(Default)]
 pub(crate) struct Extras {
@@ -99,6 +104,7 @@ pub(crate) struct Extras {
     /// The offset from which on it may hold pointers into itself, which reach all of it.
     pub nested_from: Option<usize>,
     pub holds: Vec<Hold>,
+    pub owner: Option<Owner>,
     /// Whether its guard zones have been painted. Another thread can find it before they are.
     pub guarded: bool,
 }
@@ -140,6 +146,14 @@ pub(crate) struct Entry {
 impl Entry {
     pub fn extras(&mut self) -> &mut Extras {
         self.extras.get_or_insert_default()
+    }
+
+    pub fn owner(&self) -> Option<&Owner> {
+        self.extras.as_ref()?.owner.as_ref()
+    }
+
+    pub fn take_owner(&mut self) -> Option<Owner> {
+        self.extras.as_mut()?.owner.take()
     }
 
     pub fn label(&self) -> Option<&str> {
@@ -296,6 +310,10 @@ impl Registry {
         self.entries.iter()
     }
 
+    pub fn take_owners(&mut self) -> Vec<Owner> {
+        self.entries.values_mut().filter_map(Entry::take_owner).collect()
+    }
+
     /// Removes everything but pinned memory, which may outlive its session.
     pub fn clear_device_memory(&mut self) {
         let on_device =
@@ -360,6 +378,9 @@ impl Registry {
             (entry @ Entry { origin: Origin::Variable { .. }, .. }, _) => {
                 Err(Error::NotOwner { what: entry.name() })
             }
+            (entry, false) if entry.owner().is_some() => Err(Error::NotOwner {
+                what: "the buffer of an imported tensor, which goes when that is released,".into(),
+            }),
             (entry, false) => Err(Error::NotOwner { what: format!("a slice of {}", entry.name()) }),
             _ => Ok(key),
         }
@@ -380,7 +401,11 @@ impl Registry {
         let entry = &mut self.entries[key];
         let on_device = !matches!(
             entry.origin,
-            Origin::Module | Origin::Pinned(_) | Origin::Spilled | Origin::Foreign
+            Origin::Module
+                | Origin::Pinned(_)
+                | Origin::Spilled
+                | Origin::Foreign
+                | Origin::Adopted { is_alias: true, .. }
         );
         // A compiler may give equal constants one address. The first keeps it.
         if !entry.indexed && on_device && entry.bytes > 0 {

@@ -142,7 +142,9 @@ pub enum Error {
     TensorDevice { found: String, wanted: String },
 
     /// A tensor's elements are of another type.
-    #[error("the tensor holds {found}, not {wanted}; convert it in the library that made it")]
+    #[error(
+        "the tensor holds {found}, not {wanted}; convert it in the library that made it, or take its `bytes`"
+    )]
     #[non_exhaustive]
     TensorType { found: String, wanted: String },
 

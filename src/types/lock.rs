@@ -50,7 +50,6 @@ pub(crate) enum Rank {
     Suspects,
     SpareEvents,
     CaptureQueues,
-    Imports,
     DeferredError,
     CudaCaptures,
     CpuMemory,

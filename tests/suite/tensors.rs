@@ -102,17 +102,83 @@ fn an_import_is_released_once_when_nothing_uses_it() -> Outcome {
     let [whole, part] = session.scope(|session| unsafe {
         Ok([session.import_dlpack(whole)?, session.import_dlpack(part)?])
     })?;
-    assert_error!(session.free(whole.bytes()), NotOwner);
-    let (onward, handle) = (export(&session, &whole)?, whole.buffer::<i32>()?);
+    assert_error!(session.free(whole.bytes()), NotOwner, "imported tensor");
+    let (onward, [first, second]) =
+        (export(&session, &whole)?, [session.stream()?, session.stream()?]);
+    let slow_set = kernel(&session, crate::streams::SOURCE, "slow_set")?;
+    unsafe { first.launch(&slow_set, Grid::new(1, 1), (part.buffer::<i32>()?, 8)) }?;
+    assert_eq!(second.download(whole.buffer::<i32>()?)?, [1, 2, 8, 4]);
+    let (copy, ()) = session.recording(|stream| {
+        stream.fill(part.buffer()?, 5).and(stream.fill(whole.buffer::<i32>()?.slice(2..3)?, 6))
+    })?;
+    unsafe { session.replay(&copy) }?;
     drop(whole);
-    Wrappers::new(&session)?.run(&session.stream()?, "add5", part.buffer()?)?;
-    drop(part);
-    assert_eq!((released(), session.download(handle)?), ([0, 1], vec![1, 2, 8, 9]));
+    assert_eq!((released(), session.download(part.buffer::<i32>()?)?), ([0, 0], vec![6, 5]));
     session.close()?;
     assert_eq!(released(), [0, 1]);
+    drop(part);
     release(onward);
     assert_eq!(released(), [1, 1]);
     Ok(())
+}
+
+#[test]
+fn an_import_is_not_released_under_a_borrower_or_while_its_session_closes() {
+    crate::gate::with_gate(|producer, _| {
+        let (session, data) =
+            (Session::builder().check(Check::Off).open()?, producer.zeros::<i32>(2)?);
+        let gate = crate::gate::Gate::new(&session)?;
+        let managed =
+            [(); 2].map(|()| export(producer, &Tensor::new(data, &[2]).unwrap()).unwrap());
+        let [lent_count, busy_count] = managed.map(counted);
+        let [lent, busy] =
+            managed.map(|managed| unsafe { session.import_dlpack(managed) }.unwrap());
+        session.lend(lent.bytes(), |_, _| {
+            drop(lent);
+            assert_eq!(lent_count.load(SeqCst), 0);
+        })?;
+        session.trim()?;
+        assert_eq!(lent_count.load(SeqCst), 1);
+
+        let (buffer, stream) = (busy.buffer::<i32>()?, session.stream()?);
+        gate.hold(&session, buffer.slice(..1)?, buffer.slice(1..)?)?;
+        let closing = std::thread::spawn(|| session.close());
+        while stream.is_done().is_ok() {}
+        drop(busy);
+        assert_eq!(busy_count.load(SeqCst), 0);
+        gate.release();
+        closing.join().unwrap()?;
+        assert_eq!(busy_count.load(SeqCst), 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn threads_import_one_tensor_at_once_and_a_session_its_own_freed_export() -> Outcome {
+    let (producer, session) = (Session::new()?, Session::new()?);
+    let tensor = producer.scope(|producer| Tensor::new(producer.upload(&[7u8])?, &[1]))?;
+    let work = || {
+        (0..500).try_for_each(|_| {
+            let seen = unsafe { session.import_dlpack(export(&producer, &tensor)?) }?;
+            session.download(seen.bytes()).map(|values| assert_eq!(values, [7]))
+        })
+    };
+    std::thread::scope(|scope| {
+        [(); 4]
+            .map(|()| scope.spawn(work))
+            .into_iter()
+            .try_for_each(|thread| thread.join().unwrap())
+    })?;
+
+    let [writable, guarded] =
+        [export(&producer, &tensor)?, export(&producer, &tensor.clone().read_only())?];
+    let guarded = unsafe { producer.import_dlpack(guarded) }?;
+    producer.free(tensor.bytes())?;
+    let writable = unsafe { producer.import_dlpack(writable) }?;
+    assert_error!(producer.fill(guarded.bytes(), 1), ReadOnly);
+    producer.fill(writable.bytes(), 9)?;
+    assert_eq!(producer.download(guarded.bytes())?, [9]);
+    Ok(producer.close()?)
 }
 
 #[test]

@@ -6,18 +6,14 @@ use crate::backend::{Foreign, Raw};
 use crate::driver::queue::Queue;
 use crate::engine::Export;
 use crate::session::stream::Stream;
-use crate::tracking::registry::Origin;
-use crate::types::limits::AXES;
 use crate::{Error, Result};
 use std::ptr::NonNull;
-use std::sync::Arc;
 
 /// What a managed tensor's `manager_ctx` leads to.
 struct Context {
     /// The shape, and then the strides.
     layout: Vec<i64>,
     _export: Export,
-    _import: Option<Arc<dyn Send + Sync>>,
 }
 
 /// # Safety
@@ -97,7 +93,6 @@ impl Stream {
     /// As for `export_dlpack`.
     unsafe fn export(&self, tensor: &Tensor, consumer: isize) -> Result<(DLTensor, Box<Context>)> {
         self.refuse_recording("exporting a tensor in a recording", "export it afterwards")?;
-        AXES.check(tensor.shape.len())?;
         // SAFETY: the caller's promise.
         let consumer = unsafe { self.consumer_queue(consumer) }?;
         let (default, mut span) = (self.default_stream(), tensor.bytes.span);
@@ -109,21 +104,13 @@ impl Stream {
             (span, offset) = (stand_in.span, 0);
         }
 
-        let _import = self.import_of(&span);
-        let is_adopted = self.engine().inspect(&span, |entry, _| {
-            matches!(entry.origin, Origin::Adopted { .. } | Origin::Foreign)
-        })?;
-        if is_adopted && _import.is_none() {
-            let reason = "it is adopted or cust's, so the session can't keep it; export it from its owner, or export a copy";
-            return Err(Error::invalid("buffer to export", reason));
-        }
         let data = default.device_ptr(span.typed::<u8>())?.address() + offset as u64;
         let _export = Export::new(self.engine(), default.home(), &span, consumer.as_ref())?;
 
         let axes = tensor.shape.len();
         let sizes = tensor.shape.iter().map(|&size| size as i64);
         let layout = sizes.chain(tensor.strides.iter().map(|&stride| stride as i64)).collect();
-        let mut context = Box::new(Context { layout, _export, _import });
+        let mut context = Box::new(Context { layout, _export });
         let shape = context.layout.as_mut_ptr();
         let described = DLTensor {
             data: data as _,

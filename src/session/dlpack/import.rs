@@ -3,20 +3,27 @@
 use super::abi::{
     DLDevice, DLManagedTensor, DLManagedTensorVersioned, DLTensor, READ_ONLY, VERSION,
 };
-use super::imported::{Imported, Release};
 use super::tensor::{Tensor, element_size, extent};
 use crate::session::stream::Stream;
-use crate::types::buffer::Span;
-use crate::types::fork::Process;
+use crate::tracking::registry::Tag;
 use crate::types::limits::{AXES, byte_size};
 use crate::{DevicePtr, Error, Result};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+
+type Deleter = Box<dyn FnOnce() + Send + Sync>;
+
+/// Calls the producer's deleter when it is dropped. The buffer's entry has it, so that this comes after
+/// the work on the buffer, whatever ends first.
+struct Release(Option<Deleter>);
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|deleter| deleter());
+    }
+}
 
 /// A call of a producer's deleter, which the standard lets any thread make.
-fn release<M: 'static>(
-    managed: *mut M,
-    deleter: Option<unsafe extern "C" fn(*mut M)>,
-) -> Box<dyn FnOnce() + Send + Sync> {
+fn release<M: 'static>(managed: *mut M, deleter: Option<unsafe extern "C" fn(*mut M)>) -> Deleter {
     let managed = managed as usize;
     // SAFETY: the importer's promise, and it is called once.
     Box::new(move || deleter.into_iter().for_each(|deleter| unsafe { deleter(managed as *mut M) }))
@@ -28,7 +35,7 @@ fn null() -> Error {
 
 /// # Safety
 /// Its shape and strides are null, or have `ndim` items.
-unsafe fn layout(tensor: &DLTensor) -> Result<(Vec<usize>, Vec<isize>)> {
+unsafe fn layout(tensor: &DLTensor, element_size: isize) -> Result<(Vec<usize>, Vec<isize>)> {
     let axes =
         usize::try_from(tensor.ndim).ok().filter(|&axes| axes == 0 || !tensor.shape.is_null());
     let axes = axes.ok_or_else(|| {
@@ -38,9 +45,11 @@ unsafe fn layout(tensor: &DLTensor) -> Result<(Vec<usize>, Vec<isize>)> {
     // SAFETY: the caller's promise.
     let items = |start: *mut i64| (0..axes).map(move |axis| unsafe { start.add(axis).read() });
     let shape: Vec<_> = items(tensor.shape).map(|size| size as usize).collect();
+    // CuPy divides a negative stride in bytes as if it were unsigned. Any other comes through unchanged.
+    let signed = |stride: i64| (stride as isize).wrapping_mul(element_size) / element_size;
     let strides = match tensor.strides.is_null() {
         true => Tensor::packed_strides(&shape),
-        false => items(tensor.strides).map(|stride| stride as isize).collect(),
+        false => items(tensor.strides).map(signed).collect(),
     };
     Ok((shape, strides))
 }
@@ -51,7 +60,6 @@ impl Stream {
     ///
     /// Its memory counts as [`adopt`](Self::adopt)ed on this stream, so give the producer this stream's
     /// [`raw`](Self::raw) handle to order its work with. A read-only one can't be written through the session.
-    /// One that lies inside a buffer which the session has already becomes a slice of that.
     ///
     /// # Safety
     /// It must be null or valid as the standard says, and nothing else may release it after a success.
@@ -88,7 +96,7 @@ impl Stream {
         &self,
         tensor: &DLTensor,
         is_read_only: bool,
-        deleter: Box<dyn FnOnce() + Send + Sync>,
+        deleter: Deleter,
     ) -> Result<Tensor> {
         self.refuse_recording("importing a tensor in a recording", "import it beforehand")?;
         let ours = DLDevice::from(self.device());
@@ -98,55 +106,25 @@ impl Stream {
                 wanted: ours.to_string(),
             });
         }
+        let size = element_size(tensor.dtype)?;
         // SAFETY: the caller's promise.
-        let ((shape, strides), size) = (unsafe { layout(tensor) }?, element_size(tensor.dtype)?);
+        let (shape, strides) = unsafe { layout(tensor, size as isize) }?;
         let (first, len) = extent(&shape, &strides)?;
         let bytes = byte_size(len, size)?;
         let lowest = (tensor.data as u64)
             .wrapping_add(tensor.byte_offset)
             .wrapping_sub((first * size) as u64);
 
-        let inside = |(whole, offset): (Span, usize)| {
-            (bytes > 0 && offset + bytes <= whole.bytes).then(|| whole.part(offset..offset + bytes))
-        };
-        let (span, _adopted, _container) = match self.engine().locate(lowest).ok().and_then(inside)
-        {
-            Some(span) => (span, None, self.import_of(&span)),
-            None => {
-                let start = DevicePtr::from_address(if bytes == 0 { 0 } else { lowest });
-                // SAFETY: the caller's promise.
-                let adopted =
-                    self.own(unsafe { self.adopt_as::<u8>(start, bytes, is_read_only) }?)?;
-                (adopted.span.part(0..bytes), Some(adopted), None)
-            }
-        };
-        let is_new = _adopted.is_some();
-        let imported = Arc::new(Imported {
-            _adopted,
-            _container,
-            _release: Release(Some(deleter), Process::current()),
-        });
-        if is_new {
-            let mut imports = self.core().imports.lock();
-            if imports.len() == imports.capacity() {
-                imports.retain(|_, import| import.strong_count() > 0);
-            }
-            imports.insert(span.serial, Arc::downgrade(&imported) as _);
-        }
-        let (bytes, data_type) = (span.typed(), tensor.dtype);
-        Ok(Tensor {
+        let addresses = self.check_adoptable(
+            DevicePtr::<u8>::from_address(if bytes == 0 { 0 } else { lowest }),
             bytes,
-            data_type,
-            shape,
-            strides,
-            first,
-            is_read_only,
-            _imported: Some(imported),
-        })
-    }
-
-    /// What keeps the span's memory, if that was imported.
-    pub(super) fn import_of(&self, span: &Span) -> Option<Arc<dyn Send + Sync>> {
-        self.core().imports.lock().get(&span.serial).and_then(Weak::upgrade)
+        )?;
+        let span =
+            self.engine().import(self.home(), addresses, Tag::of::<u8>(), is_read_only, || {
+                Arc::new(Release(Some(deleter)))
+            })?;
+        let _imported = Some(Arc::new(self.own(span.typed())?));
+        let (bytes, data_type) = (span.part(0..bytes).typed(), tensor.dtype);
+        Ok(Tensor { bytes, data_type, shape, strides, first, is_read_only, _imported })
     }
 }

@@ -20,7 +20,6 @@
 mod abi;
 mod export;
 mod import;
-mod imported;
 mod tensor;
 
 pub use abi::{DLDevice, DLManagedTensor, DLManagedTensorVersioned, DLTensor, DataType, Scalar};

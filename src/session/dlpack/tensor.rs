@@ -1,16 +1,15 @@
 //! A buffer with a type, a shape and strides.
 
 use super::abi::{DataType, Scalar};
-use super::imported::Imported;
-use crate::types::keep::keep_nothing;
-use crate::{AsHandle, Buffer, Error, Result};
+use crate::types::limits::AXES;
+use crate::{AsHandle, Buffer, Error, Keep, Keeper, Owned, Result};
 use std::fmt;
 use std::sync::Arc;
 
 /// A buffer with a type, a shape and strides, as DLPack describes one.
 ///
 /// One that was imported keeps the other library's memory, and releases that when its last clone is
-/// dropped, which blocks until the session's work on it is done. Any other owns nothing.
+/// dropped, which blocks until the session's work on it is done, or when its session closes. Any other owns nothing.
 #[derive(Clone)]
 pub struct Tensor {
     pub(super) bytes: Buffer<u8>,
@@ -19,10 +18,14 @@ pub struct Tensor {
     pub(super) strides: Vec<isize>,
     pub(super) first: usize,
     pub(super) is_read_only: bool,
-    pub(super) _imported: Option<Arc<Imported>>,
+    pub(super) _imported: Option<Arc<Owned<Buffer<u8>>>>,
 }
 
-keep_nothing!(Tensor);
+impl Keep for Tensor {
+    fn keep(&self, keeper: &mut Keeper) {
+        self.bytes.keep(keeper);
+    }
+}
 
 /// How many elements lie before a tensor's first, and how many from its lowest to its highest.
 pub(super) fn extent(shape: &[usize], strides: &[isize]) -> Result<(usize, usize)> {
@@ -32,6 +35,7 @@ pub(super) fn extent(shape: &[usize], strides: &[isize]) -> Result<(usize, usize
             format!("the shape {shape:?} with the strides {strides:?} {reason}"),
         )
     };
+    AXES.check(shape.len())?;
     if shape.len() != strides.len() {
         return Err(refuse("does not have one stride for each axis"));
     }

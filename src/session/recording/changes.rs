@@ -5,6 +5,7 @@ use super::footprint::Footprint;
 use super::step::{Operand, Order, Passed, Work, declare_addresses, value_of};
 use crate::session::arg::Given;
 use crate::session::launch::check_type;
+use crate::tracking::registry::Origin;
 use crate::types::buffer::{ALIGNMENT, SessionId, Span};
 use crate::types::error::unit;
 use crate::{Argument, AsHandle, Buffer, Element, Error, Result};
@@ -150,12 +151,15 @@ impl Recording {
             }
         }
         if !moves.is_empty() {
-            let facts = self
-                .stream
-                .engine()
-                .inspect(to, |entry, _| (entry.origin.is_read_only(), entry.is_nested()));
+            let facts =
+                self.stream.engine().inspect(to, |entry, _| (entry.origin, entry.is_nested()));
             match facts? {
-                (true, _) if is_written => {
+                (Origin::Adopted { is_alias: true, .. }, _) => {
+                    return Err(
+                        self.refusal(to, "shares its memory with another buffer; record again")
+                    );
+                }
+                (origin, _) if is_written && origin.is_read_only() => {
                     return Err(Error::ReadOnly { what: self.stream.name(to)? });
                 }
                 (_, true) if self.is_given_as_table(&moves) => {

@@ -105,6 +105,7 @@ impl Step {
             Work::Launch { .. } | Work::Foreign { .. } => None,
         };
         let order = match rehearsal {
+            Rehearsal { has_alias: true, .. } => Order::Everything,
             Rehearsal { has_links: true, .. } if align.is_none() => Order::Everything,
             Rehearsal { is_exposed: true, .. } => Order::Foreign,
             _ => Order::Nothing,
