@@ -391,7 +391,8 @@ typedef struct ds_arena {
 } ds_arena;
 
 // Launches kernels on an arena, whose handle is good until it returns. `counting` is 1 in the first pass
-// of a size query and 0 in the second. It returns 0, or else the status of the call that failed.
+// of a size query and 0 in the second. It returns 0, or else the status of the call that failed,
+// which the query then returns. Any other value becomes `DS_ERROR_INVALID`.
 typedef int (*ds_pass)(void *context, struct ds_arena arena, int counting);
 
 // `<<<blocks, threads, shared_bytes>>>`. Unused axes are 1; a 0 launches nothing.
@@ -1114,7 +1115,8 @@ DS_DEFINE_ARG(ds_arg_double, DS_ARG_DOUBLE, double, real64)
 #undef DS_DEFINE_ARG
 
 // Says that a buffer from `ds_arg_buffer` or `ds_arg_read_only` holds numbers of a type such as
-// `DS_FLOAT32`, so that the launch fails if its parameter points to another.
+// `DS_FLOAT32`, so that the launch fails if its parameter points to another. Leave a buffer of
+// structs or of vectors such as `float4` without one.
 static inline ds_arg ds_arg_of(uint32_t type, ds_arg buffer) {
     buffer.kind = buffer.kind % 65536 + ((type < 65534 ? type : 65534) + 1) * 65536;
     return buffer;

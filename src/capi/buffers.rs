@@ -3,7 +3,7 @@
 use super::arguments::{array, give, size, string};
 use super::objects::{Id, zeroed};
 use super::sessions::ds_stream;
-use super::status::{Outcome, boundary, ds_status};
+use super::status::{Failure, Outcome, boundary, ds_status};
 use crate::{Buffer, DevicePtr, untyped};
 use std::ffi::{c_char, c_void};
 
@@ -32,8 +32,15 @@ impl ds_buffer {
             .map_err(|error| if self.bits == [0; 6] { zeroed("buffer") } else { error.into() })
     }
 
-    fn part(&self, offset: usize, bytes: usize) -> Outcome<Buffer<u8>> {
-        Ok(self.get()?.slice(offset..size("offset", offset)? + size("bytes", bytes)?)?)
+    fn part(&self, name: &str, offset: usize, bytes: usize) -> Outcome<Buffer<u8>> {
+        let (whole, range) = (self.get()?, offset..size("offset", offset)? + size("bytes", bytes)?);
+        whole.slice(range.clone()).map_err(|_| {
+            let message = format!(
+                "the range {range:?} is out of bounds for `{name}`, of {} bytes",
+                whole.len()
+            );
+            Failure::new(ds_status::DS_ERROR_OUT_OF_BOUNDS, message)
+        })
     }
 }
 
@@ -123,7 +130,7 @@ pub unsafe extern "C" fn ds_slice(
     out: *mut ds_buffer,
 ) -> ds_status {
     // SAFETY: the header's rule for pointers.
-    unsafe { give_buffer(out, || buffer.part(offset, bytes)) }
+    unsafe { give_buffer(out, || buffer.part("buffer", offset, bytes)) }
 }
 
 /// The buffer's size in bytes.
@@ -215,7 +222,7 @@ pub unsafe extern "C" fn ds_write_at(
     boundary(|| {
         // SAFETY: the header's rule for pointers.
         let from = unsafe { &*array("from", from.cast::<u8>(), bytes)? };
-        Ok(stream.get()?.write(to.part(offset, bytes)?, from)?)
+        Ok(stream.get()?.write(to.part("to", offset, bytes)?, from)?)
     })
 }
 
@@ -231,7 +238,7 @@ pub unsafe extern "C" fn ds_download_at(
     boundary(|| {
         // SAFETY: the header's rule for pointers.
         let to = unsafe { &mut *array("to", to.cast::<u8>(), bytes)? };
-        Ok(stream.get()?.download_into(from.part(offset, bytes)?, to)?)
+        Ok(stream.get()?.download_into(from.part("from", offset, bytes)?, to)?)
     })
 }
 
@@ -246,7 +253,9 @@ pub extern "C" fn ds_copy_at(
     bytes: usize,
 ) -> ds_status {
     boundary(|| {
-        Ok(stream.get()?.copy(to.part(to_offset, bytes)?, from.part(from_offset, bytes)?)?)
+        Ok(stream
+            .get()?
+            .copy(to.part("to", to_offset, bytes)?, from.part("from", from_offset, bytes)?)?)
     })
 }
 

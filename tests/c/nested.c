@@ -50,7 +50,10 @@ static void deep_copies(void) {
     EXPECT(nodes[0].values == first + 3 && nodes[1].values == second + 1 && nodes[0].total == on_device);
     EXPECT(!ds_download(session.stream, total, &sum, sizeof sum) && sum == 32);
 
-    REFUSED(LENGTH_MISMATCH, "bytes, but a deep copy", ds_deep_download(session.stream, deep, arrays, 2));
+    REFUSED(INVALID, "of these sizes", ds_deep_download(session.stream, deep, arrays, 2));
+    arrays[1].count = 0, arrays[3].count = 2, arrays[2] = arrays[1], arrays[2].count = 1;
+    REFUSED(INVALID, "of these sizes", ds_deep_download(session.stream, deep, arrays, 4));
+    arrays[1].count = 1, arrays[3].count = 3, arrays[2].count = 0;
     nodes[0].values = nodes[0].end = nodes[1].values = nodes[1].end = NULL, nodes[1].total = all + 2;
     REFUSED(INVALID, "element 1 of array 0", ds_deep_upload(session.stream, arrays, 4, &refused));
     arrays[1].data = first + 2;
@@ -61,6 +64,30 @@ static void deep_copies(void) {
     REFUSED(NULL_POINTER, "data", ds_deep_upload(session.stream, arrays, 1, &refused));
     CHECK(ds_free(session.stream, deep));
     CHECK(ds_free(session.stream, total));
+}
+
+// The end of one array is the start of the next, and the first array lies between others.
+static void arrays_that_touch(void) {
+    const size_t fields[] = {offsetof(Node, values), offsetof(Node, end), offsetof(Node, next), offsetof(Node, total)};
+    struct {
+        int before[2];
+        Node nodes[2];
+        int x[3], y[3], total;
+    } all = {{0, 0}, {{NULL, NULL, NULL, NULL}, {NULL, NULL, NULL, NULL}}, {1, 2, 3}, {10, 20, 30}, 0};
+    all.nodes[0] = (Node){all.x, all.x + 3, &all.nodes[1], &all.total};
+    all.nodes[1] = (Node){all.y, all.y + 3, NULL, NULL};
+    const ds_array arrays[] = {{all.nodes, 2, sizeof(Node), fields, 4}, {all.y, 3, sizeof(int), NULL, 0},
+                               {&all.total, 1, sizeof(int), NULL, 0}, {all.x, 3, sizeof(int), NULL, 0},
+                               {all.before, 2, sizeof(int), NULL, 0}};
+    ds_buffer deep, refused;
+    CHECK(ds_deep_upload(session.stream, arrays, 5, &deep));
+    const ds_arg root = ds_arg_buffer(deep);
+    CHECK(launch("walk", 1, &root, 1));
+    CHECK(ds_deep_download(session.stream, deep, arrays, 5));
+    EXPECT(all.total == 132 && all.nodes[0].values == all.x + 3 && all.nodes[1].end == all.y + 3);
+    all.nodes[1].end = all.before + 2;
+    REFUSED(INVALID, "end of one array", ds_deep_upload(session.stream, arrays, 5, &refused));
+    CHECK(ds_free(session.stream, deep));
 }
 
 typedef struct {
@@ -112,7 +139,7 @@ static void types_and_parts(void) {
     args[0] = ds_arg_of(DS_FLOAT32, ds_arg_null());
     REFUSED(BAD_ENUM, "kind", launch("typed", 1, args, 2));
 
-    REFUSED(OUT_OF_BOUNDS, "5..9", ds_download_at(session.stream, out, 5, &result, 4));
+    REFUSED(OUT_OF_BOUNDS, "5..9 is out of bounds for `from`, of 8 bytes", ds_download_at(session.stream, out, 5, &result, 4));
     REFUSED(NEGATIVE_SIZE, "offset", ds_copy_at(session.stream, out, (size_t)-1, in, 0, 4));
     REFUSED(LENGTH_MISMATCH, "holds 8 bytes", ds_copy(session.stream, out, in));
     REFUSED(LENGTH_MISMATCH, "holds 16 bytes", ds_store_address(session.stream, in, out));
@@ -125,6 +152,7 @@ int main(void) {
     CHECK(ds_session_open(NULL, &session));
     CHECK(ds_compile(session, SOURCE, NULL, &module));
     deep_copies();
+    arrays_that_touch();
     size_queries();
     types_and_parts();
     EXPECT(!ds_session_stats(session, &stats) && stats.live_buffers == 0);
