@@ -36,6 +36,7 @@ pub(crate) struct Span {
 pub(crate) struct Tracer {
     driver: Arc<Driver>,
     file: Arc<TraceFile>,
+    _claimed: Arc<std::fs::File>,
     /// The format's process.
     session: u64,
     spans: Lock<Spans>,
@@ -67,13 +68,14 @@ impl Stamp {
 
 impl Tracer {
     pub fn open(driver: &Arc<Driver>, session: SessionId, path: &Path) -> Result<Self> {
-        let (file, queue) = (TraceFile::open(path)?, Queue::new(driver, false)?);
+        let ((file, _claimed), queue) = (TraceFile::open(path)?, Queue::new(driver, false)?);
         let first = Stamp::on(&queue)?;
         queue.drain()?;
         let anchor = (first, file.now());
         let spans = Spans { pending: BTreeMap::new(), count: 0, left_out: 0, anchor, memory: None };
         let spans = Lock::new(Rank::Trace, spans);
-        let tracer = Self { driver: driver.clone(), file, session: session.number(), spans };
+        let tracer =
+            Self { driver: driver.clone(), file, _claimed, session: session.number(), spans };
         let name = quoted(&session.to_string());
         tracer.write(format_args!(r#""ph":"M","name":"process_name","args":{{"name":{name}}}"#));
         Ok(tracer)
@@ -155,9 +157,7 @@ impl Tracer {
         }
         if *left_out > 0 && *count < MAX_PENDING {
             let (count, time) = (std::mem::take(left_out), self.file.now());
-            self.write(format_args!(
-                r#""ph":"i","name":"{count} spans are left out","ts":{time:.3}"#
-            ));
+            self.write(format_args!(r#""ph":"i","name":"spans left out: {count}","ts":{time:.3}"#));
         }
     }
 

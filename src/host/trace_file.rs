@@ -6,11 +6,13 @@
 use crate::types::fork::PerProcess;
 use crate::types::lock::{Lock, Rank};
 use crate::{Error, Result};
+use rustix::fs::{FlockOperation, flock};
+use rustix::io::Errno;
 use std::collections::HashMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 const END: &[u8] = b"\n]\n";
@@ -32,7 +34,10 @@ struct Tail {
     written_at: Instant,
 }
 
-static FILES: PerProcess<Lock<HashMap<PathBuf, Arc<TraceFile>>>> =
+/// Each with the locked handle that its open sessions share.
+type Files = HashMap<PathBuf, (Arc<TraceFile>, Weak<File>)>;
+
+static FILES: PerProcess<Lock<Files>> =
     PerProcess::new(|| Lock::new(Rank::TraceFiles, HashMap::new()));
 
 /// Any text as a JSON string. `serde_json` would do, but linking it breaks the inference of types in
@@ -44,24 +49,47 @@ pub(crate) fn quoted(text: &str) -> String {
 impl TraceFile {
     /// Goes on with a file that is as this process left it, and otherwise starts it anew. A `%p` in its
     /// name stands for the process's id.
-    pub fn open(path: &Path) -> Result<Arc<Self>> {
-        let name = path.file_name().and_then(|name| name.to_str());
-        let name = name.map(|name| name.replace("%p", &std::process::id().to_string()));
-        let path = name.map_or(path.into(), |name| path.with_file_name(name));
-        let path = std::path::absolute(&path).map_err(|error| Error::file(&path, &error))?;
-        let mut files = FILES.get().lock();
-        if let Some(known) = files.get(&path).filter(|known| known.is_intact()) {
-            return Ok(known.clone());
+    ///
+    /// The caller keeps the handle, which tells other processes to add their id to the name.
+    pub fn open(path: &Path) -> Result<(Arc<Self>, Arc<File>)> {
+        let (id, name) = (std::process::id(), path.file_name().and_then(|name| name.to_str()));
+        let path = name
+            .map_or(path.into(), |name| path.with_file_name(name.replace("%p", &id.to_string())));
+        let failure = |error: std::io::Error| Error::file(&path, error);
+        let (mut path, mut files) =
+            (std::path::absolute(&path).map_err(failure)?, FILES.get().lock());
+        let handle = loop {
+            let known = files.get(&path).filter(|(known, _)| known.is_intact());
+            if let Some((known, Some(handle))) =
+                known.map(|(known, handle)| (known, handle.upgrade()))
+            {
+                return Ok((known.clone(), handle));
+            }
+            let file = File::options()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(&path)
+                .map_err(failure)?;
+            match flock(&file, FlockOperation::NonBlockingLockExclusive) {
+                Err(Errno::WOULDBLOCK) => path.as_mut_os_string().push(format!(".{id}")),
+                _ => break Arc::new(file),
+            }
+        };
+        if let Some((known, weak)) = files.get_mut(&path).filter(|(known, _)| known.is_intact()) {
+            *weak = Arc::downgrade(&handle);
+            return Ok((known.clone(), handle));
         }
-        let created =
-            File::create(&path).and_then(|file| file.write_all_at(&[b"[", END].concat(), 0));
-        created.map_err(|error| Error::file(&path, &error))?;
+        handle
+            .set_len(0)
+            .and_then(|()| handle.write_all_at(&[b"[", END].concat(), 0))
+            .map_err(failure)?;
         let start = Instant::now();
         let tail =
             Lock::new(Rank::TraceFile, Tail { offset: 1, unwritten: vec![], written_at: start });
         let new = Arc::new(Self { path: path.clone(), start, tail });
-        files.insert(path, new.clone());
-        Ok(new)
+        files.insert(path, (new.clone(), Arc::downgrade(&handle)));
+        Ok((new, handle))
     }
 
     fn is_intact(&self) -> bool {

@@ -112,6 +112,25 @@ fn the_environment_names_one_file_for_all_sessions_of_a_process() -> Outcome {
 }
 
 #[test]
+fn a_second_process_with_the_same_name_gets_a_file_of_its_own() {
+    in_child(&[], || {
+        let folder = tempfile::tempdir()?;
+        let open = || Session::builder().cpu().trace(folder.path().join("trace.json")).open();
+        let session = open()?;
+        assert!(holds_in_a_fork(|| open()
+            .and_then(|own| own.zeros::<u8>(1).and(own.close()))
+            .is_ok()));
+        session.zeros::<u8>(1).and(session.close())?;
+        let fills =
+            |file: &Path| events(file).iter().filter(|event| event["name"] == "fill").count();
+        let counts: Vec<_> =
+            std::fs::read_dir(&folder)?.flatten().map(|file| fills(&file.path())).collect();
+        assert_eq!(counts, [1, 1]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_file_that_can_not_be_written_is_an_error_and_the_work_goes_on() -> Outcome {
     let folder = tempfile::tempdir()?;
     assert_error!(
@@ -142,7 +161,7 @@ fn spans_that_pile_up_behind_a_kernel_are_left_out_and_counted() {
         gate.open(&session)?;
         let events = events(file.path());
         let count = |event: &Value| {
-            event["name"].as_str()?.strip_suffix(" spans are left out")?.parse::<usize>().ok()
+            event["name"].as_str()?.strip_prefix("spans left out: ")?.parse::<usize>().ok()
         };
         let (left_out, spans) = (
             events.iter().filter_map(count).sum::<usize>(),
