@@ -70,15 +70,16 @@ impl Drop for Held {
             // No stream is left to ask about the consumer's work, and unmapping does not wait for it.
             // SAFETY: it names no stream.
             let waited = state.unlocked(|| unsafe { self.engine.driver.wait(Goal::Device) });
-            if is_over(&waited) {
-                state.exports = 0;
-                drop(state);
-                // Nobody is left to tell of a failure.
-                _ = self.engine.close();
+            if !is_over(&waited) {
+                return;
             }
-            return;
         }
         state.exports -= 1;
+        if state.exports == 0 && state.awaits_exports {
+            drop(state);
+            // Nobody is left to tell of a failure.
+            _ = self.engine.close();
+        }
     }
 }
 

@@ -127,6 +127,7 @@ impl Engine {
             let owners = state.buffers.take_owners();
             state.unlocked(|| drop(owners));
         }
+        state.awaits_exports = is_unused && state.exports > 0;
         if is_unused && state.exports == 0 {
             let State { buffers, memory, schedule, .. } = &mut *state;
             buffers.clear_device_memory();

@@ -41,6 +41,8 @@ pub(super) struct State {
     pub recorders: Recorders,
     /// How many times other libraries have memory of the session's.
     pub exports: usize,
+    /// Whether closing has ended, and left the memory to the last of those.
+    pub awaits_exports: bool,
     pub closed: bool,
 }
 
@@ -58,6 +60,7 @@ impl Engine {
             claims: Claims::default(),
             recorders: Recorders::default(),
             exports: 0,
+            awaits_exports: false,
             closed: false,
         };
         Ok(Self {

@@ -57,6 +57,18 @@ fn any_layout_comes_back_with_the_same_elements() -> Outcome {
 }
 
 #[test]
+fn a_negative_stride_as_cupy_gives_it_is_read_as_negative() -> Outcome {
+    let (ours, theirs) = (Session::new()?, Session::new()?);
+    let data = ours.upload(&[1, 2, 3])?.cast()?;
+    let managed = export(&ours, &Tensor::strided(data, i32::DATA_TYPE, &[3], &[-1], 2)?)?;
+    unsafe { *(*managed).dl_tensor.strides = (-4i64 as u64 / 4) as i64 };
+    let seen = unsafe { theirs.import_dlpack(managed) }?;
+    assert_eq!((seen.strides(), seen.first()), (&[-1][..], 2));
+    assert_eq!(theirs.download(seen.buffer::<i32>()?)?, [1, 2, 3]);
+    Ok(())
+}
+
+#[test]
 fn an_export_outlives_its_buffer_and_its_session() -> Outcome {
     for check in [Check::Off, Check::Guards, Check::Separate] {
         let (ours, theirs) =

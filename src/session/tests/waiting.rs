@@ -222,3 +222,38 @@ fn a_buffer_whose_guards_are_not_yet_painted_has_no_overrun() -> Result<()> {
     unpainted()?;
     session.close()
 }
+
+#[test]
+fn the_last_export_releases_a_closed_sessions_memory_but_not_under_a_call() -> Result<()> {
+    let release = |managed: std::ptr::NonNull<dlpack::DLManagedTensorVersioned>| unsafe {
+        managed.as_ref().deleter.unwrap()(managed.as_ptr())
+    };
+    for is_closed_first in [true, false] {
+        let log = Arc::new(Mutex::new(Log::default()));
+        let session = Probe::open(Session::builder().check(Check::Off), Cpu::new(), &log)?;
+        let (data, stream) = (session.zeros::<u8>(9)?, session.stream()?);
+        let managed = unsafe { session.export_dlpack(&dlpack::Tensor::new(data, &[9])?, -1) }?;
+        let has_memory = || !log.lock().sizes.is_empty();
+        if is_closed_first {
+            session.close()?;
+            assert!(has_memory());
+            release(managed);
+        } else {
+            let stopping = |let_go: &dyn Fn()| {
+                std::thread::scope(|scope| {
+                    let stop = scope.spawn(|| session.engine().stop());
+                    while session.engine().check_open().is_ok() {}
+                    release(managed);
+                    let was_kept = has_memory();
+                    let_go();
+                    assert!(was_kept);
+                    stop.join().unwrap().map(drop)
+                })
+            };
+            while_held(&log, "copy", || stream.fill(data, 1), stopping)??;
+            session.engine().close()?;
+        }
+        assert!(!has_memory());
+    }
+    Ok(())
+}
