@@ -111,7 +111,7 @@ impl Known {
             (&raw mut new_buffer, &raw mut new_id, [c"none", c"some", c"variable", c"fixed"]);
         // SAFETY: every host pointer is valid for its size; the kernels touch nothing; collected tables are null.
         let status = unsafe {
-            match input.int_in_range(0..=42)? {
+            match input.int_in_range(0..=44)? {
                 0 => ds_alloc(stream, size(input)?, out),
                 1 => ds_upload(stream, host.cast(), host_size(input)?, out),
                 2 => ds_free(stream, buffer),
@@ -269,6 +269,39 @@ impl Known {
                     3 => ds_stream_sleep(stream),
                     _ => ds_pinned_sleep(pinned, size(input)?, size(input)?),
                 },
+                42 => match input.int_in_range(0..=3)? {
+                    0 => ds_write_at(stream, buffer, size(input)?, host.cast(), host_size(input)?),
+                    1 => {
+                        ds_download_at(stream, buffer, size(input)?, host.cast(), host_size(input)?)
+                    }
+                    2 => ds_copy_at(
+                        stream,
+                        buffer,
+                        size(input)?,
+                        self.buffer(input)?,
+                        size(input)?,
+                        size(input)?,
+                    ),
+                    _ => ds_alloc_shareable(stream, size(input)?, out),
+                },
+                43 => {
+                    let pointers = [size(input)?];
+                    let mut array = || -> Result<_> {
+                        Ok(ds_array {
+                            data: host.add(input.int_in_range(0..=200)?).cast(),
+                            count: input.int_in_range(0..=4)?,
+                            element_size: input.int_in_range(0..=32)?,
+                            pointers: pointers.as_ptr(),
+                            pointer_count: input.int_in_range(0..=1)?,
+                        })
+                    };
+                    let (arrays, count) =
+                        ([array()?, array()?, array()?], input.int_in_range(0..=3)?);
+                    match input.arbitrary()? {
+                        true => ds_deep_upload(stream, arrays.as_ptr(), count, out),
+                        false => ds_deep_download(stream, buffer, arrays.as_ptr(), count),
+                    }
+                }
                 _ => match input.int_in_range(0..=4)? {
                     0 => ds_rows_free(stream, rows),
                     1 => ds_arena_free(stream, arena),
