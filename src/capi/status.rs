@@ -81,7 +81,11 @@ impl Failure {
 
 impl From<Error> for Failure {
     #[cold]
-    fn from(error: Error) -> Self {
+    fn from(mut error: Error) -> Self {
+        // The elements of C's buffers are bytes.
+        if let Error::LengthMismatch { unit: unit @ "element", .. } = &mut error {
+            *unit = "byte";
+        }
         let status = match error {
             Error::Freed | Error::FreedSinceRecording { .. } => DS_ERROR_FREED,
             Error::WrongSession { .. } => DS_ERROR_WRONG_SESSION,

@@ -10,7 +10,6 @@ use crate::host::pages;
 use crate::tracking::registry::Tag;
 use crate::transfer::sides::{Flat, Landing, Source};
 use crate::types::buffer::Span;
-use crate::types::error::unit;
 use crate::types::pitched::{Pitched, PitchedCopy};
 use crate::{AsHandle, Buffer, Element, Error, Result};
 
@@ -269,7 +268,7 @@ impl Stream {
         Err(Error::LengthMismatch {
             what: self.name(&buffer.span)?,
             len: buffer.len(),
-            unit: unit(size_of::<T>()),
+            unit: "element",
             other,
             other_len,
         })

@@ -271,7 +271,7 @@ impl Stream {
                     false => format!("the view of {}", self.buffer_name(&device.span)?),
                 },
                 len: ours.len() / size_of::<T>(),
-                unit: unit(size_of::<T>()),
+                unit: "element",
                 other,
                 other_len: theirs.len() / size_of::<T>(),
             }),

@@ -6,7 +6,6 @@ use crate::backend::nccl::{Comm, Nccl};
 use crate::engine::Uses;
 use crate::session::stream::Stream;
 use crate::types::buffer::Span;
-use crate::types::error::unit;
 use crate::{AsHandle, Buffer, Element, Error, Result};
 use std::ffi::c_int;
 
@@ -228,7 +227,7 @@ fn fit<T: Element>(
         return Err(Error::LengthMismatch {
             what: stream.name(&whole.span)?,
             len,
-            unit: unit(size_of::<T>()),
+            unit: "element",
             other,
             other_len,
         });

@@ -7,7 +7,6 @@ use crate::session::arg::Given;
 use crate::session::launch::check_type;
 use crate::tracking::registry::Origin;
 use crate::types::buffer::{ALIGNMENT, SessionId, Span};
-use crate::types::error::unit;
 use crate::{Argument, AsHandle, Buffer, Element, Error, Result};
 
 impl Recording {
@@ -81,7 +80,7 @@ impl Recording {
             return Err(Error::LengthMismatch {
                 what,
                 len,
-                unit: unit(size_of::<T>()),
+                unit: "element",
                 other: "the other buffer",
                 other_len: other.len(),
             });
