@@ -54,6 +54,9 @@ reducible!(
 #[cfg(feature = "half")]
 reducible!(half::f16 = 6, half::bf16 = 9);
 
+/// `ncclAllReduce` or `ncclReduceScatter`.
+type Reduce = unsafe extern "C" fn(u64, u64, usize, c_int, c_int, Comm, Raw) -> c_int;
+
 /// One call, as every rank must make it.
 struct Collective {
     name: &'static str,
@@ -75,20 +78,11 @@ impl Communicator {
         from: impl AsHandle<Buffer<T>>,
         reduction: Reduction,
     ) -> Result<()> {
-        let (to, from, how) = (to.handle(), from.handle(), reduction as c_int);
+        let (to, from) = (to.handle(), from.handle());
         fit(stream, to, from, [1, 0])?;
-        let call = Collective {
-            name: "all_reduce",
-            form: [0, how, T::CODE],
-            to: to.span,
-            from: from.span,
-            writes: true,
-        };
-        // SAFETY: both have that many elements.
+        // SAFETY: both have one length.
         unsafe {
-            self.collective(stream, call, |nccl, [target, source], comm, raw| {
-                (nccl.all_reduce)(source, target, to.len(), T::CODE, how, comm, raw)
-            })
+            self.reduce(stream, ("all_reduce", 0), |nccl| nccl.all_reduce, [to, from], reduction)
         }
     }
 
@@ -101,20 +95,17 @@ impl Communicator {
         from: impl AsHandle<Buffer<T>>,
         reduction: Reduction,
     ) -> Result<()> {
-        let (to, from, how) = (to.handle(), from.handle(), reduction as c_int);
+        let (to, from) = (to.handle(), from.handle());
         fit(stream, from, to, [self.ranks, self.rank])?;
-        let call = Collective {
-            name: "reduce_scatter",
-            form: [1, how, T::CODE],
-            to: to.span,
-            from: from.span,
-            writes: true,
-        };
-        // SAFETY: `to` has that many elements, and `from` that many for each rank.
+        // SAFETY: `from` is as long as `to` for each rank.
         unsafe {
-            self.collective(stream, call, |nccl, [target, source], comm, raw| {
-                (nccl.reduce_scatter)(source, target, to.len(), T::CODE, how, comm, raw)
-            })
+            self.reduce(
+                stream,
+                ("reduce_scatter", 1),
+                |nccl| nccl.reduce_scatter,
+                [to, from],
+                reduction,
+            )
         }
     }
 
@@ -158,6 +149,32 @@ impl Communicator {
         unsafe {
             self.collective(stream, call, |nccl, [target, source], comm, raw| {
                 (nccl.broadcast)(source, target, span.bytes, BYTES, root, comm, raw)
+            })
+        }
+    }
+
+    /// # Safety
+    /// `from` has all that the function reads to make the elements of `to`.
+    unsafe fn reduce<T: Reducible>(
+        &self,
+        stream: &Stream,
+        (name, kind): (&'static str, c_int),
+        function: fn(&Nccl) -> Reduce,
+        [to, from]: [Buffer<T>; 2],
+        reduction: Reduction,
+    ) -> Result<()> {
+        let how = reduction as c_int;
+        let call = Collective {
+            name,
+            form: [kind, how, T::CODE],
+            to: to.span,
+            from: from.span,
+            writes: true,
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.collective(stream, call, |nccl, [target, source], comm, raw| {
+                function(nccl)(source, target, to.len(), T::CODE, how, comm, raw)
             })
         }
     }
