@@ -67,12 +67,7 @@ impl Communicator {
         ranks: usize,
         timeout: Duration,
     ) -> Result<Self> {
-        if rank >= ranks || ranks > c_int::MAX as usize {
-            return Err(Error::invalid(
-                "rank",
-                format!("{rank} is not one of {ranks} ranks, counted from 0"),
-            ));
-        }
+        check_rank("rank", rank, ranks)?;
         if !session.device().is_gpu() {
             let reason =
                 "NCCL needs a GPU; move the data through the host, with MPI for example".into();
@@ -100,13 +95,7 @@ impl Communicator {
     }
 
     pub(super) fn check_rank(&self, what: &'static str, rank: usize) -> Result<c_int> {
-        if rank >= self.ranks {
-            return Err(Error::invalid(
-                what,
-                format!("{rank} is not one of {} ranks, counted from 0", self.ranks),
-            ));
-        }
-        Ok(rank as c_int)
+        check_rank(what, rank, self.ranks)
     }
 
     /// Admits a call on the stream. Returns whether the ranks compare their calls first, as they do in a
@@ -143,6 +132,16 @@ impl Communicator {
         })?;
         claim.end()
     }
+}
+
+fn check_rank(what: &'static str, rank: usize, ranks: usize) -> Result<c_int> {
+    if rank >= ranks || ranks > c_int::MAX as usize {
+        return Err(Error::invalid(
+            what,
+            format!("{rank} is not one of {ranks} ranks, counted from 0"),
+        ));
+    }
+    Ok(rank as c_int)
 }
 
 impl Drop for Communicator {
