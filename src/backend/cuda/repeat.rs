@@ -13,6 +13,7 @@ use crate::types::grid::Geometry;
 use cust::sys::{CUcontext, CUgraph, CUgraphNode};
 use std::ffi::{c_int, c_uint};
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 
 /// More would make a long loop quicker still, but every loop pays for the rounds that it switches off.
 const ROUNDS_IN_A_PASS: usize = 4;
@@ -33,13 +34,16 @@ type AddNode = unsafe extern "C" fn(
 
 /// The calls for while nodes, if the driver can also switch kernels, as that of CUDA 12.4 can.
 pub(super) fn calls() -> Option<(CreateCondition, AddNode)> {
-    let mut version = 0;
-    // SAFETY: the output is a local, and these are the signatures in the versions asked for.
-    unsafe {
-        api::cuDriverGetVersion(&mut version);
-        let create = api::optional(c"cuGraphConditionalHandleCreate", 12030);
-        create.zip(api::optional(c"cuGraphAddNode", 12020)).filter(|_| version >= 12040)
-    }
+    static CALLS: OnceLock<Option<(CreateCondition, AddNode)>> = OnceLock::new();
+    *CALLS.get_or_init(|| {
+        let mut version = 0;
+        // SAFETY: the output is a local, and these are the signatures in the versions asked for.
+        unsafe {
+            api::cuDriverGetVersion(&mut version);
+            let create = api::optional(c"cuGraphConditionalHandleCreate", 12030);
+            create.zip(api::optional(c"cuGraphAddNode", 12020)).filter(|_| version >= 12040)
+        }
+    })
 }
 
 /// How many rounds of these nodes one pass should hold.
