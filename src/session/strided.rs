@@ -14,7 +14,7 @@ use crate::host::pages;
 use crate::host::strided::Strided;
 use crate::transfer::strided::{DeviceRows, drain_rows};
 use crate::types::buffer::{Span, element_size};
-use crate::types::error::{dimensions, unit};
+use crate::types::error::dimensions;
 use crate::types::overlap::overlaps;
 use crate::types::pitched::{Pitched, PitchedCopy};
 use crate::{Buffer, Element, Error, Result};
@@ -295,4 +295,9 @@ impl Stream {
     fn buffer_name(&self, span: &Span) -> Result<String> {
         self.engine().inspect(span, |entry, _| entry.name())
     }
+}
+
+/// What a length of elements of this size counts. All of C's are bytes.
+fn unit(size: usize) -> &'static str {
+    if size == 1 { "byte" } else { "element" }
 }

@@ -336,11 +336,6 @@ impl std::fmt::Debug for Error {
 }
 
 const RESET: &str = "other code reset the device while the session was open";
-/// What a length of elements of this size counts. All of C's are bytes.
-pub(crate) fn unit(size: usize) -> &'static str {
-    if size == 1 { "byte" } else { "element" }
-}
-
 const COMMUNICATOR: &str = "the communicator failed";
 const DURING_CAPTURE: &str = "this call during a graph capture";
 
