@@ -201,12 +201,7 @@ fn replays_that_spill_step_by_step_take_turns_with_their_temporaries() -> Outcom
         })
     })?;
     let work = || (0..10).try_for_each(|_| replay(&session.stream()?, &recording));
-    std::thread::scope(|scope| {
-        [(); 2]
-            .map(|()| scope.spawn(work))
-            .into_iter()
-            .try_for_each(|thread| thread.join().unwrap())
-    })?;
+    on_threads(2, work)?;
     assert_eq!(session.get(total, 0)?, 120);
     Ok(())
 }

@@ -160,12 +160,7 @@ fn threads_share_a_recording_and_each_replay_is_one_call() -> Outcome {
                 stream.download(pair).map(|seen| assert_eq!(seen[0], seen[1]))
             })
         };
-        std::thread::scope(|scope| {
-            [(); 4]
-                .map(|()| scope.spawn(work))
-                .into_iter()
-                .try_for_each(|thread| thread.join().unwrap())
-        })?;
+        on_threads(4, work)?;
         assert_eq!(session.download(pair)?, [200, 200]);
         Ok(())
     })

@@ -188,3 +188,11 @@ pub fn row_lengths() -> impl Strategy<Value = Vec<usize>> {
 pub fn random_rows<T: Element>(lengths: &[usize]) -> Vec<Vec<T>> {
     (0..).zip(lengths).map(|(seed, &len)| random(seed, len)).collect()
 }
+
+/// Runs `work` on so many threads at once, and fails if any of them does.
+pub fn on_threads<E: Send>(count: usize, work: impl Fn() -> Result<(), E> + Sync) -> Result<(), E> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..count).map(|_| scope.spawn(&work)).collect();
+        threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+    })
+}

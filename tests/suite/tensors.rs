@@ -175,12 +175,7 @@ fn threads_import_one_tensor_at_once_and_a_session_its_own_freed_export() -> Out
             session.download(seen.bytes()).map(|values| assert_eq!(values, [7]))
         })
     };
-    std::thread::scope(|scope| {
-        [(); 4]
-            .map(|()| scope.spawn(work))
-            .into_iter()
-            .try_for_each(|thread| thread.join().unwrap())
-    })?;
+    on_threads(4, work)?;
 
     let [writable, guarded] =
         [export(&producer, &tensor)?, export(&producer, &tensor.clone().read_only())?];
