@@ -56,9 +56,10 @@ pub(super) unsafe fn give<T>(out: *mut T, make: impl FnOnce() -> Outcome<T>) -> 
 #[inline(always)]
 pub(super) fn array<T>(name: &str, start: *const T, len: usize) -> Outcome<*mut [T]> {
     if size("the size", len)?.checked_mul(size_of::<T>()).is_none_or(|bytes| bytes >> 60 != 0) {
+        let unit = if size_of::<T>() == 1 { "bytes" } else { "entries" };
         return Err(Failure::new(
             DS_ERROR_SIZE_OVERFLOW,
-            format!("`{name}` can't have {len} items"),
+            format!("`{name}` can't have {len} {unit}"),
         ));
     }
     match len {

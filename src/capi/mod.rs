@@ -23,6 +23,7 @@ mod modules;
 mod objects;
 mod pinned;
 mod recordings;
+mod remedies;
 mod rows;
 mod scopes;
 mod sessions;

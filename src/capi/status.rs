@@ -1,5 +1,6 @@
 //! Statuses, the message of each thread's last failure, and the boundary that no panic crosses.
 
+use super::remedies::message_for_c;
 use crate::Error;
 use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char, c_int};
@@ -134,7 +135,7 @@ impl From<Error> for Failure {
             Error::TensorVersion { .. } => DS_ERROR_TENSOR_VERSION,
             Error::Driver { .. } => DS_ERROR_DRIVER,
         };
-        Self::new(status, error)
+        Self::new(status, message_for_c(&error))
     }
 }
 

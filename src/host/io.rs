@@ -66,9 +66,7 @@ impl FileAt<'_> {
         let text = match (error.raw_os_error(), fcntl_getfl(self.file)) {
             (Some(libc::EBADF), Ok(_)) => format!("the file is not open for {access}"),
             (Some(libc::EBADF), Err(_)) => "the descriptor is not open".into(),
-            (Some(libc::ESPIPE), _) => format!(
-                "a pipe or a socket has no offsets; use `{in_order}`, or `DS_AT_POSITION` in C"
-            ),
+            (Some(libc::ESPIPE), _) => format!("a pipe or a socket has no offsets; use `{in_order}`"),
             (Some(libc::EINVAL), Ok(flags)) if flags.contains(OFlags::DIRECT) => {
                 "with `O_DIRECT`, the offset and the size must be multiples of the disk's block size"
                     .into()

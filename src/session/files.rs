@@ -64,7 +64,7 @@ impl Stream {
         check_range(offset, span.bytes)?;
         if fcntl_getfl(file).is_ok_and(|flags| flags.contains(OFlags::APPEND)) {
             let reason = "it is open for appending, which ignores an offset; \
-                          open it for writing, or append with `write_to`, or `DS_AT_POSITION` in C";
+                          open it for writing, or append with `write_to`";
             return Err(Error::invalid("file", reason));
         }
         let _turn = match self.keep_unchanged(&span) {

@@ -96,6 +96,11 @@ fn every_misuse_has_its_own_status() {
 }
 
 #[test]
+fn remedies_have_their_names_in_c() {
+    assert!(build_and_run(cc("tests/c/remedies.c"), &[]).contains("the remedies work"));
+}
+
+#[test]
 fn scopes_free_what_is_not_kept_and_addresses_lead_to_their_handles() {
     assert!(build_and_run(cc("tests/c/ownership.c"), &[]).contains("nothing leaked"));
 }
