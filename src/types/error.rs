@@ -89,7 +89,7 @@ pub enum Error {
     /// A size does not fit in the address space.
     #[error(
         "{len} {}bytes overflow the address space; look for a negative or uninitialised length",
-        if *size == 1 { String::new() } else { format!("elements of {size} ") }
+        if *size == 1 { String::new() } else { format!("× {size} ") }
     )]
     #[non_exhaustive]
     SizeOverflow { len: usize, size: usize },
@@ -263,10 +263,11 @@ pub enum Error {
     #[non_exhaustive]
     AlreadyCollected { row: usize },
 
-    /// Kernels asked an arena for more than it holds.
+    /// Kernels asked an arena for more than it holds. [`with_arena`](crate::Stream::with_arena) tries a
+    /// larger one by itself.
     #[error(
         "the arena holds {capacity} elements, but the kernels asked for {needed}; \
-         run them again on one that large, as `with_arena` does"
+         run them again on one that large"
     )]
     #[non_exhaustive]
     ArenaFull { capacity: usize, needed: usize },
@@ -305,7 +306,10 @@ pub enum Error {
     NoCudaFeature,
 
     /// There is no such GPU.
-    #[error("no usable GPU: {reason}; check `nvidia-smi`, or set DEVSESSION_BACKEND=cpu")]
+    #[error(
+        "no usable GPU: {reason}; check `nvidia-smi`, or use the CPU backend, which \
+         DEVSESSION_BACKEND=cpu gives to a session that names no backend"
+    )]
     #[non_exhaustive]
     NoGpu { reason: String },
 
@@ -357,7 +361,8 @@ impl Error {
     }
 
     pub(crate) fn foreign_in_recording() -> Self {
-        let remedy = "no replay could tell whether it has been freed; `adopt` it, or `copy` it into a buffer";
+        let remedy = "no replay could tell whether it has been freed; before the recording, \
+                      `adopt` it or `copy` it into a buffer";
         Self::unrecordable("cust's memory in a recording", remedy)
     }
 

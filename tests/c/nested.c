@@ -88,6 +88,13 @@ static void arrays_that_touch(void) {
     all.nodes[1].end = all.before + 2;
     REFUSED(INVALID, "end of one array", ds_deep_upload(session.stream, arrays, 5, &refused));
     CHECK(ds_free(session.stream, deep));
+
+    // The remedy: the first of the two moves to where no other array follows it.
+    int apart[3] = {0, 0, 0};
+    const ds_array mended[] = {arrays[0], arrays[1], arrays[2], arrays[3], {apart, 2, sizeof(int), NULL, 0}};
+    all.nodes[1].end = apart + 2;
+    CHECK(ds_deep_upload(session.stream, mended, 5, &deep));
+    CHECK(ds_free(session.stream, deep));
 }
 
 typedef struct {

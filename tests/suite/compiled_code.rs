@@ -19,7 +19,7 @@ fn a_damaged_fatbin_is_named() -> Outcome {
 }
 
 #[cfg(feature = "cuda")]
-fn nvcc(source: &str, flags: &str) -> Vec<u8> {
+pub fn nvcc(source: &str, flags: &str) -> Vec<u8> {
     let folder = tempfile::tempdir().unwrap();
     let (input, output) = (folder.path().join("k.cu"), folder.path().join("k.out"));
     std::fs::write(&input, source).unwrap();
@@ -68,7 +68,11 @@ gpu_tests! {
         }
         let other = if session.load(nvcc("", "-cubin -arch=sm_75")).is_ok() { 80 } else { 75 };
         let flags = format!("-fatbin -gencode arch=compute_{other},code=sm_{other}");
-        assert_error!(session.load(nvcc(source, &flags)), BadImage, format!("only [sm_{other}]"));
+        let refused = session.load(nvcc(source, &flags));
+        assert_error!(refused.clone(), BadImage, format!("only [sm_{other}]"));
+        let message = refused.map(drop).unwrap_err().to_string();
+        let advice = message.split_once("build it with ").ok_or("no advice")?.1;
+        session.load(nvcc(source, &format!("-fatbin {advice}")))?.kernel("a::k<256>")?;
         Ok(())
     }
 

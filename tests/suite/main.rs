@@ -41,6 +41,7 @@ mod ranks;
 mod recorded_memory;
 mod recorded_programs;
 mod recording;
+mod remedies;
 mod replaying;
 mod round_trips;
 mod rows;

@@ -150,7 +150,9 @@ gpu_tests! {
             let outcome = (0..5000).try_for_each(|_| ranks.all_reduce(session, data, data, Reduction::Sum));
             assert_error!(outcome.and_then(|()| session.get(data, 0)), Fault, "the communicator failed in `all_reduce`");
             let fresh = Session::cuda(0)?;
-            assert_eq!(fresh.download(fresh.upload(&[3])?)?, [3]);
+            let (alone, data) = (Communicator::new(&fresh, &UniqueId::new()?, 0, 1)?, fresh.upload(&[3])?);
+            alone.all_reduce(&fresh, data, data, Reduction::Sum)?;
+            assert_eq!(fresh.download(data)?, [3]);
             Ok(())
         })
     }
