@@ -6,7 +6,7 @@ use crate::tracking::access::Key;
 use crate::tracking::reach::Stored;
 use crate::tracking::registry::{Entry, Exposure, Extras, Origin, ScopeId, Tag};
 use crate::tracking::residency;
-use crate::types::buffer::Span;
+use crate::types::buffer::{SessionId, Span};
 use crate::{Error, Result};
 
 /// A session's memory, in bytes unless it says otherwise.
@@ -59,6 +59,12 @@ impl Engine {
         })
     }
 
+    /// The same bytes, in a form that shows whether they overlap even if their handles are unrelated.
+    pub fn comparable<S: AsMut<[Span]>>(&self, mut spans: S) -> Result<S> {
+        self.lock()?.buffers.make_comparable(spans.as_mut());
+        Ok(spans)
+    }
+
     /// Fails unless the handle could be freed.
     pub fn check_owner(&self, span: &Span) -> Result<()> {
         self.lock()?.buffers.resolve_owner(span).map(drop)
@@ -72,6 +78,9 @@ impl Engine {
     }
 
     pub fn set_label(&self, span: &Span, label: &str) -> Result<()> {
+        if span.session == SessionId::FOREIGN {
+            return Err(Error::invalid("buffer to label", "it is cust's; `adopt` it first"));
+        }
         self.annotate(span, |extras| extras.label = Some(label.into()))
     }
 

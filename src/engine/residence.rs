@@ -91,6 +91,9 @@ impl Engine {
             Error::invalid("buffer to evict", format!("{} {reason}", state.buffers[key].name()))
         };
         let key = state.buffers.resolve(span)?;
+        if !state.buffers[key].origin.is_owned() && state.buffers[key].bytes > 0 {
+            return Err(refusal(&state, key, "is not memory that the session allocated"));
+        }
         if !self.spills() {
             return Err(refusal(
                 &state,
@@ -103,8 +106,7 @@ impl Engine {
             let reason = match state.memory.residency.standing(key) {
                 Some(Standing::Spilled) => return Ok(Ok(())),
                 None if entry.bytes == 0 => return Ok(Ok(())),
-                None if entry.origin.is_owned() => "is shareable, and so must stay where it is",
-                None => "is not memory that the session allocated",
+                None => "is shareable, and so must stay where it is",
                 Some(Standing::Kept) => "is kept resident; end that first",
                 Some(Standing::Fixed) => "must stay where it is, since its address was given out or is stored in device memory",
                 Some(Standing::Movable) => match self.obstacle(state, key) {

@@ -5,7 +5,7 @@ use crate::tracking::access::{Key, Role, Use};
 use crate::tracking::reach::Stored;
 use crate::tracking::registry::Registry;
 use crate::tracking::reuse::StreamPool;
-use crate::types::buffer::Span;
+use crate::types::buffer::{SessionId, Span};
 use crate::{Error, Result};
 use std::ops::Range;
 use std::sync::Arc;
@@ -34,6 +34,9 @@ impl Uses<'_> {
             return Err(Error::ReadOnly { what: entry.name() });
         }
         self.any_extras |= entry.extras.is_some();
+        if span.session == SessionId::FOREIGN {
+            self.buffers.use_addresses(span.range(), write, self.list);
+        }
         self.list.push(Use::new(key, span.range(), write));
         Ok((key, entry.address + span.offset as u64))
     }

@@ -215,7 +215,8 @@ impl Stream {
 
     /// Both have the same size.
     pub(super) fn copy_spans(&self, to: &Span, from: &Span) -> Result<()> {
-        let (bytes, apart) = (to.bytes, !to.overlaps(from));
+        let [written, read] = self.engine().comparable([*to, *from])?;
+        let (bytes, apart) = (to.bytes, !written.overlaps(&read));
         match &self.log {
             Some(log) => {
                 log.copy_across(to, from, PitchedCopy::flat(if apart { bytes } else { 0 }))
@@ -231,7 +232,7 @@ impl Stream {
                 )
             },
         }?;
-        if apart || to.offset == from.offset {
+        if apart || written.offset == read.offset {
             return Ok(());
         }
         let _turn = self.engine().keep(|uses| uses.copy(to, from).map(drop))?;

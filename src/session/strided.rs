@@ -79,9 +79,8 @@ impl Stream {
             .match_shapes::<T>(&to, from.shape, "the source")
             .or_else(|mismatch| self.name(&from.span).and(Err(mismatch)))?;
         let (to, from, copy) = (&to.span, &from.span, &PitchedCopy::new(written, read));
-        if (to.session, to.serial) == (from.session, from.serial)
-            && overlaps(copy, [to.offset, from.offset])
-        {
+        let [target, source] = self.engine().comparable([*to, *from])?;
+        if target.overlaps(&source) && overlaps(copy, [target.offset, source.offset]) {
             return self.refuse_overlap([(to, written), (from, read)], size_of::<T>());
         }
         if let Some(log) = &self.log {

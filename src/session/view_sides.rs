@@ -106,12 +106,12 @@ impl<'a> HostRef<'a> {
     }
 
     #[inline]
-    fn reading<T: 'a>(memory: &'a impl Readable<T>) -> Self {
+    pub(super) fn reading<T: 'a>(memory: &'a impl Readable<T>) -> Self {
         Self::of(memory.source(), |values| std::ptr::from_ref(values).cast_mut())
     }
 
     #[inline]
-    fn writing<T: 'a>(memory: &'a mut impl Writable<T>) -> Self {
+    pub(super) fn writing<T: 'a>(memory: &'a mut impl Writable<T>) -> Self {
         Self::of(memory.destination(), std::ptr::from_mut)
     }
 

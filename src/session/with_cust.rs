@@ -7,11 +7,40 @@ use super::arg::{Arg, Argument, AsArg};
 use super::host_data::{Host, HostDestination, HostSource, Readable, Writable};
 use super::lending::Lend;
 use super::stream::Stream;
-use crate::types::buffer::{Span, Spanned};
+use super::view::{Measured, Viewable};
+use super::view_sides::{
+    DeviceRef, DeviceView, HostRef, OnDevice, ReadableRows, ViewDestination, ViewSource,
+    WritableRows,
+};
+use crate::types::buffer::{Span, Spanned, element_size};
 use crate::types::shape::Type;
 use crate::{AsHandle, Buffer, Element, Error, Handle, Result};
 use cust::memory::{DeviceBox, DeviceBuffer, DeviceCopy, DeviceSlice, LockedBuffer};
 use std::mem::ManuallyDrop;
+
+macro_rules! viewable {
+    ($name:literal, $type:ty, |$this:ident| -> $memory:ty $value:block, $len:expr) => {
+        #[diagnostic::do_not_recommend]
+        impl<T: Element + DeviceCopy> Viewable for $type {
+            type Memory = $memory;
+
+            fn into_memory(self) -> $memory {
+                let $this = self;
+                $value
+            }
+        }
+
+        impl<T: Element + DeviceCopy> Measured for $type {
+            const ELEMENT_BYTES: usize = element_size::<T>();
+            const NAME: &'static str = $name;
+
+            fn elements(&self) -> usize {
+                let $this = self;
+                $len
+            }
+        }
+    };
+}
 
 macro_rules! device_memory {
     ($($type:ty, |$this:ident| $len:expr;)*) => {$(
@@ -43,6 +72,16 @@ macro_rules! device_memory {
                 Arg::memory(self, false)
             }
         }
+
+        #[diagnostic::do_not_recommend]
+        impl<T: Element + DeviceCopy> DeviceView<T> for $type {}
+        impl<T: Element + DeviceCopy> OnDevice<T> for $type {
+            fn device(&self) -> DeviceRef {
+                self.handle().device()
+            }
+        }
+
+        viewable!("cust's memory", $type, |this| -> Buffer<T> { this.handle() }, this.handle().len());
     )*};
 }
 device_memory! {
@@ -69,9 +108,28 @@ impl<T: Element + DeviceCopy> Writable<T> for &mut LockedBuffer<T> {
     }
 }
 
+#[diagnostic::do_not_recommend]
+impl<T: Element + DeviceCopy> ViewSource<T> for &LockedBuffer<T> {}
+impl<T: Element + DeviceCopy> ReadableRows<T> for &LockedBuffer<T> {
+    fn rows(&self) -> Result<HostRef<'_>> {
+        Ok(HostRef::reading::<T>(self))
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Element + DeviceCopy> ViewDestination<T> for &mut LockedBuffer<T> {}
+impl<T: Element + DeviceCopy> WritableRows<T> for &mut LockedBuffer<T> {
+    fn rows_mut(&mut self) -> Result<HostRef<'_>> {
+        Ok(HostRef::writing::<T>(self))
+    }
+}
+
+viewable!("the locked buffer", &LockedBuffer<T>, |this| -> Self { this }, this.len());
+viewable!("the locked buffer", &mut LockedBuffer<T>, |this| -> Self { this }, this.len());
+
 impl Stream {
     /// Like [`lend`](Self::lend), with the stream as cust's own type, for its `launch!` and its
-    /// asynchronous copies.
+    /// asynchronous copies. Its blocking copies are in order with the loan only on the default stream.
     pub fn lend_to_cust<L: Lend, R>(
         &self,
         handles: L,

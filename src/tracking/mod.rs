@@ -5,6 +5,7 @@
 
 pub(crate) mod access;
 mod addresses;
+mod aliases;
 pub(crate) mod allowance;
 mod bins;
 pub(crate) mod claims;

@@ -378,6 +378,9 @@ impl Registry {
             (entry @ Entry { origin: Origin::Variable { .. }, .. }, _) => {
                 Err(Error::NotOwner { what: entry.name() })
             }
+            (Entry { origin: Origin::Foreign, .. }, _) => Err(Error::NotOwner {
+                what: "cust's memory, which goes when cust drops it,".into(),
+            }),
             (entry, false) if entry.owner().is_some() => Err(Error::NotOwner {
                 what: "the buffer of an imported tensor, which goes when that is released,".into(),
             }),

@@ -48,7 +48,7 @@ impl SessionId {
 impl fmt::Display for SessionId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 & 0xffff {
-            _ if *self == Self::FOREIGN => f.write_str("cust, on a GPU"),
+            _ if *self == Self::FOREIGN => f.write_str("cust, and so to any session on a GPU"),
             0 => write!(f, "session {} (CPU)", self.0 >> 16),
             place => write!(f, "session {} (GPU {})", self.0 >> 16, place - 1),
         }
@@ -75,7 +75,6 @@ impl Span {
     pub(crate) const FOREIGN_KEY: u64 = 1 << 32 | 1;
 
     /// Memory that another library owns. It is the part of one entry whose offset is its address.
-    #[cfg(any(feature = "cuda", test))]
     pub(crate) fn foreign(address: u64, bytes: usize) -> Self {
         let whole = Self::owning(SessionId::FOREIGN, Self::FOREIGN_KEY, 0, 0, 0);
         Self { offset: address as usize, bytes, owner: false, ..whole }

@@ -128,6 +128,27 @@ gpu_tests! {
         Ok(())
     }
 
+    fn custs_buffers_have_views_and_may_name_what_a_buffer_has() -> Outcome {
+        use cust::memory::LockedBuffer;
+        use devsession::View;
+        use peers::*;
+        let (session, _context) = (Session::cuda(0)?, Context::new(Device::get_device(0)?)?);
+        let (theirs, mut locked) = (DeviceBuffer::from_slice(&[0; 4])?, LockedBuffer::from_slice(&[1, 2, 3, 4])?);
+        session.fill_view(&theirs, 9)?;
+        session.write_view(View::new_2d(&theirs, [1, 2], 2)?, View::new_2d(&locked, [1, 2], 3)?)?;
+        session.download_view_into(theirs.index(..), &mut locked)?;
+        assert_eq!(*locked, [1, 9, 4, 9]);
+
+        let ([first, second], len) = ([session.stream()?, session.stream()?], 1 << 22);
+        let ours = first.upload(&Vec::from_iter(0..len as i32))?;
+        let slice = unsafe { DeviceSlice::<i32>::from_raw_parts(session.device_ptr(ours)?.into(), len) };
+        unsafe { first.launch(&kernel(&session, SOURCE, "slow_set")?, Grid::new(1, 1), (ours, -1)) }?;
+        assert_eq!(second.get(slice, 0)?, -1);
+        second.copy(ours.slice(1..)?, slice.index(..len - 1))?;
+        assert!(first.download(ours)?.into_iter().eq([-1, -1].into_iter().chain(1..len as i32 - 1)));
+        Ok(())
+    }
+
     fn cudarc_launches_on_our_buffers_and_we_use_its_own() -> Outcome {
         use cudarc::driver::{CudaContext, DevicePtr as _, LaunchConfig, PushKernelArg};
         let (session, context) = (Session::cuda(0)?, CudaContext::new(0)?);

@@ -258,3 +258,20 @@ fn what_is_wrong_with_a_tensor_is_named_and_it_stays_the_callers() -> Outcome {
     assert_error!(export(&session, &Tensor::new(adopted, &[1])?), Invalid, "adopted");
     Ok(())
 }
+
+#[test]
+fn a_copy_between_tensors_that_overlap_is_right_at_once_and_in_a_replay() -> Outcome {
+    let (producer, session, len) = (Session::new()?, Session::new()?, 1 << 22);
+    let data = producer.upload(&Vec::from_iter(0..len as i32))?;
+    let import = |part: Buffer<i32>| unsafe {
+        session.import_dlpack(export(&producer, &Tensor::new(part, &[part.len()])?)?)
+    };
+    let (low, high) = (import(data.slice(..len - 1)?)?, import(data.slice(1..)?)?);
+    let (low, high) = (low.buffer::<i32>()?, high.buffer::<i32>()?);
+    assert_error!(session.copy_view(high, low), Overlap);
+    session.copy(high, low)?;
+    let (recording, ()) = session.recording(|recorder| recorder.copy(high, low))?;
+    unsafe { session.replay(&recording) }?;
+    assert!(session.download(high)?.into_iter().eq((-1..len as i32 - 2).map(|value| value.max(0))));
+    Ok(())
+}

@@ -76,7 +76,7 @@ impl Cpu {
     /// For what only a second GPU could otherwise show.
     #[cfg(test)]
     pub fn posing_as_gpu(ordinal: usize) -> Self {
-        let mut cpu = Self::new();
+        let mut cpu = Self::lazy();
         cpu.device.ordinal = Some(ordinal);
         cpu
     }
