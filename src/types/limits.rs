@@ -23,6 +23,8 @@ pub(crate) const ARGUMENT_BYTES: Limit =
     Limit { what: "the size in bytes of a kernel's parameters", max: 32764 };
 pub(crate) const AXES: Limit = Limit { what: "the number of a tensor's axes", max: 64 };
 pub(crate) const STREAMS: Limit = Limit { what: "the number of streams", max: 1024 };
+#[cfg(feature = "nccl")]
+pub(crate) const RANKS: Limit = Limit { what: "the number of ranks", max: i32::MAX as usize };
 pub(crate) const STAGING_CHUNK: Limit = Limit { what: "the staging chunk's size", max: 32 << 20 };
 
 /// `max` depends on the device.

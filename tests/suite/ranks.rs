@@ -16,6 +16,7 @@ fn a_missing_library_is_an_error_with_a_remedy() {
 fn a_wrong_rank_and_the_cpu_backend_are_refused() -> Outcome {
     let (session, id) = (Session::cpu()?, UniqueId([0; 128]));
     assert_error!(Communicator::new(&session, &id, 2, 2), Invalid, "2 is not one of 2");
+    assert_error!(Communicator::new(&session, &id, 0, usize::MAX), Limit, "number of ranks");
     assert_error!(Communicator::new(&session, &id, 0, 2), Unsupported, "needs a GPU");
     Ok(())
 }
@@ -101,7 +102,11 @@ mod pair {
             ranks.all_reduce(session, out, data.slice(1..)?, Reduction::Sum),
             LengthMismatch
         );
-        assert_error!(ranks.all_gather(session, out, data), LengthMismatch, "all ranks");
+        assert_error!(
+            ranks.all_gather(session, out, data),
+            LengthMismatch,
+            "times the number of ranks"
+        );
         assert_error!(ranks.all_gather(session, out, out.slice(1..3)?), Invalid, "overlap");
         assert_error!(ranks.broadcast(session, out, 2), Invalid, "root");
         assert_error!(ranks.exchange(session, &[Transfer::send(out, rank)]), Invalid, "itself");
@@ -132,7 +137,13 @@ gpu_tests! {
             assert_error!(ranks.broadcast(session, data.slice(rank..)?, 0), Invalid, "4", "8");
             assert_error!(ranks.broadcast(session, data, rank), Invalid, "root");
             let transfer = if rank == 0 { Transfer::send(data, 1) } else { Transfer::receive(data.slice(1..)?, 0) };
-            assert_error!(ranks.exchange(session, &[transfer]), Invalid, "4", "8");
+            assert_error!(ranks.exchange(session, &[transfer]), Invalid, "sends 8 bytes", "receives 4 bytes");
+            let [send, receive] = [Transfer::send(data, 1 - rank), Transfer::receive(data, 1 - rank)];
+            for lists in [[&[send][..], &[send]], [&[receive], &[receive]], [&[send, send], &[receive]]] {
+                assert_error!(ranks.exchange(session, lists[rank]), Invalid, "which receives");
+            }
+            ranks.exchange(session, &[])?;
+            assert_eq!(session.download(data)?, [0, 0]);
             every_call(session, ranks)
         })
     }
@@ -161,7 +172,8 @@ gpu_tests! {
         use pair::*;
         in_child(&LOOPBACK, || {
             let joined = Communicator::with_timeout(&*Session::cuda(0)?, &UniqueId::new()?, 0, 2, Duration::from_secs(2));
-            assert_error!(joined, Driver, "no answer in 2s");
+            assert_error!(joined, Driver, "no answer in 2s", "the id has served before");
+            assert_error!(Communicator::new(&*Session::cuda(0)?, &UniqueId([0; 128]), 0, 1), Invalid, "all zeros");
             Ok(())
         });
         Ok(())

@@ -12,7 +12,7 @@ use std::ffi::c_int;
 /// NCCL's type for data that is only moved.
 pub(super) const BYTES: c_int = 1;
 
-/// How the ranks' values are combined.
+/// How the ranks' values are combined. The average of integers is rounded towards zero.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the names say it")]
@@ -237,21 +237,19 @@ fn fit<T: Element>(
     part: Buffer<T>,
     [parts, own]: [usize; 2],
 ) -> Result<()> {
-    let (len, other_len) = (whole.len(), part.len().saturating_mul(parts));
-    if len != other_len {
-        let other =
-            if parts == 1 { "the other side" } else { "the other side, from all ranks together," };
-        return Err(Error::LengthMismatch {
-            what: stream.name(&whole.span)?,
-            len,
-            unit: "element",
-            other,
-            other_len,
-        });
+    let (len, wanted) = (whole.len(), part.len().saturating_mul(parts));
+    if len != wanted {
+        let (what, other) = match parts {
+            1 => (stream.name(&whole.span)?, "the other side"),
+            _ => (
+                format!("{}, which takes a part for each rank,", stream.name(&whole.span)?),
+                "the other side times the number of ranks",
+            ),
+        };
+        return Err(Error::LengthMismatch { what, len, unit: "element", other, other_len: wanted });
     }
-    if whole.span.overlaps(&part.span)
-        && part.span.offset != whole.span.offset + own * part.span.bytes
-    {
+    let [whole, part] = stream.engine().comparable([whole.span, part.span])?;
+    if whole.overlaps(&part) && part.offset != whole.offset + own * part.bytes {
         let reason = "its two sides overlap, and one is not this rank's own part of the other; use another buffer";
         return Err(Error::invalid("collective", reason));
     }

@@ -10,6 +10,7 @@ use crate::session::stream::Stream;
 use crate::types::buffer::SessionId;
 use crate::types::fork::{Process, Shared};
 use crate::types::keep::keep_nothing;
+use crate::types::limits::RANKS;
 use crate::{Error, Result};
 use std::ffi::c_int;
 use std::fmt;
@@ -37,7 +38,8 @@ impl UniqueId {
 /// One rank of a group of sessions that exchange data.
 ///
 /// Every rank must make the same calls in the same order. Each call is queued on a stream of the rank's
-/// session and ordered by its buffers like any other, and does not wait for the device. If NCCL fails, or
+/// session and ordered by its buffers like any other, and does not wait for the device. But the first
+/// calls that need a connection to a rank wait for that rank. Threads can share it. If NCCL fails, or
 /// a call stays unfinished for the timeout, that becomes the session's [`Error::Fault`].
 ///
 /// Dropping it blocks until its calls are done or have failed.
@@ -67,11 +69,15 @@ impl Communicator {
         ranks: usize,
         timeout: Duration,
     ) -> Result<Self> {
-        check_rank("rank", rank, ranks)?;
+        RANKS.check(ranks).and(check_rank("rank", rank, ranks))?;
         if !session.device().is_gpu() {
             let reason =
                 "NCCL needs a GPU; move the data through the host, with MPI for example".into();
             return Err(Error::Unsupported { what: "a communicator on the CPU backend", reason });
+        }
+        if id.0 == [0; 128] {
+            let reason = "it is all zeros; give every rank the bytes of one `UniqueId::new`";
+            return Err(Error::invalid("id", reason));
         }
         session.engine().check_open()?;
         let place = [rank, ranks].map(|number| number as c_int);
@@ -135,7 +141,7 @@ impl Communicator {
 }
 
 fn check_rank(what: &'static str, rank: usize, ranks: usize) -> Result<c_int> {
-    if rank >= ranks || ranks > c_int::MAX as usize {
+    if rank >= ranks {
         return Err(Error::invalid(
             what,
             format!("{rank} is not one of {ranks} ranks, counted from 0"),

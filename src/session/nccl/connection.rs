@@ -20,6 +20,11 @@ const WATCH_EVERY: Duration = Duration::from_millis(20);
 /// session has made more calls than this behind one that may hang.
 const MAX_BEHIND: u64 = 128;
 
+const JOIN_CAUSES: &str = "a rank is gone or late, two have one number, they count the ranks differently, \
+                           the id has served before or its maker is gone, or NCCL takes longer to start";
+const CALL_CAUSES: &str = "a rank is gone or late, or made another call or one with other lengths, or \
+                           earlier work on the stream takes longer";
+
 pub(super) struct Connection {
     pub nccl: &'static Nccl,
     driver: Arc<Driver>,
@@ -53,7 +58,8 @@ impl Connection {
         // SAFETY: the output is a local.
         let code = connection
             .in_context(|| unsafe { (nccl.init)(&mut comm, ranks, id, rank, &NON_BLOCKING) })?;
-        if let Err(reason) = connection.settle(comm, code) {
+        if let Err(code) = connection.settle(comm, code) {
+            let reason = connection.explain(code, JOIN_CAUSES);
             // SAFETY: nothing else has the communicator, and NCCL takes a null one.
             unsafe { (nccl.abort)(comm) };
             return Err(Error::Driver { call: "ncclCommInitRank", code, reason });
@@ -79,19 +85,22 @@ impl Connection {
         }
     }
 
-    fn silence(&self) -> String {
-        format!(
-            "no answer in {:?}: a rank is gone or late, or made another call, or one with other lengths",
-            self.timeout
-        )
+    /// What a failure's code means. One that is still in progress has timed out, for one of `causes`.
+    fn explain(&self, code: c_int, causes: &str) -> String {
+        match code {
+            IN_PROGRESS => {
+                format!("no answer in {:?}, which `with_timeout` sets: {causes}", self.timeout)
+            }
+            _ => self.nccl.explain(code),
+        }
     }
 
-    /// Waits for a call that NCCL goes on with in the background.
-    fn settle(&self, comm: Comm, mut code: c_int) -> std::result::Result<(), String> {
+    /// Waits until the timeout for a call that NCCL goes on with in the background.
+    fn settle(&self, comm: Comm, mut code: c_int) -> std::result::Result<(), c_int> {
         let start = Instant::now();
         while code == IN_PROGRESS {
             match start.elapsed() {
-                waited if waited > self.timeout => return Err(self.silence()),
+                waited if waited > self.timeout => break,
                 waited if waited > Duration::from_millis(1) => {
                     std::thread::sleep((waited / 16).min(WATCH_EVERY))
                 }
@@ -99,7 +108,7 @@ impl Connection {
             }
             code = self.state_of(comm);
         }
-        if code == 0 { Ok(()) } else { Err(self.nccl.explain(code)) }
+        if code == 0 { Ok(()) } else { Err(code) }
     }
 
     /// Blocks until the session's call of this number may be made.
@@ -124,8 +133,8 @@ impl Connection {
         let mut state = self.state.lock();
         self.driver.health()?;
         let comm = state.comm.ok_or(Error::Closed)?;
-        if let Err(reason) = self.settle(comm, self.in_context(|| work(comm))?) {
-            return Err(self.fail(&mut state, name, &reason));
+        if let Err(code) = self.settle(comm, self.in_context(|| work(comm))?) {
+            return Err(self.fail(&mut state, name, &self.explain(code, CALL_CAUSES)));
         }
         let fence = behind().map_err(|error| self.fail(&mut state, name, &error.to_string()))?;
         if state.pending.is_empty() {
@@ -159,7 +168,7 @@ impl Connection {
         let reason = match (finished, self.state_of(comm)) {
             (Err(error), _) => error.to_string(),
             (_, 0 | IN_PROGRESS) if state.since.elapsed() <= self.timeout => return,
-            (_, 0 | IN_PROGRESS) => self.silence(),
+            (_, 0 | IN_PROGRESS) => self.explain(IN_PROGRESS, CALL_CAUSES),
             (_, code) => self.nccl.explain(code),
         };
         self.fail(state, call, &reason);
