@@ -11,3 +11,9 @@
     } while (0)
 
 #define REFUSED(status, phrase, call) EXPECT((call) == DS_ERROR_##status && strstr(ds_last_error(), phrase))
+
+static inline int value_of(ds_stream stream, ds_buffer buffer) {
+    int value;
+    CHECK(ds_download(stream, buffer, &value, sizeof value));
+    return value;
+}

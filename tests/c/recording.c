@@ -5,12 +5,6 @@
 static const char* const SOURCE = "__global__ void count_down(int* flag, int* total, const int* step, int extra) {"
                                   "    --*flag; *total += *step + extra; }";
 
-static int value_of(ds_stream stream, ds_buffer buffer) {
-    int value;
-    CHECK(ds_download(stream, buffer, &value, sizeof value));
-    return value;
-}
-
 // Frees its temporary, which so passes to a recording.
 static void wrapper(ds_stream stream, ds_kernel kernel, ds_buffer flag, ds_buffer total) {
     const int ten = 10;

@@ -5,12 +5,6 @@
 static const char* const SOURCE = "__device__ const int five = 5;"
                                   "template <int N> __global__ void copy(int* to, int* from) { *to = *from * N; }";
 
-static int value_of(ds_stream stream, ds_buffer buffer) {
-    int value;
-    CHECK(ds_download(stream, buffer, &value, sizeof value));
-    return value;
-}
-
 static void with_kernels(ds_session session, ds_buffer out) {
     const char* const instances[] = {"copy<2>", NULL};
     const ds_compile_options options = {.struct_size = sizeof options, .instances = instances};
