@@ -39,7 +39,8 @@ impl Stream {
     /// Frees a buffer, rows, a deep copy or an arena, or lets go of adopted memory.
     ///
     /// The handle and its slices die at once; work that is queued on the memory still finishes.
-    /// Blocks only for adopted memory, in the checking modes, and while another thread is in a call on the same buffer.
+    /// Blocks only for adopted and shareable memory, in the checking modes, and while another thread is in
+    /// a call on the same buffer.
     #[inline]
     pub fn free(&self, handle: impl Handle) -> Result<()> {
         match self.core().check {
