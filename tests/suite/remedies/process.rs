@@ -10,7 +10,7 @@ fn round_trip(session: devsession::Result<Session>) -> devsession::Result<bool> 
 #[test]
 fn the_checking_mode_names_the_one_kernel_that_faulted() {
     for (check, named) in [("0", "`innocent`, `traps`."), ("1", "wait: `traps`.")] {
-        in_child(&[("DEVSESSION_CHECK", check)], || {
+        let printed = in_child(&[("DEVSESSION_CHECK", check)], || {
             let session = Session::new()?;
             let module = session
                 .compile("__global__ void innocent() {} __global__ void traps() { __trap(); }")?;
@@ -19,10 +19,9 @@ fn the_checking_mode_names_the_one_kernel_that_faulted() {
             let fault = launch("innocent").and(launch("traps")).and(session.synchronize());
             println!("{}", fault.unwrap_err());
             Ok(())
-        })
-        .inspect(|printed| {
-            assert!(printed.contains(named) && printed.contains("DEVSESSION_CHECK=1"), "{printed}");
         });
+        let Some(printed) = printed else { return };
+        assert!(printed.contains(named) && printed.contains("DEVSESSION_CHECK=1"), "{printed}");
     }
 }
 
