@@ -1053,7 +1053,7 @@ ds_status ds_tensor_import_legacy(struct ds_stream stream,
                                   struct ds_tensor *out);
 
 // Blocks until the session's work on an imported tensor is done, and gives it back to its producer. Its
-// buffer, shape and strides are then gone.
+// buffer, shape and strides are then gone. During a loan of it, it goes back when the loan ends.
 ds_status ds_tensor_release(struct ds_tensor tensor);
 
 #ifdef __cplusplus

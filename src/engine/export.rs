@@ -6,8 +6,10 @@
 //! An import is an adopted buffer with an owner. Its memory may be that of other entries too. All of those
 //! are exposed on the default stream, which so keeps their work in order.
 
+use super::memory::HeldImport;
 use super::schedule::OpenStream;
-use super::state::Engine;
+use super::state::{Engine, LockedState};
+use super::waits::unless_captured;
 use crate::backend::{Goal, is_over};
 use crate::driver::fence::Fence;
 use crate::driver::queue::Queue;
@@ -108,6 +110,21 @@ impl Engine {
         extras.owner = Some(owner());
         state.schedule.expect_foreign_work(0);
         Ok(span)
+    }
+
+    /// Gives back the released imports whose holds have ended, after the work that was queued under those.
+    pub(super) fn release_imports(&self, state: &mut LockedState<'_>) -> Result<()> {
+        let is_free = |held: &HeldImport| !held.holds.iter().any(Hold::is_alive);
+        while let Some(index) = state.memory.held_imports.iter().position(is_free) {
+            let held = state.memory.held_imports.swap_remove(index);
+            let waited = self.wait_for_all(state, &held.unfinished);
+            if !is_over(&waited) {
+                state.memory.held_imports.push(held);
+                return unless_captured(waited);
+            }
+            state.unlocked(|| drop(held));
+        }
+        Ok(())
     }
 
     pub fn has_exports(&self) -> bool {

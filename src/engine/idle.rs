@@ -27,6 +27,7 @@ impl Engine {
     /// Returns to the system all that nothing uses.
     pub fn trim(&self) -> Result<()> {
         let mut state = self.lock()?;
+        self.release_imports(&mut state)?;
         if !state.memory.unfinished_pinned.is_empty() {
             self.wait_for_streams(&mut state)?;
         }

@@ -7,6 +7,7 @@
 //! which is freed before the loan ends is not reused until then.
 
 use super::claim::Claim;
+use super::memory::Memory;
 use super::schedule::OpenStream;
 use super::state::{Engine, State};
 use super::uses::Uses;
@@ -125,6 +126,7 @@ impl Loan<'_> {
         self.life = Arc::new(());
         claim.turn.give_up(&mut state);
         self.claim.turn.give_up(&mut state);
+        engine.driver.defer(engine.release_imports(&mut state));
         recorded?;
         Ok(claim.graph.is_none().then(|| lent.into_iter().map(|(span, _)| span).collect()))
     }
@@ -143,12 +145,12 @@ impl State {
     /// Makes the next user of freed memory with this hold on it wait for all that is on the stream.
     pub(super) fn follow_held(&mut self, hold: &Hold, stream: usize) {
         let end = self.schedule.end(stream);
-        let ours = self
-            .memory
-            .held
-            .iter_mut()
-            .filter(|held| held.holds.iter().any(|other| other.is(hold)));
-        ours.for_each(|held| held.unfinished.push(end));
+        let Memory { held, held_imports, .. } = &mut self.memory;
+        let pieces = held.iter_mut().map(|held| (&held.holds, &mut held.unfinished));
+        let imports = held_imports.iter_mut().map(|held| (&held.holds, &mut held.unfinished));
+        let ours =
+            pieces.chain(imports).filter(|(holds, _)| holds.iter().any(|other| other.is(hold)));
+        ours.for_each(|(_, unfinished)| unfinished.push(end));
     }
 }
 

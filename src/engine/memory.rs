@@ -5,7 +5,7 @@ use crate::driver::owned::OwnedResource;
 use crate::driver::pages::PinnedPages;
 use crate::tracking::allowance::Allowance;
 use crate::tracking::pool::{COMMON, MAX_SMALL_REQUEST, Piece, Pool};
-use crate::tracking::registry::Origin;
+use crate::tracking::registry::{Origin, Owner};
 use crate::tracking::residency::Residency;
 use crate::tracking::reuse::StreamPool;
 use crate::tracking::timeline::{Ticks, Timeline, keep_latest};
@@ -83,6 +83,13 @@ pub(super) struct HeldPiece {
     pub holds: Vec<Hold>,
 }
 
+/// A tensor that was released while it had holds on it.
+pub(super) struct HeldImport {
+    pub _owner: Owner,
+    pub unfinished: Ticks,
+    pub holds: Vec<Hold>,
+}
+
 #[derive(Default)]
 pub(super) struct Memory {
     pub device: StreamPool<Arc<OwnedResource>>,
@@ -106,6 +113,7 @@ pub(super) struct Memory {
     /// By address, each with the size that it counts as.
     pub separate: HashMap<u64, (OwnedResource, usize)>,
     pub held: VecDeque<HeldPiece>,
+    pub held_imports: Vec<HeldImport>,
     pub retired: Vec<Retired>,
     /// Oldest first.
     pub retired_runs: VecDeque<RetiredRun>,

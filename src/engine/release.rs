@@ -1,7 +1,7 @@
 //! The end of a buffer, a module and a session, and where their memory goes.
 
 use super::claim::Claim;
-use super::memory::Place;
+use super::memory::{HeldImport, Place};
 use super::schedule::OpenStream;
 use super::state::{Engine, LockedState, State};
 use super::turn::Turn;
@@ -124,7 +124,8 @@ impl Engine {
         let is_unused = is_over(&waited) && state.claims.loans() == 0;
         if is_unused {
             // An import may be what keeps one of the session's own exports.
-            let owners = state.buffers.take_owners();
+            let owners =
+                (state.buffers.take_owners(), std::mem::take(&mut state.memory.held_imports));
             state.unlocked(|| drop(owners));
         }
         state.awaits_exports = is_unused && state.exports > 0;
@@ -193,8 +194,11 @@ impl Claim<'_> {
         if let Some(owner) = owner {
             match holds.is_empty() {
                 true => state.unlocked(|| drop(owner)),
-                false => state.memory.retire(owner, 0, holds),
+                false => {
+                    state.memory.held_imports.push(HeldImport { _owner: owner, unfinished, holds })
+                }
             }
+            engine.driver.defer(engine.release_imports(state));
             return Ok(());
         }
         let State { memory, schedule, .. } = &mut **state;

@@ -45,7 +45,8 @@ impl Engine {
         for stream in std::mem::take(&mut state.schedule.abandoned) {
             outcome = outcome.and(self.end_stream(&mut state, stream));
         }
-        outcome.and_then(|()| self.heed_cap(&mut state, true))
+        outcome.and_then(|()| self.release_imports(&mut state))?;
+        self.heed_cap(&mut state, true)
     }
 
     /// Blocks until the stream's work is done. If that can't be waited for, the stream stays open

@@ -149,7 +149,6 @@ fn an_import_is_not_released_under_a_borrower_or_while_its_session_closes() {
             drop(lent);
             assert_eq!(lent_count.load(SeqCst), 0);
         })?;
-        session.trim()?;
         assert_eq!(lent_count.load(SeqCst), 1);
 
         let (buffer, stream) = (busy.buffer::<i32>()?, session.stream()?);
@@ -162,6 +161,34 @@ fn an_import_is_not_released_under_a_borrower_or_while_its_session_closes() {
         closing.join().unwrap()?;
         assert_eq!(busy_count.load(SeqCst), 1);
         Ok(())
+    });
+}
+
+#[test]
+fn an_import_that_is_released_in_a_loan_goes_back_after_the_last_borrowers_work() {
+    crate::gate::with_gate(|producer, _| {
+        let (session, data) =
+            (Session::builder().check(Check::Off).open()?, producer.zeros::<i32>(2)?);
+        let (gate, stream) = (crate::gate::Gate::new(&session)?, session.stream()?);
+        let (other, managed) =
+            (session.zeros::<i32>(2)?, export(producer, &Tensor::new(data, &[2])?)?);
+        let (count, tensor) = (counted(managed), unsafe { session.import_dlpack(managed) }?);
+        let (bytes, address) = (tensor.bytes(), gate.address);
+        std::thread::scope(|threads| {
+            stream.lend(bytes, |_, _| {
+                session.lend(bytes, |_, _| drop(tensor))?;
+                assert_eq!(count.load(SeqCst), 0);
+                threads.spawn(move || {
+                    std::thread::sleep(std::time::Duration::from_millis(100));
+                    let early = count.load(SeqCst);
+                    unsafe { (address as *mut i32).write_volatile(1) };
+                    assert_eq!(early, 0);
+                });
+                gate.hold(&stream, other.slice(..1)?, other.slice(1..)?)
+            })??;
+            assert_eq!(count.load(SeqCst), 1);
+            gate.open(&session)
+        })
     });
 }
 
