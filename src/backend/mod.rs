@@ -221,8 +221,6 @@ pub(crate) enum Change<'a> {
 pub(crate) enum Goal {
     Stream(Raw),
     Event(Raw),
-    /// All of the process's work on a GPU, other libraries' too. It can only be waited for.
-    Device,
 }
 
 /// Something that another library made.

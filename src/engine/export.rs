@@ -10,8 +10,10 @@ use super::memory::HeldImport;
 use super::schedule::OpenStream;
 use super::state::{Engine, LockedState};
 use super::waits::unless_captured;
-use crate::backend::{Goal, is_over};
+use crate::backend::{Resource, is_over};
+use crate::driver::Driver;
 use crate::driver::fence::Fence;
+use crate::driver::owned::OwnedResource;
 use crate::driver::queue::Queue;
 use crate::tracking::registry::{Entry, Exposure, Origin, Owner, Tag};
 use crate::types::buffer::Span;
@@ -63,15 +65,26 @@ impl Export {
     }
 }
 
+/// A closed session has no stream to ask about its consumers' work, and unmapping does not wait for it.
+/// Synchronizing the context would spoil any capture in the process.
+fn wait_for_consumers(driver: &Arc<Driver>) -> Result<()> {
+    // A default stream follows the legacy one, which is all that consumers are promised.
+    Fence::behind(&Queue::new(driver, true)?)?.wait()?;
+    // Freeing waits for kernels on their other streams too, as the memory of any other producer would.
+    if let Some(address) = driver.call(|backend| backend.alloc(1))? {
+        // SAFETY: it was just made, and nothing has used it.
+        drop(unsafe { OwnedResource::new(driver, Resource::Memory(address)) });
+    }
+    Ok(())
+}
+
 impl Drop for Held {
     fn drop(&mut self) {
         let Ok(mut state) = self.engine.lock_anyway() else { return };
         if !state.closed {
             state.follow_held(&Hold(Arc::downgrade(&self.life)), 0);
         } else if state.exports == 1 {
-            // No stream is left to ask about the consumer's work, and unmapping does not wait for it.
-            // SAFETY: it names no stream.
-            let waited = state.unlocked(|| unsafe { self.engine.driver.wait(Goal::Device) });
+            let waited = state.unlocked(|| wait_for_consumers(&self.engine.driver));
             if !is_over(&waited) {
                 return;
             }

@@ -102,6 +102,31 @@ gpu_tests! {
         Ok(())
     }
 
+    fn the_last_export_of_a_closed_session_waits_for_its_consumer_beside_a_capture() -> Outcome {
+        in_child(&[], || {
+            let consumer = session(Check::Off)?;
+            let (slow, capturing) = (kernel(&consumer, SOURCE, "slow_set")?, consumer.stream()?);
+            for stream in [&*consumer, &consumer.stream()?] {
+                let producer = Session::builder().cuda(0).check(Check::Off).open()?;
+                let tensor = devsession::dlpack::Tensor::new(producer.zeros::<i32>(1)?, &[1])?;
+                let managed = unsafe { producer.export_dlpack(&tensor, -1) }?.as_ptr();
+                producer.close()?;
+                let address = unsafe { (*managed).dl_tensor.data } as u64;
+                let data = unsafe { stream.adopt(devsession::DevicePtr::<i32>::from_address(address), 1) }?;
+                capture(capturing.raw()?, || unsafe {
+                    stream.launch(&slow, one(), (data, 7))?;
+                    (*managed).deleter.unwrap()(managed);
+                    stream.is_done().map(|is_done| assert!(is_done))
+                })?;
+                stream.free(data)?;
+                let read = unsafe { sys::cuMemcpyDtoH_v2([0u8].as_mut_ptr().cast(), address, 1) };
+                assert!(read.result().is_err(), "the memory is still there");
+            }
+            Ok(())
+        });
+        Ok(())
+    }
+
     fn strided_device_copies_and_simple_fills_replay() -> Outcome {
         in_child(&[], || {
             let session = session(Check::Off)?;

@@ -244,7 +244,6 @@ table! {
     pub fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: c_int) -> c_int;
     pub fn cuCtxGetCurrent(context: *mut CUcontext) -> c_int;
     pub fn cuCtxGetId(context: CUcontext, id: *mut u64) -> c_int;
-    pub fn cuCtxSynchronize() -> c_int;
     pub fn cuCtxGetDevice(device: *mut c_int) -> c_int;
     pub fn cuCtxPushCurrent_v2(context: CUcontext) -> c_int;
     pub fn cuCtxPopCurrent_v2(context: *mut CUcontext) -> c_int;

@@ -321,7 +321,6 @@ impl Backend for Cuda {
             match goal {
                 Goal::Stream(stream) => call!(cuStreamSynchronize(stream as _)),
                 Goal::Event(event) => call!(cuEventSynchronize(event as _)),
-                Goal::Device => call!(cuCtxSynchronize()),
             }
         }
     }
@@ -333,7 +332,6 @@ impl Backend for Cuda {
             match goal {
                 Goal::Stream(stream) => ("cuStreamQuery", api::cuStreamQuery(stream as _)),
                 Goal::Event(event) => ("cuEventQuery", api::cuEventQuery(event as _)),
-                Goal::Device => return Ok(false),
             }
         };
         if code == api::NOT_READY { Ok(false) } else { api::check(call, code).map(|()| true) }
