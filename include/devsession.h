@@ -1011,6 +1011,9 @@ ds_status ds_recording_graphviz(struct ds_recording recording, char *text, size_
 // Copies arrays that point into each other to one new buffer, which starts with the first of them, and
 // makes their pointers lead to the copies. Each pointer must be null, lead into one of the arrays or
 // just past it, or be from `ds_address`. The host's arrays stay as they are.
+//
+// A pointer between two arrays that touch may mean either, so they touch in the copy too. Where they can't, which
+// is only next to the first array, such a pointer is refused. A spare element between them cures that.
 ds_status ds_deep_upload(struct ds_stream stream,
                          const struct ds_array *arrays,
                          size_t count,
@@ -1018,6 +1021,7 @@ ds_status ds_deep_upload(struct ds_stream stream,
 
 // Copies what `ds_deep_upload` made into arrays of the same sizes, with whatever kernels changed. A
 // pointer into the copy then leads into those arrays, and any other stays a device address. Blocks.
+// Where two arrays touched and no longer do, a pointer between them is refused, and nothing is changed.
 ds_status ds_deep_download(struct ds_stream stream,
                            struct ds_buffer deep,
                            const struct ds_array *arrays,

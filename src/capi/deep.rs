@@ -43,6 +43,9 @@ unsafe fn read<'a>(arrays: *const ds_array, count: usize) -> Outcome<Vec<HostArr
 /// Copies arrays that point into each other to one new buffer, which starts with the first of them, and
 /// makes their pointers lead to the copies. Each pointer must be null, lead into one of the arrays or
 /// just past it, or be from `ds_address`. The host's arrays stay as they are.
+///
+/// A pointer between two arrays that touch may mean either, so they touch in the copy too. Where they can't, which
+/// is only next to the first array, such a pointer is refused. A spare element between them cures that.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_deep_upload(
     stream: ds_stream,
@@ -58,6 +61,7 @@ pub unsafe extern "C" fn ds_deep_upload(
 
 /// Copies what `ds_deep_upload` made into arrays of the same sizes, with whatever kernels changed. A
 /// pointer into the copy then leads into those arrays, and any other stays a device address. Blocks.
+/// Where two arrays touched and no longer do, a pointer between them is refused, and nothing is changed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_deep_download(
     stream: ds_stream,

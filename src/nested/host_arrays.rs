@@ -1,7 +1,7 @@
 //! Deep copies of arrays that already point into each other on the host, as C's do.
 //!
-//! The arrays lie in one block, the first at its start. Those that touch on the host touch there too, since
-//! a pointer between two may be the end of one or the start of the other. The block ends with each array's
+//! The arrays lie in one block, the first at its start. Those that touch on the host touch there too where
+//! they can, since a pointer between two may be the end of one or the start of the other. The block ends with each array's
 //! offset and size, and its own address, by which the way back knows it.
 
 use crate::host::bytes::{Blob, Bytes};
@@ -75,49 +75,89 @@ fn on_the_host(arrays: &[HostArray<'_>]) -> Result<(Vec<Place>, Vec<usize>)> {
 fn lay_out(arrays: &[HostArray<'_>], places: &mut [Place], order: &[usize]) -> Result<usize> {
     let (before, from_first) =
         order.split_at(order.iter().position(|&index| index == 0).unwrap_or(0));
-    let (mut end, mut last) = (0usize, None::<Place>);
-    for &index in from_first.iter().chain(before) {
-        let (place, size) = (&mut places[index], arrays[index].element_size);
-        let align = 1 << (size | ALIGNMENT).trailing_zeros();
-        let host_align = 1 << (place.host | align as u64).trailing_zeros();
-        let touches = last.is_none_or(|last| last.end() == place.host && end % host_align == 0);
-        // A gap tells a pointer just past one array from one to the next.
-        place.offset =
-            if touches { end } else { (end + 1).next_multiple_of(align.max(MIN_ALIGNMENT)) };
-        end = byte_size(place.offset + place.bytes, 1)?;
-        last = Some(*place);
+    let mut order = [from_first, before].concat();
+    // An empty array must not come between two that touch.
+    order.sort_by_key(|&index| index > 0 && places[index].bytes == 0);
+    let hosts = places.to_vec();
+    let align = |index: usize| 1 << (arrays[index].element_size | ALIGNMENT).trailing_zeros();
+    let host_align =
+        |index: usize| 1 << (hosts[index].host as usize | align(index)).trailing_zeros();
+    let mut end = 0usize;
+    for run in
+        order.chunk_by(|&one, &next| hosts[one].end() == hosts[next].host && hosts[next].bytes > 0)
+    {
+        let widest: usize = run.iter().map(|&index| host_align(index)).max().unwrap_or(1);
+        for &index in run {
+            let place = &mut places[index];
+            place.offset = if index == 0 || index != run[0] && end % host_align(index) == 0 {
+                end
+            } else {
+                // A gap tells a pointer just past one array from one to the next. From this start, the
+                // rest of the run is as well aligned as on the host.
+                let step = align(index).max(widest).max(MIN_ALIGNMENT);
+                (end + 1).next_multiple_of(step) + place.host as usize % widest
+            };
+            end = byte_size(place.offset + place.bytes, 1)?;
+        }
     }
     Ok(end)
 }
 
-/// The offset of what a pointer of the host's leads to. `by_host` is in the order of addresses.
-fn offset_of(pointer: u64, by_host: &[Place]) -> Result<Option<usize>> {
-    let earlier = by_host[..by_host.partition_point(|place| place.host <= pointer)].iter().rev();
-    let offset = |place: &Place| place.offset + (pointer - place.host) as usize;
-    let mut filled = earlier
-        .clone()
-        .filter(|place| place.bytes > 0)
-        .take(2)
-        .filter(|place| pointer <= place.end());
-    match [filled.next().map(offset), filled.next().map(offset)] {
-        [Some(one), Some(other)] if one != other => {
-            let reason = format!(
-                "{pointer:#x} is the end of one array and the start of another, which can't touch on the device; \
-                 give the first array memory of its own"
-            );
-            Err(Error::invalid("pointer", reason))
+/// Where the arrays go, either way between the host and the block.
+struct Moves(Vec<Move>);
+
+struct Move {
+    from: u64,
+    bytes: u64,
+    to: u64,
+    array: usize,
+}
+
+/// Why a pointer can't follow the arrays.
+enum Lost {
+    Stray,
+    /// It is the end of one array and the start of another, and they part.
+    Between(usize, usize),
+}
+
+type Moved = std::result::Result<u64, Lost>;
+
+impl Moves {
+    /// `way` gives an array's old address and its new one.
+    fn new(places: &[Place], way: impl Fn(&Place) -> [u64; 2]) -> Self {
+        let one = |(array, place)| {
+            let [from, to] = way(place);
+            Move { from, bytes: place.bytes as u64, to, array }
+        };
+        let mut moves: Vec<_> = places.iter().enumerate().map(one).collect();
+        moves.sort_by_key(|one| (one.from, one.bytes));
+        Self(moves)
+    }
+
+    fn follow(&self, pointer: u64) -> Moved {
+        let earlier = self.0[..self.0.partition_point(|one| one.from <= pointer)].iter().rev();
+        let moved = |one: &Move| one.to + (pointer - one.from);
+        let filled = earlier.clone().filter(|one| one.bytes > 0).take(2);
+        let mut holders = filled.filter(|one| pointer - one.from <= one.bytes);
+        match [holders.next(), holders.next()] {
+            [Some(starts), Some(ends)] if moved(starts) != moved(ends) => {
+                Err(Lost::Between(ends.array, starts.array))
+            }
+            [holder, _] => holder
+                .or(earlier.take(1).find(|one| one.from == pointer))
+                .map(moved)
+                .ok_or(Lost::Stray),
         }
-        [found, _] => Ok(found.or(earlier.take(1).find(|place| place.host == pointer).map(offset))),
     }
 }
 
 /// Has `change` replace each pointer that is not null. It is also given the pointer's offset in the
-/// block, and returns `None` for one that leads nowhere.
+/// block.
 fn relocate(
     block: &mut [u8],
     arrays: &[HostArray<'_>],
     places: &[Place],
-    mut change: impl FnMut(u64, usize) -> Result<Option<u64>>,
+    mut change: impl FnMut(u64, usize) -> Result<Moved>,
 ) -> Result<()> {
     for (index, (array, place)) in arrays.iter().zip(places).enumerate() {
         let fields: std::collections::BTreeSet<_> = array.pointers.iter().collect();
@@ -130,14 +170,23 @@ fn relocate(
                 continue;
             };
             let pointer = u64::from_ne_bytes(*slot);
-            let stray = || {
+            let refuse = |lost| {
+                let why = match lost {
+                    Lost::Stray => {
+                        "leads into none of the arrays; list what it points to, or make it null"
+                            .into()
+                    }
+                    Lost::Between(ends, starts) => format!(
+                        "is both the end of array {ends} and the start of array {starts}, which don't touch in the \
+                         copy; upload from where array {ends} has a spare element after it"
+                    ),
+                };
                 let reason = format!(
-                    "{pointer:#x}, at byte {field} of element {element} of array {index}, leads into none of the \
-                     arrays; list what it points to, or make it null"
+                    "{pointer:#x}, at byte {field} of element {element} of array {index}, {why}"
                 );
                 Error::invalid("pointer", reason)
             };
-            *slot = change(pointer, offset)?.ok_or_else(stray)?.to_ne_bytes();
+            *slot = change(pointer, offset)?.map_err(refuse)?.to_ne_bytes();
         }
     }
     Ok(())
@@ -151,8 +200,7 @@ impl Stream {
         let (mut places, order) = on_the_host(arrays)?;
         let trailer = (lay_out(arrays, &mut places, &order)? + 1).next_multiple_of(8);
         let bytes = trailer + 16 * places.len() + 8;
-        let (by_host, mut block) =
-            (Vec::from_iter(order.iter().map(|&index| places[index])), Blob::zeroed(bytes)?);
+        let mut block = Blob::zeroed(bytes)?;
         for place in places.iter().filter(|place| place.bytes > 0) {
             // SAFETY: the caller's promise.
             block.write(place.offset, unsafe {
@@ -162,12 +210,12 @@ impl Stream {
         let deep = self.alloc::<u8>(bytes)?;
         self.or_free(deep, || {
             let base = self.address_of(&deep.span)?;
+            let moves = Moves::new(&places, |place| [place.host, base + place.offset as u64]);
             relocate(block.bytes_mut(), arrays, &places, |pointer, offset| {
-                if let Some(found) = offset_of(pointer, &by_host)? {
-                    return Ok(Some(base + found as u64));
-                }
-                let Some(target) = self.buffer_at(pointer)? else { return Ok(None) };
-                self.link(&deep.span.part(offset..offset + 8), &target).map(|()| Some(pointer))
+                let moved = moves.follow(pointer);
+                let Err(Lost::Stray) = moved else { return Ok(moved) };
+                let Some(target) = self.buffer_at(pointer)? else { return Ok(moved) };
+                self.link(&deep.span.part(offset..offset + 8), &target).map(|()| Ok(pointer))
             })?;
             let words =
                 places.iter().flat_map(|place| [place.offset, place.bytes]).chain([base as usize]);
@@ -204,17 +252,10 @@ impl Stream {
             return Err(Error::invalid("deep copy", reason));
         };
         places.iter_mut().zip(trailer.chunks(2)).for_each(|(place, pair)| place.offset = pair[0]);
-        let mut by_offset = places.clone();
-        by_offset.sort_by_key(|place| (place.offset, place.bytes));
+        let moves = Moves::new(&places, |place| [base + place.offset as u64, place.host]);
         relocate(block.bytes_mut(), arrays, &places, |pointer, _| {
-            let offset = pointer.wrapping_sub(base) as usize;
-            if offset > bytes {
-                return Ok(Some(pointer));
-            }
-            let place =
-                by_offset[..by_offset.partition_point(|place| place.offset <= offset)].last();
-            let holder = place.filter(|place| offset - place.offset <= place.bytes);
-            Ok(holder.map(|place| place.host + (offset - place.offset) as u64))
+            let is_inside = pointer.wrapping_sub(base) <= bytes as u64;
+            Ok(if is_inside { moves.follow(pointer) } else { Ok(pointer) })
         })?;
         for place in places.iter().filter(|place| place.bytes > 0) {
             let from = block.bytes_mut()[place.offset..].as_ptr();

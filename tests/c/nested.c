@@ -85,11 +85,15 @@ static void arrays_that_touch(void) {
     CHECK(launch("walk", 1, &root, 1));
     CHECK(ds_deep_download(session.stream, deep, arrays, 5));
     EXPECT(all.total == 132 && all.nodes[0].values == all.x + 3 && all.nodes[1].end == all.y + 3);
+    int elsewhere[4] = {0, 0, 0, 0};
+    const ds_array parted[] = {arrays[0], arrays[1], arrays[2], {elsewhere, 3, sizeof(int), NULL, 0}, arrays[4]};
+    REFUSED(INVALID, "end of array 3 and the start of array 1", ds_deep_download(session.stream, deep, parted, 5));
+    EXPECT(elsewhere[0] == 0 && all.nodes[0].values == all.x + 3);
     all.nodes[1].end = all.before + 2;
-    REFUSED(INVALID, "end of one array", ds_deep_upload(session.stream, arrays, 5, &refused));
+    REFUSED(INVALID, "end of array 4 and the start of array 0", ds_deep_upload(session.stream, arrays, 5, &refused));
     CHECK(ds_free(session.stream, deep));
 
-    // The remedy: the first of the two moves to where no other array follows it.
+    // The remedy: the first of the two gets a spare element.
     int apart[3] = {0, 0, 0};
     const ds_array mended[] = {arrays[0], arrays[1], arrays[2], arrays[3], {apart, 2, sizeof(int), NULL, 0}};
     all.nodes[1].end = apart + 2;

@@ -112,3 +112,48 @@ fn a_pointer_is_followed_only_inside_its_own_array() -> Outcome {
     assert_eq!(session.stats()?.live_buffers, 1);
     Ok(())
 }
+
+/// The first array holds each other's start and end. Those lie in one block, with or without gaps.
+#[test]
+fn arrays_that_touch_keep_their_starts_ends_and_alignment() -> Outcome {
+    use devsession::untyped::{HostArray, download_deep, upload_deep};
+    let session = Session::new()?;
+    let array = (proptest::sample::select(vec![1usize, 2, 4, 8, 16, 32]), 0..4usize, 0..3usize);
+    for_all(300, proptest::collection::vec(array, 1..8), |shapes| {
+        let mut block = random::<u8>(1, 4096);
+        let (before, mut end) = (block.clone(), block.as_mut_ptr().wrapping_add(64));
+        let mut arrays = vec![];
+        for &(element_size, len, gap) in &shapes {
+            let start = end.wrapping_add(gap / 2 * element_size);
+            let start = start.wrapping_add(start.align_offset(element_size));
+            end = start.wrapping_add(len * element_size);
+            arrays.push(HostArray { start, len, element_size, pointers: &[] });
+        }
+        let ends = |array: &HostArray<'_>| {
+            [0, array.len * array.element_size].map(|at| array.start as u64 + at as u64)
+        };
+        let mut table: Vec<_> = arrays.iter().map(ends).collect();
+        let (expected, len) = (table.clone(), table.len());
+        table.reserve(1);
+        arrays.insert(
+            0,
+            HostArray {
+                start: table.as_mut_ptr().cast(),
+                len,
+                element_size: 16,
+                pointers: &[0, 8],
+            },
+        );
+
+        let deep = session.own(unsafe { upload_deep(&session, &arrays) }?)?;
+        let on_device = session.download(deep.slice(..16 * len)?.cast::<[u64; 2]>()?)?;
+        for ([start, end], &(element_size, len, _)) in on_device.into_iter().zip(&shapes) {
+            assert_eq!(end - start, (len * element_size) as u64);
+            assert!(len == 0 || start % element_size as u64 == 0);
+        }
+        unsafe { download_deep(&session, *deep, &arrays) }?;
+        assert!(table == expected && block == before);
+        Ok(())
+    });
+    Ok(())
+}
