@@ -30,7 +30,10 @@ pub(crate) struct TraceFile {
 struct Tail {
     /// Where `END` is in the file.
     offset: u64,
+    /// Each starts with a comma and a new line.
     unwritten: Vec<u8>,
+    /// How many events could not be written, and are not yet counted in the file.
+    lost: usize,
     written_at: Instant,
 }
 
@@ -46,6 +49,13 @@ pub(crate) fn quoted(text: &str) -> String {
     miniserde::json::to_string(text)
 }
 
+fn trace_error(path: &Path, error: std::io::Error) -> Error {
+    Error::file(
+        path,
+        format!("{error}; the trace goes there, as DEVSESSION_TRACE or the builder says"),
+    )
+}
+
 impl TraceFile {
     /// Goes on with a file that is as this process left it, and otherwise starts it anew. A `%p` in its
     /// name stands for the process's id.
@@ -55,7 +65,7 @@ impl TraceFile {
         let (id, name) = (std::process::id(), path.file_name().and_then(|name| name.to_str()));
         let path = name
             .map_or(path.into(), |name| path.with_file_name(name.replace("%p", &id.to_string())));
-        let failure = |error: std::io::Error| Error::file(&path, error);
+        let failure = |error| trace_error(&path, error);
         let (mut path, mut files) =
             (std::path::absolute(&path).map_err(failure)?, FILES.get().lock());
         let handle = loop {
@@ -64,6 +74,10 @@ impl TraceFile {
                 known.map(|(known, handle)| (known, handle.upgrade()))
             {
                 return Ok((known.clone(), handle));
+            }
+            // Opening a pipe would block, and the end of one can't be rewritten.
+            if std::fs::metadata(&path).is_ok_and(|found| !found.is_file()) {
+                return Err(failure(std::io::Error::other("it is not a regular file")));
             }
             let file = File::options()
                 .write(true)
@@ -85,8 +99,10 @@ impl TraceFile {
             .and_then(|()| handle.write_all_at(&[b"[", END].concat(), 0))
             .map_err(failure)?;
         let start = Instant::now();
-        let tail =
-            Lock::new(Rank::TraceFile, Tail { offset: 1, unwritten: vec![], written_at: start });
+        let tail = Lock::new(
+            Rank::TraceFile,
+            Tail { offset: 1, unwritten: vec![], lost: 0, written_at: start },
+        );
         let new = Arc::new(Self { path: path.clone(), start, tail });
         files.insert(path, (new.clone(), Arc::downgrade(&handle)));
         Ok((new, handle))
@@ -105,8 +121,7 @@ impl TraceFile {
     /// `fields` are those of one event, as JSON without the braces.
     pub fn add(&self, fields: &str) -> Result<()> {
         let mut tail = self.tail.lock();
-        let is_first = tail.offset == 1 && tail.unwritten.is_empty();
-        tail.unwritten.extend(format!("{}\n{{{fields}}}", if is_first { "" } else { "," }).bytes());
+        tail.unwritten.extend(format!(",\n{{{fields}}}").bytes());
         let is_due = tail.unwritten.len() > MAX_UNWRITTEN || tail.written_at.elapsed() > MAX_DELAY;
         if is_due { self.write(&mut tail) } else { Ok(()) }
     }
@@ -117,16 +132,25 @@ impl TraceFile {
 
     /// Events that can't be written are lost, so that memory stays bounded.
     fn write(&self, tail: &mut Tail) -> Result<()> {
-        let events = std::mem::take(&mut tail.unwritten);
+        let mut events = std::mem::take(&mut tail.unwritten);
+        let (lost, time) = (tail.lost, self.now());
+        tail.lost += events.iter().filter(|&&byte| byte == b'\n').count();
+        if lost > 0 {
+            let mark =
+                format!(r#""ph":"i","s":"g","name":"events not written: {lost}","ts":{time:.3}"#);
+            events.extend(format!(",\n{{{mark}}}").bytes());
+        }
+        let events = &events[usize::from(tail.offset == 1).min(events.len())..];
         tail.written_at = Instant::now();
         let write = |file: File| {
-            file.write_all_at(&[&events, END].concat(), tail.offset).inspect_err(|_| {
+            file.write_all_at(&[events, END].concat(), tail.offset).inspect_err(|_| {
                 _ = file.set_len(tail.offset).and_then(|()| file.write_all_at(END, tail.offset));
             })
         };
         let written = File::options().write(true).open(&self.path).and_then(write);
-        written
-            .map(|()| tail.offset += events.len() as u64)
-            .map_err(|error| Error::file(&self.path, &error))
+        written.map_err(|error| trace_error(&self.path, error))?;
+        tail.offset += events.len() as u64;
+        tail.lost = 0;
+        Ok(())
     }
 }

@@ -130,7 +130,11 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         match &self.log {
             Some(log) => log.check_open(),
-            None => self.engine().synchronize_stream(self.home()),
+            None => {
+                let waited = self.engine().synchronize_stream(self.home());
+                self.engine().flush_trace();
+                waited
+            }
         }
     }
 }

@@ -148,6 +148,38 @@ fn a_file_that_can_not_be_written_is_an_error_and_the_work_goes_on() -> Outcome 
 }
 
 #[test]
+fn a_pipe_or_a_device_is_refused_as_the_trace() -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let pipe = folder.path().join("pipe");
+    assert!(std::process::Command::new("mkfifo").arg(&pipe).status()?.success());
+    for path in [&pipe, Path::new("/dev/null"), folder.path()] {
+        assert_error!(
+            Session::builder().trace(path).open(),
+            File,
+            "regular file; the trace goes there"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_streams_synchronize_writes_it_with_the_count_of_what_was_lost() -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let [file, away] = ["trace.json", "away"].map(|name| folder.path().join(name));
+    let session = Session::builder().check(Check::Off).trace(&file).open()?;
+    let (stream, data) = (session.stream()?, session.own(session.alloc::<u8>(1)?)?);
+    stream.fill(&data, 1).and(session.synchronize())?;
+    std::fs::rename(&file, &away)?;
+    (0..3).try_for_each(|_| stream.fill(&data, 2))?;
+    assert_error!(session.synchronize(), File, "DEVSESSION_TRACE");
+    assert_error!(session.synchronize(), File);
+    std::fs::rename(&away, &file)?;
+    stream.fill(&data, 3).and(stream.synchronize())?;
+    assert!(names(&events(&file)).ends_with(&["fill", "fill", "events not written: 3"]));
+    Ok(())
+}
+
+#[test]
 fn spans_that_pile_up_behind_a_kernel_are_left_out_and_counted() {
     in_child(&[], || {
         let file = tempfile::NamedTempFile::new()?;
