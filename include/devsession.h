@@ -391,8 +391,8 @@ typedef struct ds_arena {
 } ds_arena;
 
 // Launches kernels on an arena, whose handle is good until it returns. `counting` is 1 in the first pass
-// of a size query and 0 in the second. It returns 0, or else the status of the call that failed,
-// which the query then returns. Any other value becomes `DS_ERROR_INVALID`.
+// of a size query and 0 in the second. It returns 0, or else the status of its last call that
+// failed, which the query then returns. Any other value becomes `DS_ERROR_INVALID`.
 typedef int (*ds_pass)(void *context, struct ds_arena arena, int counting);
 
 // `<<<blocks, threads, shared_bytes>>>`. Unused axes are 1; a 0 launches nothing.

@@ -91,8 +91,8 @@ pub unsafe extern "C" fn ds_arena_needed(
 }
 
 /// Launches kernels on an arena, whose handle is good until it returns. `counting` is 1 in the first pass
-/// of a size query and 0 in the second. It returns 0, or else the status of the call that failed,
-/// which the query then returns. Any other value becomes `DS_ERROR_INVALID`.
+/// of a size query and 0 in the second. It returns 0, or else the status of its last call that
+/// failed, which the query then returns. Any other value becomes `DS_ERROR_INVALID`.
 pub type ds_pass =
     Option<unsafe extern "C" fn(context: *mut c_void, arena: ds_arena, counting: c_int) -> c_int>;
 

@@ -7,7 +7,7 @@ use super::modules::ds_kernel;
 use super::objects::Id;
 use super::rows::ds_rows;
 use super::sessions::ds_stream;
-use super::status::{Outcome, boundary, ds_status};
+use super::status::{Failure, Outcome, boundary, ds_status};
 use super::types::number;
 use crate::{Arg, Grid, untyped};
 use std::ffi::c_void;
@@ -156,12 +156,23 @@ impl ds_arg {
                         number("type", of)?,
                         kind == DS_ARG_READ_ONLY,
                     ),
+                    (_, Some(_)) => return Err(bad_typed_kind(other)),
                     _ => return Err(bad_enum("kind", other)),
                 },
             }
         };
         Ok(())
     }
+}
+
+#[cold]
+fn bad_typed_kind(kind: u32) -> Failure {
+    let message = format!(
+        "`kind` is {}, which is none of its constants; `ds_arg_of` takes only what `ds_arg_buffer` or \
+         `ds_arg_read_only` makes",
+        kind as i32
+    );
+    Failure::new(ds_status::DS_ERROR_BAD_ENUM, message)
 }
 
 /// Queues a kernel, after checking the grid and the arguments against its signature. Does not block.

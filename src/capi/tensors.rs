@@ -86,15 +86,23 @@ pub unsafe extern "C" fn ds_tensor_export_legacy(
     }
 }
 
-fn import(
+/// # Safety
+/// The tensor is as `import` asks.
+unsafe fn import<M>(
     stream: ds_stream,
-    import: impl FnOnce(&Stream) -> crate::Result<Tensor>,
+    managed: *mut M,
+    import: unsafe fn(&Stream, *mut M) -> crate::Result<Tensor>,
 ) -> Outcome<ds_tensor> {
+    if managed.is_null() {
+        return Err(null("managed"));
+    }
     // The id comes first, since the caller keeps the tensor after any failure.
     let (stream, session) = stream.with_session()?;
     let place = std::sync::Arc::new(std::sync::OnceLock::new());
     let id = objects::insert(Kind::Tensor, session, Object::Tensor(place.clone()))?;
-    let tensor = import(&stream).inspect_err(|_| drop(objects::remove(Kind::Tensor, id)))?;
+    // SAFETY: the caller's promise.
+    let tensor = unsafe { import(&stream, managed) }
+        .inspect_err(|_| drop(objects::remove(Kind::Tensor, id)))?;
     let tensor = place.get_or_init(|| tensor);
     let DataType { code, bits, lanes } = tensor.data_type();
     Ok(ds_tensor {
@@ -121,7 +129,7 @@ pub unsafe extern "C" fn ds_tensor_import(
     out: *mut ds_tensor,
 ) -> ds_status {
     // SAFETY: the header's rule for pointers.
-    unsafe { give(out, || import(stream, |stream| stream.import_dlpack(managed))) }
+    unsafe { give(out, || import(stream, managed, Stream::import_dlpack)) }
 }
 
 /// Like `ds_tensor_import`, for the form from before DLPack 1.
@@ -132,11 +140,11 @@ pub unsafe extern "C" fn ds_tensor_import_legacy(
     out: *mut ds_tensor,
 ) -> ds_status {
     // SAFETY: the header's rule for pointers.
-    unsafe { give(out, || import(stream, |stream| stream.import_legacy_dlpack(managed))) }
+    unsafe { give(out, || import(stream, managed, Stream::import_legacy_dlpack)) }
 }
 
 /// Blocks until the session's work on an imported tensor is done, and gives it back to its producer. Its
-/// buffer, shape and strides are then gone.
+/// buffer, shape and strides are then gone. During a loan of it, it goes back when the loan ends.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_tensor_release(tensor: ds_tensor) -> ds_status {
     boundary(|| objects::remove(Kind::Tensor, tensor.id).map(drop))

@@ -80,7 +80,7 @@ pub enum Error {
 
     /// A cast does not fit the new element type.
     #[error(
-        "{bytes} bytes at byte offset {offset} can't be viewed as `{to}`: \
+        "{bytes} bytes at byte offset {offset} from an aligned address can't be viewed as `{to}`: \
          the size must be a multiple of {size} and the start a multiple of {align}"
     )]
     #[non_exhaustive]
@@ -143,7 +143,8 @@ pub enum Error {
 
     /// A tensor's elements are of another type.
     #[error(
-        "the tensor holds {found}, not {wanted}; convert it in the library that made it, or take its `bytes`"
+        "the tensor holds {found}, not {wanted}; convert it in the library that made it{}",
+        if wanted == WHOLE_BYTES { "" } else { ", or take its `bytes`" }
     )]
     #[non_exhaustive]
     TensorType { found: String, wanted: String },
@@ -341,6 +342,7 @@ impl std::fmt::Debug for Error {
 
 const RESET: &str = "other code reset the device while the session was open";
 const COMMUNICATOR: &str = "the communicator failed";
+const WHOLE_BYTES: &str = "a type of whole bytes";
 const DURING_CAPTURE: &str = "this call during a graph capture";
 
 impl Error {
@@ -388,6 +390,10 @@ impl Error {
 
     pub(crate) fn no_host_memory(requested: usize) -> Self {
         Self::OutOfHostMemory { requested, reason: "work in smaller pieces".into() }
+    }
+
+    pub(crate) fn fractional_elements(found: impl ToString) -> Self {
+        Self::TensorType { found: found.to_string(), wanted: WHOLE_BYTES.into() }
     }
 
     pub(crate) fn bad_row(row: usize, reason: impl Into<String>) -> Self {

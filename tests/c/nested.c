@@ -148,8 +148,10 @@ static void types_and_parts(void) {
     args[0] = ds_arg_of(12, args[0]);
     REFUSED(BAD_ENUM, "`type` is 12", launch("typed", 1, args, 2));
     args[0] = ds_arg_of(DS_FLOAT32, ds_arg_null());
-    REFUSED(BAD_ENUM, "kind", launch("typed", 1, args, 2));
+    REFUSED(BAD_ENUM, "`ds_arg_of` takes only", launch("typed", 1, args, 2));
 
+    ds_tensor tensor;
+    REFUSED(NULL_POINTER, "managed", ds_tensor_import(session.stream, NULL, &tensor));
     REFUSED(OUT_OF_BOUNDS, "5..9 is out of bounds for `from`, of 8 bytes", ds_download_at(session.stream, out, 5, &result, 4));
     REFUSED(NEGATIVE_SIZE, "offset", ds_copy_at(session.stream, out, (size_t)-1, in, 0, 4));
     REFUSED(LENGTH_MISMATCH, "holds 8 bytes", ds_copy(session.stream, out, in));

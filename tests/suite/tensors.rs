@@ -253,8 +253,11 @@ fn what_is_wrong_with_a_tensor_is_named_and_it_stays_the_callers() -> Outcome {
     );
     assert_error!(spoilt(|managed| managed.dl_tensor.device.device_id = 3), TensorDevice, " 3");
     assert_error!(spoilt(|managed| managed.dl_tensor.dtype.bits = 4), TensorType, "float4");
+    let no_tensor = spoilt(|managed| managed.dl_tensor.dtype.bits = 4).unwrap_err();
+    assert!(no_tensor.to_string().ends_with("the library that made it"), "{no_tensor}");
     assert_error!(spoilt(|managed| managed.dl_tensor.ndim = -1), Invalid, "-1 axes");
-    assert_error!(spoilt(|managed| unsafe { *managed.dl_tensor.shape = -2 }), Invalid, "negative");
+    assert_error!(spoilt(|managed| unsafe { *managed.dl_tensor.shape = -2 }), Invalid, "[-2, 3]");
+    assert_error!(spoilt(|managed| unsafe { *managed.dl_tensor.strides = i64::MIN }), SizeOverflow);
     assert_error!(spoilt(|managed| managed.dl_tensor.data = std::ptr::null_mut()), Invalid, "0x0");
     assert_error!(unsafe { session.import_dlpack(std::ptr::null_mut()) }, Invalid, "null");
     let newer = spoilt(|managed| {

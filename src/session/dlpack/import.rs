@@ -35,7 +35,7 @@ fn null() -> Error {
 
 /// # Safety
 /// Its shape and strides are null, or have `ndim` items.
-unsafe fn layout(tensor: &DLTensor, element_size: isize) -> Result<(Vec<usize>, Vec<isize>)> {
+unsafe fn layout(tensor: &DLTensor, element_size: usize) -> Result<(Vec<usize>, Vec<isize>)> {
     let axes =
         usize::try_from(tensor.ndim).ok().filter(|&axes| axes == 0 || !tensor.shape.is_null());
     let axes = axes.ok_or_else(|| {
@@ -44,9 +44,16 @@ unsafe fn layout(tensor: &DLTensor, element_size: isize) -> Result<(Vec<usize>, 
     AXES.check(axes)?;
     // SAFETY: the caller's promise.
     let items = |start: *mut i64| (0..axes).map(move |axis| unsafe { start.add(axis).read() });
-    let shape: Vec<_> = items(tensor.shape).map(|size| size as usize).collect();
+    let shape: Vec<_> = items(tensor.shape).collect();
+    if shape.iter().any(|&len| len < 0) {
+        return Err(Error::invalid("tensor", format!("its shape {shape:?} has a negative length")));
+    }
+    let shape: Vec<_> = shape.into_iter().map(|len| len as usize).collect();
     // CuPy divides a negative stride in bytes as if it were unsigned. Any other comes through unchanged.
-    let signed = |stride: i64| (stride as isize).wrapping_mul(element_size) / element_size;
+    let signed = |stride: i64| match (stride as usize).checked_mul(element_size) {
+        Some(bytes) => bytes as isize / element_size as isize,
+        None => stride as isize,
+    };
     let strides = match tensor.strides.is_null() {
         true => Tensor::packed_strides(&shape),
         false => items(tensor.strides).map(signed).collect(),
@@ -108,7 +115,7 @@ impl Stream {
         }
         let size = element_size(tensor.dtype)?;
         // SAFETY: the caller's promise.
-        let (shape, strides) = unsafe { layout(tensor, size as isize) }?;
+        let (shape, strides) = unsafe { layout(tensor, size) }?;
         let (first, len) = extent(&shape, &strides)?;
         let bytes = byte_size(len, size)?;
         let lowest = (tensor.data as u64)

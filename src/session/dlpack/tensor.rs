@@ -52,10 +52,7 @@ pub(super) fn extent(shape: &[usize], strides: &[isize]) -> Result<(usize, usize
 }
 
 pub(super) fn element_size(data_type: DataType) -> Result<usize> {
-    let wanted = || "a type of whole bytes".into();
-    data_type
-        .size()
-        .ok_or_else(|| Error::TensorType { found: data_type.to_string(), wanted: wanted() })
+    data_type.size().ok_or_else(|| Error::fractional_elements(data_type))
 }
 
 impl Tensor {
