@@ -89,7 +89,8 @@ fn lay_out(arrays: &[HostArray<'_>], places: &mut [Place], order: &[usize]) -> R
         let widest: usize = run.iter().map(|&index| host_align(index)).max().unwrap_or(1);
         for &index in run {
             let place = &mut places[index];
-            place.offset = if index == 0 || index != run[0] && end % host_align(index) == 0 {
+            place.offset = if index == 0 || index != run[0] && end.is_multiple_of(host_align(index))
+            {
                 end
             } else {
                 // A gap tells a pointer just past one array from one to the next. From this start, the
