@@ -52,17 +52,12 @@ fn expected(len: usize, runs: usize) -> u32 {
 }
 
 /// A branch for each value, with only the edges that it needs.
-fn by_hand(
-    function: &Function<'_>,
-    values: &DeviceBuffer<u32>,
-    len: usize,
-) -> Outcome<sys::CUgraphExec> {
+fn by_hand(function: &Function<'_>, addresses: &[u64], len: usize) -> Outcome<sys::CUgraphExec> {
     let (mut graph, mut executable) = (null_mut(), null_mut());
     unsafe {
         sys::cuGraphCreate(&mut graph, 0).result()?;
-        for index in 0..values.len() {
-            let (mut address, mut last) =
-                (values.index(index).as_device_ptr().as_raw(), null_mut());
+        for mut address in addresses.iter().copied() {
+            let mut last = null_mut();
             for mut salt in 0..len as u32 {
                 let (before, mut args) =
                     (last, [(&raw mut address).cast(), (&raw mut salt).cast()]);
@@ -104,11 +99,11 @@ fn chains(
     let (recording, ()) = session
         .recording(|stream| ours.iter().try_for_each(|&value| chain(stream, step, value, len)))?;
     let function = module.get_function("step")?;
-    let (plain, in_graph) = (
-        DeviceBuffer::from_slice(&vec![0u32; count])?,
-        DeviceBuffer::from_slice(&vec![0u32; count])?,
-    );
-    let graph = by_hand(&function, &in_graph, len)?;
+    let plain = DeviceBuffer::from_slice(&vec![0u32; count])?;
+    // Both graphs work on the same values, since a value's address changes a kernel's time by up to a sixth.
+    let addresses = ours.iter().map(|&value| session.device_ptr(value).map(|at| at.address()));
+    let graph = by_hand(&function, &addresses.collect::<Result<Vec<_>, _>>()?, len)?;
+    session.synchronize()?;
     let timed = |clock: &mut Clock, run: &dyn Fn() -> Outcome, wait: &dyn Fn() -> Outcome| {
         clock.time(|| (0..RUNS).try_for_each(|_| run()).and_then(|()| wait()))
     };
@@ -138,10 +133,8 @@ fn chains(
     .repeats(RUNS * count * len)
     .run(ROUNDS)?;
     let ours = ours.iter().map(|&value| session.get(value, 0)).collect::<Result<Vec<_>, _>>()?;
-    let right = vec![expected(len, RUNS * (ROUNDS + 1)); count];
-    check(
-        [ours, plain.as_host_vec()?, in_graph.as_host_vec()?].iter().all(|values| *values == right),
-    )
+    let right = |contenders| vec![expected(len, contenders * RUNS * (ROUNDS + 1)); count];
+    check(ours == right(2) && plain.as_host_vec()? == right(1))
 }
 
 fn flag_loop(
