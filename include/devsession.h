@@ -21,7 +21,8 @@
 struct DLManagedTensor;
 struct DLManagedTensorVersioned;
 
-// `DEVSESSION_BACKEND`, or else a GPU if the library was built for one, and the CPU if not.
+// `DEVSESSION_BACKEND`, or else GPU 0. Without NVIDIA's driver it is the CPU, with a note on standard
+// error, unless the library was built with the feature `cuda`.
 #define DS_BACKEND_DEFAULT 0
 
 // The CPU, running the same kernel source.
@@ -30,7 +31,7 @@ struct DLManagedTensorVersioned;
 // The GPU that `device` names.
 #define DS_BACKEND_CUDA 2
 
-// GPU 0 if the library, the driver and the machine have one, and the CPU if not.
+// GPU 0 if the driver and the machine have one, and the CPU if not.
 #define DS_BACKEND_GPU_OR_CPU 3
 
 // What `DEVSESSION_CHECK` says.
@@ -239,6 +240,11 @@ typedef struct ds_options {
     size_t staging_threads;
     // The most that such a copy sends at a time: a power of two from 4 KiB to 32 MiB.
     size_t staging_chunk;
+    // The folder that keeps compiled code for later processes, or "" for none. Null leaves that to
+    // `DEVSESSION_CACHE`.
+    const char *compile_cache;
+    // The file that gets a timeline for Perfetto. Null leaves that to `DEVSESSION_TRACE`.
+    const char *trace;
 } ds_options;
 
 // A queue of work. Results are those of running the calls in the order in which they were made,

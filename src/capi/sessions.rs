@@ -1,10 +1,11 @@
 //! Sessions and streams.
 
-use super::arguments::{Growing, bad_enum, give, output, size};
+use super::arguments::{Growing, bad_enum, give, output, size, string};
 use super::objects::{self, Held, Id, Kind, Object};
 use super::status::{Failure, Outcome, boundary, ds_status};
 use crate::{Builder, Check, Session, Stream};
-use std::ffi::c_int;
+use std::ffi::{OsStr, c_char, c_int};
+use std::os::unix::ffi::OsStrExt;
 
 /// A queue of work. Results are those of running the calls in the order in which they were made,
 /// whatever their streams.
@@ -26,13 +27,14 @@ pub struct ds_session {
 /// What a `cudaStream_t` and a `CUstream` point to.
 pub struct CUstream_st;
 
-/// `DEVSESSION_BACKEND`, or else a GPU if the library was built for one, and the CPU if not.
+/// `DEVSESSION_BACKEND`, or else GPU 0. Without NVIDIA's driver it is the CPU, with a note on standard
+/// error, unless the library was built with the feature `cuda`.
 pub const DS_BACKEND_DEFAULT: u32 = 0;
 /// The CPU, running the same kernel source.
 pub const DS_BACKEND_CPU: u32 = 1;
 /// The GPU that `device` names.
 pub const DS_BACKEND_CUDA: u32 = 2;
-/// GPU 0 if the library, the driver and the machine have one, and the CPU if not.
+/// GPU 0 if the driver and the machine have one, and the CPU if not.
 pub const DS_BACKEND_GPU_OR_CPU: u32 = 3;
 
 /// What `DEVSESSION_CHECK` says.
@@ -64,9 +66,14 @@ pub struct ds_options {
     pub staging_threads: usize,
     /// The most that such a copy sends at a time: a power of two from 4 KiB to 32 MiB.
     pub staging_chunk: usize,
+    /// The folder that keeps compiled code for later processes, or "" for none. Null leaves that to
+    /// `DEVSESSION_CACHE`.
+    pub compile_cache: *const c_char,
+    /// The file that gets a timeline for Perfetto. Null leaves that to `DEVSESSION_TRACE`.
+    pub trace: *const c_char,
 }
 
-// SAFETY: it holds only integers.
+// SAFETY: it holds only integers and raw pointers.
 unsafe impl Growing for ds_options {
     const FIRST_SIZE: usize = 56;
 }
@@ -208,7 +215,9 @@ pub unsafe extern "C" fn ds_session_open_with(
                 output(out)?,
             )
         };
-        let mut builder = options.map_or(Ok(Session::builder()), builder)?;
+        // SAFETY: the header's rule for pointers.
+        let mut builder =
+            options.map_or(Ok(Session::builder()), |options| unsafe { builder(options) })?;
         if let Some(memory) = memory {
             builder = with_memory(builder, memory)?;
         }
@@ -220,7 +229,9 @@ pub unsafe extern "C" fn ds_session_open_with(
     })
 }
 
-fn builder(options: ds_options) -> Outcome<Builder> {
+/// # Safety
+/// The header's rule for pointers.
+unsafe fn builder(options: ds_options) -> Outcome<Builder> {
     let builder = match (options.backend, size("device", options.device)?) {
         (DS_BACKEND_CUDA, device) => Session::builder().cuda(device),
         (DS_BACKEND_DEFAULT, 0) => Session::builder(),
@@ -241,6 +252,14 @@ fn builder(options: ds_options) -> Outcome<Builder> {
         DS_CHECK_SEPARATE => builder.check(Check::Separate),
         other => return Err(bad_enum("check", other)),
     };
+    // SAFETY: the caller's promise.
+    let path =
+        |text| unsafe { string("", text) }.ok().map(|text| OsStr::from_bytes(text.to_bytes()));
+    let builder = match path(options.compile_cache) {
+        Some(folder) => builder.compile_cache((!folder.is_empty()).then(|| folder.into())),
+        None => builder,
+    };
+    let builder = path(options.trace).into_iter().fold(builder, Builder::trace);
     let builder = set(builder, "budget", options.budget, Builder::budget)?;
     let builder = set(builder, "heap_size", options.heap_size, Builder::heap_size)?;
     let builder =

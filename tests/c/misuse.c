@@ -69,11 +69,12 @@ int main(void) {
     layout.length_type = DS_INT32;
     REFUSED(INVALID, "layout", ds_rows_alloc(stream, &layout, NULL, 0, &rows));
 
-    // Options as a later version of the header might have them.
+    // Options as a much later header might have them. No library of today's reads as far as `added`.
     struct {
         ds_options known;
+        char zeros[2048];
         size_t added;
-    } options = {{.struct_size = 0, .backend = (uint32_t)-1}, 0};
+    } options = {{.struct_size = 0, .backend = (uint32_t)-1}, {0}, 0};
     REFUSED(STRUCT_SIZE, "sizeof", ds_session_open(&options.known, &unopened));
     options.known.struct_size = sizeof options;
     REFUSED(BAD_ENUM, "`backend` is -1", ds_session_open(&options.known, &unopened));
@@ -86,8 +87,9 @@ int main(void) {
 
     struct {
         ds_stats known;
+        char room[2048];
         size_t added;
-    } stats = {{.struct_size = sizeof stats}, 77};
+    } stats = {{.struct_size = sizeof stats}, {0}, 77};
     CHECK(ds_session_stats(session, &stats.known));
     CHECK(ds_download(stream, kept, host, 4));
     EXPECT(stats.known.live_buffers == 1 && stats.added == 77 && !memcmp(&out, &kept, sizeof out) && !memcmp(host, "kept", 4));
