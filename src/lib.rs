@@ -42,7 +42,7 @@
 //!
 //! | Cargo feature | What it adds |
 //! |---|---|
-//! | `cuda` | The GPU backend, and `cust`'s buffers, pointers and launches with ours |
+//! | `cuda` | `cust`'s buffers, pointers and launches with ours. [`Session::new`] then insists on a GPU |
 //! | `nccl` | The module `nccl`: collectives and transfers between GPUs and machines |
 //! | `half` | `half::f16` and `half::bf16` as [`Element`]s that match `__half` and `__nv_bfloat16` |
 //! | `num-complex` | `Complex<f32>` and `Complex<f64>` as elements that match `cuComplex` and `cuDoubleComplex` |
@@ -65,7 +65,7 @@ mod transfer;
 mod types;
 pub mod untyped;
 
-pub use backend::gpus::devices;
+pub use backend::cuda::devices;
 pub use nested::{Arena, Deep, HostDeep, HostRows, Packer, RowLayout, Rows};
 pub use session::dlpack;
 #[cfg(feature = "nccl")]

@@ -2,12 +2,9 @@
 //! what no caller could foresee: the session has validated the rest.
 
 pub(crate) mod cpu;
-#[cfg(feature = "cuda")]
 pub(crate) mod cuda;
-pub(crate) mod gpus;
 #[cfg(feature = "nccl")]
 pub(crate) mod nccl;
-#[cfg(any(feature = "cuda", test))]
 mod pieces;
 
 use crate::source::Source;
@@ -213,7 +210,6 @@ pub(crate) struct Repeat {
 #[derive(Clone, Copy)]
 pub(crate) enum Change<'a> {
     Node(usize, &'a Node),
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only a GPU repeats"))]
     Repeat(&'a Repeat),
 }
 
@@ -225,7 +221,6 @@ pub(crate) enum Goal {
 
 /// Something that another library made.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only a GPU can check them"))]
 pub(crate) enum Foreign {
     Memory { address: u64, bytes: usize },
     Stream(Raw),

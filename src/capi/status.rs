@@ -126,7 +126,6 @@ impl From<Error> for Failure {
             Error::Fault { .. } => DS_ERROR_FAULT,
             Error::Forked => DS_ERROR_FORKED,
             Error::Closed => DS_ERROR_CLOSED,
-            Error::NoCudaFeature => DS_ERROR_NO_CUDA_FEATURE,
             Error::NoGpu { .. } => DS_ERROR_NO_GPU,
             Error::NoNvrtc { .. } => DS_ERROR_NO_NVRTC,
             Error::NoCompiler { .. } => DS_ERROR_NO_COMPILER,

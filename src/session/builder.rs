@@ -1,10 +1,12 @@
 //! Opening a session, and its settings.
 
-use super::check::Check;
+use super::check::{Check, report};
 use super::core::Core;
 use super::lifecycle::Session;
 use super::stream::Stream;
-use crate::backend::{self, Backend};
+use crate::backend::Backend;
+use crate::backend::cpu::Cpu;
+use crate::backend::cuda::{Cuda, has_driver};
 use crate::driver::Driver;
 use crate::driver::queue::Queue;
 use crate::engine::{self, Engine};
@@ -14,9 +16,11 @@ use crate::types::fork::Shared;
 use crate::types::lock::{Lock, Rank};
 use crate::{Error, Result};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+/// Which backend to open.
 #[derive(Debug, Clone, Copy)]
-enum Place {
+enum Choice {
     Cpu,
     Gpu(usize),
     GpuOrCpu,
@@ -32,7 +36,7 @@ enum Place {
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct Builder {
-    place: Option<Place>,
+    choice: Option<Choice>,
     budget: Option<usize>,
     max_idle: Option<usize>,
     spill: Option<usize>,
@@ -45,8 +49,9 @@ pub struct Builder {
 }
 
 impl Session {
-    /// Opens GPU 0 in a build with the `cuda` feature, and the CPU backend otherwise.
-    /// `DEVSESSION_BACKEND=cpu`, `cuda` or `auto` overrides that. It never falls back by itself.
+    /// Opens GPU 0, and blocks while the driver starts. A driver that fails is an error. On a machine
+    /// without NVIDIA's driver it opens the CPU backend and says so once on standard error, unless
+    /// the feature `cuda` insists on a GPU. `DEVSESSION_BACKEND=cpu`, `cuda` or `auto` overrides all that.
     pub fn new() -> Result<Self> {
         Self::builder().open()
     }
@@ -70,18 +75,18 @@ impl Session {
 impl Builder {
     /// Uses the CPU backend, whatever `DEVSESSION_BACKEND` says.
     pub fn cpu(self) -> Self {
-        Self { place: Some(Place::Cpu), ..self }
+        Self { choice: Some(Choice::Cpu), ..self }
     }
 
     /// Uses this GPU, whatever `DEVSESSION_BACKEND` says.
     pub fn cuda(self, ordinal: usize) -> Self {
-        Self { place: Some(Place::Gpu(ordinal)), ..self }
+        Self { choice: Some(Choice::Gpu(ordinal)), ..self }
     }
 
-    /// Uses GPU 0 if the build, the driver and the machine have one, and the CPU backend if not,
+    /// Uses GPU 0 if the driver and the machine have one, and the CPU backend if not,
     /// whatever `DEVSESSION_BACKEND` says. A GPU that is there but fails to open is an error.
     pub fn gpu_or_cpu(self) -> Self {
-        Self { place: Some(Place::GpuOrCpu), ..self }
+        Self { choice: Some(Choice::GpuOrCpu), ..self }
     }
 
     /// Keeps compiled code in this folder for later processes, or nowhere, whatever
@@ -162,16 +167,15 @@ impl Builder {
 
     /// Opens the session.
     pub fn open(self) -> Result<Session> {
-        let backend = match self.place.map_or_else(place_from_environment, Ok)? {
-            Place::Cpu => Box::new(backend::cpu::Cpu::new()),
-            Place::Gpu(ordinal) => backend::gpus::open(ordinal)?,
-            Place::GpuOrCpu => match backend::gpus::open(0) {
-                Err(Error::NoGpu { .. } | Error::NoCudaFeature) => {
-                    Box::new(backend::cpu::Cpu::new())
-                }
-                gpu => gpu?,
-            },
-        };
+        let backend: Box<dyn Backend> =
+            match self.choice.map_or_else(choice_from_environment, Ok)? {
+                Choice::Cpu => Box::new(Cpu::new()),
+                Choice::Gpu(ordinal) => Box::new(Cuda::open(ordinal)?),
+                Choice::GpuOrCpu => match Cuda::open(0) {
+                    Err(Error::NoGpu { .. }) => Box::new(Cpu::new()),
+                    gpu => Box::new(gpu?),
+                },
+            };
         self.open_on(backend)
     }
 
@@ -221,17 +225,27 @@ impl Builder {
     }
 }
 
-fn place_from_environment() -> Result<Place> {
+fn choice_from_environment() -> Result<Choice> {
     match std::env::var_os("DEVSESSION_BACKEND")
         .unwrap_or_default()
         .to_string_lossy()
         .to_lowercase()
         .trim()
     {
-        "" if cfg!(feature = "cuda") => Ok(Place::Gpu(0)),
-        "" | "cpu" => Ok(Place::Cpu),
-        "cuda" => Ok(Place::Gpu(0)),
-        "auto" => Ok(Place::GpuOrCpu),
+        "" if cfg!(feature = "cuda") || has_driver() => Ok(Choice::Gpu(0)),
+        "" => {
+            static SAID: AtomicBool = AtomicBool::new(false);
+            if !SAID.swap(true, Ordering::Relaxed) {
+                report(format_args!(
+                    "NVIDIA's driver is not installed, so kernels run on the CPU, far more slowly; \
+                     DEVSESSION_BACKEND=cpu chooses that without this note"
+                ));
+            }
+            Ok(Choice::Cpu)
+        }
+        "cpu" => Ok(Choice::Cpu),
+        "cuda" => Ok(Choice::Gpu(0)),
+        "auto" => Ok(Choice::GpuOrCpu),
         other => Err(Error::invalid(
             "DEVSESSION_BACKEND",
             format!("{other:?} is none of `cpu`, `cuda` and `auto`"),

@@ -14,9 +14,24 @@ use super::view_sides::{
 };
 use crate::types::buffer::{Span, Spanned, element_size};
 use crate::types::shape::Type;
-use crate::{AsHandle, Buffer, Element, Error, Handle, Result};
-use cust::memory::{DeviceBox, DeviceBuffer, DeviceCopy, DeviceSlice, LockedBuffer};
+use crate::{AsHandle, Buffer, DevicePtr, Element, Error, Handle, Result};
+use cust::memory::{DeviceBox, DeviceBuffer, DeviceCopy, DevicePointer, DeviceSlice, LockedBuffer};
 use std::mem::ManuallyDrop;
+
+impl<T: DeviceCopy> From<DevicePointer<T>> for DevicePtr<T> {
+    fn from(pointer: DevicePointer<T>) -> Self {
+        Self::from_address(pointer.as_raw())
+    }
+}
+
+impl<T: DeviceCopy> From<DevicePtr<T>> for DevicePointer<T> {
+    fn from(pointer: DevicePtr<T>) -> Self {
+        Self::from_raw(pointer.address())
+    }
+}
+
+// SAFETY: a transparent device address, which is what `launch!` expects of a pointer.
+unsafe impl<T> DeviceCopy for DevicePtr<T> {}
 
 macro_rules! viewable {
     ($name:literal, $type:ty, |$this:ident| -> $memory:ty $value:block, $len:expr) => {

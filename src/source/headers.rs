@@ -251,7 +251,6 @@ fn is_standard_library(name: &str) -> bool {
 }
 
 /// What NVRTC is given besides the toolkit's headers, some of which ask for standard ones.
-#[cfg(feature = "cuda")]
 pub(crate) fn for_gpu() -> impl Iterator<Item = Header> {
     let stand_ins = [
         ("cub/cub.cuh", support!("cub.h").1),

@@ -10,7 +10,6 @@ pub(crate) struct Image {
     /// NUL-terminated PTX, a cubin, or the CPU backend's shared object.
     pub code: Vec<u8>,
     /// Whether it is a cubin that must be linked before it runs.
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only a GPU loads cubins"))]
     pub is_relocatable: bool,
     pub kernels: Vec<KernelDecl>,
     pub variables: Vec<VariableDecl>,

@@ -31,10 +31,6 @@ pub struct CompileOptions {
 
 /// What code is compiled for.
 #[derive(Clone, Copy)]
-#[cfg_attr(
-    not(feature = "cuda"),
-    allow(dead_code, reason = "the CPU backend needs only the number")
-)]
 pub(crate) struct Architecture {
     pub capability: u32,
     /// `a` for that one device, and `f` for its family.

@@ -302,10 +302,6 @@ pub enum Error {
     #[error("the session is closed; keep it open for as long as its streams and kernels are used")]
     Closed,
 
-    /// A GPU was asked for in a build without the `cuda` feature.
-    #[error("this build has no GPU backend; build with `--features cuda`")]
-    NoCudaFeature,
-
     /// There is no such GPU.
     #[error(
         "no usable GPU: {reason}; check `nvidia-smi`, or use the CPU backend, which \
@@ -374,7 +370,6 @@ impl Error {
     }
 
     #[cold]
-    #[cfg(feature = "cuda")]
     pub(crate) fn device_reset() -> Self {
         Self::Fault { reason: RESET.into(), kernels: vec![] }
     }
@@ -454,7 +449,7 @@ impl From<Error> for std::io::Error {
         let kind = match error {
             OutOfMemory { .. } | OutOfHostMemory { .. } => ErrorKind::OutOfMemory,
             HeapExhausted { .. } | ArenaFull { .. } => ErrorKind::OutOfMemory,
-            Unsupported { .. } | NoCudaFeature => ErrorKind::Unsupported,
+            Unsupported { .. } => ErrorKind::Unsupported,
             NoGpu { .. } | NoNvrtc { .. } | NoCompiler { .. } => ErrorKind::NotFound,
             UnknownKernel { .. } | UnknownSymbol { .. } => ErrorKind::NotFound,
             Compile { .. } | HostCode { .. } | BadImage { .. } | BadRow { .. } => {

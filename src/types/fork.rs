@@ -37,7 +37,6 @@ impl Process {
 }
 
 /// Whether this process is a forked child, even of one that never called this library.
-#[cfg(feature = "cuda")]
 pub(crate) fn is_forked_without_exec() -> bool {
     const PF_FORKNOEXEC: u32 = 0x40;
     let stat = std::fs::read_to_string("/proc/self/stat").unwrap_or_default();

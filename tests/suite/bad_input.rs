@@ -163,12 +163,7 @@ fn unknown_values_in_the_environment_are_refused() {
 #[test]
 fn a_missing_gpu_is_an_error_and_never_a_fallback() {
     in_child(&[("DEVSESSION_BACKEND", "cuda"), ("CUDA_VISIBLE_DEVICES", "")], || {
-        if cfg!(feature = "cuda") {
-            assert_error!(Session::new(), NoGpu);
-        } else {
-            assert_error!(Session::new(), NoCudaFeature, "--features cuda");
-            assert_error!(devsession::devices(), NoCudaFeature);
-        }
+        assert_error!(Session::new(), NoGpu);
         Ok(())
     });
 }

@@ -360,7 +360,6 @@ fn errors_become_io_errors_of_the_nearest_kind() -> Outcome {
     let cases = [
         (session.alloc::<u8>(512).unwrap_err(), ErrorKind::OutOfMemory),
         (session.compile(SOURCE)?.kernel("absent").unwrap_err(), ErrorKind::NotFound),
-        (Error::NoCudaFeature, ErrorKind::Unsupported),
         (Error::Freed, ErrorKind::InvalidInput),
         (Error::Closed, ErrorKind::Other),
     ];

@@ -1,17 +1,30 @@
 //! The driver's calls, loaded at run time so that a program starts where there is no driver, and
 //! declared to return a plain integer.
 //!
-//! `cust::sys` returns a closed enum from CUDA 11.4, and receiving a newer driver's code in it
-//! would be undefined behaviour. Its handle types are sound, and are used here.
+//! cust's own bindings would link every program to the driver, and return a closed enum from CUDA
+//! 11.4, in which a newer driver's code would be undefined behaviour.
 
 use crate::{Error, Result};
-use cust::sys::{
-    CUcontext, CUevent, CUfunction, CUgraph, CUgraphExec, CUgraphNode, CUlinkState, CUmodule,
-    CUstream, CUuserObject,
-};
 use libloading::Library;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
+
+/// Declares the driver's handles, each a pointer to a type of its own.
+macro_rules! handles {
+    ($($name:ident => $target:ident),*) => {$(
+        pub(super) enum $target {}
+        pub(super) type $name = *mut $target;
+    )*};
+}
+
+handles!(
+    CUcontext => ContextData, CUevent => EventData, CUfunction => FunctionData, CUgraph => GraphData,
+    CUgraphExec => ExecutableData, CUgraphNode => NodeData, CUlinkState => LinkData,
+    CUmodule => ModuleData, CUstream => StreamData, CUuserObject => UserObjectData
+);
+
+const LIBRARY: &str = "libcuda.so.1";
+const NOT_INSTALLED: &str = "NVIDIA's driver is not installed";
 
 pub(super) const INVALID_VALUE: c_int = 1;
 pub(super) const OUT_OF_MEMORY: c_int = 2;
@@ -164,10 +177,8 @@ pub(super) struct Side3d {
     pub height: usize,
 }
 
-const _: () = assert!(size_of::<Copy2d>() == size_of::<cust::sys::CUDA_MEMCPY2D>());
-const _: () = assert!(size_of::<Copy3d>() == size_of::<cust::sys::CUDA_MEMCPY3D>());
-const _: () = assert!(size_of::<KernelNode>() == size_of::<cust::sys::CUDA_KERNEL_NODE_PARAMS>());
-const _: () = assert!(size_of::<MemsetNode>() == size_of::<cust::sys::CUDA_MEMSET_NODE_PARAMS>());
+const _: () = assert!(size_of::<Copy2d>() == 128 && size_of::<Copy3d>() == 200);
+const _: () = assert!(size_of::<KernelNode>() == 56 && size_of::<MemsetNode>() == 40);
 const _: () = assert!(size_of::<WhileNode>() == 256);
 
 static TABLE: OnceLock<std::result::Result<Table, String>> = OnceLock::new();
@@ -175,6 +186,19 @@ static TABLE: OnceLock<std::result::Result<Table, String>> = OnceLock::new();
 /// Must succeed before any other call here. The error says what is missing.
 pub(super) fn load() -> std::result::Result<(), String> {
     TABLE.get_or_init(Table::load).as_ref().map(drop).map_err(String::clone)
+}
+
+/// Whether the machine has NVIDIA's driver, even one that does not work.
+pub(crate) fn has_driver() -> bool {
+    !load().is_err_and(|reason| reason.starts_with(NOT_INSTALLED))
+}
+
+/// The loader names a library that it has found by its path, and one that it has not as it was asked for.
+fn explain_unloadable(cause: String) -> String {
+    match cause.starts_with(LIBRARY) {
+        true => format!("{NOT_INSTALLED} ({cause})"),
+        false => format!("NVIDIA's driver can't be loaded ({cause})"),
+    }
 }
 
 /// A call that only some drivers have.
@@ -204,7 +228,7 @@ macro_rules! table {
                 let too_old = |error| format!("NVIDIA's driver is older than CUDA 12.0 ({})", cause(error));
                 // SAFETY: this is the driver's file name, and each symbol gets its documented signature.
                 unsafe {
-                    let library = Library::new("libcuda.so.1").map_err(|error| format!("NVIDIA's driver is not installed ({})", cause(error)))?;
+                    let library = Library::new(LIBRARY).map_err(|error| explain_unloadable(cause(error)))?;
                     Ok(Self { $($name: *library.get(stringify!($name)).map_err(too_old)?,)* _library: library })
                 }
             }

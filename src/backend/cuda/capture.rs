@@ -1,10 +1,10 @@
 //! Notices that other code is capturing a stream into a graph, and learns when that graph is gone.
 
 use super::api::{self, call};
+use super::api::{CUgraph, CUstream};
 use crate::types::hold::Hold;
 use crate::types::lock::{Lock, Rank};
 use crate::{Error, Result};
-use cust::sys::{CUgraph, CUstream};
 use std::collections::HashMap;
 use std::ffi::{c_int, c_uint};
 use std::ptr::null_mut;

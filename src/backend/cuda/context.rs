@@ -1,9 +1,9 @@
 //! The devices, and the primary context that sessions share with the runtime API and PyTorch.
 
+use super::api::CUcontext;
 use super::api::{self, call};
 use crate::types::fork::{Process, is_forked_without_exec};
 use crate::{Device, Error, Result};
-use cust::sys::CUcontext;
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
@@ -15,7 +15,9 @@ fn no_gpu(reason: impl ToString) -> Error {
     Error::NoGpu { reason: reason.to_string() }
 }
 
-pub(crate) fn devices() -> Result<Vec<Device>> {
+/// The GPUs that the driver sees, in the order that [`Session::cuda`](crate::Session::cuda) numbers them.
+/// The first call blocks while the driver starts.
+pub fn devices() -> Result<Vec<Device>> {
     static FIRST_USE: OnceLock<Process> = OnceLock::new();
     FIRST_USE.get_or_init(Process::current).check()?;
     api::load().map_err(no_gpu)?;

@@ -3,12 +3,12 @@
 //! Every function here needs the context to be current.
 
 use super::api::{self, KernelNode, MemsetNode, call};
+use super::api::{CUcontext, CUgraph, CUgraphExec, CUgraphNode, CUstream};
 use super::repeat::Loop;
 use super::strided;
 use crate::backend::{Change, Node, Repeat, addresses};
 use crate::types::grid::Geometry;
 use crate::{Error, Result};
-use cust::sys::{CUcontext, CUgraph, CUgraphExec, CUgraphNode, CUstream};
 use smallvec::SmallVec;
 use std::ffi::c_int;
 use std::ptr::{null, null_mut};

@@ -5,7 +5,6 @@ mod capture;
 mod compile;
 mod context;
 mod graph;
-mod interop;
 mod nvrtc;
 mod patches;
 mod program;
@@ -16,7 +15,8 @@ mod tests;
 mod toolkit;
 mod virtual_memory;
 
-pub(crate) use context::devices;
+pub(crate) use api::has_driver;
+pub use context::devices;
 
 use super::{
     Backend, Change, Direction, Foreign, Goal, Loaded, Node, Op, Raw, Repeat, Resource, wait_out,
@@ -27,10 +27,10 @@ use crate::types::grid::Geometry;
 use crate::types::hold::Hold;
 use crate::types::limits;
 use crate::{Device, Error, Result};
+use api::{CUevent, CUstream};
 use api::{DEVICE_MEMORY, HOST_MEMORY, call};
 use capture::Captures;
 use context::Context;
-use cust::sys::{CUevent, CUstream};
 use graph::Graph;
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::{from_mut, null, null_mut};

@@ -1,12 +1,12 @@
 //! Loads PTX or a cubin, and asks the driver about its kernels and variables.
 
 use super::api::{self, call, check};
+use super::api::{CUfunction, CUmodule};
 use crate::backend::{Function, Loaded, Raw};
 use crate::source::image::{Image, KernelDecl};
 use crate::source::mangled;
 use crate::types::shape::{Kind, Type};
 use crate::{Error, Result};
-use cust::sys::{CUfunction, CUmodule};
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr::{null, null_mut};
 

@@ -7,10 +7,10 @@
 //! Every function here needs the context to be current.
 
 use super::api::{self, WhileNode, call, check};
+use super::api::{CUcontext, CUgraph, CUgraphNode};
 use crate::Result;
 use crate::backend::{Node, Repeat, Value};
 use crate::types::grid::Geometry;
-use cust::sys::{CUcontext, CUgraph, CUgraphNode};
 use std::ffi::{c_int, c_uint};
 use std::ptr::null_mut;
 use std::sync::OnceLock;

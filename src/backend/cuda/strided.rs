@@ -1,11 +1,11 @@
 //! Strided copies and fills, as the driver's 2-D and 3-D calls and as nodes of its graphs.
 
+use super::api::CUstream;
 use super::api::{self, Copy2d, Copy3d, MemsetNode, Side2d, Side3d, call};
 use crate::backend::Direction;
 use crate::backend::pieces::{Limits, cut};
 use crate::types::pitched::{Pitched, PitchedCopy};
 use crate::{Error, Result};
-use cust::sys::CUstream;
 use std::ffi::c_uint;
 
 /// Every GPU that CUDA 12 supports has this maximum pitch. The manual gives no limit for rows and

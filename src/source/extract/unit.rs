@@ -56,14 +56,9 @@ pub(crate) struct Unit {
     /// Where the CPU backend's result may not be a GPU's.
     pub hazards: Vec<String>,
     /// The options that make NVRTC take what nvcc and g++ always do.
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only NVRTC needs them"))]
     pub extensions: Vec<&'static str>,
     /// Whether it has one of the types that `Guesses::long_long` decides.
     pub uses_int64: bool,
-    #[cfg_attr(
-        not(feature = "cuda"),
-        allow(dead_code, reason = "only the toolkit's headers need it")
-    )]
     pub long_long: bool,
 }
 
