@@ -32,8 +32,8 @@ pub(super) struct QueueSuspects {
 impl QueueSuspects {
     #[inline(always)]
     pub fn add(&self, name: &Arc<str>, count: u64, call: u64) {
-        let is_it = |suspect: &&Suspect| suspect.name.load(Relaxed) == name.as_ptr() as usize;
-        let suspect = self.suspects.iter().find(is_it).unwrap_or_else(|| self.make_room(name));
+        let is_same = |suspect: &&Suspect| suspect.name.load(Relaxed) == name.as_ptr() as usize;
+        let suspect = self.suspects.iter().find(is_same).unwrap_or_else(|| self.make_room(name));
         if suspect.count.load(Relaxed) <= self.cleared.load(Relaxed) {
             suspect.since.store(call, Relaxed);
         }
@@ -45,13 +45,13 @@ impl QueueSuspects {
     fn make_room(&self, name: &Arc<str>) -> &Suspect {
         let mut names = self.names.lock();
         let oldest =
-            (0..MAX_SUSPECTS).min_by_key(|&place| self.suspects[place].count.load(Relaxed));
-        let place = oldest.filter(|_| names.len() == MAX_SUSPECTS).unwrap_or(names.len());
-        match names.get_mut(place) {
+            (0..MAX_SUSPECTS).min_by_key(|&index| self.suspects[index].count.load(Relaxed));
+        let index = oldest.filter(|_| names.len() == MAX_SUSPECTS).unwrap_or(names.len());
+        match names.get_mut(index) {
             Some(replaced) => *replaced = name.clone(),
             None => names.push(name.clone()),
         }
-        let suspect = &self.suspects[place];
+        let suspect = &self.suspects[index];
         suspect.name.store(name.as_ptr() as usize, Relaxed);
         suspect.count.store(0, Relaxed);
         suspect

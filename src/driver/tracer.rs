@@ -1,7 +1,7 @@
 //! Times what runs on a session's streams, and writes that to its trace.
 //!
 //! A span lies between two timed events. It waits here until the device has passed both, so tracing makes
-//! no call wait. Spans past `MAX_PENDING` are left out, and the trace says how many.
+//! no call wait. Intervals past `MAX_PENDING` are left out, and the trace says how many.
 
 use super::Driver;
 use super::owned::OwnedResource;
@@ -27,7 +27,7 @@ pub(crate) struct Stamp {
 }
 
 /// Something that a stream did. `fields` are its event's, but for the place and the time.
-pub(crate) struct Span {
+pub(crate) struct Interval {
     pub start: Stamp,
     pub end: Stamp,
     pub fields: String,
@@ -39,12 +39,12 @@ pub(crate) struct Tracer {
     _claimed: Arc<std::fs::File>,
     /// The format's process.
     session: u64,
-    spans: Lock<Spans>,
+    intervals: Lock<Intervals>,
 }
 
-struct Spans {
+struct Intervals {
     /// For each stream that has a track, oldest first.
-    pending: BTreeMap<usize, VecDeque<Span>>,
+    pending: BTreeMap<usize, VecDeque<Interval>>,
     count: usize,
     left_out: usize,
     /// A stamp that has been passed, and its time.
@@ -72,10 +72,11 @@ impl Tracer {
         let first = Stamp::on(&queue)?;
         queue.drain()?;
         let anchor = (first, file.now());
-        let spans = Spans { pending: BTreeMap::new(), count: 0, left_out: 0, anchor, memory: None };
-        let spans = Lock::new(Rank::Trace, spans);
+        let intervals =
+            Intervals { pending: BTreeMap::new(), count: 0, left_out: 0, anchor, memory: None };
+        let intervals = Lock::new(Rank::Trace, intervals);
         let tracer =
-            Self { driver: driver.clone(), file, _claimed, session: session.number(), spans };
+            Self { driver: driver.clone(), file, _claimed, session: session.number(), intervals };
         let name = quoted(&session.to_string());
         tracer.write(format_args!(r#""ph":"M","name":"process_name","args":{{"name":{name}}}"#));
         Ok(tracer)
@@ -87,31 +88,31 @@ impl Tracer {
     }
 
     /// `track` names the stream, if this is its first span.
-    pub fn add(&self, stream: usize, track: impl FnOnce() -> String, span: Span) {
-        let spans = &mut *self.spans.lock();
-        spans.pending.entry(stream).or_insert_with(|| {
+    pub fn add(&self, stream: usize, track: impl FnOnce() -> String, interval: Interval) {
+        let intervals = &mut *self.intervals.lock();
+        intervals.pending.entry(stream).or_insert_with(|| {
             let (id, name) = (stream + 1, quoted(&track()));
             self.write(format_args!(
                 r#""ph":"M","name":"thread_name","tid":{id},"args":{{"name":{name}}}"#
             ));
             VecDeque::new()
         });
-        match spans.count < MAX_PENDING {
-            true => self.collect(spans, stream),
-            false => self.collect_all(spans),
+        match intervals.count < MAX_PENDING {
+            true => self.collect(intervals, stream),
+            false => self.collect_all(intervals),
         }
-        if spans.count == MAX_PENDING {
-            spans.left_out += 1;
+        if intervals.count == MAX_PENDING {
+            intervals.left_out += 1;
             return;
         }
-        spans.count += 1;
-        spans.pending.entry(stream).or_default().push_back(span);
+        intervals.count += 1;
+        intervals.pending.entry(stream).or_default().push_back(interval);
     }
 
     /// Notes the live, reserved and spilled bytes, if they have changed.
     pub fn memory(&self, bytes @ [live, reserved, spilled]: [usize; 3]) {
-        let mut spans = self.spans.lock();
-        if spans.memory.replace(bytes) != Some(bytes) {
+        let mut intervals = self.intervals.lock();
+        if intervals.memory.replace(bytes) != Some(bytes) {
             let args = format!(r#""live":{live},"reserved":{reserved},"spilled":{spilled}"#);
             let time = self.file.now();
             self.write(format_args!(r#""ph":"C","name":"bytes","ts":{time:.3},"args":{{{args}}}"#));
@@ -121,25 +122,25 @@ impl Tracer {
     /// Writes all that has run.
     pub fn flush(&self) {
         if !self.driver.process.has_forked() {
-            self.collect_all(&mut self.spans.lock());
+            self.collect_all(&mut self.intervals.lock());
             self.driver.defer(self.file.flush());
         }
     }
 
-    fn collect_all(&self, spans: &mut Spans) {
-        let streams: Vec<_> = spans.pending.keys().copied().collect();
-        streams.into_iter().for_each(|stream| self.collect(spans, stream));
+    fn collect_all(&self, intervals: &mut Intervals) {
+        let streams: Vec<_> = intervals.pending.keys().copied().collect();
+        streams.into_iter().for_each(|stream| self.collect(intervals, stream));
     }
 
     /// Writes the stream's spans that have ended. After a fault, no time can be had.
-    fn collect(&self, spans: &mut Spans, stream: usize) {
-        let Spans { pending, count, left_out, anchor, .. } = spans;
+    fn collect(&self, intervals: &mut Intervals, stream: usize) {
+        let Intervals { pending, count, left_out, anchor, .. } = intervals;
         let pending = pending.entry(stream).or_default();
         // SAFETY: the event is alive.
         let has_ended =
-            |span: &Span| unsafe { self.driver.is_reached(Goal::Event(span.end.raw)) } != Ok(false);
+            |interval: &Interval| unsafe { self.driver.is_reached(Goal::Event(interval.end.raw)) } != Ok(false);
         while pending.front().is_some_and(has_ended) {
-            let Some(Span { start, end, fields }) = pending.pop_front() else { break };
+            let Some(Interval { start, end, fields }) = pending.pop_front() else { break };
             *count -= 1;
             let (Ok(since), Ok(length)) =
                 (self.between(&anchor.0, &start), self.between(&start, &end))

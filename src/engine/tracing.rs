@@ -5,7 +5,7 @@
 use super::state::{Engine, LockedState, State};
 use crate::backend::{Direction, Op};
 use crate::driver::queue::Queue;
-use crate::driver::tracer::{Span, Stamp};
+use crate::driver::tracer::{Interval, Stamp};
 use crate::host::trace_file::quoted;
 use crate::tracking::access::{Key, Use};
 use crate::tracking::registry::Origin;
@@ -90,7 +90,7 @@ impl Engine {
 
     fn add_span(&self, stream: usize, queue: &Queue, start: Stamp, fields: String) {
         if let (Some(tracer), Ok(end)) = (&self.tracer, Stamp::on(queue)) {
-            tracer.add(stream, || self.track(stream), Span { start, end, fields });
+            tracer.add(stream, || self.track(stream), Interval { start, end, fields });
         }
     }
 

@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 
 const MAX_DEFAULT_THREADS: usize = 16;
 /// How long a thread goes by what it last read of its affinity and its container's quota.
-const CORES_LAST: Duration = Duration::from_millis(250);
+const CORE_COUNT_LIFETIME: Duration = Duration::from_millis(250);
 /// How long a thread spins for something to do, before it sleeps.
 const SPIN: Duration = Duration::from_micros(200);
 const NAP: Duration = Duration::from_micros(50);
@@ -53,10 +53,10 @@ struct Job {
 #[derive(Default)]
 struct Roster {
     /// Each seat that no helper has.
-    vacancies: Vec<(Arc<Job>, usize)>,
+    free_seats: Vec<(Arc<Job>, usize)>,
     helpers: Vec<threads::Thread<()>>,
     /// The helpers that there are or soon will be.
-    hired: usize,
+    started: usize,
     /// Those in `sleep`, and those of them that nobody has woken yet.
     sleepers: usize,
     asleep: usize,
@@ -92,7 +92,7 @@ impl Crew {
             static KNOWN: Cell<Option<(Instant, usize)>> = const { Cell::new(None) };
         }
         self.size.unwrap_or_else(|| {
-            let known = KNOWN.get().filter(|(when, _)| when.elapsed() < CORES_LAST);
+            let known = KNOWN.get().filter(|(when, _)| when.elapsed() < CORE_COUNT_LIFETIME);
             let known = known.unwrap_or_else(|| (Instant::now(), cores()));
             KNOWN.set(Some(known));
             known.1.min(MAX_DEFAULT_THREADS)
@@ -112,7 +112,7 @@ impl Crew {
         let seats = std::iter::repeat_with(Seat::default).take(wanted).collect();
         let job = PostedJob(&self.shared, Arc::new(Job { work, is_over: false.into(), seats }));
         let mut roster = self.shared.roster.lock();
-        roster.vacancies.extend((0..wanted).map(|seat| (job.1.clone(), seat)));
+        roster.free_seats.extend((0..wanted).map(|seat| (job.1.clone(), seat)));
         self.shared.recruit(roster, 1);
         self.shared.posted.fetch_add(1, Ordering::Relaxed);
         lead()
@@ -140,17 +140,17 @@ impl Drop for Crew {
 impl Shared {
     /// Wakes or starts up to `most` helpers, if there are seats that none is on its way to.
     fn recruit(self: &Arc<Self>, mut roster: Locked<'_, Roster>, most: usize) {
-        let missing = roster.vacancies.len().saturating_sub(roster.looking).min(most);
+        let missing = roster.free_seats.len().saturating_sub(roster.looking).min(most);
         let woken = missing.min(roster.asleep);
-        let largest_job = roster.vacancies.last().map_or(0, |(job, _)| job.seats.len());
-        let hires = missing > woken && roster.hired < largest_job && !roster.closing;
+        let largest_job = roster.free_seats.last().map_or(0, |(job, _)| job.seats.len());
+        let starts_one = missing > woken && roster.started < largest_job && !roster.closing;
         roster.asleep -= woken;
-        roster.looking += woken + usize::from(hires);
-        roster.hired += usize::from(hires);
+        roster.looking += woken + usize::from(starts_one);
+        roster.started += usize::from(starts_one);
         let lock = &self.roster;
         drop(roster);
         (0..woken).for_each(|_| self.wanted.notify_one());
-        if hires {
+        if starts_one {
             let shared = self.clone();
             let helper = threads::spawn(c"devsession-copy", move || shared.serve());
             let mut roster = lock.lock();
@@ -165,14 +165,14 @@ impl Shared {
         let mut roster = self.roster.lock();
         let mut may_spin = true;
         while !roster.closing {
-            let has_core = if let Some((job, seat)) = roster.vacancies.pop() {
+            let has_core = if let Some((job, seat)) = roster.free_seats.pop() {
                 roster.looking -= 1;
                 self.recruit(roster, 2);
                 let has_core = job.take_steps(seat);
                 roster = self.roster.lock();
                 roster.looking += 1;
                 if !has_core && !job.is_over.load(Ordering::Relaxed) {
-                    roster.vacancies.push((job, seat));
+                    roster.free_seats.push((job, seat));
                 }
                 may_spin = true;
                 has_core
@@ -273,7 +273,7 @@ impl Drop for PostedJob<'_> {
     fn drop(&mut self) {
         let Self(shared, job) = self;
         job.is_over.store(true, Ordering::SeqCst);
-        shared.roster.lock().vacancies.retain(|(other, _)| !Arc::ptr_eq(other, job));
+        shared.roster.lock().free_seats.retain(|(other, _)| !Arc::ptr_eq(other, job));
         let mut idle = Idle::default();
         while job.seats.iter().any(|seat| seat.0.load(Ordering::SeqCst)) {
             idle.wait();
@@ -334,8 +334,8 @@ mod tests {
         });
         wait_until(|| {
             let roster = crew.shared.roster.lock();
-            assert!((1..=4).contains(&roster.hired));
-            (roster.asleep, roster.looking) == (roster.hired, 0)
+            assert!((1..=4).contains(&roster.started));
+            (roster.asleep, roster.looking) == (roster.started, 0)
         });
     }
 }

@@ -7,9 +7,9 @@ use std::ptr::copy_nonoverlapping;
 
 const LINE: usize = 64;
 
-pub(super) trait Mover {
+pub(super) trait RunCopier {
     /// # Safety
-    /// As for `copy_nonoverlapping`, until `finish` has been called. The length suits the mover.
+    /// As for `copy_nonoverlapping`, until `finish` has been called. The length suits the copier.
     unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize);
 
     /// Completes the copies.
@@ -20,7 +20,7 @@ pub(super) trait Mover {
 }
 
 /// For any length.
-impl Mover for Memcpy {
+impl RunCopier for Memcpy {
     unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize) {
         // SAFETY: the caller's promise.
         unsafe { self(to, from, bytes) }
@@ -30,7 +30,7 @@ impl Mover for Memcpy {
 /// For `N` bytes.
 pub(super) struct Exact<const N: usize>;
 
-impl<const N: usize> Mover for Exact<N> {
+impl<const N: usize> RunCopier for Exact<N> {
     #[inline(always)]
     unsafe fn copy(&mut self, to: *mut u8, from: *const u8, _: usize) {
         // SAFETY: the caller's promise.
@@ -41,7 +41,7 @@ impl<const N: usize> Mover for Exact<N> {
 /// For `N` to `2 * N` bytes: the first `N` and the last.
 pub(super) struct Ends<const N: usize>;
 
-impl<const N: usize> Mover for Ends<N> {
+impl<const N: usize> RunCopier for Ends<N> {
     #[inline(always)]
     unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize) {
         // SAFETY: the caller's promise.
@@ -58,7 +58,7 @@ pub(super) struct Cached<const PACK: bool> {
     pub ahead: isize,
 }
 
-impl<const PACK: bool> Mover for Cached<PACK> {
+impl<const PACK: bool> RunCopier for Cached<PACK> {
     #[inline(always)]
     unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize) {
         let next = if PACK { from } else { to.cast_const() }.wrapping_offset(self.ahead);
@@ -86,7 +86,7 @@ impl<const PACK: bool> Streamed<PACK> {
     }
 }
 
-impl<const PACK: bool> Mover for Streamed<PACK> {
+impl<const PACK: bool> RunCopier for Streamed<PACK> {
     #[inline(always)]
     unsafe fn copy(&mut self, to: *mut u8, from: *const u8, bytes: usize) {
         let head = to.addr().wrapping_neg() % LINE;

@@ -5,7 +5,7 @@
 //! division for each axis, and its runs are moved by a loop that is compiled for their length.
 
 use super::memcpy::{self, Memcpy};
-use super::runs::{Cached, Ends, Exact, Mover, Streamed};
+use super::runs::{Cached, Ends, Exact, RunCopier, Streamed};
 use crate::types::pitched::Pitched;
 use smallvec::SmallVec;
 use std::ops::Range;
@@ -93,7 +93,7 @@ impl Strided {
         }
         // A wrong answer would only cost time.
         let streams = std::ptr::fn_addr_eq(copy, memcpy::streaming as Memcpy);
-        // SAFETY: the caller's promise, and each mover suits the length of a run.
+        // SAFETY: the caller's promise, and each copier suits the length of a run.
         unsafe {
             match (self.run, self.axes.first()) {
                 (1, _) => self.walk::<PACK>(range, packed, copy, Exact::<1>),
@@ -112,7 +112,7 @@ impl Strided {
                     match Streamed::<PACK>::new(ahead)
                         .filter(|_| streams && self.run >= MIN_STREAMED)
                     {
-                        Some(mover) => self.walk::<PACK>(range, packed, copy, mover),
+                        Some(copier) => self.walk::<PACK>(range, packed, copy, copier),
                         None => self.walk::<PACK>(range, packed, copy, Cached::<PACK> { ahead }),
                     }
                 }
@@ -121,17 +121,17 @@ impl Strided {
         }
     }
 
-    /// Moves the whole runs with `mover`, and the parts of runs at both ends with `copy`.
+    /// Moves the whole runs with `copier`, and the parts of runs at both ends with `copy`.
     ///
     /// # Safety
-    /// As for `copy`. The range is not empty, and the mover takes runs of this length.
+    /// As for `copy`. The range is not empty, and the copier takes runs of this length.
     #[inline(never)]
     unsafe fn walk<const PACK: bool>(
         &self,
         range: Range<usize>,
         mut packed: *mut u8,
         copy: Memcpy,
-        mut mover: impl Mover,
+        mut copier: impl RunCopier,
     ) {
         let ordered = |strided, packed| if PACK { (packed, strided) } else { (strided, packed) };
         let (run, skipped) = (self.run, range.start % self.run);
@@ -152,7 +152,7 @@ impl Strided {
             let mut line = |mut strided: *mut u8, mut packed: *mut u8, count: usize| {
                 for _ in 0..count {
                     let (to, from) = ordered(strided, packed);
-                    mover.copy(to, from, run);
+                    copier.copy(to, from, run);
                     (strided, packed) = (strided.wrapping_offset(inner.step), packed.add(run));
                 }
             };
@@ -176,7 +176,7 @@ impl Strided {
                 }
                 (packed, runs) = (packed.add(moved * run), runs - moved);
             }
-            mover.finish();
+            copier.finish();
             if tail > 0 {
                 let (to, from) = ordered(cursor.at, packed);
                 copy(to, from, tail);

@@ -16,7 +16,7 @@ use std::sync::{Arc, OnceLock};
 const STACK: usize = 2 << 20;
 
 /// These concern the thread that they are sent to: its faults, and a profiler's samples.
-const KEPT: [libc::c_int; 7] = [
+const UNBLOCKED_SIGNALS: [libc::c_int; 7] = [
     libc::SIGSEGV,
     libc::SIGBUS,
     libc::SIGFPE,
@@ -107,7 +107,7 @@ unsafe fn spawn_borrowing<T: Send>(
     unsafe {
         let (mut blocked, mut own, mut attributes, mut id) = std::mem::zeroed();
         libc::sigfillset(&mut blocked);
-        KEPT.into_iter().for_each(|signal| _ = libc::sigdelset(&mut blocked, signal));
+        UNBLOCKED_SIGNALS.into_iter().for_each(|signal| _ = libc::sigdelset(&mut blocked, signal));
         libc::pthread_attr_init(&mut attributes);
         libc::pthread_attr_setstacksize(&mut attributes, STACK);
         libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut own);

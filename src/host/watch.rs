@@ -75,7 +75,7 @@ impl Watch {
     }
 
     /// Returns when to ask again, unless it is over.
-    fn ask(&self) -> Option<Instant> {
+    fn poll(&self) -> Option<Instant> {
         if !(self.is_over)() {
             return Some(Instant::now() + pause(self.since));
         }
@@ -93,8 +93,8 @@ fn serve() {
         let start = Instant::now();
         list.retain_mut(|(watch, due)| {
             // An executor's panic must not keep other futures from being woken.
-            let ask = || catch_unwind(AssertUnwindSafe(|| watch.upgrade()?.ask())).ok().flatten();
-            *due > start || ask().map(|next| *due = next).is_some()
+            let poll = || catch_unwind(AssertUnwindSafe(|| watch.upgrade()?.poll())).ok().flatten();
+            *due > start || poll().map(|next| *due = next).is_some()
         });
         // However many futures there are, asking takes a small share of a core.
         let rested = Instant::now() + (start.elapsed() * 8).min(20 * LONGEST_PAUSE);

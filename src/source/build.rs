@@ -4,7 +4,7 @@
 use super::cache::{self, Output};
 use super::diagnosis::{self, Complaint};
 use super::disk::{Disk, digest};
-use super::extract::{FOUND, Guesses, Optional, Unit};
+use super::extract::{FOUND_FILE, Guesses, Reducible, Unit};
 use super::image::Image;
 use super::input::Source;
 use super::preprocess::MISJUDGED;
@@ -64,16 +64,16 @@ pub(crate) fn build(source: &Source, compiler: &impl Compiler) -> Result<Image> 
     }
 }
 
-/// A refusal is kept only if it `leads_on` to another attempt, since it may have a passing cause.
+/// A refusal is kept only if it `leads_to_retry` to another attempt, since it may have a passing cause.
 fn output(
     source: &Source,
     compiler: &impl Compiler,
     unit: &Unit,
-    leads_on: impl Fn(&str) -> bool,
+    leads_to_retry: impl Fn(&str) -> bool,
 ) -> Result<std::sync::Arc<Output>> {
     let run = || {
         let output = compiler.run(unit)?;
-        let keeps = !matches!(&output, Output::Refused(log) if !leads_on(log));
+        let keeps = !matches!(&output, Output::Refused(log) if !leads_to_retry(log));
         Ok((output, keeps))
     };
     let key = digest(&[compiler.settings().as_bytes(), unit.text.as_bytes()]);
@@ -109,20 +109,22 @@ fn revise(unit: &Unit, log: &str, guesses: &Guesses) -> Option<(Guesses, Vec<Str
         .chunk_by(|one, next| (one.file, one.line) == (next.file, next.line))
         .map(|run| &run[0]);
     let blamed: Vec<_> =
-        firsts.flat_map(|complaint| innermost(&unit.optional, complaint)).collect();
+        firsts.flat_map(|complaint| innermost(&unit.reducible, complaint)).collect();
     if !blamed.is_empty() {
-        revised.reduced.extend(blamed.iter().map(|optional| (optional.index, optional.reduction)));
+        revised
+            .reduced
+            .extend(blamed.iter().map(|reducible| (reducible.index, reducible.reduction)));
         return Some((
             revised,
-            blamed.iter().flat_map(|optional| optional.names.clone()).collect(),
+            blamed.iter().flat_map(|reducible| reducible.names.clone()).collect(),
         ));
     }
     // An instance that was found may be one that nvcc never makes. Asking for it shows its error.
     let lines = log
-        .match_indices(FOUND)
-        .filter_map(|(at, _)| diagnosis::line_beside(&log[..at], &log[at + FOUND.len()..]));
-    revised.unfound.extend(lines.filter_map(|line| unit.found.get(line.checked_sub(1)?)).cloned());
-    if revised.unfound.len() > guesses.unfound.len() {
+        .match_indices(FOUND_FILE)
+        .filter_map(|(at, _)| diagnosis::line_beside(&log[..at], &log[at + FOUND_FILE.len()..]));
+    revised.rejected.extend(lines.filter_map(|line| unit.found.get(line.checked_sub(1)?)).cloned());
+    if revised.rejected.len() > guesses.rejected.len() {
         return Some((revised, vec![]));
     }
     // Code that was written for NVRTC may count on its choice.
@@ -133,18 +135,18 @@ fn revise(unit: &Unit, log: &str, guesses: &Guesses) -> Option<(Guesses, Vec<Str
 
 /// The smallest declaration on a complaint's line with the unknown name that it is about, or else
 /// all there that hold no other.
-fn innermost<'u>(optional: &'u [Optional], complaint: &Complaint<'_>) -> Vec<&'u Optional> {
-    let around = optional.iter().filter(|optional| {
-        optional.file == complaint.file && optional.lines.contains(&complaint.line)
+fn innermost<'u>(reducible: &'u [Reducible], complaint: &Complaint<'_>) -> Vec<&'u Reducible> {
+    let around = reducible.iter().filter(|reducible| {
+        reducible.file == complaint.file && reducible.lines.contains(&complaint.line)
     });
     let quoted =
         complaint.message.split(['"', '\'']).skip(1).step_by(2).flat_map(|name| name.split("::"));
     let names_it =
-        |optional: &&Optional| quoted.clone().any(|name| optional.unknown.contains(name));
-    let span = |optional: &Optional| optional.lines.end() - optional.lines.start();
+        |reducible: &&Reducible| quoted.clone().any(|name| reducible.unknown.contains(name));
+    let span = |reducible: &Reducible| reducible.lines.end() - reducible.lines.start();
     let least = around.clone().map(span).min();
-    match around.clone().filter(names_it).min_by_key(|optional| optional.tokens) {
+    match around.clone().filter(names_it).min_by_key(|reducible| reducible.tokens) {
         Some(smallest) => vec![smallest],
-        None => around.filter(|optional| Some(span(optional)) == least).collect(),
+        None => around.filter(|reducible| Some(span(reducible)) == least).collect(),
     }
 }

@@ -21,7 +21,7 @@ pub(super) fn parse_bytes(bytes: &[u8]) -> Result<Image> {
 }
 
 pub(crate) fn parse(text: &str) -> Result<Image> {
-    let code = without_comments(text, false);
+    let code = without_comments(text);
     let (mut kernels, mut variables) = (vec![], vec![]);
     let (mut unlisted, mut bodies) = (HashSet::new(), HashMap::new());
     let mut function = "";

@@ -1,9 +1,9 @@
 //! Reads the rows that `kernels/support/probe.h` makes, and names what they describe.
 
-use super::extract::{Place, Unit};
+use super::extract::{ProbedKind, Unit};
 use super::image::{KernelDecl, VariableDecl};
 use super::names;
-use crate::types::param::{Leaf, Param};
+use crate::types::param::{FlatField, Param};
 use crate::types::shape::{Kind, Shape, Type};
 
 pub(crate) type Row = [u64; 3];
@@ -33,11 +33,11 @@ pub(crate) fn read(unit: &Unit, mut rows: &[Row]) -> Vec<Probe> {
 
 fn param(unit: &Unit, rows: &mut &[Row]) -> Option<Param> {
     let [own, first, second] = rows.split_off_first()?.map(Shape::decode);
-    let (of, mut leaves) = (Type([own?, first?, second?]), vec![]);
+    let (of, mut fields) = (Type([own?, first?, second?]), vec![]);
     if of.0.iter().any(|shape| shape.kind == Kind::Struct) {
-        record(unit, rows, "", 0, &mut leaves)?;
+        record(unit, rows, "", 0, &mut fields)?;
     }
-    Some(Param::exact(of, leaves))
+    Some(Param::exact(of, fields))
 }
 
 /// Adds a class's fields, and theirs in turn.
@@ -46,16 +46,21 @@ fn record(
     rows: &mut &[Row],
     prefix: &str,
     base: usize,
-    leaves: &mut Vec<Leaf>,
+    fields: &mut Vec<FlatField>,
 ) -> Option<()> {
     let Some(list) = (rows.split_off_first()?[0] as usize).checked_sub(1) else { return Some(()) };
     for name in unit.records.get(list)? {
         let &[offset, code, target] = rows.split_off_first()?;
         let (path, offset, shape) =
             (format!("{prefix}{name}"), base + offset as usize, Shape::decode(code)?);
-        leaves.push(Leaf { path: path.clone(), offset, shape, target: Shape::decode(target)? });
+        fields.push(FlatField {
+            path: path.clone(),
+            offset,
+            shape,
+            target: Shape::decode(target)?,
+        });
         if shape.kind == Kind::Struct {
-            record(unit, rows, &format!("{path}."), offset, leaves)?;
+            record(unit, rows, &format!("{path}."), offset, fields)?;
         }
     }
     Some(())
@@ -77,14 +82,14 @@ impl Probe {
     /// `None` for a kernel's.
     pub fn into_variable(mut self, unit: &Unit, symbol: String) -> Option<VariableDecl> {
         let probed =
-            Some(&unit.probed[self.number]).filter(|probed| probed.space != Place::Kernel)?;
+            Some(&unit.probed[self.number]).filter(|probed| probed.kind != ProbedKind::Kernel)?;
         let [name, alias] = probed.paths.clone();
         Some(VariableDecl {
             name,
             alias,
             symbol,
             element: self.types.pop()?,
-            constant_space: probed.space == Place::Constant,
+            constant_space: probed.kind == ProbedKind::Constant,
             bytes: self.bound,
         })
     }

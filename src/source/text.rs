@@ -47,7 +47,7 @@ pub(crate) fn check_nesting(text: &str) -> Result<()> {
     // The branches of an `#if` often open the same bracket, so each starts where the first did. For
     // each open `#if`, this has that depth, and the deepest at which a branch has ended.
     let (mut depth, mut conditions) = (0usize, vec![]);
-    for line in without_comments(text, false).split(['\n', '\r']) {
+    for line in without_comments(text).split(['\n', '\r']) {
         let directive = line.trim_start().strip_prefix('#').map_or("", str::trim_start);
         if directive.starts_with("if") {
             conditions.push((depth, 0));
@@ -71,8 +71,8 @@ pub(crate) fn check_nesting(text: &str) -> Result<()> {
     Ok(())
 }
 
-/// The text with a space for each comment and, unless `keep_strings`, for each quoted literal.
-pub(crate) fn without_comments(text: &str, keep_strings: bool) -> String {
+/// The text with a space for each comment and for each quoted literal.
+pub(crate) fn without_comments(text: &str) -> String {
     let (mut code, mut rest) = (String::with_capacity(text.len()), text);
     while let Some(start) = rest.find(['/', '"', '\'']) {
         code.push_str(&rest[..start]);
@@ -83,7 +83,7 @@ pub(crate) fn without_comments(text: &str, keep_strings: bool) -> String {
             [b'/', ..] => (1, true),
             // A digit separator, as in 1'000.
             [b'\'', ..] if code.ends_with(|c: char| c.is_ascii_hexdigit()) => (1, true),
-            _ => (literal_len(rest), keep_strings),
+            _ => (literal_len(rest), false),
         };
         code.push_str(if keep { &rest[..end] } else { " " });
         rest = &rest[end..];
@@ -113,7 +113,6 @@ mod tests {
     #[test]
     fn comments_and_literals_hide_what_is_in_them() {
         let text = "a/b /* ( */ \"// \\\" (\" '(' 1'000 // (\nc /*";
-        assert_eq!(without_comments(text, false), "a/b       1'000  \nc  ");
-        assert_eq!(without_comments(text, true), "a/b   \"// \\\" (\" '(' 1'000  \nc  ");
+        assert_eq!(without_comments(text), "a/b       1'000  \nc  ");
     }
 }

@@ -8,7 +8,7 @@
 /// What a chunk costs, in chunks copied.
 const PRICE: usize = 4;
 /// What is owed before the first, which also starts threads and a stream.
-const DEBT: usize = 12;
+const STARTUP_PRICE: usize = 12;
 /// Any copy takes about as long as one of this size.
 const MIN_EARNED: usize = 256 << 10;
 
@@ -21,7 +21,7 @@ pub(super) struct Credit {
 
 impl Credit {
     pub fn new(chunk: usize) -> Self {
-        Self { price: PRICE * chunk, debt: DEBT * chunk, balance: 0 }
+        Self { price: PRICE * chunk, debt: STARTUP_PRICE * chunk, balance: 0 }
     }
 
     /// Whether a copy of `bytes` saves more than its own chunks cost.

@@ -8,7 +8,7 @@
 //! What the link has just written is still in the cache. So a download runs only a little ahead of
 //! each thread that is seen to be working.
 
-use super::ring::{Direction, Mover, Ring};
+use super::ring::{Direction, Ring, ShareMover};
 use super::sides::{DeviceSide, Packed};
 use crate::Result;
 use crate::backend::Op;
@@ -73,7 +73,7 @@ impl<'a> Lead<'a> {
     /// # Safety
     /// Nothing else uses the device's side in a way that conflicts, and the ring's chunks stay
     /// borrowed, until the queue is drained.
-    pub unsafe fn run(&mut self, mover: Mover<'_>) -> Result<()> {
+    pub unsafe fn run(&mut self, mover: ShareMover<'_>) -> Result<()> {
         let (ring, mut idle) = (self.ring, Idle::default());
         loop {
             while ring.is_moved(self.moved) {

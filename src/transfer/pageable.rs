@@ -5,7 +5,7 @@ use super::relay::{MAX_CACHED, Relay};
 use super::route::{self, Route};
 use super::sides::{DeviceSide, Packed, Sink, Source};
 use super::slots::UploadSlots;
-use super::staging::{Settings, Staging, Wish};
+use super::staging::{ChunkRequest, Settings, Staging};
 use crate::Result;
 use crate::driver::Driver;
 use crate::engine::{Claim, Engine};
@@ -48,7 +48,7 @@ impl Transfer {
     /// Takes chunks out of circulation, as other threads' copies would.
     #[cfg(test)]
     pub fn occupy(&self, chunks: usize) -> Result<impl Sized> {
-        self.staging.borrow(Wish { worth: usize::MAX / 2, chunks, in_turn: 0, warm: false })
+        self.staging.borrow(ChunkRequest { worth: usize::MAX / 2, chunks, in_turn: 0, warm: false })
     }
 
     /// As for [`in_pieces`], in staging memory if there is any.
@@ -149,7 +149,7 @@ impl Transfer {
             _ if bytes == 0 => return claim.end(),
             Route::Direct => {}
             Route::Bounce => {
-                if let Some(borrowed) = self.staging.borrow(Wish::one_chunk(worth))? {
+                if let Some(borrowed) = self.staging.borrow(ChunkRequest::one_chunk(worth))? {
                     bounce(claim, 0..bytes, borrowed.start(0))?;
                     return claim.end();
                 }

@@ -1,6 +1,6 @@
 //! A copy that one thread makes a piece at a time, in bounded memory.
 
-use super::staging::{Staging, Wish};
+use super::staging::{ChunkRequest, Staging};
 use crate::Result;
 use crate::host::io::Stop;
 use crate::host::pages::{self, PAGE};
@@ -20,8 +20,8 @@ pub(super) fn in_pieces(
     let (mut start, mut pageable) = (0, Vec::<u8>::new());
     while start < bytes {
         let left = bytes - start;
-        let wish = Wish::one_chunk(left.min(MAX_PAGEABLE));
-        let borrowed = staging.map_or(Ok(None), |staging| staging.borrow(wish))?;
+        let request = ChunkRequest::one_chunk(left.min(MAX_PAGEABLE));
+        let borrowed = staging.map_or(Ok(None), |staging| staging.borrow(request))?;
         let piece = match &borrowed {
             // SAFETY: the chunk is initialised, and nothing else uses it while it is borrowed.
             Some(chunk) => unsafe {

@@ -1,9 +1,9 @@
 //! Sets up a copy through the ring: its shares, its threads and its chunks.
 
 use super::lead::Lead;
-use super::ring::{Direction, Mover, Ring, Units};
+use super::ring::{Direction, Ring, ShareMover, Units};
 use super::sides::DeviceSide;
-use super::staging::{Borrowed, Staging, Wish};
+use super::staging::{Borrowed, ChunkRequest, Staging};
 use crate::Result;
 use crate::host::crew::Step;
 use crate::host::io::Stop;
@@ -38,7 +38,7 @@ pub(super) struct Relay<'a> {
 }
 
 impl<'a> Relay<'a> {
-    /// With a ring of up to `ring` chunks, or `None` if none is to be had. `worth` is as in [`Wish`].
+    /// With a ring of up to `ring` chunks, or `None` if none is to be had. `worth` is as in [`ChunkRequest`].
     pub fn up(
         staging: &'a Staging,
         device: &'a dyn DeviceSide,
@@ -46,7 +46,7 @@ impl<'a> Relay<'a> {
         ring: usize,
     ) -> Result<Option<Self>> {
         let chunks = device.bytes().div_ceil(staging.chunk).min(ring);
-        let chunks = staging.borrow(Wish { worth, chunks, in_turn: 0, warm: true })?;
+        let chunks = staging.borrow(ChunkRequest { worth, chunks, in_turn: 0, warm: true })?;
         let direction = Direction::Up;
         Ok(chunks.map(|chunks| Self { staging, chunks, direction, device, untouched: None }))
     }
@@ -63,9 +63,13 @@ impl<'a> Relay<'a> {
             .div_ceil(staging.chunk)
             .clamp(*DOWNLOAD_CHUNKS.start(), *DOWNLOAD_CHUNKS.end());
         let in_turn = if bytes > MAX_CACHED { ring } else { 0 };
-        let wish =
-            Wish { worth, chunks: bytes.div_ceil(staging.chunk).min(ring), in_turn, warm: false };
-        Ok(staging.borrow(wish)?.map(|chunks| {
+        let request = ChunkRequest {
+            worth,
+            chunks: bytes.div_ceil(staging.chunk).min(ring),
+            in_turn,
+            warm: false,
+        };
+        Ok(staging.borrow(request)?.map(|chunks| {
             let untouched = flat.and_then(|start| Untouched::find(start, bytes));
             Self { staging, chunks, direction: Direction::Down, device, untouched }
         }))
@@ -91,7 +95,7 @@ impl<'a> Relay<'a> {
     ///
     /// # Safety
     /// The device's side is claimed, and the work before the claim is done.
-    pub unsafe fn run(self, striped: bool, mover: Mover<'_>) -> Result<Option<Stop>> {
+    pub unsafe fn run(self, striped: bool, mover: ShareMover<'_>) -> Result<Option<Stop>> {
         let Self { staging, device, .. } = self;
         let units = self.units(if striped { STRIPED_SHARES } else { 1 });
         let ring = Ring::new(&self.chunks, self.direction, device.bytes(), units);

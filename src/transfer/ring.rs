@@ -33,7 +33,7 @@ pub(super) struct Units {
 
 /// Moves a range of the copy's bytes between the host's side and the memory that it is given. That
 /// is valid for as many, and nothing else touches either meanwhile.
-pub(super) type Mover<'a> = &'a (dyn Fn(Range<usize>, *mut u8) -> Option<Stop> + Sync);
+pub(super) type ShareMover<'a> = &'a (dyn Fn(Range<usize>, *mut u8) -> Option<Stop> + Sync);
 
 /// Apart from its neighbours in the cache.
 #[repr(align(128))]
@@ -129,7 +129,7 @@ impl<'a> Ring<'a> {
     }
 
     /// Takes a share, if there is one, and moves it.
-    pub fn step(&self, mover: Mover<'_>) -> Step {
+    pub fn step(&self, mover: ShareMover<'_>) -> Step {
         let units = self.units();
         let limit = self.limit.0.load(Ordering::Acquire).min(units);
         let take = |next| (next < limit * self.shares).then_some(next + 1);

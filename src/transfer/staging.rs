@@ -45,18 +45,18 @@ pub(super) struct Resources {
 
 /// Chunks that a thread is touching, or has touched. It does not call the driver, so the process may
 /// exit meanwhile.
-struct Coming {
+struct PendingChunks {
     chunks: usize,
     thread: threads::Thread<Result<Pages>>,
 }
 
-struct Stock {
+struct State {
     resources: Resources,
     /// How many chunks there are or soon will be.
     chunks: usize,
     /// The addresses of those that no copy has, the longest idle first.
     idle: VecDeque<usize>,
-    coming: Option<Coming>,
+    pending: Option<PendingChunks>,
     credit: Credit,
     /// When pinning was last refused.
     refused: Option<Instant>,
@@ -68,13 +68,13 @@ pub(super) struct Staging {
     working: AtomicUsize,
     /// A power of two.
     pub chunk: usize,
-    stock: Lock<Stock>,
+    state: Lock<State>,
     pub driver: Arc<Driver>,
 }
 
 /// What a copy would like.
 #[derive(Clone, Copy)]
-pub(super) struct Wish {
+pub(super) struct ChunkRequest {
     /// What it earns: its size, or more if it is slower without chunks than a flat copy is.
     pub worth: usize,
     pub chunks: usize,
@@ -91,13 +91,13 @@ pub(super) struct Borrowed<'a> {
     chunks: smallvec::SmallVec<[usize; MAX_CHUNKS]>,
 }
 
-impl Wish {
+impl ChunkRequest {
     pub fn one_chunk(worth: usize) -> Self {
         Self { worth, chunks: 1, in_turn: 0, warm: false }
     }
 }
 
-impl Coming {
+impl PendingChunks {
     fn start(chunks: usize, chunk: usize) -> Option<Self> {
         let touch = move || touched(chunks * chunk, &Crew::new(Some(1)));
         let thread = threads::spawn(c"devsession-copy", touch).ok()?;
@@ -109,7 +109,7 @@ impl Coming {
     }
 }
 
-impl Stock {
+impl State {
     fn is_refused(&self) -> bool {
         self.refused.is_some_and(|when| when.elapsed() < REFUSAL_LASTS)
     }
@@ -131,11 +131,11 @@ impl Staging {
                 format!("{threads} is not from 1 to 256"),
             ));
         }
-        let stock = Stock {
+        let state = State {
             resources: Resources::default(),
             chunks: 0,
             idle: VecDeque::new(),
-            coming: None,
+            pending: None,
             credit: Credit::new(chunk),
             refused: None,
         };
@@ -143,7 +143,7 @@ impl Staging {
             crew: Arc::new(Crew::new(settings.threads)),
             working: usize::MAX.into(),
             chunk,
-            stock: Lock::new(Rank::Staging, stock),
+            state: Lock::new(Rank::Staging, state),
             driver: driver.clone(),
         })
     }
@@ -158,66 +158,66 @@ impl Staging {
     }
 
     pub fn bytes(&self) -> usize {
-        self.stock.lock().chunks * self.chunk
+        self.state.lock().chunks * self.chunk
     }
 
     /// Gives up everything, if there is anything and no copy has a chunk.
     pub fn take_idle(&self) -> Option<Resources> {
-        let mut stock = self.stock.lock();
-        if let Some(coming) = stock.coming.take() {
-            stock.chunks -= coming.chunks;
-            stock.unlocked(|| drop(coming.wait()));
+        let mut state = self.state.lock();
+        if let Some(pending) = state.pending.take() {
+            state.chunks -= pending.chunks;
+            state.unlocked(|| drop(pending.wait()));
         }
-        (stock.chunks > 0 && stock.idle.len() == stock.chunks).then(|| {
-            stock.chunks = 0;
-            stock.idle.clear();
-            std::mem::take(&mut stock.resources)
+        (state.chunks > 0 && state.idle.len() == state.chunks).then(|| {
+            state.chunks = 0;
+            state.idle.clear();
+            std::mem::take(&mut state.resources)
         })
     }
 
     /// As many chunks as wished for or fewer, or `None` if other copies have them all or none is
     /// pinned. Never waits for one.
-    pub fn borrow(&self, wish: Wish) -> Result<Option<Borrowed<'_>>> {
-        let mut stock = self.stock.lock();
-        if let Some(coming) = stock.coming.take_if(|coming| coming.thread.is_finished()) {
-            self.add(&mut stock, coming.chunks, || coming.wait())?;
+    pub fn borrow(&self, request: ChunkRequest) -> Result<Option<Borrowed<'_>>> {
+        let mut state = self.state.lock();
+        if let Some(pending) = state.pending.take_if(|pending| pending.thread.is_finished()) {
+            self.add(&mut state, pending.chunks, || pending.wait())?;
         }
-        let missing = (wish.chunks.saturating_sub(stock.idle.len()))
-            .max(wish.in_turn.saturating_sub(stock.chunks))
-            .min(MAX_CHUNKS.min(MAX_BYTES / self.chunk) - stock.chunks);
-        let is_large = stock.credit.pays_at_once(wish.worth);
-        if missing > 0 && (is_large || stock.coming.is_none()) && !stock.is_refused() {
-            let bought = stock.credit.buy(wish.worth, missing);
+        let missing = (request.chunks.saturating_sub(state.idle.len()))
+            .max(request.in_turn.saturating_sub(state.chunks))
+            .min(MAX_CHUNKS.min(MAX_BYTES / self.chunk) - state.chunks);
+        let is_large = state.credit.pays_at_once(request.worth);
+        if missing > 0 && (is_large || state.pending.is_none()) && !state.is_refused() {
+            let bought = state.credit.buy(request.worth, missing);
             if is_large {
-                stock.chunks += bought;
-                self.add(&mut stock, bought, || touched(bought * self.chunk, &self.crew))?;
+                state.chunks += bought;
+                self.add(&mut state, bought, || touched(bought * self.chunk, &self.crew))?;
             } else if bought > 0 {
-                stock.coming = Coming::start(missing, self.chunk);
-                stock.chunks += if stock.coming.is_some() { missing } else { 0 };
+                state.pending = PendingChunks::start(missing, self.chunk);
+                state.chunks += if state.pending.is_some() { missing } else { 0 };
             }
         }
-        let count = wish.chunks.min(stock.idle.len());
-        let first = if wish.warm { stock.idle.len() - count } else { 0 };
-        let chunks = stock.idle.drain(first..first + count).collect();
+        let count = request.chunks.min(state.idle.len());
+        let first = if request.warm { state.idle.len() - count } else { 0 };
+        let chunks = state.idle.drain(first..first + count).collect();
         Ok((count > 0).then(|| Borrowed { staging: self, chunks }))
     }
 
     /// Pins chunks that are counted already. One call pins several for little more than one costs.
     fn add(
         &self,
-        stock: &mut Locked<'_, Stock>,
+        state: &mut Locked<'_, State>,
         chunks: usize,
         pages: impl FnOnce() -> Result<Pages>,
     ) -> Result<()> {
-        match stock.unlocked(|| self.pin_unless_refused(pages())) {
+        match state.unlocked(|| self.pin_unless_refused(pages())) {
             Ok(Some(pages)) => {
                 let start = |index| pages.start() as usize + index * self.chunk;
-                (0..chunks).rev().for_each(|index| stock.idle.push_front(start(index)));
-                stock.resources.pinned.push(pages);
+                (0..chunks).rev().for_each(|index| state.idle.push_front(start(index)));
+                state.resources.pinned.push(pages);
                 Ok(())
             }
             refused => {
-                stock.chunks -= chunks;
+                state.chunks -= chunks;
                 refused.map(drop)
             }
         }
@@ -225,12 +225,12 @@ impl Staging {
 
     /// Counts a copy that lacks other pinned memory, at the price of a chunk.
     pub fn can_afford(&self, worth: usize) -> bool {
-        self.stock.lock().credit.buy(worth, 1) == 1
+        self.state.lock().credit.buy(worth, 1) == 1
     }
 
     /// New pinned memory, or `None` if the host or the driver refuses.
     pub fn pin(&self, bytes: usize) -> Result<Option<PinnedPages>> {
-        if self.stock.lock().is_refused() {
+        if self.state.lock().is_refused() {
             return Ok(None);
         }
         self.pin_unless_refused(touched(bytes, &self.crew))
@@ -239,7 +239,7 @@ impl Staging {
     fn pin_unless_refused(&self, pages: Result<Pages>) -> Result<Option<PinnedPages>> {
         match pages.and_then(|pages| PinnedPages::of(&self.driver, pages)) {
             Err(Error::OutOfHostMemory { .. }) => {
-                self.stock.lock().refused = Some(Instant::now());
+                self.state.lock().refused = Some(Instant::now());
                 Ok(None)
             }
             pages => pages.map(Some),
@@ -249,11 +249,11 @@ impl Staging {
     /// Runs `work` with a stream that nothing else uses, and blocks until that stream is idle, even
     /// if `work` panics.
     pub fn on_own_queue(&self, work: impl FnOnce(&Queue) -> Result<()>) -> Result<()> {
-        let idle = self.stock.lock().resources.queues.pop();
+        let idle = self.state.lock().resources.queues.pop();
         let queue = idle.map_or_else(|| Queue::new(&self.driver, false), Ok)?;
         let outcome = catch_unwind(AssertUnwindSafe(|| work(&queue)));
         let drained = wait_out(|| queue.drain());
-        self.stock.lock().resources.queues.push(queue);
+        self.state.lock().resources.queues.push(queue);
         outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(drained)
     }
 }
@@ -274,6 +274,6 @@ impl Borrowed<'_> {
 
 impl Drop for Borrowed<'_> {
     fn drop(&mut self) {
-        self.staging.stock.lock().idle.extend(self.chunks.drain(..));
+        self.staging.state.lock().idle.extend(self.chunks.drain(..));
     }
 }

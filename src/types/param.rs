@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// A field of a struct, or of a struct in that one.
 #[derive(Debug, Clone)]
-pub(crate) struct Leaf {
+pub(crate) struct FlatField {
     /// Such as `at` or `box.low`.
     pub path: String,
     pub offset: usize,
@@ -30,7 +30,7 @@ struct Detail {
     /// What compiled code says of the type, which is less sure than what source says.
     hint: Type,
     /// The fields of the struct that it is or points to.
-    leaves: Vec<Leaf>,
+    fields: Vec<FlatField>,
     /// The address of the type that passed last.
     passed: AtomicUsize,
 }
@@ -39,16 +39,16 @@ struct Detail {
 pub(crate) type Misfit = (String, String);
 
 impl Param {
-    pub fn exact(of: Type, mut leaves: Vec<Leaf>) -> Self {
+    pub fn exact(of: Type, mut fields: Vec<FlatField>) -> Self {
         // A vector is compared as one field.
         let vector = of.0.iter().find(|shape| is_number(shape) && shape.is_compound());
-        leaves.extend(vector.map(|&shape| Leaf {
+        fields.extend(vector.map(|&shape| FlatField {
             path: "the vector".into(),
             offset: 0,
             shape,
             target: Shape::UNKNOWN,
         }));
-        Self { of, detail: (!leaves.is_empty()).then(|| Detail::new(Type::UNKNOWN, leaves)) }
+        Self { of, detail: (!fields.is_empty()).then(|| Detail::new(Type::UNKNOWN, fields)) }
     }
 
     /// It takes anything of its size that does not contradict the hint.
@@ -82,12 +82,12 @@ impl Param {
 
     /// `None` if there is room for a pointer among the fields that are known.
     fn has_pointer_fields(&self, size: usize) -> Option<bool> {
-        let leaves = &self.detail.as_ref()?.leaves;
-        if leaves.iter().any(|leaf| leaf.shape.has_pointers() == Some(true)) {
+        let fields = &self.detail.as_ref()?.fields;
+        if fields.iter().any(|field| field.shape.has_pointers() == Some(true)) {
             return Some(true);
         }
-        let numbers = leaves.iter().filter(|leaf| is_number(&leaf.shape));
-        let mut numbers: Vec<_> = numbers.map(Leaf::bytes).collect();
+        let numbers = fields.iter().filter(|field| is_number(&field.shape));
+        let mut numbers: Vec<_> = numbers.map(FlatField::bytes).collect();
         numbers.sort_by_key(|bytes| bytes.start);
         let covered = numbers.iter().try_fold(0, |end: usize, bytes| {
             (bytes.start < end + size_of::<u64>()).then_some(end.max(bytes.end))
@@ -110,8 +110,8 @@ impl Param {
 }
 
 impl Detail {
-    fn new(hint: Type, leaves: Vec<Leaf>) -> Arc<Self> {
-        Arc::new(Self { hint, leaves, passed: AtomicUsize::new(0) })
+    fn new(hint: Type, fields: Vec<FlatField>) -> Arc<Self> {
+        Arc::new(Self { hint, fields, passed: AtomicUsize::new(0) })
     }
 
     #[cold]
@@ -123,7 +123,7 @@ impl Detail {
         if let Some((_, have)) = structs.filter(|(want, have)| want.size == have.lane) {
             let mut fields = vec![];
             flatten(have, "", 0, &mut fields);
-            if let Some((want, have)) = compare(&self.leaves, &fields) {
+            if let Some((want, have)) = compare(&self.fields, &fields) {
                 return Err(Box::new((format!("{of} with {want}"), format!("one with {have}"))));
             }
         }
@@ -160,20 +160,20 @@ fn contradicts(hint: &Type, given: &Type) -> bool {
     !have.is_compound() && !want.is_compound() && is_other_number(want, have)
 }
 
-fn flatten(shape: &Shape, prefix: &str, base: usize, leaves: &mut Vec<Leaf>) {
+fn flatten(shape: &Shape, prefix: &str, base: usize, fields: &mut Vec<FlatField>) {
     for field in shape.fields() {
         let (path, offset) = (format!("{prefix}{}", field.name), base + field.offset);
-        leaves.push(Leaf {
+        fields.push(FlatField {
             path: path.clone(),
             offset,
             shape: *field.of.shape(),
             target: *field.of.pointee(),
         });
-        flatten(field.of.shape(), &format!("{path}."), offset, leaves);
+        flatten(field.of.shape(), &format!("{path}."), offset, fields);
     }
 }
 
-impl Leaf {
+impl FlatField {
     fn bytes(&self) -> Range<usize> {
         self.offset..self.offset + self.shape.size
     }
@@ -185,7 +185,7 @@ impl Leaf {
     /// `maxLen` and `max_len` are one name.
     fn is_named_like(&self, other: &Self) -> bool {
         let letters =
-            |leaf: &'_ Self| leaf.path.trim_start_matches("r#").replace('_', "").to_lowercase();
+            |field: &'_ Self| field.path.trim_start_matches("r#").replace('_', "").to_lowercase();
         self.path == other.path || letters(self) == letters(other) && self.path.len() > 1
     }
 
@@ -214,16 +214,16 @@ impl Leaf {
 }
 
 /// The kernel's field and the caller's that disagree.
-fn compare(wanted: &[Leaf], given: &[Leaf]) -> Option<Misfit> {
-    let real = |leaves: &[Leaf]| {
-        leaves.iter().filter(|leaf| !leaf.is_padding()).cloned().collect::<Vec<_>>()
+fn compare(wanted: &[FlatField], given: &[FlatField]) -> Option<Misfit> {
+    let real = |fields: &[FlatField]| {
+        fields.iter().filter(|field| !field.is_padding()).cloned().collect::<Vec<_>>()
     };
     let (wants, haves) = (real(wanted), real(given));
     let pairs = || wants.iter().flat_map(|want| haves.iter().map(move |have| (want, have)));
-    let only_like = |leaf: &Leaf, others: &[Leaf]| {
-        others.iter().filter(|other| other.is_named_like(leaf)).count() == 1
+    let only_like = |field: &FlatField, others: &[FlatField]| {
+        others.iter().filter(|other| other.is_named_like(field)).count() == 1
     };
-    let named_alike = |want: &Leaf, have: &Leaf| {
+    let named_alike = |want: &FlatField, have: &FlatField| {
         want.is_named_like(have) && only_like(want, &haves) && only_like(have, &wants)
     };
     let moved = pairs().find(|(want, have)| named_alike(want, have) && want.offset != have.offset);
@@ -258,17 +258,17 @@ fn compare(wanted: &[Leaf], given: &[Leaf]) -> Option<Misfit> {
     });
 
     // Each side has a field in bytes that are the other's padding.
-    let uncovered = |leaves: &'_ [Leaf], others: &[Leaf]| {
+    let uncovered = |fields: &'_ [FlatField], others: &[FlatField]| {
         let inner: Vec<_> = others
             .iter()
             .filter(|other| other.is_innermost(others) || other.shape.lane != other.shape.size)
             .collect();
         let covered = |byte: usize| inner.iter().any(|other| other.bytes().contains(&byte));
-        let has_gap = |leaf: &&Leaf| {
-            is_number(&leaf.shape)
-                && !(covered(leaf.offset) && covered(leaf.bytes().end.saturating_sub(1)))
+        let has_gap = |field: &&FlatField| {
+            is_number(&field.shape)
+                && !(covered(field.offset) && covered(field.bytes().end.saturating_sub(1)))
         };
-        leaves.iter().find(has_gap).cloned()
+        fields.iter().find(has_gap).cloned()
     };
     let shifted = uncovered(&wants, given).zip(uncovered(&haves, wanted));
     let misfit = moved.or(retyped).or(shifted.as_ref().map(|(want, have)| (want, have)));

@@ -154,13 +154,13 @@ impl Type {
     /// Whether a parameter of this type can write nothing, however far it is followed.
     #[inline]
     pub(crate) fn only_reads(&self) -> bool {
-        let leads_on = |shape: &Shape| {
+        let may_point_further = |shape: &Shape| {
             matches!(shape.kind, Kind::Pointer | Kind::Struct | Kind::Void | Kind::Unknown)
         };
         let [_, first, second] = &self.0;
         first.constant
-            && (!leads_on(first)
-                || first.kind == Kind::Pointer && second.constant && !leads_on(second))
+            && (!may_point_further(first)
+                || first.kind == Kind::Pointer && second.constant && !may_point_further(second))
     }
 
     /// Whether a parameter of this type can take a value of type `given`. The sign of an integer

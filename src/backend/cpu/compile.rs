@@ -116,7 +116,7 @@ impl Compiler for Cpu<'_> {
             return Err(Error::bad_image("the compiler's output is incomplete"));
         };
         let image = object_file::describe(self.source, unit, object)?;
-        Ok(Image { code: library.clone(), warnings: unit.hazards.clone(), ..image })
+        Ok(Image { code: library.clone(), warnings: unit.warnings.clone(), ..image })
     }
 }
 

@@ -59,7 +59,7 @@ impl Memory {
 ///
 /// # Safety
 /// Nothing uses what is at `start`.
-unsafe fn blank(start: *mut c_void, bytes: usize) -> rustix::io::Result<*mut c_void> {
+unsafe fn map_inaccessible(start: *mut c_void, bytes: usize) -> rustix::io::Result<*mut c_void> {
     let place = if start.is_null() { MapFlags::empty() } else { MapFlags::FIXED };
     let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | place;
     // SAFETY: the caller's promise.
@@ -69,7 +69,7 @@ unsafe fn blank(start: *mut c_void, bytes: usize) -> rustix::io::Result<*mut c_v
 pub(super) fn reserve(bytes: usize) -> Option<u64> {
     // SAFETY: the addresses are new, and the two ends that are cut off lie inside them.
     unsafe {
-        let first = blank(std::ptr::null_mut(), bytes + GRANULE).ok()?.cast::<u8>();
+        let first = map_inaccessible(std::ptr::null_mut(), bytes + GRANULE).ok()?.cast::<u8>();
         let skipped = first.align_offset(GRANULE);
         _ = mm::munmap(first.cast(), skipped);
         _ = mm::munmap(first.add(skipped + bytes).cast(), GRANULE - skipped);
@@ -97,7 +97,7 @@ pub(super) unsafe fn map(address: u64, bytes: usize) -> bool {
 /// The range is reserved, and no work uses it.
 pub(super) unsafe fn unmap(address: u64, bytes: usize) -> Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { blank(address as _, bytes) }
+    unsafe { map_inaccessible(address as _, bytes) }
         .map(drop)
         .map_err(|error| Error::system("mmap", &error.into()))
 }

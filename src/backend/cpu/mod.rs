@@ -197,7 +197,7 @@ impl Backend for Cpu {
                     worker.push(strided::fill(to, Pitched::flat(bytes), pattern, width));
                 }
                 Op::StridedCopy { to, from, copy, direction: Direction::Up { pinned: false } } => {
-                    worker.push(strided::copy_held(to, from, *copy)?);
+                    worker.push(strided::copy_buffered(to, from, *copy)?);
                 }
                 Op::StridedCopy { to, from, copy, .. } => {
                     worker.push(strided::copy(to, from, *copy))

@@ -22,7 +22,7 @@ pub(super) unsafe fn copy(to: u64, from: u64, copy: PitchedCopy) -> impl FnOnce(
 ///
 /// # Safety
 /// As for `copy`, but for the source only until this returns.
-pub(super) unsafe fn copy_held(
+pub(super) unsafe fn copy_buffered(
     to: u64,
     from: u64,
     sides: PitchedCopy,

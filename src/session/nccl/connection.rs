@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 const WATCH_EVERY: Duration = Duration::from_millis(20);
 /// NCCL can't be aborted while a call of it waits for room in a full stream. So none is made while the
 /// session has made more calls than this behind one that may hang.
-const MAX_BEHIND: u64 = 128;
+const MAX_CALLS_BEHIND: u64 = 128;
 
 const JOIN_CAUSES: &str = "a rank is gone or late, two have one number, they count the ranks differently, \
                            the id has served before or its maker is gone, or NCCL takes longer to start";
@@ -58,7 +58,7 @@ impl Connection {
         // SAFETY: the output is a local.
         let code = connection
             .in_context(|| unsafe { (nccl.init)(&mut comm, ranks, id, rank, &NON_BLOCKING) })?;
-        if let Err(code) = connection.settle(comm, code) {
+        if let Err(code) = connection.await_completion(comm, code) {
             let reason = connection.explain(code, JOIN_CAUSES);
             // SAFETY: nothing else has the communicator, and NCCL takes a null one.
             unsafe { (nccl.abort)(comm) };
@@ -96,7 +96,7 @@ impl Connection {
     }
 
     /// Waits until the timeout for a call that NCCL goes on with in the background.
-    fn settle(&self, comm: Comm, mut code: c_int) -> std::result::Result<(), c_int> {
+    fn await_completion(&self, comm: Comm, mut code: c_int) -> std::result::Result<(), c_int> {
         let start = Instant::now();
         while code == IN_PROGRESS {
             match start.elapsed() {
@@ -119,7 +119,7 @@ impl Connection {
             Ok(state
                 .pending
                 .front()
-                .is_none_or(|&(.., oldest)| number.saturating_sub(oldest) <= MAX_BEHIND))
+                .is_none_or(|&(.., oldest)| number.saturating_sub(oldest) <= MAX_CALLS_BEHIND))
         })
     }
 
@@ -133,7 +133,7 @@ impl Connection {
         let mut state = self.state.lock();
         self.driver.health()?;
         let comm = state.comm.ok_or(Error::Closed)?;
-        if let Err(code) = self.settle(comm, self.in_context(|| work(comm))?) {
+        if let Err(code) = self.await_completion(comm, self.in_context(|| work(comm))?) {
             return Err(self.fail(&mut state, name, &self.explain(code, CALL_CAUSES)));
         }
         let fence = behind().map_err(|error| self.fail(&mut state, name, &error.to_string()))?;
@@ -162,7 +162,7 @@ impl Connection {
         fault
     }
 
-    fn look(&self, state: &mut State) {
+    fn check_oldest_call(&self, state: &mut State) {
         let finished = self.forget_finished(state);
         let (Some(comm), Some(&(_, call, _))) = (state.comm, state.pending.front()) else { return };
         let reason = match (finished, self.state_of(comm)) {
@@ -179,7 +179,7 @@ impl Connection {
         let mut state = self.state.lock();
         while state.comm.is_some() {
             self.pause(&mut state);
-            self.look(&mut state);
+            self.check_oldest_call(&mut state);
         }
     }
 
@@ -192,7 +192,7 @@ impl Connection {
     pub fn close(&self) {
         _ = sleep_until(|| {
             let mut state = self.state.lock();
-            self.look(&mut state);
+            self.check_oldest_call(&mut state);
             Ok(state.pending.is_empty())
         });
         let Some(comm) = self.state.lock().comm.take() else { return };
@@ -200,7 +200,7 @@ impl Connection {
         // SAFETY: nothing else has it any more. An abort could cut off what is still on its way to a peer.
         unsafe {
             let finalized = self.in_context(|| (self.nccl.finalize)(comm));
-            match finalized.is_ok_and(|code| self.settle(comm, code).is_ok()) {
+            match finalized.is_ok_and(|code| self.await_completion(comm, code).is_ok()) {
                 true => (self.nccl.destroy)(comm),
                 false => (self.nccl.abort)(comm),
             }

@@ -4,7 +4,6 @@
 mod declarations;
 mod dialect;
 mod edits;
-mod hazards;
 mod instances;
 mod probes;
 mod program;
@@ -12,6 +11,7 @@ mod reduction;
 mod selection;
 mod syntax;
 mod unit;
+mod warnings;
 
-pub(crate) use probes::Place;
-pub(crate) use unit::{FOUND, Guesses, HostName, Optional, Unit};
+pub(crate) use probes::ProbedKind;
+pub(crate) use unit::{FOUND_FILE, Guesses, HostName, Reducible, Unit};

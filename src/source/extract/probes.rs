@@ -13,11 +13,11 @@ const MAX_FIELDS: usize = 256;
 pub(crate) struct Probed {
     /// The first has every named namespace.
     pub paths: [String; 2],
-    pub space: Place,
+    pub kind: ProbedKind,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Place {
+pub(crate) enum ProbedKind {
     Kernel,
     Global,
     Constant,
@@ -52,17 +52,17 @@ impl Probes {
                 selection.edits.insert(body.start + 1, &probe);
                 probes.probed.push(Probed {
                     paths: paths(declaration.name(&program.syntax)),
-                    space: Place::Kernel,
+                    kind: ProbedKind::Kernel,
                 });
             }
             if is_symbol(program, index) {
-                let space = if declaration.space == Space::Constant {
-                    Place::Constant
+                let kind = if declaration.space == Space::Constant {
+                    ProbedKind::Constant
                 } else {
-                    Place::Global
+                    ProbedKind::Global
                 };
                 let names = declaration.declarators.iter().map(|&at| program.syntax.text(at));
-                probes.probed.extend(names.map(|name| Probed { paths: paths(name), space }));
+                probes.probed.extend(names.map(|name| Probed { paths: paths(name), kind }));
             }
             if let Some((_, body)) =
                 declaration.defined().filter(|(_, body)| selection.edits.kept[body.end])

@@ -1,13 +1,13 @@
 //! The text for one run of a compiler, and what is needed to understand its outcome.
 
-use super::probes::{Place, Probed, Probes};
+use super::probes::{Probed, ProbedKind, Probes};
 use super::program::{Program, Side};
 use super::reduction::{self, Reduced};
 use super::selection::Selection;
-use super::{dialect, hazards, instances};
+use super::{dialect, instances, warnings};
 use crate::source::headers;
 use crate::source::input::Source;
-use crate::source::preprocess::expanded::{Doubt, Expanded};
+use crate::source::preprocess::expanded::{Expanded, UnknownVersion};
 use crate::source::preprocess::lexer::lex;
 use crate::source::preprocess::{MISJUDGED, preprocess};
 use crate::source::target::Target;
@@ -18,7 +18,7 @@ use std::fmt::Write;
 use std::ops::RangeInclusive;
 
 /// The file that errors name for a variable or an instance that was found. Each has its own line.
-pub(crate) const FOUND: &str = "<found>";
+pub(crate) const FOUND_FILE: &str = "<found>";
 
 /// What earlier attempts have taught.
 #[derive(Clone, Default)]
@@ -27,8 +27,8 @@ pub(crate) struct Guesses {
     pub flipped: BTreeSet<usize>,
     /// By their index among the declarations.
     pub reduced: BTreeMap<usize, Reduced>,
-    /// The lines of `FOUND` to leave out.
-    pub unfound: BTreeSet<String>,
+    /// The lines of `FOUND_FILE` to leave out.
+    pub rejected: BTreeSet<String>,
     /// Whether `int64_t` is `long long`, as under plain NVRTC, and not `long`, as under nvcc.
     pub long_long: bool,
 }
@@ -45,16 +45,16 @@ pub(crate) struct Unit {
     pub instances: Vec<(String, Vec<String>)>,
     /// For each use of a template kernel that gave no instance, the kernel and a note.
     pub unresolved: Vec<(String, String)>,
-    /// The lines of `FOUND`.
+    /// The lines of `FOUND_FILE`.
     pub found: Vec<String>,
     /// What could be done without, each class before its members.
-    pub optional: Vec<Optional>,
+    pub reducible: Vec<Reducible>,
     /// What kept code mentions of the host's.
     pub host_names: Vec<HostName>,
     /// The headers that were left out, and whether kept code seems to use them.
     pub left_out: Vec<(String, bool)>,
     /// Where the CPU backend's result may not be a GPU's.
-    pub hazards: Vec<String>,
+    pub warnings: Vec<String>,
     /// The options that make NVRTC take what nvcc and g++ always do.
     pub extensions: Vec<&'static str>,
     /// Whether it has one of the types that `Guesses::long_long` decides.
@@ -71,7 +71,7 @@ pub(crate) struct HostName {
     pub is_declared: bool,
 }
 
-pub(crate) struct Optional {
+pub(crate) struct Reducible {
     pub index: usize,
     pub file: String,
     pub lines: RangeInclusive<u32>,
@@ -99,7 +99,7 @@ impl Unit {
             return Ok(unit);
         }
         // A version that can't be known must make no difference to the device code.
-        for Doubt { condition, place, name, header } in &expanded.doubts {
+        for UnknownVersion { condition, place, name, header } in &expanded.unknown_versions {
             let flipped = guesses.flipped.range(..condition).chain([condition]).copied().collect();
             let (other, outcome) = preprocess(&arena, source, target, &flipped);
             let other = outcome.and_then(|()| Program::read(&other, &source.name));
@@ -181,7 +181,7 @@ impl Unit {
                 .iter()
                 .map(|header| (header.clone(), is_used(header)))
                 .collect(),
-            hazards: if source.checking { hazards::find(program, &selection) } else { vec![] },
+            warnings: if source.checking { warnings::find(program, &selection) } else { vec![] },
             extensions: extensions(&kept),
             uses_int64: kept.contains(&"DEVSESSION_INT64"),
             long_long: guesses.long_long,
@@ -242,7 +242,7 @@ impl Unit {
                 .clone()
                 .filter(|&at| selection.edits.kept[at] && syntax.is_name(at))
                 .map(|at| syntax.text(at));
-            self.optional.push(Optional {
+            self.reducible.push(Reducible {
                 index,
                 file: expanded.files[first.file as usize].clone(),
                 lines: first.line..=last.line,
@@ -272,9 +272,9 @@ impl Unit {
             self.instances.push((format!("::{name}"), vec![name.trim().into()]));
         }
         let found_start = self.text.len();
-        let mut seen = guesses.unfound.clone();
-        for (number, Probed { paths: [path, _], space }) in self.probed.iter().enumerate() {
-            if *space != Place::Kernel && seen.insert(path.clone()) {
+        let mut seen = guesses.rejected.clone();
+        for (number, Probed { paths: [path, _], kind }) in self.probed.iter().enumerate() {
+            if *kind != ProbedKind::Kernel && seen.insert(path.clone()) {
                 _ = writeln!(self.text, "DEVSESSION_VARIABLE({number}, ::{path})");
                 self.found.push(path.clone());
             }
@@ -288,7 +288,7 @@ impl Unit {
                 );
                 self.found.push(expression.clone());
                 self.instances.push((expression, names));
-            } else if guesses.unfound.contains(&expression) {
+            } else if guesses.rejected.contains(&expression) {
                 let kernel = expression.split('<').next().unwrap_or_default().replace(' ', "");
                 let note = format!(
                     "the source's own `{}` does not compile here",
@@ -307,7 +307,7 @@ impl Unit {
             .filter(|word| expanded.macros.contains(word))
             .map(|word| format!("#undef {word}\n"))
             .collect();
-        self.text.insert_str(found_start, &format!("{shadowed}#line 1 \"{FOUND}\"\n"));
+        self.text.insert_str(found_start, &format!("{shadowed}#line 1 \"{FOUND_FILE}\"\n"));
         self.text += "DEVSESSION_LIST_END\n";
         if self.found.is_empty() && self.instances.is_empty() {
             self.text.truncate(start);

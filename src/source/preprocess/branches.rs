@@ -1,10 +1,10 @@
 //! Decides which branch of each `#if` is read, and what the compiler must check of that.
 
 use super::condition;
-use super::expanded::{Doubt, Role};
+use super::expanded::{Role, UnknownVersion};
 use super::files::Include;
 use super::lexer::{Kind, Token};
-use super::macros::mistake;
+use super::macros::source_error;
 use super::reader::{Conditional, Reader};
 use crate::Result;
 use crate::source::headers;
@@ -19,10 +19,11 @@ const BUILT_IN: &str = "__host__ __device__ __global__ __shared__ __constant__ _
 impl<'a> Reader<'a, '_> {
     /// Moves the innermost conditional on to the branch that this directive starts.
     pub(super) fn branch(&mut self, name: Token<'a>, operands: &[Token<'a>]) -> Result<()> {
-        let Some(Conditional { decided, doubtful, .. }) = self.conditionals.pop() else {
+        let Some(Conditional { decided, tests_unknown_version, .. }) = self.conditionals.pop()
+        else {
             return Ok(());
         };
-        let doubts = self.out.doubts.len();
+        let unknown_versions = self.out.unknown_versions.len();
         let [not, defined] = [("!", Kind::Mark), ("defined", Kind::Word)]
             .map(|(text, kind)| Token { text, kind, ..name });
         let operand = &operands[..operands.len().min(1)];
@@ -34,8 +35,13 @@ impl<'a> Reader<'a, '_> {
             "ifdef" | "elifdef" => self.judge(&[&[defined], operand].concat())?,
             _ => self.judge(&[&[not, defined], operand].concat())?,
         };
-        let doubtful = doubtful || self.out.doubts.len() > doubts;
-        self.conditionals.push(Conditional { active, decided: decided || active, doubtful });
+        let tests_unknown_version =
+            tests_unknown_version || self.out.unknown_versions.len() > unknown_versions;
+        self.conditionals.push(Conditional {
+            active,
+            decided: decided || active,
+            tests_unknown_version,
+        });
         Ok(())
     }
 
@@ -57,7 +63,7 @@ impl<'a> Reader<'a, '_> {
             .iter()
             .filter_map(|name| Some((name, headers::version_owner(name, &self.out.left_out)?)));
         if let Some((name, header)) = owners.next() {
-            self.out.doubts.push(Doubt {
+            self.out.unknown_versions.push(UnknownVersion {
                 condition,
                 place,
                 name: name.to_string(),
@@ -69,7 +75,7 @@ impl<'a> Reader<'a, '_> {
         self.out.unknown.extend(unknown);
         let test: Vec<_> = test.iter().map(|token| token.text).collect();
         let not = if holds { "!" } else { "" };
-        self.tell(
+        self.emit_directive(
             format!("#if {not}({})\n#error {MISJUDGED}{condition}\n#endif", test.join(" ")),
             Role::Always,
         );
@@ -96,7 +102,7 @@ impl<'a> Reader<'a, '_> {
                 ["__has_include", "(", ..] => {
                     let close = rest.iter().position(|token| token.text == ")").unwrap_or(1);
                     let include = Include::parse(&rest[2..])
-                        .ok_or_else(|| mistake("`__has_include` needs a header"))?;
+                        .ok_or_else(|| source_error("`__has_include` needs a header"))?;
                     (
                         close + 1,
                         Some(
@@ -108,7 +114,9 @@ impl<'a> Reader<'a, '_> {
                 _ => (1, is_known(first.text).then_some(false)),
             };
             match answer {
-                Some(answer) => test.push(self.macros.made(if answer { "1" } else { "0" }, first)?),
+                Some(answer) => {
+                    test.push(self.macros.new_token(if answer { "1" } else { "0" }, first)?)
+                }
                 None => test.extend(&rest[..len]),
             }
             rest = &rest[len..];

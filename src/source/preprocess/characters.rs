@@ -1,7 +1,7 @@
 //! Names the characters that creep into source from web pages and word processors.
 
 use super::lexer::{Kind, Token};
-use super::macros::mistake;
+use super::macros::source_error;
 use crate::Result;
 
 pub(super) fn check_characters(tokens: &[Token<'_>]) -> Result<()> {
@@ -17,5 +17,5 @@ pub(super) fn check_characters(tokens: &[Token<'_>]) -> Result<()> {
         _ => "a character that C++ does not allow",
     };
     let code = u32::from(character);
-    Err(mistake(format!("this line holds {what} (U+{code:04X}); retype it in ASCII")))
+    Err(source_error(format!("this line holds {what} (U+{code:04X}); retype it in ASCII")))
 }

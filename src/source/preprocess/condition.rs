@@ -1,7 +1,7 @@
 //! Evaluates the expression of an `#if`, once its macros are expanded.
 
 use super::lexer::{Kind, Token};
-use super::macros::mistake;
+use super::macros::source_error;
 use crate::Result;
 use crate::types::limits::NESTING;
 
@@ -41,7 +41,7 @@ pub(super) fn holds(tokens: &[Token<'_>]) -> Result<bool> {
     let mut parser = Parser { rest: tokens };
     match parser.choice(0)? {
         Some(value) if parser.rest.is_empty() => Ok(value.bits != 0),
-        _ => Err(mistake("the condition of this `#if` is malformed")),
+        _ => Err(source_error("the condition of this `#if` is malformed")),
     }
 }
 

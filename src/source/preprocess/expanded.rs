@@ -22,7 +22,7 @@ pub(crate) struct Expanded<'a> {
     pub unknown: Vec<&'a str>,
     /// The macros that are defined at the end.
     pub macros: HashSet<&'a str>,
-    pub doubts: Vec<Doubt>,
+    pub unknown_versions: Vec<UnknownVersion>,
     /// Whether a condition was about a name that only the compiler could have defined.
     pub asked_compiler: bool,
 }
@@ -58,7 +58,7 @@ pub(crate) enum Role {
 }
 
 /// A condition on a version that only a header which was left out could have defined.
-pub(crate) struct Doubt {
+pub(crate) struct UnknownVersion {
     pub condition: usize,
     pub place: String,
     pub name: String,

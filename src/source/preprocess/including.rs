@@ -3,7 +3,7 @@
 use super::expanded::{FIRST_USER_FILE, Role};
 use super::files::Include;
 use super::lexer::Token;
-use super::macros::mistake;
+use super::macros::source_error;
 use super::reader::{NO_ASSERT, Reader};
 use crate::source::headers::{self, Origin};
 use crate::{Error, Result};
@@ -17,8 +17,9 @@ impl<'a> Reader<'a, '_> {
     pub(super) fn include(&mut self, operands: &[Token<'a>]) -> Result<()> {
         let include = match Include::parse(operands) {
             Some(include) => include,
-            None => Include::parse(&self.macros.expanded(operands)?)
-                .ok_or_else(|| mistake("`#include` needs a name in quotes or in angle brackets"))?,
+            None => Include::parse(&self.macros.expanded(operands)?).ok_or_else(|| {
+                source_error("`#include` needs a name in quotes or in angle brackets")
+            })?,
         };
         let Some(path) = self.find(&include) else { return self.include_system(include.name) };
         let real = path.canonicalize().map_err(|error| Error::file(&path, error))?;
@@ -32,12 +33,15 @@ impl<'a> Reader<'a, '_> {
     fn include_system(&mut self, name: String) -> Result<()> {
         let pass = |reader: &mut Self, name: &str, implied| {
             reader.passed_header = true;
-            reader.tell(format!("#include <{name}>"), Role::Header { name: name.into(), implied });
+            reader.emit_directive(
+                format!("#include <{name}>"),
+                Role::Header { name: name.into(), implied },
+            );
         };
         match headers::origin(&name, self.target) {
             Origin::Missing => {
                 let remedy = "name its folder in `CompileOptions::include_dir`";
-                return Err(mistake(format!("the header \"{name}\" was not found; {remedy}")));
+                return Err(source_error(format!("the header \"{name}\" was not found; {remedy}")));
             }
             Origin::Device => pass(self, &name, false),
             Origin::Host if self.out.left_out.contains(&name) => {}
@@ -46,7 +50,7 @@ impl<'a> Reader<'a, '_> {
         headers::brought_by(&name, self.target).for_each(|brought| pass(self, brought, true));
         match &*name {
             "assert.h" | "cassert" if self.macros.defined.contains_key("NDEBUG") => {
-                self.tell(NO_ASSERT.into(), Role::Always)
+                self.emit_directive(NO_ASSERT.into(), Role::Always)
             }
             "cuda.h" => self.define_privately("CUDA_VERSION CUDART_VERSION\n__cuda_cuda_h__")?,
             "stdio.h" | "cstdio" | "iostream" | "fstream" | "string" => {

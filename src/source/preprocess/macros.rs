@@ -54,7 +54,7 @@ impl<'a> Following<'a> for Macros<'a> {
 }
 
 /// An error whose place the preprocessor fills in.
-pub(super) fn mistake(log: impl Into<String>) -> Error {
+pub(super) fn source_error(log: impl Into<String>) -> Error {
     Error::Compile { name: String::new(), log: log.into() }
 }
 
@@ -85,12 +85,12 @@ impl<'a> Macros<'a> {
     /// Takes the tokens after `#define`, and returns the name.
     pub fn define(&mut self, tokens: &[Token<'a>], private: bool) -> Result<&'a str> {
         let name = tokens.first().filter(|name| name.is_word());
-        let name = name.ok_or_else(|| mistake("`#define` needs a name"))?.text;
+        let name = name.ok_or_else(|| source_error("`#define` needs a name"))?.text;
         let (mut params, mut variadic, mut body) = (None, false, &tokens[1..]);
         if body.first().is_some_and(|open| open.text == "(" && !open.spaced) {
             let close = body.iter().position(|token| token.text == ")");
-            let close =
-                close.ok_or_else(|| mistake(format!("the parameters of `{name}` have no `)`")))?;
+            let close = close
+                .ok_or_else(|| source_error(format!("the parameters of `{name}` have no `)`")))?;
             let list = body[1..close].split(|token| token.text == ",").filter_map(<[_]>::first);
             let list =
                 list.map(|first| if first.text == "..." { "__VA_ARGS__" } else { first.text });
@@ -121,7 +121,7 @@ impl<'a> Macros<'a> {
     }
 
     /// A token with new text, in the place of `at`.
-    pub fn made(&mut self, text: &str, at: Token<'a>) -> Result<Token<'a>> {
+    pub fn new_token(&mut self, text: &str, at: Token<'a>) -> Result<Token<'a>> {
         self.spend(text.len() / 16)?;
         let kind = lex(text).first().map_or(Kind::Mark, |token| token.kind);
         Ok(Token { text: self.arena.alloc_str(text), kind, frozen: false, ..at })
@@ -151,7 +151,7 @@ impl<'a> Macros<'a> {
             let quoted = body.next_if(|next| quotes && param(next).is_some()).and_then(param);
             let is_raw = pastes || body.peek().is_some_and(|next| next.text == "##");
             let mut part = match (quoted, param(&token)) {
-                (Some(index), _) => vec![self.made(&quote(&arguments[index]), at)?],
+                (Some(index), _) => vec![self.new_token(&quote(&arguments[index]), at)?],
                 (_, Some(index)) if is_raw => arguments[index].clone(),
                 (_, Some(index)) => match &expanded[index] {
                     Some(known) => Vec::clone(known),
@@ -171,7 +171,7 @@ impl<'a> Macros<'a> {
                 Some(comma) if comma.text == "," && is_rest => _ = out.pop_if(|_| !has_tokens),
                 Some(last) if has_tokens => {
                     out.pop();
-                    part[0] = self.made(&[last.text, part[0].text].concat(), last)?;
+                    part[0] = self.new_token(&[last.text, part[0].text].concat(), last)?;
                 }
                 _ => {}
             }
@@ -201,7 +201,7 @@ pub(super) fn expand<'a>(
         }
         let Some(called) = macros.defined.get(token.text).cloned() else {
             let counts = token.text == "__COUNTER__";
-            out.push(macros.made(
+            out.push(macros.new_token(
                 &if counts { macros.counter } else { token.line as usize }.to_string(),
                 token,
             )?);
@@ -270,7 +270,7 @@ fn arguments<'a>(
             Some(token) => token,
             None => following
                 .take()?
-                .ok_or_else(|| mistake(format!("the arguments of `{name}` have no `)`")))?,
+                .ok_or_else(|| source_error(format!("the arguments of `{name}` have no `)`")))?,
         };
         depth += i32::from(token.text == "(") - i32::from(token.text == ")");
         match (token.text, depth) {
@@ -289,7 +289,7 @@ fn arguments<'a>(
         arguments.push(vec![]);
     }
     if arguments.len() != wanted {
-        return Err(mistake(format!(
+        return Err(source_error(format!(
             "macro `{name}` takes {wanted} arguments, but has {}",
             arguments.len()
         )));

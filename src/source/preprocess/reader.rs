@@ -4,7 +4,7 @@ use super::characters::check_characters;
 use super::expanded::{Call, Directive, Expanded, FIRST_USER_FILE, Role};
 use super::files::Files;
 use super::lexer::{Kind, Token, spell};
-use super::macros::{Following, Macro, Macros, expand, mistake};
+use super::macros::{Following, Macro, Macros, expand, source_error};
 use crate::source::headers;
 use crate::source::input::Source;
 use crate::source::target::Target;
@@ -33,7 +33,7 @@ pub(super) struct Conditional {
     pub active: bool,
     /// Whether no later branch can be taken.
     pub decided: bool,
-    pub doubtful: bool,
+    pub tests_unknown_version: bool,
 }
 
 pub(super) struct Reader<'a, 's> {
@@ -142,7 +142,7 @@ impl<'a> Reader<'a, '_> {
             options.defines.iter().map(|(name, value)| format!("#define {name} {value}\n"));
         let defines = defines.collect::<String>();
         if options.defines.iter().any(|(name, _)| name == "NDEBUG") {
-            self.tell(NO_ASSERT.into(), Role::Always);
+            self.emit_directive(NO_ASSERT.into(), Role::Always);
         }
         for (text, name, path) in [(&**text, &**name, path.clone()), (&defines, "<defines>", None)]
         {
@@ -226,7 +226,9 @@ impl<'a> Reader<'a, '_> {
             let Some(open) = self.open.last_mut() else { return Ok(None) };
             let Some(&token) = open.tokens.get(open.at) else {
                 if self.conditionals.len() > open.conditionals {
-                    return Err(mistake("an `#if` has no `#endif` before the end of the file"));
+                    return Err(source_error(
+                        "an `#if` has no `#endif` before the end of the file",
+                    ));
                 }
                 self.open.pop();
                 continue;
@@ -247,7 +249,7 @@ impl<'a> Reader<'a, '_> {
         }
     }
 
-    pub(super) fn tell(&mut self, text: String, role: Role) {
+    pub(super) fn emit_directive(&mut self, text: String, role: Role) {
         let (before, (file, line)) = (self.out.tokens.len(), self.place);
         self.out.directives.push(Directive { before, file, line, text, role });
     }
@@ -259,13 +261,17 @@ impl<'a> Reader<'a, '_> {
         match name.text {
             "if" | "ifdef" | "ifndef" => {
                 let decided = !self.is_active();
-                self.conditionals.push(Conditional { active: false, decided, doubtful: false });
+                self.conditionals.push(Conditional {
+                    active: false,
+                    decided,
+                    tests_unknown_version: false,
+                });
                 self.branch(name, operands)
             }
             "elif" | "elifdef" | "elifndef" | "else" | "endif" => {
                 if self.open.last().is_some_and(|open| open.conditionals == self.conditionals.len())
                 {
-                    return Err(mistake(format!("`#{}` has no `#if`", name.text)));
+                    return Err(source_error(format!("`#{}` has no `#if`", name.text)));
                 }
                 self.branch(name, operands)
             }
@@ -276,7 +282,8 @@ impl<'a> Reader<'a, '_> {
                 Ok(())
             }
             "undef" => {
-                let name = operands.first().ok_or_else(|| mistake("`#undef` needs a name"))?.text;
+                let name =
+                    operands.first().ok_or_else(|| source_error("`#undef` needs a name"))?.text;
                 self.macros.defined.remove(name);
                 self.restate(name);
                 Ok(())
@@ -290,9 +297,16 @@ impl<'a> Reader<'a, '_> {
             _ if name.kind == Kind::Number => self.renumber(&[&[name], operands].concat()),
             "warning" | "ident" => Ok(()),
             // It asks for a newer version of a library that is not used.
-            "error" if self.conditionals.iter().any(|conditional| conditional.doubtful) => Ok(()),
-            "error" => Err(mistake(format!("#error {}", spell(operands)))),
-            other => Err(mistake(format!("`#{other}` is no directive"))),
+            "error"
+                if self
+                    .conditionals
+                    .iter()
+                    .any(|conditional| conditional.tests_unknown_version) =>
+            {
+                Ok(())
+            }
+            "error" => Err(source_error(format!("#error {}", spell(operands)))),
+            other => Err(source_error(format!("`#{other}` is no directive"))),
         }
     }
 
@@ -301,8 +315,8 @@ impl<'a> Reader<'a, '_> {
         let definition = self.macros.defined.get(name).filter(|named| !named.private);
         let definition = definition.map(|named| format!("#define {}", named.text));
         self.undefined.insert(name);
-        self.tell(format!("#undef {name}"), Role::Always);
-        definition.into_iter().for_each(|text| self.tell(text, Role::Always));
+        self.emit_directive(format!("#undef {name}"), Role::Always);
+        definition.into_iter().for_each(|text| self.emit_directive(text, Role::Always));
     }
 
     /// Those that the source has defined itself stay as they are.
@@ -338,15 +352,15 @@ impl<'a> Reader<'a, '_> {
                 }
                 self.restate(name);
             }
-            ["pack", ..] => self.tell(text, Role::Always),
-            _ => self.tell(text, Role::WithNextToken),
+            ["pack", ..] => self.emit_directive(text, Role::Always),
+            _ => self.emit_directive(text, Role::WithNextToken),
         }
     }
 
     fn renumber(&mut self, operands: &[Token<'a>]) -> Result<()> {
         let operands = self.macros.expanded(operands)?;
         let line = operands.first().and_then(|number| number.text.parse::<u32>().ok());
-        let line = line.ok_or_else(|| mistake("`#line` needs a number"))?;
+        let line = line.ok_or_else(|| source_error("`#line` needs a number"))?;
         let file = operands.get(1).map(|name| self.name_file(name.text.trim_matches('"')));
         if let Some(open) = self.open.last_mut() {
             open.shift = open.shift.wrapping_add(line).wrapping_sub(self.place.1).wrapping_sub(1);
