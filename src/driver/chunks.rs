@@ -17,14 +17,15 @@ impl Chunk {
     /// `None` if the device is full.
     pub fn new(driver: &Arc<Driver>, bytes: usize) -> Result<Option<Arc<Self>>> {
         Ok(driver.call(|backend| backend.create_chunk(bytes))?.map(|raw| {
-            // SAFETY: it was just made, and its mappings keep it.
+            // SAFETY: the chunk was just made, and each mapping of it holds a reference to it.
             let _owned = unsafe { OwnedResource::new(driver, Resource::Chunk(raw)) };
             Arc::new(Self { raw, bytes, _owned })
         }))
     }
 }
 
-/// A chunk at an address. The fields are dropped in this order.
+/// A chunk mapped at an address. The fields' order matters: the mapping is undone before the chunk
+/// and the addresses are released.
 pub(crate) struct Mapping {
     _owned: OwnedResource,
     pub chunk: Arc<Chunk>,
@@ -32,11 +33,11 @@ pub(crate) struct Mapping {
 }
 
 impl Mapping {
-    /// `None` if the device is too full for it.
+    /// `None` if the device has no memory left for the mapping.
     ///
     /// # Safety
-    /// The chunk's place lies within `addresses`, and nothing is mapped there. The mapping is dropped
-    /// only when no queued work uses it.
+    /// `chunk.bytes` bytes from `address` lie within `addresses`, and nothing is mapped there. The
+    /// mapping is dropped only when no queued work uses it.
     pub unsafe fn new(
         driver: &Arc<Driver>,
         addresses: &Arc<OwnedResource>,
@@ -55,10 +56,10 @@ impl Mapping {
     }
 }
 
-/// Reserves addresses, and returns the first with their owner.
+/// Reserves `bytes` of addresses. Returns the first address, and the owner that releases the range.
 pub(crate) fn reserve(driver: &Arc<Driver>, bytes: usize) -> Result<Option<(u64, OwnedResource)>> {
     Ok(driver.call(|backend| backend.reserve(bytes))?.map(|address| {
-        // SAFETY: they were just reserved, and their mappings keep them.
+        // SAFETY: the addresses were just reserved, and each mapping in them holds their owner.
         (address, unsafe { OwnedResource::new(driver, Resource::Addresses { address, bytes }) })
     }))
 }

@@ -11,17 +11,17 @@ use crate::host::pages::Pages;
 use crate::{Error, Result};
 use std::sync::Arc;
 
-/// Pinned memory can't be paged out, so it leaves this much for the rest of the process.
+/// Pinned memory can't be paged out, so pinning must leave this much for the rest of the process.
 const KEPT_AVAILABLE: usize = 16 << 20;
 
 pub(crate) struct PinnedPages {
-    /// Dropped first. `None` only for the memory of spilled buffers.
+    /// Dropped before the pages. `None` only if `pinned_if_allowed` was refused, which spilling accepts.
     _pin: Option<OwnedResource>,
     pages: Pages,
 }
 
 impl PinnedPages {
-    /// The caller drops it only when no queued work uses it.
+    /// Allocates pinned pages. The caller drops them only when no queued work uses them.
     pub fn new(driver: &Arc<Driver>, bytes: usize, crew: &Crew) -> Result<Self> {
         Self::of(driver, touched(bytes, crew)?)
     }
@@ -32,7 +32,7 @@ impl PinnedPages {
         Ok(Self { _pin: Some(unsafe { pin(driver, pages.start(), pages.bytes()) }?), pages })
     }
 
-    /// Like `new`, but ordinary memory if the driver refuses to pin it. Copies with that may block.
+    /// Like `new`, but gives ordinary memory if the driver refuses to pin. Copies with that may block.
     pub fn pinned_if_allowed(driver: &Arc<Driver>, bytes: usize, crew: &Crew) -> Result<Self> {
         let pages = touched(bytes, crew)?;
         // SAFETY: the pages are unmapped after the pin is released.
@@ -47,6 +47,7 @@ impl PinnedPages {
     }
 }
 
+/// Allocates pages and faults them in, unless that would leave the process too little memory.
 pub(crate) fn touched(bytes: usize, crew: &Crew) -> Result<Pages> {
     let available = available_memory();
     if bytes.saturating_add(KEPT_AVAILABLE) > available {

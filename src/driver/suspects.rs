@@ -1,7 +1,8 @@
-//! The kernels that a fault names: those that were launched and that no wait has cleared.
+//! Lists the kernels that may have caused a fault: those launched but not yet seen to end well.
 //!
-//! Each queue remembers the last few kernels that it has run. Launching one of those again, and
-//! clearing them, takes no lock. Threads that race on one queue can at worst blur the list.
+//! Each queue remembers the last few kernels that it has run. Launching a remembered kernel again
+//! takes no lock, and nor does clearing the list. Threads that race on one queue can at worst make
+//! its list inexact.
 
 use crate::types::lock::{Lock, Rank};
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,11 +14,11 @@ const MAX_SUSPECTS: usize = 32;
 
 #[derive(Default)]
 struct Suspect {
-    /// The address of its name, or 0.
+    /// The address of the kernel's name, or 0 for an unused entry.
     name: AtomicUsize,
-    /// The tick count of its last launch.
+    /// The tick count of the kernel's last launch.
     count: AtomicU64,
-    /// The number of the call that made it a suspect, which orders those of all queues.
+    /// The number of the call that launched it first since it was cleared. Orders suspects across queues.
     since: AtomicU64,
 }
 
@@ -25,7 +26,7 @@ pub(super) struct QueueSuspects {
     /// Launches up to this tick count have ended well.
     cleared: AtomicU64,
     suspects: [Suspect; MAX_SUSPECTS],
-    /// In the same order.
+    /// The name of each entry of `suspects`, at the same index.
     names: Lock<Vec<Arc<str>>>,
 }
 
@@ -40,7 +41,7 @@ impl QueueSuspects {
         suspect.count.store(count, Relaxed);
     }
 
-    /// Gives the kernel a new place, or that of the one that has not run for longest.
+    /// Gives the kernel an unused entry, or else the entry of the kernel that has not run for longest.
     #[cold]
     fn make_room(&self, name: &Arc<str>) -> &Suspect {
         let mut names = self.names.lock();
@@ -85,7 +86,7 @@ impl Suspects {
         new
     }
 
-    /// Oldest first, and each name once.
+    /// The suspects of all queues, oldest first, and each name once.
     pub fn names(&self) -> Vec<String> {
         let mut all = vec![];
         for queue in self.0.lock().iter().filter_map(Weak::upgrade) {

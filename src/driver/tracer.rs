@@ -1,7 +1,8 @@
 //! Times what runs on a session's streams, and writes that to its trace.
 //!
-//! A span lies between two timed events. It waits here until the device has passed both, so tracing makes
-//! no call wait. Intervals past `MAX_PENDING` are left out, and the trace says how many.
+//! An interval of a stream's work lies between two timed events. It is written only once the device
+//! has passed both, so tracing makes no call wait. When `MAX_PENDING` intervals are waiting,
+//! further ones are left out, and the trace says how many.
 
 use super::Driver;
 use super::owned::OwnedResource;
@@ -17,7 +18,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 const MAX_PENDING: usize = 1 << 14;
-/// The driver gives times as 32-bit floats, so they are counted from a stamp that is no older than this.
+/// The driver gives times as 32-bit floats, so the anchor is renewed after this many microseconds.
 const MAX_ANCHOR_AGE: f64 = 1e6;
 
 /// A moment on a stream.
@@ -26,7 +27,7 @@ pub(crate) struct Stamp {
     _owned: OwnedResource,
 }
 
-/// Something that a stream did. `fields` are its event's, but for the place and the time.
+/// One piece of a stream's work. `fields` is its trace event as JSON, without the track and the times.
 pub(crate) struct Interval {
     pub start: Stamp,
     pub end: Stamp,
@@ -37,23 +38,23 @@ pub(crate) struct Tracer {
     driver: Arc<Driver>,
     file: Arc<TraceFile>,
     _claimed: Arc<std::fs::File>,
-    /// The format's process.
+    /// The session's number, which the trace shows as a process id.
     session: u64,
     intervals: Lock<Intervals>,
 }
 
 struct Intervals {
-    /// For each stream that has a track, oldest first.
+    /// The intervals not yet written, oldest first, for each stream that has a track.
     pending: BTreeMap<usize, VecDeque<Interval>>,
     count: usize,
     left_out: usize,
-    /// A stamp that has been passed, and its time.
+    /// The stamp that times are measured from, which the device has passed, and its time in the trace.
     anchor: (Stamp, f64),
     memory: Option<[usize; 3]>,
 }
 
 impl Stamp {
-    /// Behind all that is on the queue now.
+    /// Records a stamp behind all the work that is on the queue now.
     pub fn on(queue: &Queue) -> Result<Self> {
         queue.refuse_capture()?;
         let raw = queue.driver.call(|backend| backend.create_event(true))?;
@@ -82,12 +83,12 @@ impl Tracer {
         Ok(tracer)
     }
 
-    /// A failure waits for the session's next `synchronize`.
+    /// Adds an event to the file. A failure is reported by the session's next `synchronize`.
     fn write(&self, fields: Arguments<'_>) {
         self.driver.defer(self.file.add(&format!(r#"{fields},"pid":{}"#, self.session)));
     }
 
-    /// `track` names the stream, if this is its first span.
+    /// Keeps the interval until it has ended. `track` is asked for the stream's name on its first one.
     pub fn add(&self, stream: usize, track: impl FnOnce() -> String, interval: Interval) {
         let intervals = &mut *self.intervals.lock();
         intervals.pending.entry(stream).or_insert_with(|| {
@@ -119,7 +120,7 @@ impl Tracer {
         }
     }
 
-    /// Writes all that has run.
+    /// Writes every interval that has ended, and flushes the file.
     pub fn flush(&self) {
         if !self.driver.process.has_forked() {
             self.collect_all(&mut self.intervals.lock());
@@ -132,7 +133,7 @@ impl Tracer {
         streams.into_iter().for_each(|stream| self.collect(intervals, stream));
     }
 
-    /// Writes the stream's spans that have ended. After a fault, no time can be had.
+    /// Writes the stream's intervals that have ended. After a fault they have no times, and are left out.
     fn collect(&self, intervals: &mut Intervals, stream: usize) {
         let Intervals { pending, count, left_out, anchor, .. } = intervals;
         let pending = pending.entry(stream).or_default();
@@ -162,7 +163,7 @@ impl Tracer {
         }
     }
 
-    /// In microseconds, and negative if `end` came first. Both have been passed.
+    /// Microseconds between two stamps that the device has passed; negative if `end` came first.
     fn between(&self, start: &Stamp, end: &Stamp) -> Result<f64> {
         // SAFETY: both are timed events that have been reached.
         let elapsed = |from, to| self.driver.call(|backend| unsafe { backend.elapsed(from, to) });

@@ -1,5 +1,5 @@
-//! How much more memory the process can have. The system promises more than that, and kills the
-//! process when it is touched.
+//! Finds how much more memory the process can use. Linux lets it allocate more than that, and kills
+//! it when the excess is touched.
 
 use std::path::Path;
 
@@ -31,7 +31,7 @@ const LAYOUTS: [Layout; 2] = [
     },
 ];
 
-/// The least that the machine, the process's control group and each group above that have left.
+/// The least memory left in any of: the machine, the process's control group, and that group's ancestors.
 pub(crate) fn available_memory() -> usize {
     available_under(Path::new("/"))
 }

@@ -3,10 +3,10 @@
 //! A job is a function that does one short step of work. The caller takes steps too, and at the end
 //! waits only for steps that have begun. So a job finishes even if no helper ever comes.
 //!
-//! What would hold a job up is a helper that loses its core in the middle of a step. So before each
-//! step a helper offers its core to other threads. That takes well under a microsecond if none wants
-//! it. If one does, the helper loses it with no work in hand, and then rests. The number of helpers so
-//! follows the cores that are idle now. The caller never yields, since that would cost it a time slice.
+//! A helper that lost its core in the middle of a step would hold the job up. So before each step a
+//! helper offers its core to other threads, which takes well under a microsecond if none wants it. If one
+//! does, the helper loses the core with no work in hand, and then rests. The number of working helpers
+//! thus follows the number of idle cores. The caller never yields, since that would cost it a time slice.
 //!
 //! Helpers start on first use, and wake or start each other. They spin briefly after a job, since
 //! waking takes as long as a copy of 1 MiB, and then sleep.
@@ -20,26 +20,26 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 const MAX_DEFAULT_THREADS: usize = 16;
-/// How long a thread goes by what it last read of its affinity and its container's quota.
+/// How long a thread reuses its count of cores before it reads its affinity and its quota again.
 const CORE_COUNT_LIFETIME: Duration = Duration::from_millis(250);
 /// How long a thread spins for something to do, before it sleeps.
 const SPIN: Duration = Duration::from_micros(200);
 const NAP: Duration = Duration::from_micros(50);
-/// An offer of the core that lasts this long was taken.
+/// If a yield lasts this long, another thread took the core.
 const MIN_LOST_CORE: Duration = Duration::from_micros(500);
 const REST: Duration = Duration::from_millis(4);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Step {
     Done,
-    /// There is none to take now.
+    /// No step can be taken now, but more will come.
     NotYet,
     NoneLeft,
 }
 
 type Work<'a> = &'a (dyn Fn() -> Step + Sync);
 
-/// Whether its helper may be in a step.
+/// One helper's place in a job. The flag is set while that helper may be in a step.
 #[derive(Default)]
 #[repr(align(128))]
 struct Seat(AtomicBool);
@@ -52,29 +52,29 @@ struct Job {
 
 #[derive(Default)]
 struct Roster {
-    /// Each seat that no helper has.
+    /// The seats that no helper has taken, each as its job and its index there.
     free_seats: Vec<(Arc<Job>, usize)>,
     helpers: Vec<threads::Thread<()>>,
-    /// The helpers that there are or soon will be.
+    /// How many helpers have been started, or are starting.
     started: usize,
-    /// Those in `sleep`, and those of them that nobody has woken yet.
+    /// How many helpers are inside `sleep`, and how many of them nobody has woken yet.
     sleepers: usize,
     asleep: usize,
-    /// Those that will soon look for a seat.
+    /// How many helpers are awake without a seat, and will soon look for one.
     looking: usize,
     closing: bool,
 }
 
 struct Shared {
     roster: Lock<Roster>,
-    /// Counts the jobs, for helpers that spin.
+    /// How many jobs have been posted. Spinning helpers watch this instead of taking the lock.
     posted: AtomicUsize,
     wanted: Signal,
     closed: Signal,
 }
 
 pub(crate) struct Crew {
-    /// The most threads on one job, counting the caller, if that does not follow the cores.
+    /// The most threads on one job, counting the caller. `None` follows the number of cores.
     size: Option<usize>,
     shared: Arc<Shared>,
 }
@@ -86,7 +86,7 @@ impl Crew {
         Self { size, shared: Arc::new(Shared { roster, posted, wanted, closed }) }
     }
 
-    /// The most threads that a job of the calling thread's gets now.
+    /// The most threads that a job would get if the calling thread started one now.
     pub fn size(&self) -> usize {
         thread_local! {
             static KNOWN: Cell<Option<(Instant, usize)>> = const { Cell::new(None) };
@@ -138,7 +138,7 @@ impl Drop for Crew {
 }
 
 impl Shared {
-    /// Wakes or starts up to `most` helpers, if there are seats that none is on its way to.
+    /// Wakes or starts up to `most` helpers, if there are more free seats than helpers looking for one.
     fn recruit(self: &Arc<Self>, mut roster: Locked<'_, Roster>, most: usize) {
         let missing = roster.free_seats.len().saturating_sub(roster.looking).min(most);
         let woken = missing.min(roster.asleep);
@@ -154,13 +154,13 @@ impl Shared {
             let shared = self.clone();
             let helper = threads::spawn(c"devsession-copy", move || shared.serve());
             let mut roster = lock.lock();
-            // A thread that can't be started is done without.
+            // If the thread can't be started, jobs run with fewer helpers.
             roster.looking -= usize::from(helper.is_err());
             roster.helpers.extend(helper);
         }
     }
 
-    /// A helper's life. It counts as looking whenever it is at the top of the loop.
+    /// A helper's main loop. The helper is counted in `looking` whenever it is at the top of the loop.
     fn serve(self: Arc<Self>) {
         let mut roster = self.roster.lock();
         let mut may_spin = true;
@@ -195,7 +195,7 @@ impl Shared {
         }
     }
 
-    /// Whether a job was posted in time, or `None` if it has lost its core.
+    /// Spins for a while, and returns whether a new job was posted, or `None` if the helper lost its core.
     fn spin_for_job(&self, seen: usize) -> Option<bool> {
         let start = Instant::now();
         while self.posted.load(Ordering::Relaxed) == seen {
@@ -210,7 +210,7 @@ impl Shared {
         roster.looking -= 1;
         roster.asleep += 1;
         roster.sleepers += 1;
-        // Whoever wakes one moves it from `asleep` to `looking`.
+        // Whoever wakes a helper moves it from `asleep` to `looking`.
         while roster.sleepers == roster.asleep && !roster.closing {
             self.wanted.wait(roster);
         }
@@ -218,7 +218,7 @@ impl Shared {
     }
 }
 
-/// Offers the core to other threads. Returns the time, unless one has taken it.
+/// Offers the core to other threads. Returns the time now, or `None` if another thread took the core.
 fn keeps_core() -> Option<Instant> {
     let before = Instant::now();
     thread::yield_now();
@@ -226,11 +226,11 @@ fn keeps_core() -> Option<Instant> {
 }
 
 impl Job {
-    /// Returns `false` if the helper has lost its core, and `true` once the job is done with it.
+    /// Works on the job until no step is left (`true`), or until the helper loses its core (`false`).
     fn take_steps(&self, seat: usize) -> bool {
         let (Seat(in_step), mut idle) = (&self.seats[seat], Idle::default());
         while keeps_core().is_some() {
-            // Either this sees that the job is over, or its caller sees the seat.
+            // Either the helper sees that the job is over, or the job's caller sees this flag and waits.
             in_step.store(true, Ordering::SeqCst);
             let leave = LeaveStep(in_step);
             let step =

@@ -14,13 +14,13 @@ pub(crate) struct Stop {
 }
 
 impl Stop {
-    /// The same, counted from this many bytes earlier.
+    /// The same stop, for a transfer that had moved `bytes` before the part that failed.
     pub fn after(self, bytes: usize) -> Self {
         Self { at: bytes + self.at, ..self }
     }
 }
 
-/// A place in a file that is apart from the file's own position.
+/// Reads or writes a file at an offset, without moving the file's own position.
 pub(crate) struct FileAt<'a> {
     pub file: &'a File,
     pub offset: u64,
@@ -87,7 +87,7 @@ pub(crate) fn write_all(writer: &mut dyn Write, from: &[u8]) -> Result<(), Stop>
     repeat(from.len(), ended, |at| writer.write(&from[at..]))
 }
 
-/// Calls `step` with the count so far until that is `bytes`. A step of none is the error `ended`.
+/// Calls `step` with the bytes moved so far until all are moved. A step of 0 bytes is the error `ended`.
 fn repeat(
     bytes: usize,
     ended: (ErrorKind, &str),

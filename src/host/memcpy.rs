@@ -1,6 +1,6 @@
 //! Copies of bytes that may include a struct's padding.
 
-/// To, from, and how many bytes.
+/// A copying function, which takes the destination, the source and the number of bytes.
 pub(crate) type Memcpy = unsafe fn(*mut u8, *const u8, usize);
 
 /// Makes the allocation at `start` count as initialised, whatever it was before: the compiler must

@@ -47,8 +47,8 @@ impl Pages {
     }
 }
 
-/// Memory that has never been written, which threads fault in ahead of a copy to it. Threads that
-/// copy into the same new huge page would each clear one.
+/// A destination that has never been written, which threads fault in ahead of the copy, one huge
+/// page each. Otherwise all threads that copy into the same new huge page would each clear one.
 pub(crate) struct Untouched {
     start: usize,
     end: usize,
@@ -57,7 +57,7 @@ pub(crate) struct Untouched {
 }
 
 impl Untouched {
-    /// `None` if it is small, or its middle has been touched.
+    /// `None` if the range is small, or if the page in its middle has been touched already.
     pub fn find(start: *mut u8, bytes: usize) -> Option<Self> {
         let start = start as usize;
         (bytes >= 4 * HUGE_PAGE && !is_resident(start + bytes / 2)).then(|| Self {
@@ -67,7 +67,7 @@ impl Untouched {
         })
     }
 
-    /// Faults in the next huge page, if that starts among the first `bytes`.
+    /// Faults in the next huge page if it starts within the first `bytes`, and returns whether it did.
     pub fn touch_next(&self, bytes: usize) -> bool {
         let after = |address: usize| (address + 1).next_multiple_of(HUGE_PAGE).min(self.end);
         let take = |next| (next < self.end.min(self.start + bytes)).then(|| after(next));

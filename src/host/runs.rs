@@ -1,5 +1,5 @@
-//! The ways to move many runs of one length, each suited to some lengths. All of them copy bytes
-//! without reading them as values.
+//! Ways to copy the many equally long runs of strided memory, each suited to some lengths of run.
+//! All of them copy bytes without reading them as values, since some may be padding.
 
 use super::memcpy::Memcpy;
 use std::mem::MaybeUninit;
@@ -27,7 +27,7 @@ impl RunCopier for Memcpy {
     }
 }
 
-/// For `N` bytes.
+/// For runs of exactly `N` bytes.
 pub(super) struct Exact<const N: usize>;
 
 impl<const N: usize> RunCopier for Exact<N> {
@@ -38,7 +38,7 @@ impl<const N: usize> RunCopier for Exact<N> {
     }
 }
 
-/// For `N` to `2 * N` bytes: the first `N` and the last.
+/// For runs of `N` to `2 * N` bytes. It copies the first `N` and the last `N`, which may overlap.
 pub(super) struct Ends<const N: usize>;
 
 impl<const N: usize> RunCopier for Ends<N> {
@@ -52,9 +52,9 @@ impl<const N: usize> RunCopier for Ends<N> {
     }
 }
 
-/// For any length, through the cache. The source has gaps if `PACK`, and else the destination.
+/// For runs of any length, through the cache. The source has gaps if `PACK`, and else the destination.
 pub(super) struct Cached<const PACK: bool> {
-    /// From a run on the side with gaps to the one that is prefetched. The hardware stops at a gap.
+    /// How many bytes ahead to prefetch on the side with gaps. The hardware's prefetcher stops at a gap.
     pub ahead: isize,
 }
 
@@ -68,19 +68,19 @@ impl<const PACK: bool> RunCopier for Cached<PACK> {
     }
 }
 
-/// For two cache lines or more, around the cache and with one fence for all runs. If `PACK`, each run's
-/// destination follows the last one's, so the line that they share is put together first: writing part
-/// of a line would read it.
+/// For runs of two cache lines or more, around the cache and with one fence for all runs. If
+/// `PACK`, each run's destination follows the previous one's, so the line that they share is put
+/// together in `line` first: writing part of a line would make the processor read it.
 pub(super) struct Streamed<const PACK: bool> {
     /// As in `Cached`.
     ahead: isize,
     line: [MaybeUninit<u8>; 2 * LINE],
-    /// The last run's end, if its last `end % LINE` bytes are still at the end of `line`'s first half.
+    /// Where the previous run ended. Its last `end % LINE` bytes wait at the end of `line`'s first half.
     end: Option<*mut u8>,
 }
 
 impl<const PACK: bool> Streamed<PACK> {
-    /// `None` on a processor that can't do it.
+    /// `None` on a processor that can't write around the cache.
     pub fn new(ahead: isize) -> Option<Self> {
         can_stream().then_some(Self { ahead, line: [MaybeUninit::uninit(); 2 * LINE], end: None })
     }

@@ -15,7 +15,7 @@ use std::ops::Range;
 const TILE: usize = 16;
 /// Runs this long cover enough whole cache lines to be written around the cache.
 const MIN_STREAMED: usize = 256;
-/// A longer run is a large copy by itself.
+/// A longer run is worth a call of the plain `Memcpy` by itself.
 const MAX_STREAMED: usize = 32 << 10;
 /// How far ahead of a run its successors are prefetched.
 const PREFETCHED_BYTES: usize = 2048;
@@ -31,7 +31,7 @@ pub(crate) struct Strided {
     start: *mut u8,
     /// The bytes in a run.
     run: usize,
-    /// The innermost first. None has length 1, or goes on where the one before it ends.
+    /// The innermost first. Axes of length 1 are dropped, and one that continues the previous is merged.
     axes: SmallVec<[Axis; 4]>,
 }
 
@@ -65,7 +65,7 @@ impl Strided {
         self.axes.is_empty().then_some(self.start)
     }
 
-    /// Packs a range of the bytes at `packed`. It writes around the cache if `copy` would.
+    /// Packs a range of the runs' bytes into `packed`. It writes around the cache if `copy` does.
     ///
     /// # Safety
     /// The range is inside the runs, which are readable. `packed` is writable for its length.
@@ -91,7 +91,7 @@ impl Strided {
         if range.is_empty() {
             return;
         }
-        // A wrong answer would only cost time.
+        // Function addresses need not be unique, but a wrong answer here would only cost time.
         let streams = std::ptr::fn_addr_eq(copy, memcpy::streaming as Memcpy);
         // SAFETY: the caller's promise, and each copier suits the length of a run.
         unsafe {
@@ -188,7 +188,7 @@ impl Strided {
 /// A run, by its address and its place on each axis.
 struct Cursor<'a> {
     axes: &'a [Axis],
-    /// It has two entries at least.
+    /// The run's index on each axis, padded with zeros to two entries at least.
     index: SmallVec<[usize; 4]>,
     at: *mut u8,
 }

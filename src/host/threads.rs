@@ -4,9 +4,8 @@
 //! A program may block a signal in its own threads and wait for it. If one of ours were open to that
 //! signal, the system would deliver it there and end the process.
 //!
-//! A thread of `std` takes one lock of the whole process as it starts and ends. A fork at that moment
-//! leaves the lock held in the child, where no such thread could ever start. So these are the system's
-//! own threads.
+//! A thread of `std` takes a process-wide lock as it starts and ends. A fork at that moment leaves the
+//! lock held in the child, where no such thread could ever start. So this module uses pthreads directly.
 
 use std::ffi::{CStr, c_void};
 use std::io;
@@ -15,7 +14,7 @@ use std::sync::{Arc, OnceLock};
 
 const STACK: usize = 2 << 20;
 
-/// These concern the thread that they are sent to: its faults, and a profiler's samples.
+/// Signals that concern only the thread that they are sent to: its faults, and a profiler's samples.
 const UNBLOCKED_SIGNALS: [libc::c_int; 7] = [
     libc::SIGSEGV,
     libc::SIGBUS,
@@ -34,7 +33,7 @@ pub(crate) struct Thread<T> {
     outcome: Arc<OnceLock<Outcome<T>>>,
 }
 
-/// What the work returned, or its panic. The mutex only makes it `Sync`.
+/// What the work returned, or its panic. The mutex is only there to make the type `Sync`.
 type Outcome<T> = std::sync::Mutex<std::thread::Result<T>>;
 
 impl<T> Thread<T> {
@@ -66,8 +65,8 @@ pub(crate) fn spawn<T: Send + 'static>(
     unsafe { spawn_borrowing(name, work) }
 }
 
-/// Starts a thread for each of `works`, up to the first that can't be started. Then runs `own`, which
-/// is told of that failure, and blocks until all have ended.
+/// Starts a thread for each of `works`, stopping at the first that can't be started. Then runs `own`
+/// on this thread, passing it that failure if there was one, and blocks until all threads have ended.
 pub(crate) fn beside(
     name: &'static CStr,
     works: impl IntoIterator<Item = impl FnOnce() + Send>,

@@ -1,7 +1,7 @@
 //! A file of events in Chrome's trace format, which Perfetto opens.
 //!
-//! It is whole JSON after every write, so the trace of a process that crashed can be read. The
-//! process's sessions that name one path share the file.
+//! The file is valid JSON after every write, so the trace of a process that crashed can be read.
+//! Sessions of one process that name the same path share the file.
 
 use crate::types::fork::PerProcess;
 use crate::types::lock::{Lock, Rank};
@@ -22,7 +22,7 @@ const MAX_DELAY: Duration = Duration::from_secs(1);
 
 pub(crate) struct TraceFile {
     path: PathBuf,
-    /// When its clock showed 0.
+    /// The moment that the trace calls time 0.
     start: Instant,
     tail: Lock<Tail>,
 }
@@ -30,14 +30,14 @@ pub(crate) struct TraceFile {
 struct Tail {
     /// Where `END` is in the file.
     offset: u64,
-    /// Each starts with a comma and a new line.
+    /// The events not yet in the file. Each starts with a comma and a new line.
     unwritten: Vec<u8>,
     /// How many events could not be written, and are not yet counted in the file.
     lost: usize,
     written_at: Instant,
 }
 
-/// Each with the locked handle that its open sessions share.
+/// The process's trace files, each with the locked handle that its open sessions share.
 type Files = HashMap<PathBuf, (Arc<TraceFile>, Weak<File>)>;
 
 static FILES: PerProcess<Lock<Files>> =
@@ -57,10 +57,10 @@ fn trace_error(path: &Path, error: std::io::Error) -> Error {
 }
 
 impl TraceFile {
-    /// Goes on with a file that is as this process left it, and otherwise starts it anew. A `%p` in its
-    /// name stands for the process's id.
+    /// Continues the file if it is as this process left it, and otherwise starts it anew. A `%p` in
+    /// its name stands for the process's id.
     ///
-    /// The caller keeps the handle, which tells other processes to add their id to the name.
+    /// The caller keeps the returned handle. Its lock makes other processes add their id to the name.
     pub fn open(path: &Path) -> Result<(Arc<Self>, Arc<File>)> {
         let (id, name) = (std::process::id(), path.file_name().and_then(|name| name.to_str()));
         let path = name

@@ -1,7 +1,7 @@
-//! Waits for what can only be asked about, without keeping a core busy.
+//! Waits for conditions that can only be polled, without keeping a core busy.
 //!
-//! The pause between two questions grows with the time waited, so an answer is late by a small share
-//! of the wait at most. One thread asks for all of the process's futures, and ends when there are none.
+//! The pause between two polls grows with the time waited, so an answer is late by a small share of
+//! the wait at most. One thread polls for all of the process's futures, and ends when there are none.
 
 use super::threads;
 use crate::types::fork::PerProcess;
@@ -30,17 +30,17 @@ pub(crate) fn sleep_until(is_over: impl Fn() -> Result<bool>) -> Result<()> {
     Ok(())
 }
 
-/// One future's wait. It is forgotten once it is dropped.
+/// The condition that one future waits for. The polling thread forgets it once it is dropped.
 pub(crate) struct Watch {
     is_over: Box<dyn Fn() -> bool + Send + Sync>,
     since: Instant,
-    /// It is on the watcher's list while this is `Some`.
+    /// `Some` for as long as the watch is on the polling thread's list.
     waker: Lock<Option<Waker>>,
 }
 
 #[derive(Default)]
 struct Watches {
-    /// Those that the thread has not seen yet.
+    /// The watches that the polling thread has not picked up yet.
     new: Vec<Weak<Watch>>,
     has_thread: bool,
 }
@@ -54,7 +54,7 @@ impl Watch {
         Arc::new(Self { is_over: Box::new(is_over), since: Instant::now(), waker })
     }
 
-    /// Has `waker` woken when the wait is over, instead of any earlier one.
+    /// Arranges for `waker` to be woken when the wait is over. It replaces any earlier waker.
     pub fn wake_later(self: &Arc<Self>, waker: &Waker) -> Result<()> {
         // Cloning and dropping a waker run the executor's code, so neither happens under a lock.
         let waker = waker.clone();
@@ -74,7 +74,7 @@ impl Watch {
         Ok(())
     }
 
-    /// Returns when to ask again, unless it is over.
+    /// Polls once. Wakes the future if the wait is over, and otherwise returns when to poll again.
     fn poll(&self) -> Option<Instant> {
         if !(self.is_over)() {
             return Some(Instant::now() + pause(self.since));
@@ -85,7 +85,7 @@ impl Watch {
     }
 }
 
-/// The watcher's life.
+/// The polling thread's main loop.
 fn serve() {
     let (watches, added) = WATCHES.get();
     let mut list: Vec<(Weak<Watch>, Instant)> = vec![];

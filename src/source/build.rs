@@ -16,10 +16,10 @@ const MAX_ATTEMPTS: usize = 64;
 pub(crate) trait Compiler {
     fn target(&self) -> &Target;
 
-    /// Its options. Within a process, they and the unit decide the output.
+    /// The compiler's options. Within a process, they and the unit decide the output.
     fn settings(&self) -> String;
 
-    /// All else that another process might differ in: the compiler's version, and its headers.
+    /// What may also differ in another process and change the output: the compiler's version and headers.
     fn identity(&self, unit: &Unit) -> Result<String>;
 
     fn run(&self, unit: &Unit) -> Result<Output>;
@@ -29,7 +29,7 @@ pub(crate) trait Compiler {
 
 pub(crate) fn build(source: &Source, compiler: &impl Compiler) -> Result<Image> {
     let mut guesses = Guesses::default();
-    // The logs that led to a revision, each with the names that it made the unit do without.
+    // The log of each failed attempt, with the names that were left out of the next because of it.
     let mut earlier: Vec<(String, Vec<String>)> = vec![];
     loop {
         let unit = Unit::new(source, compiler.target(), &guesses)?;
@@ -51,7 +51,7 @@ pub(crate) fn build(source: &Source, compiler: &impl Compiler) -> Result<Image> 
             continue;
         }
         let log = if guesses.long_long { earlier.last().map_or(log, |(log, _)| log) } else { log };
-        // If what was done without is needed after all, the error in it is the cause.
+        // If a name that was left out is needed after all, report the error that got it left out.
         let needed = earlier
             .iter()
             .find(|(_, names)| names.iter().any(|name| diagnosis::mentions(log, name)));
@@ -64,7 +64,8 @@ pub(crate) fn build(source: &Source, compiler: &impl Compiler) -> Result<Image> 
     }
 }
 
-/// A refusal is kept only if it `leads_to_retry` to another attempt, since it may have a passing cause.
+/// Compiles the unit, or takes the output from the cache. A refusal may have a passing cause, so it
+/// is cached only if it `leads_to_retry`.
 fn output(
     source: &Source,
     compiler: &impl Compiler,
@@ -87,7 +88,7 @@ fn output(
     })
 }
 
-/// The guesses for another attempt, and the names that it will do without.
+/// Corrects the guesses by a failed attempt's log, and lists the names that the next attempt leaves out.
 fn revise(unit: &Unit, log: &str, guesses: &Guesses) -> Option<(Guesses, Vec<String>)> {
     let (complaints, mut revised) = (diagnosis::complaints(log), guesses.clone());
     if let Some((_, number)) =
@@ -119,7 +120,8 @@ fn revise(unit: &Unit, log: &str, guesses: &Guesses) -> Option<(Guesses, Vec<Str
             blamed.iter().flat_map(|reducible| reducible.names.clone()).collect(),
         ));
     }
-    // An instance that was found may be one that nvcc never makes. Asking for it shows its error.
+    // nvcc may never make an instance that was found in host code, so leave out those that fail.
+    // Looking one up later reports that it does not compile.
     let lines = log
         .match_indices(FOUND_FILE)
         .filter_map(|(at, _)| diagnosis::line_beside(&log[..at], &log[at + FOUND_FILE.len()..]));
@@ -127,14 +129,14 @@ fn revise(unit: &Unit, log: &str, guesses: &Guesses) -> Option<(Guesses, Vec<Str
     if revised.rejected.len() > guesses.rejected.len() {
         return Some((revised, vec![]));
     }
-    // Code that was written for NVRTC may count on its choice.
+    // Code that was written for NVRTC may count on `int64_t` being `long long`.
     revised.long_long = true;
     (unit.uses_int64 && log.contains("long") || log.contains("int64_t\""))
         .then_some((revised, vec![]))
 }
 
-/// The smallest declaration on a complaint's line with the unknown name that it is about, or else
-/// all there that hold no other.
+/// The declarations to blame for a complaint: of those that cover its line, the smallest with the
+/// unknown name that it quotes, or else all that cover the fewest lines.
 fn innermost<'u>(reducible: &'u [Reducible], complaint: &Complaint<'_>) -> Vec<&'u Reducible> {
     let around = reducible.iter().filter(|reducible| {
         reducible.file == complaint.file && reducible.lines.contains(&complaint.line)

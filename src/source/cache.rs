@@ -1,7 +1,7 @@
 //! Keeps what compilers have made, in this process and on disk, so that no unit is compiled twice.
 //!
-//! It keeps a compiler's own output, under a digest of all of its input. So an entry means the same
-//! to every release that would ask for it.
+//! An entry is a compiler's raw output, under a digest of all of its input. So an entry means the
+//! same to every release of this library that would ask for it.
 
 use super::disk::{Disk, Key};
 use crate::Result;
@@ -10,14 +10,14 @@ use crate::types::lock::{Lock, Rank};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-/// The least recently used are dropped beyond this many.
+/// The most entries kept in memory. The least recently used are dropped first.
 const MAX_IN_PROCESS: usize = 256;
 
 /// What one run of a compiler gave.
 pub(crate) enum Output {
-    /// Parts that only its backend understands.
+    /// The compiled files, which only the backend that made them understands.
     Built(Vec<Vec<u8>>),
-    /// The log.
+    /// The compiler's log.
     Refused(String),
 }
 
@@ -27,7 +27,7 @@ type Entry = Arc<Lock<Option<Arc<Output>>>>;
 static RECENT: PerProcess<Lock<VecDeque<(Key, Entry)>>> =
     PerProcess::new(|| Lock::new(Rank::CompileCache, VecDeque::new()));
 
-/// `make` also says whether its output is worth keeping.
+/// The output kept in memory under `key`, or else that of `make`, which also says whether to keep it.
 pub(super) fn in_process(
     key: Key,
     make: impl FnOnce() -> Result<(Output, bool)>,
@@ -54,7 +54,7 @@ pub(super) fn in_process(
     Ok(output)
 }
 
-/// Like `in_process`. On disk, a log follows an empty first part.
+/// Like `in_process`, for the disk. A refusal is stored as an empty part followed by the log.
 pub(super) fn on_disk(
     disk: &Disk,
     key: Key,

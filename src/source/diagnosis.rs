@@ -9,7 +9,7 @@ use crate::Error;
 const MAX_LOG_LINES: usize = 24;
 const MAX_LINE_CHARS: usize = 400;
 
-/// How NVRTC, g++ and clang say that a name is not there for the using.
+/// How NVRTC, g++ and clang say that a name is not declared.
 const ABSENT: [&str; 8] = [
     "is undefined",
     "has no member",
@@ -41,7 +41,7 @@ pub(super) struct Complaint<'a> {
     pub message: &'a str,
 }
 
-/// The errors that have a place: `file(12): error: ...` or `file:12:5: error: ...`.
+/// The log's errors that name a file and a line: `file(12): error: ...` or `file:12:5: error: ...`.
 pub(super) fn complaints(log: &str) -> Vec<Complaint<'_>> {
     let complaints = log.lines().filter_map(|text| {
         let splits =
@@ -60,7 +60,7 @@ pub(super) fn complaints(log: &str) -> Vec<Complaint<'_>> {
     complaints.collect()
 }
 
-/// The line in `file(12)`, `file:12` or `line 12 of file`, from the text on each side of the name.
+/// The line number in `file(12)`, `file:12` or `line 12 of file`, given the text around the file's name.
 pub(super) fn line_beside(before: &str, after: &str) -> Option<usize> {
     let following = after
         .strip_prefix(['(', ':'])
@@ -88,7 +88,7 @@ pub(super) fn refusal(source: &Source, target: &Target, unit: Unit, log: &str) -
         return error;
     }
     let name = source.name.clone();
-    // NVRTC 12.0 breaks a message at the place of a declaration that it names.
+    // NVRTC 12.0 breaks a message's line after the quoted file name of a declaration.
     let joined = log.replace("\"\n", "\" ");
     let absent = joined
         .lines()
@@ -117,7 +117,7 @@ pub(super) fn refusal(source: &Source, target: &Target, unit: Unit, log: &str) -
         }
         false => mentions(&absent, &host.name),
     };
-    // A member's class is named with it.
+    // An error about a member also names its class, so prefer the name that a kept function uses.
     if let Some(HostName { name: host, place, first_use, .. }) = unit
         .host_names
         .iter()
@@ -149,7 +149,7 @@ pub(super) fn refusal(source: &Source, target: &Target, unit: Unit, log: &str) -
         );
         return Error::Unsupported { what: "this source", reason };
     }
-    // A name that is missing is most likely a slip, unless it could be a library's.
+    // An undeclared name is most likely a typo, so mention only headers that could have declared it.
     let may_declare = |header: &str| {
         !headers::is_built_in(header) && (!headers::is_standard(header) || absent.contains("std"))
     };

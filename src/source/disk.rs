@@ -11,9 +11,9 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-/// The least recently used entries are deleted beyond this.
+/// Beyond this total size, the least recently used entries are deleted.
 const MAX_BYTES: u64 = 256 << 20;
-/// What even an empty file takes up.
+/// Each file counts as at least this large, since even an empty one takes up space.
 const MIN_FILE_BYTES: u64 = 16 << 10;
 const SUFFIX: &str = ".devsession";
 
@@ -94,7 +94,8 @@ impl Disk {
         }
     }
 
-    /// What a crashed process left behind ages out like an entry. Other files are not touched.
+    /// Deletes the oldest entries until `wanted` more bytes fit. A crashed process's temporary file
+    /// ages out like an entry. Files without `SUFFIX` are not touched.
     fn make_room(&self, wanted: u64) -> std::io::Result<()> {
         let files = fs::read_dir(&self.folder)?
             .flatten()

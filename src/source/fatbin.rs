@@ -81,7 +81,7 @@ impl Entry<'_> {
     }
 }
 
-/// The newest cubin that the device runs, or else the newest PTX. `None` takes any device's.
+/// Parses the newest cubin that the device runs, or else the newest PTX. `None` stands for any device.
 pub(super) fn parse(bytes: &[u8], capability: Option<u32>) -> Result<Image> {
     let entries = entries(bytes)?;
     let best = |kind| {

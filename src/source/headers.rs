@@ -15,9 +15,9 @@ macro_rules! support {
 /// A name and its text.
 type Header = (&'static str, &'static str);
 
-/// Read before every source. Its declarations reach the compiler only if the source uses them.
+/// Stand-ins for the C library, read before every source. Only those that it uses reach the compiler.
 pub(super) const C_NAMES: &str = support!("library/c.h").1;
-/// The same, before a source that names `std`.
+/// Stand-ins for the C++ library, read before a source that names `std`.
 pub(super) const STD_NAMES: &str = concat!(
     include_str!("../../kernels/support/library/traits.h"),
     include_str!("../../kernels/support/library/std.h"),
@@ -89,7 +89,7 @@ const HOST_LIBRARIES: &str = "cublas* cudnn* cufft* cufile.h cupti* curand.h cur
     cudaEGL.h cudaVDPAU.h cudaProfiler.h cudaTypedefs.h nccl.h npp* nvjpeg.h nvJitLink.h nvml.h nvrtc.h nvToolsExt* nvtx3/* \
     cub/device/* cub/util_allocator.cuh thrust/*";
 
-/// The toolkit's headers for device code, and how the names start that a source uses them by.
+/// The toolkit's headers for device code, each with the prefixes of the names that it declares.
 const DEVICE: [(&str, &[&str]); 10] = [
     (
         "cuda_fp16.h",
@@ -122,9 +122,9 @@ const SYSTEM_FOLDERS: [&str; 4] = [
 
 #[derive(PartialEq)]
 pub(super) enum Origin {
-    /// The compiler is given it.
+    /// The header is passed on to the compiler.
     Device,
-    /// It is left out.
+    /// The header is left out.
     Host,
     Missing,
 }
@@ -138,19 +138,19 @@ pub(super) fn is_standard(name: &str) -> bool {
     [C_LIBRARY, CPP_LIBRARY, SYSTEM, RUNTIME].iter().any(|list| lists(list, name))
 }
 
-/// Whether a file with only device code might include it.
+/// Whether a file with only device code might include this header, so that it is no sign of host code.
 pub(super) fn is_built_in(name: &str) -> bool {
     lists(RUNTIME, name)
         || lists(C_LIBRARY, name)
         || lists("algorithm limits type_traits utility", name)
 }
 
-/// Whether a device header takes too little time to be worth leaving out.
+/// Whether a device header compiles so quickly that leaving it out gains nothing.
 pub(super) fn is_quick(name: &str) -> bool {
     lists("cuda_fp16.h cuda_bf16.h cuComplex.h", name)
 }
 
-/// For a header of the toolkit's that device code can use, how its names start.
+/// The prefixes of the names that a toolkit header declares, or `None` if device code can't use it.
 pub(super) fn device_names(name: &str) -> Option<&'static [&'static str]> {
     let is_host = lists(HOST_LIBRARIES, name) && !name.starts_with("thrust/");
     DEVICE.iter().find(|(list, _)| !is_host && lists(list, name)).map(|(_, names)| *names)
@@ -199,7 +199,7 @@ pub(super) fn exists(name: &str, target: &Target) -> bool {
     is_known(name) && !is_separate || is_installed(name, target)
 }
 
-/// The device headers that a source may have come to rely on through this one.
+/// The device headers that header `name` includes, and that a source may therefore use without including.
 pub(super) fn brought_by(name: &str, target: &Target) -> impl Iterator<Item = &'static str> {
     let brought: &[_] = match name {
         _ if name.starts_with("thrust/") && device_names(name).is_none() => &[
@@ -235,7 +235,7 @@ pub(super) fn version_owner<'h>(name: &str, left_out: &'h [String]) -> Option<&'
     let (library, rest) = name.split_once('_')?;
     let is_version =
         rest.split('_').any(|part| ["version", "ver", "major", "minor"].contains(&part));
-    // These include `<cuda.h>` in some versions.
+    // The headers in this list include `<cuda.h>` in some versions.
     let owns = |header: &str| match library {
         "cuda" => lists("cudnn* cupti* cufile.h cudaGL.h cudaTypedefs.h nvtx3/*", header),
         _ => library.len() > 2 && header.to_lowercase().starts_with(library),

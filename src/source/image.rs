@@ -15,9 +15,9 @@ pub(crate) struct Image {
     pub variables: Vec<VariableDecl>,
     /// Whether kernels may write a variable that is not listed, such as a function's `static`.
     pub has_hidden_variables: bool,
-    /// For each use of a template kernel that gave no instance, the kernel and a note.
+    /// For each use of a template kernel that gave no instance, the kernel's name and a note for errors.
     pub unresolved: Vec<(String, String)>,
-    /// For the checking modes to print.
+    /// Warnings for the checking modes to print.
     pub warnings: Vec<String>,
 }
 
@@ -27,7 +27,7 @@ pub(crate) struct KernelDecl {
     /// Other ways to write the name.
     pub aliases: Vec<String>,
     pub symbol: String,
-    /// `None` in a cubin, whose parameters the driver tells.
+    /// `None` in a cubin, where the driver is asked for the parameters instead.
     pub params: Option<Vec<Param>>,
     pub grid_sync: GridSync,
     /// The most threads that its `__launch_bounds__` allows, if it is from source.

@@ -11,10 +11,10 @@ pub(crate) const TEXT_NAME: &str = "source.cu";
 
 pub(crate) struct Source {
     pub name: String,
-    /// Absolute.
+    /// The file's absolute path, or `None` for source that came as text.
     pub path: Option<PathBuf>,
     pub text: String,
-    /// With absolute folders, and with the raw flags that have an option turned into that.
+    /// Validated, with absolute folders, and with raw flags such as `-D` turned into their own options.
     pub options: CompileOptions,
     /// Whether the session is in a checking mode.
     pub checking: bool,

@@ -25,7 +25,7 @@ const SCALARS: [(&str, &str, Kind, usize); 17] = [
     ("void", "", Kind::Void, 0),
 ];
 
-/// Parameters of which compiled code has the sizes, and perhaps the kinds, with what the name adds.
+/// Combines the sizes and kinds that compiled code `declared` with the types in the mangled name.
 pub(crate) fn params(symbol: &str, declared: Vec<Type>) -> Vec<Param> {
     let written = names::with_parameters(symbol).unwrap_or_default();
     let named = parameters(&written);

@@ -63,7 +63,7 @@ pub(crate) fn template_arguments(name: &str) -> &str {
     name.find('<').map_or("", |open| &name[open..])
 }
 
-/// One spelling for the many of a name: `k<256u, unsigned int>` and `::k<256,unsigned>` give the same.
+/// Normalises a name, so that `k<256u, unsigned int>` and `::k<256,unsigned>` compare equal.
 pub(crate) fn canonical(name: &str) -> String {
     let tokens = lex(name.trim().trim_start_matches("::"));
     let (mut words, mut rest) = (Vec::<String>::new(), &tokens[..]);
@@ -81,7 +81,7 @@ pub(crate) fn canonical(name: &str) -> String {
             {
                 rest = &rest[cast.unwrap_or(0) + 1..];
             }
-            // And `float const*`.
+            // The demangler also moves `const`, as in `float const*`.
             "const" => {}
             "true" | "false" => words.push(u8::from(first.text == "true").to_string()),
             text if first.kind == Kind::Number => {

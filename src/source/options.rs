@@ -1,4 +1,4 @@
-//! What a caller can tell the compiler, and the checks that keep it data.
+//! The options that a caller can give the compiler, and the checks that none of them injects code.
 
 use crate::types::limits::NAME_BYTES;
 use crate::{Error, Result};
@@ -33,7 +33,7 @@ pub struct CompileOptions {
 #[derive(Clone, Copy)]
 pub(crate) struct Architecture {
     pub capability: u32,
-    /// `a` for that one device, and `f` for its family.
+    /// `a` if the code runs only on that architecture, and `f` if it runs on its family.
     pub suffix: Option<char>,
     /// Whether only PTX is made.
     pub is_virtual: bool,
@@ -130,7 +130,7 @@ impl CompileOptions {
         })
     }
 
-    /// Checks them, after turning each flag that decides how the source is read into its option.
+    /// Validates the options, after turning raw flags that affect preprocessing into their own options.
     pub(super) fn validated(mut self) -> Result<Self> {
         for flag in std::mem::take(&mut self.flags) {
             NAME_BYTES.check(flag.len())?;

@@ -25,7 +25,7 @@ pub(crate) fn parse(text: &str) -> Result<Image> {
     let (mut kernels, mut variables) = (vec![], vec![]);
     let (mut unlisted, mut bodies) = (HashSet::new(), HashMap::new());
     let mut function = "";
-    // A body is passed over whole, since most of the text is in those.
+    // A body is skipped whole, since bodies are most of the text.
     for (declarations, body) in parts(&code) {
         let (mut tokens, mut depth, mut external) = (tokens(declarations), 0usize, false);
         while let Some(token) = tokens.next() {
@@ -108,7 +108,8 @@ fn parts(mut rest: &str) -> impl Iterator<Item = (&str, &str)> {
     })
 }
 
-/// The grid's barrier is an atomic on a workspace, whose address the driver leaves in two registers.
+/// Finds whether a kernel or its callees have a grid-wide barrier. That is an atomic on a
+/// workspace, whose address the driver leaves in two `%envreg` registers.
 fn grid_sync(kernel: &str, bodies: &HashMap<&str, Vec<&str>>) -> GridSync {
     let (mut reached, mut unread) = (HashSet::from([kernel]), vec![kernel]);
     let (mut has_workspace, mut has_atomic) = (false, false);

@@ -1,4 +1,4 @@
-//! Reads the rows that `kernels/support/probe.h` makes, and names what they describe.
+//! Decodes the rows of integers in which `kernels/support/probe.h` describes kernels and variables.
 
 use super::extract::{ProbedKind, Unit};
 use super::image::{KernelDecl, VariableDecl};
@@ -79,7 +79,7 @@ impl Probe {
         kernel
     }
 
-    /// `None` for a kernel's.
+    /// `None` if the probe is a kernel's.
     pub fn into_variable(mut self, unit: &Unit, symbol: String) -> Option<VariableDecl> {
         let probed =
             Some(&unit.probed[self.number]).filter(|probed| probed.kind != ProbedKind::Kernel)?;

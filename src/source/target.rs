@@ -10,7 +10,7 @@ const NVCC_MACROS: &str = "__CUDACC__ 1\n__NVCC__ 1\n__linux__ 1\n__linux 1\n__g
     __ORDER_LITTLE_ENDIAN__ 1234\n__ORDER_BIG_ENDIAN__ 4321\n__BYTE_ORDER__ 1234\n__SIZEOF_POINTER__ 8\n\
     __CUDA_RUNTIME_H__\n__CUDA_RUNTIME_API_H__\n__DRIVER_TYPES_H__\n__VECTOR_TYPES_H__\n__SIZEOF_INT128__ 16\n";
 
-/// What those includes bring from glibc and libstdc++, and sources ask about.
+/// The macros from glibc and libstdc++ that nvcc's implicit includes bring, and that sources test.
 const SYSTEM_MACROS: &str = "__GLIBC__ 2\n__GLIBC_MINOR__ 36\n__GLIBCXX__ 20220819\n_GNU_SOURCE 1\n__WORDSIZE 64\n\
     __LITTLE_ENDIAN 1234\n__BIG_ENDIAN 4321\n__PDP_ENDIAN 3412\n__BYTE_ORDER 1234\nLITTLE_ENDIAN 1234\n\
     BIG_ENDIAN 4321\nBYTE_ORDER 1234\n__SIZEOF_INT__ 4\n__SIZEOF_LONG__ 8\n__SIZEOF_SIZE_T__ 8\n\
@@ -28,7 +28,7 @@ pub(crate) struct Target {
 }
 
 impl Target {
-    /// What follows `#define`, a line for each macro.
+    /// The predefined macros, one on each line, in the form that follows `#define`.
     pub(super) fn macros(&self, options: &CompileOptions) -> String {
         let (major, minor) = self.version;
         let standard = match options.standard_year() {

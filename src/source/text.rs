@@ -71,7 +71,7 @@ pub(crate) fn check_nesting(text: &str) -> Result<()> {
     Ok(())
 }
 
-/// The text with a space for each comment and for each quoted literal.
+/// The text with a space in place of each comment and each quoted literal.
 pub(crate) fn without_comments(text: &str) -> String {
     let (mut code, mut rest) = (String::with_capacity(text.len()), text);
     while let Some(start) = rest.find(['/', '"', '\'']) {

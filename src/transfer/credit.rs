@@ -1,18 +1,18 @@
-//! When staging memory is worth pinning.
+//! Decides when a session's copies have saved up enough to pay for pinning staging memory.
 //!
-//! A chunk takes as long to make and pin as the driver takes to copy three times its size. So a
-//! session's first copies go through the driver, and each copy that lacks memory earns credit for some.
-//! No run of copies then takes much longer than the driver's, and a large one pays for its own chunks at
-//! once.
+//! Making and pinning a chunk takes as long as the driver takes to copy three times its size. So a
+//! session's first copies go through the driver, and each copy that lacks chunks earns its size as
+//! credit to buy some. No run of copies then takes much longer than through the driver alone, and a
+//! large copy pays for its own chunks at once.
 
-/// What a chunk costs, in chunks copied.
+/// Copies must move this many times a chunk's size to earn one chunk.
 const PRICE: usize = 4;
-/// What is owed before the first, which also starts threads and a stream.
+/// The extra price of the first chunk, in the same unit, since it also starts threads and a stream.
 const STARTUP_PRICE: usize = 12;
-/// Any copy takes about as long as one of this size.
+/// A smaller copy takes about as long as one of this size, so it earns as much.
 const MIN_EARNED: usize = 256 << 10;
 
-/// All in bytes.
+/// A session's account. All amounts are in bytes copied.
 pub(super) struct Credit {
     price: usize,
     debt: usize,

@@ -1,12 +1,12 @@
-//! The caller's part of a copy through the ring: it sends runs of units over the link as pieces, and
-//! moves shares itself in between.
+//! The calling thread's part in a copy through the [`Ring`]. It queues consecutive units for the
+//! link as one transfer, called a piece, and moves shares like a helper in between.
 //!
-//! The link is idle until the first piece is filled, and the threads until the first has arrived, so
-//! pieces start small and grow. Each costs a few microseconds, and nothing overlaps the last, which is
-//! why they stop growing at the geometric mean of the copy's size and what the link moves in that time.
+//! The link is idle until an upload's first piece is filled, and the threads are idle until a download's
+//! first piece arrives, so pieces start small and grow. Each piece costs a few microseconds, and nothing
+//! overlaps the last one, so they stop growing at the geometric mean of the copy's size and `PIECE_COST`.
 //!
-//! What the link has just written is still in the cache. So a download runs only a little ahead of
-//! each thread that is seen to be working.
+//! Bytes that the link has just written are still in the cache. To read them from there, a download
+//! is queued only `AHEAD_PER_THREAD` bytes ahead for each thread that is seen to be working.
 
 use super::ring::{Direction, Ring, ShareMover};
 use super::sides::{DeviceSide, Packed};
@@ -17,10 +17,10 @@ use crate::driver::queue::Queue;
 use crate::host::crew::{Idle, Step};
 use std::collections::VecDeque;
 
-/// The threads fill the first piece up, but the quicker link fills the first piece down.
+/// The first piece's size in bytes. A download's is larger, since the link fills it quicker than threads.
 const FIRST_UP: usize = 128 << 10;
 const FIRST_DOWN: usize = 512 << 10;
-/// What the link moves in the time that a piece costs.
+/// The bytes that the link could move in the time that it takes to start one piece.
 const PIECE_COST: usize = 384 << 10;
 const AHEAD_PER_THREAD: usize = 2 << 20;
 /// The working threads are counted anew after this many shares.
@@ -32,21 +32,21 @@ pub(super) struct Lead<'a> {
     queue: &'a Queue,
     device: &'a dyn DeviceSide,
     max_piece: usize,
-    /// How far a download may be queued past what has been moved.
+    /// How far a download may be queued past `moved`.
     ahead: usize,
-    /// All units before these have been moved by the threads, and have been queued for the link.
+    /// The first unit that the threads have not finished, and the first that is not queued for the link.
     moved: usize,
     queued: usize,
     /// How many shares the caller has moved.
     own: usize,
     /// `moved` and `own` when the threads were last counted.
     counted: (usize, usize),
-    /// The pieces whose arrival lets the threads go on, each with the limit that then holds.
+    /// For each piece that threads wait for: a fence behind it, and the ring's limit once it arrives.
     awaited: VecDeque<(Fence, usize)>,
 }
 
 impl<'a> Lead<'a> {
-    /// `threads` stands until they have been counted.
+    /// `threads` is the number of working threads to assume until they have been counted.
     pub fn new(
         ring: &'a Ring<'a>,
         queue: &'a Queue,
@@ -107,7 +107,7 @@ impl<'a> Lead<'a> {
         self.threads_since((0, 0))
     }
 
-    /// There are as many as the caller's part of the work suggests.
+    /// Estimates how many threads worked since that count: all shares moved, divided by the caller's own.
     fn threads_since(&self, (moved, own): (usize, usize)) -> usize {
         ((self.moved - moved) * self.ring.shares).div_ceil((self.own - own).max(1))
     }
@@ -158,8 +158,8 @@ impl<'a> Lead<'a> {
         Ok(())
     }
 
-    /// Opens the oldest piece's places if it has arrived. The driver is asked only when the threads
-    /// are about to run out.
+    /// Raises the ring's limit if the oldest awaited piece has arrived, and returns whether it did.
+    /// Unless `must_wait`, the driver is asked only when the threads are about to run out of shares.
     fn open_arrived(&mut self, must_wait: bool) -> Result<bool> {
         let Some((fence, new_limit)) = self.awaited.front() else { return Ok(false) };
         if must_wait {

@@ -10,23 +10,23 @@ use crate::host::io::Stop;
 use crate::host::pages::Untouched;
 use std::ops::RangeInclusive;
 
-/// A download's ring is larger than the threads' own caches together, within these many chunks.
+/// The bounds on a download's ring. Within them, it is larger than its threads' caches together.
 const DOWNLOAD_CHUNKS: RangeInclusive<usize> = 3..=12;
 const CACHE_PER_THREAD: usize = 3 << 20;
-/// A download up to this size is left in the cache, for whoever asked for it.
+/// A download up to this size is left in the cache, where the caller will read it sooner.
 pub(super) const MAX_CACHED: usize = 2 << 20;
 const MIN_SHARE: usize = 32 << 10;
 const MAX_SHARE: usize = 128 << 10;
-/// A copy has about this many shares, as far as those bounds allow.
+/// A copy has about this many shares, as far as `MIN_SHARE` and `MAX_SHARE` allow.
 const SHARES: usize = 128;
-/// The shares of a unit that is cut into stripes. Any other has one.
+/// The number of shares in a unit of a striped copy. In any other copy, a unit is one share.
 const STRIPED_SHARES: usize = 16;
 const MAX_UNIT: usize = 1 << 20;
 const MIN_STRIPED: usize = 8 << 20;
 const MIN_STRIPING_THREADS: usize = 9;
 const BYTES_PER_THREAD: usize = 128 << 10;
 
-/// How far ahead of a download the helpers fault its destination in.
+/// Helpers fault a download's destination in up to this many bytes ahead of the copy.
 const TOUCHED_AHEAD: usize = 64 << 20;
 
 pub(super) struct Relay<'a> {
@@ -38,7 +38,7 @@ pub(super) struct Relay<'a> {
 }
 
 impl<'a> Relay<'a> {
-    /// With a ring of up to `ring` chunks, or `None` if none is to be had. `worth` is as in [`ChunkRequest`].
+    /// An upload through up to `ring` chunks, or `None` if none is free. See [`ChunkRequest::worth`].
     pub fn up(
         staging: &'a Staging,
         device: &'a dyn DeviceSide,
@@ -51,7 +51,7 @@ impl<'a> Relay<'a> {
         Ok(chunks.map(|chunks| Self { staging, chunks, direction, device, untouched: None }))
     }
 
-    /// Like `up`. `flat` is where the bytes go, unless they are scattered.
+    /// Like `up`, for a download. `flat` is the destination's start, unless the destination is strided.
     pub fn down(
         staging: &'a Staging,
         device: &'a dyn DeviceSide,
@@ -75,8 +75,8 @@ impl<'a> Relay<'a> {
         }))
     }
 
-    /// Whether threads should fill the ring through their caches, in stripes. That spares the host's
-    /// memory, which is what bounds many threads, but each of them is slower.
+    /// Whether threads should fill the ring through their caches, in stripes. Each thread is then slower,
+    /// but uses less of the host memory's bandwidth, which is the limit when there are many threads.
     pub fn gains_by_stripes(&self) -> bool {
         let threads = self.staging.expected_threads();
         self.device.bytes() >= MIN_STRIPED && threads >= MIN_STRIPING_THREADS
@@ -85,13 +85,13 @@ impl<'a> Relay<'a> {
     fn units(&self, shares: usize) -> Units {
         let share = (self.device.bytes() / SHARES).next_power_of_two().clamp(MIN_SHARE, MAX_SHARE);
         let most = (share * shares).min(MAX_UNIT).min(self.staging.chunk);
-        // A piece of whole rows is one operation.
+        // Units hold whole rows if they can, since a piece of whole rows is one call of the driver.
         let spare = self.device.row_bytes().filter(|&row| row <= most).map_or(0, |row| most % row);
         Units { bytes: most - spare, shares }
     }
 
-    /// Has the caller and the helpers move every byte, in stripes if `striped`. Blocks until the bytes
-    /// before any stop have arrived.
+    /// Has the caller and the helpers move every byte, in stripes if `striped`. Blocks until all
+    /// have arrived or, if `mover` returns a [`Stop`], all bytes before the earliest one.
     ///
     /// # Safety
     /// The device's side is claimed, and the work before the claim is done.

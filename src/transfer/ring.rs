@@ -1,12 +1,12 @@
 //! A ring of pinned chunks, as the threads of one large copy share it.
 //!
-//! One core's `memcpy` is several times slower than the link. So the copy is cut into units, each with
-//! a place in the ring, and those into shares. Any thread takes the next share, and moves it between the
-//! host's side and the ring. No helper talks to the driver or waits with a share in hand:
-//! [`Lead`](super::lead) opens places to them when the link is done there.
+//! One core's `memcpy` is several times slower than the link. So the copy is cut into *units*, which
+//! take turns in the ring's *places*, and each unit into *shares*. Any thread takes the next share, and
+//! moves it between the caller's memory and the ring. No helper talks to the driver or waits with a
+//! share in hand: [`Lead`](super::lead) lets threads into a place only when the link is done with it.
 //!
-//! The link goes through memory in order, and one core's cache serves it at a fraction of its speed. So
-//! where a unit has n shares, each is every n-th stripe of it, and the link is always at several cores'.
+//! The link reads memory in order, and one core's cache serves it at a fraction of its speed. So in a
+//! unit with n shares, each share is every n-th stripe, and the link always reads from several caches.
 
 use super::staging::Borrowed;
 use crate::host::crew::Step;
@@ -23,19 +23,19 @@ pub(super) enum Direction {
 
 const STRIPE: usize = 8 << 10;
 
-/// How a copy is cut.
+/// How a copy is cut into units.
 #[derive(Clone, Copy)]
 pub(super) struct Units {
-    /// At most a chunk.
+    /// The size of a unit, which is at most that of a chunk.
     pub bytes: usize,
     pub shares: usize,
 }
 
-/// Moves a range of the copy's bytes between the host's side and the memory that it is given. That
-/// is valid for as many, and nothing else touches either meanwhile.
+/// Moves a range of the copy's bytes between the caller's memory and the given address in the ring.
+/// The address is valid for the range's length, and no other thread touches either side meanwhile.
 pub(super) type ShareMover<'a> = &'a (dyn Fn(Range<usize>, *mut u8) -> Option<Stop> + Sync);
 
-/// Apart from its neighbours in the cache.
+/// An atomic on cache lines of its own, so that updating it does not slow down its neighbours.
 #[repr(align(128))]
 struct Counter(AtomicUsize);
 
@@ -46,12 +46,12 @@ pub(super) struct Ring<'a> {
     pub shares: usize,
     chunks: &'a Borrowed<'a>,
     per_chunk: usize,
-    /// For each place, how many shares have been moved there or from there.
+    /// For each place, how many shares have been moved into or out of it, over all of its turns.
     moved: Vec<AtomicUsize>,
-    /// How many shares have been taken, and the first unit of which none may be yet.
+    /// How many shares have been taken, and the first unit whose shares may not be taken yet.
     next: Counter,
     limit: Counter,
-    /// The copy's size in bytes, which the earliest stop cuts short.
+    /// The copy's size in bytes, or the position of the earliest [`Stop`] once a read has failed.
     end: Counter,
     stop: Lock<Option<Stop>>,
 }
@@ -83,7 +83,7 @@ impl<'a> Ring<'a> {
         self.moved.len()
     }
 
-    /// How many there are. A stop shows here before its unit counts as moved.
+    /// How many units the copy has. A [`Stop`] lowers this before the unit that failed counts as moved.
     pub fn units(&self) -> usize {
         self.end.0.load(Ordering::Relaxed).div_ceil(self.unit_bytes)
     }
@@ -123,7 +123,7 @@ impl<'a> Ring<'a> {
     /// Lets threads take the units before `limit`.
     ///
     /// # Safety
-    /// The link is done with their places, and so is each earlier unit that had one of those.
+    /// The link is done with those units' places, and so is every earlier unit that had one of them.
     pub unsafe fn open(&self, limit: usize) {
         self.limit.0.store(limit, Ordering::Release);
     }

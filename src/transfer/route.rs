@@ -5,7 +5,7 @@ pub(super) const SLOTS: usize = 8;
 pub(super) const SLOT_BYTES: usize = 512 << 10;
 /// The driver puts an upload up to this size inside its command.
 const MAX_INLINE: usize = 32 << 10;
-/// Past this size the ring's threads gain a download more than waking them costs.
+/// Past this size, the ring's threads save a download more time than it takes to wake them.
 const MAX_BOUNCED: usize = 256 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -17,7 +17,8 @@ pub(super) enum Route {
     Ring,
 }
 
-/// `chunk` is the size of the ring's chunks. The driver is slow to take `rows` from pageable memory.
+/// `chunk` is the size of the ring's chunks. A strided copy (`rows`) never goes straight through
+/// the driver, which is slow to read rows from pageable memory.
 pub(super) fn upload(bytes: usize, chunk: usize, rows: bool) -> Route {
     match bytes {
         _ if bytes > SLOT_BYTES.min(chunk) => Route::Ring,
@@ -26,8 +27,7 @@ pub(super) fn upload(bytes: usize, chunk: usize, rows: bool) -> Route {
     }
 }
 
-/// The driver is quicker into pinned memory, by more than the copy out of it costs, so no size goes
-/// straight.
+/// No download goes straight through the driver: pinned memory saves more than the extra `memcpy` costs.
 pub(super) fn download(bytes: usize, chunk: usize) -> Route {
     if bytes > MAX_BOUNCED.min(chunk) { Route::Ring } else { Route::Bounce }
 }

@@ -1,8 +1,8 @@
-//! The pinned memory, streams and threads that pageable copies borrow. All are made when they
-//! are worth it, and the memory is bounded whatever a copy's size.
+//! The pinned chunks, streams and threads that pageable copies borrow. They are made only when
+//! copies have earned them (see [`Credit`]), and the memory is bounded whatever a copy's size.
 //!
-//! Most of a chunk's cost is its page faults. For copies that are too small to pay for those, a thread
-//! takes them in the background, and a later copy pins all of those chunks with one call.
+//! Most of a chunk's cost is its page faults. For copies that are too small to pay for those, a
+//! background thread faults the pages in, and a later copy pins all of the new chunks with one call.
 
 use super::credit::Credit;
 use super::route::{SLOT_BYTES, SLOTS};
@@ -25,7 +25,7 @@ use std::time::{Duration, Instant};
 const DEFAULT_CHUNK: usize = 4 << 20;
 const MAX_CHUNKS: usize = 16;
 const MAX_BYTES: usize = (64 << 20) - SLOTS * SLOT_BYTES;
-/// After a refusal to pin, copies go through the driver for this long before it is tried again.
+/// After pinning is refused, it is not tried again for this long, and copies go through the driver.
 const REFUSAL_LASTS: Duration = Duration::from_secs(1);
 
 /// The builder's choices.
@@ -35,16 +35,16 @@ pub(crate) struct Settings {
     pub chunk: Option<usize>,
 }
 
-/// What is pinned, and the streams that no copy has.
+/// All of the pinned memory, and the streams that no copy is using.
 #[derive(Default)]
 pub(super) struct Resources {
-    /// Each holds one chunk or more.
+    /// Each allocation holds one chunk or more.
     pinned: Vec<PinnedPages>,
     queues: Vec<Queue>,
 }
 
-/// Chunks that a thread is touching, or has touched. It does not call the driver, so the process may
-/// exit meanwhile.
+/// Chunks that are not pinned yet, and the thread that faults them in. That thread does not call
+/// the driver, so the process may exit while it runs.
 struct PendingChunks {
     chunks: usize,
     thread: threads::Thread<Result<Pages>>,
@@ -52,9 +52,9 @@ struct PendingChunks {
 
 struct State {
     resources: Resources,
-    /// How many chunks there are or soon will be.
+    /// How many chunks there are, counting the pending ones.
     chunks: usize,
-    /// The addresses of those that no copy has, the longest idle first.
+    /// The addresses of the chunks that no copy has borrowed, the longest idle first.
     idle: VecDeque<usize>,
     pending: Option<PendingChunks>,
     credit: Credit,
@@ -66,26 +66,27 @@ pub(super) struct Staging {
     pub crew: Arc<Crew>,
     /// How many threads worked on the last large copy.
     working: AtomicUsize,
-    /// A power of two.
+    /// The size of a chunk in bytes, which is a power of two.
     pub chunk: usize,
     state: Lock<State>,
     pub driver: Arc<Driver>,
 }
 
-/// What a copy would like.
+/// The chunks that a copy asks to borrow.
 #[derive(Clone, Copy)]
 pub(super) struct ChunkRequest {
-    /// What it earns: its size, or more if it is slower without chunks than a flat copy is.
+    /// The [`Credit`] that the copy earns: its size, or more for a copy that is slower without
+    /// chunks than a flat one in memory.
     pub worth: usize,
     pub chunks: usize,
-    /// How many should be taking turns. The link writes several times slower into memory that a core
-    /// still has in its cache.
+    /// How many chunks should exist, so that each leaves the caches before its next turn. The link
+    /// writes several times slower into memory that a core still has in its cache.
     pub in_turn: usize,
-    /// Whether it gains by the chunks that were used last, which are likeliest to be in a cache.
+    /// Whether to take the most recently used chunks, which are likeliest to be in a cache.
     pub warm: bool,
 }
 
-/// Chunks that go back when this is dropped, which must be after the work on them is done.
+/// Chunks lent to one copy. Dropping this returns them, so the work on them must be done by then.
 pub(super) struct Borrowed<'a> {
     staging: &'a Staging,
     chunks: smallvec::SmallVec<[usize; MAX_CHUNKS]>,
@@ -161,7 +162,7 @@ impl Staging {
         self.state.lock().chunks * self.chunk
     }
 
-    /// Gives up everything, if there is anything and no copy has a chunk.
+    /// Hands over all chunks and streams for release. `None` if there are no chunks, or a copy has one.
     pub fn take_idle(&self) -> Option<Resources> {
         let mut state = self.state.lock();
         if let Some(pending) = state.pending.take() {
@@ -175,8 +176,8 @@ impl Staging {
         })
     }
 
-    /// As many chunks as wished for or fewer, or `None` if other copies have them all or none is
-    /// pinned. Never waits for one.
+    /// Lends as many chunks as requested or fewer, after pinning any that the credit allows. `None`
+    /// if no chunk is idle; it never waits for another copy to return one.
     pub fn borrow(&self, request: ChunkRequest) -> Result<Option<Borrowed<'_>>> {
         let mut state = self.state.lock();
         if let Some(pending) = state.pending.take_if(|pending| pending.thread.is_finished()) {
@@ -202,7 +203,8 @@ impl Staging {
         Ok((count > 0).then(|| Borrowed { staging: self, chunks }))
     }
 
-    /// Pins chunks that are counted already. One call pins several for little more than one costs.
+    /// Pins `pages` and adds them as idle chunks, which `state.chunks` must count already. One call
+    /// pins several chunks for little more than the cost of one.
     fn add(
         &self,
         state: &mut Locked<'_, State>,
@@ -223,7 +225,7 @@ impl Staging {
         }
     }
 
-    /// Counts a copy that lacks other pinned memory, at the price of a chunk.
+    /// Credits a copy that lacks the upload slots, and returns whether it can buy them for one chunk.
     pub fn can_afford(&self, worth: usize) -> bool {
         self.state.lock().credit.buy(worth, 1) == 1
     }

@@ -24,7 +24,7 @@ impl Process {
         Self(FORKS.load(Ordering::Relaxed))
     }
 
-    /// Whether the caller is a child of that process.
+    /// Whether the calling process is a forked descendant of this one.
     #[inline]
     pub fn has_forked(self) -> bool {
         FORKS.load(Ordering::Relaxed) != self.0
@@ -81,7 +81,7 @@ impl<T> Shared<T> {
         Self(Arc::new(value), Process::current())
     }
 
-    /// The caller keeps it where no forked child looks.
+    /// The caller must keep the weak reference where no forked child will upgrade it.
     pub fn downgrade(&self) -> Weak<T> {
         Arc::downgrade(&self.0)
     }

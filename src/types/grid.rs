@@ -23,7 +23,7 @@ pub struct Grid {
     shared_bytes: usize,
 }
 
-/// A grid that the device can run.
+/// A [`Grid`] that has been checked against a kernel's limits, in the types that the driver takes.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Geometry {
     pub blocks: [u32; 3],
@@ -37,7 +37,7 @@ pub(crate) struct Geometry {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum GridSync {
     Never,
-    /// A cubin does not tell for sure.
+    /// The kernel is from a cubin and has a barrier's instructions, which may also serve something else.
     Perhaps,
     Surely,
 }
@@ -129,7 +129,7 @@ impl Geometry {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         let ([bx, by, bz], [tx, ty, tz]) = (self.blocks, self.threads);
-        // Only the first can be large enough to overflow.
+        // Only `bx` can be large enough to overflow a product.
         bx == 0 || by * bz == 0 || tx * ty * tz == 0
     }
 }

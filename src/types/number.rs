@@ -25,7 +25,7 @@ const fn pointer_to(kind: Kind, size: usize) -> Type {
     Type::new(kind, size).behind(Kind::Pointer)
 }
 
-/// In the order of the variants.
+/// The type of a pointer to each number, indexed by `Number as usize`.
 static POINTERS: [(Number, Type); 12] = [
     (Number::I8, pointer_to(Kind::Signed, 1)),
     (Number::I16, pointer_to(Kind::Signed, 2)),

@@ -1,7 +1,8 @@
 //! Whether the two sides of a strided copy share a byte. The answer is exact.
 //!
-//! Two planes take time logarithmic in their pitches. Two boxes take two such tests for each plane
-//! or one for each pair of rows, whichever are fewer, and four if their plane pitches are equal.
+//! Comparing two planes takes time logarithmic in their pitches. A 3-D copy takes two such tests
+//! for each plane or one for each pair of rows, whichever are fewer, and only four if both sides
+//! have the same plane pitch.
 
 use super::pitched::PitchedCopy;
 
@@ -29,13 +30,13 @@ pub(crate) fn overlaps(copy: &PitchedCopy, starts: [usize; 2]) -> bool {
             .any(|start| meet(plane, Rows { start, pitch: from_pitch }, width, height))
     };
     if to_plane == from_plane {
-        // Only the difference between two planes' numbers matters, and these two have them all.
+        // Only the difference of two planes' indices matters, and the first and last cover every one.
         return plane_meets(0) || depth > 1 && plane_meets(depth - 1);
     }
     if depth / height <= height {
         return (0..depth).any(plane_meets);
     }
-    // The rows with one number, one from each plane, are at even distances too.
+    // Row `y` of every plane also forms evenly spaced rows, so compare those sets instead of planes.
     (0..height).any(|to_y| {
         let rows = Rows { start: to_start + to_y * to_pitch, pitch: to_plane };
         (0..height)
@@ -44,18 +45,18 @@ pub(crate) fn overlaps(copy: &PitchedCopy, starts: [usize; 2]) -> bool {
     })
 }
 
-/// Whether two sets of `count` rows of `width` bytes share one.
+/// Whether two sets of `count` rows of `width` bytes have a byte in common.
 fn meet(ours: Rows, theirs: Rows, width: usize, count: usize) -> bool {
-    // Only our rows between their first byte and their last matter. For those, their rows may as
-    // well go on for ever.
+    // Only the rows of `ours` between the first and the last byte of `theirs` matter. Against those
+    // rows, `theirs` can be treated as endless.
     let their_end = theirs.start + (count - 1) * theirs.pitch + width;
     let first = (theirs.start + 1).saturating_sub(ours.start + width).div_ceil(ours.pitch);
     let end = their_end.saturating_sub(ours.start).div_ceil(ours.pitch).min(count);
     if first >= end {
         return false;
     }
-    // Two rows meet if one starts less than `width` from the other. So this counts their rows that
-    // start up to each end of that window, for all of ours at once.
+    // Two rows overlap if their starts are less than `width` apart. So count the rows of `theirs` that
+    // start up to each end of that window, summed over `ours`: the sums differ if any rows overlap.
     let last_byte = ours.start + first * ours.pitch + width - 1 - theirs.start;
     let window_end = last_byte + 2 * theirs.pitch;
     let starts_up_to = |offset| floor_sum(end - first, ours.pitch, offset, theirs.pitch);

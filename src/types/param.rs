@@ -1,21 +1,21 @@
 //! A kernel's parameter, and the checks of an argument that go beyond [`Type::accepts`].
 //!
-//! They refuse only what would be read as garbage. Each is made once for a parameter and a type,
-//! so a warm launch pays one comparison.
+//! The checks refuse only what the kernel would read as garbage. A parameter remembers the last
+//! type that passed them, so a repeated launch pays one comparison.
 
 use super::shape::{Kind, Shape, Type};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// A field of a struct, or of a struct in that one.
+/// A field of a struct at any depth of nesting, with its offset from the outermost struct's start.
 #[derive(Debug, Clone)]
 pub(crate) struct FlatField {
     /// Such as `at` or `box.low`.
     pub path: String,
     pub offset: usize,
     pub shape: Shape,
-    /// What it points to.
+    /// What the field points to, if it is a pointer.
     pub target: Shape,
 }
 
@@ -27,15 +27,15 @@ pub(crate) struct Param {
 
 #[derive(Debug)]
 struct Detail {
-    /// What compiled code says of the type, which is less sure than what source says.
+    /// The type as compiled code shows it, which is less reliable than a type from source.
     hint: Type,
-    /// The fields of the struct that it is or points to.
+    /// The fields of the struct that the parameter is or points to.
     fields: Vec<FlatField>,
-    /// The address of the type that passed last.
+    /// The address of the last argument type that passed the checks.
     passed: AtomicUsize,
 }
 
-/// What a parameter must be, and what its argument is.
+/// Descriptions for an error: what the parameter must be, and what its argument is instead.
 pub(crate) type Misfit = (String, String);
 
 impl Param {
@@ -51,7 +51,7 @@ impl Param {
         Self { of, detail: (!fields.is_empty()).then(|| Detail::new(Type::UNKNOWN, fields)) }
     }
 
-    /// It takes anything of its size that does not contradict the hint.
+    /// A parameter of compiled code. It takes any argument of its size that does not contradict `hint`.
     pub fn loose(hint: Type) -> Self {
         let detail = (hint.shape().kind != Kind::Unknown).then(|| Detail::new(hint, vec![]));
         Self { of: Type::new(Kind::Unknown, hint.shape().size), detail }
@@ -62,7 +62,7 @@ impl Param {
         self.of.shape().size
     }
 
-    /// The most that is known of its type.
+    /// The hint if there is one, and otherwise the declared type.
     pub fn best_guess(&self) -> &Type {
         self.detail
             .as_ref()
@@ -71,8 +71,8 @@ impl Param {
             .unwrap_or(&self.of)
     }
 
-    /// Whether a kernel may find a pointer in a value of this type, at level 0, or in what that points
-    /// to, at level 1. Only one of it and the argument's type need be known.
+    /// Whether a kernel may find a pointer in the argument (`level` 0) or in what that points to (`level`
+    /// 1). Either the parameter's type or the argument's, `given`, can tell. If neither does, it may.
     pub fn may_hold_pointers(&self, level: usize, given: Option<&Type>) -> bool {
         let shape = &self.best_guess().0[level];
         let declared = shape.has_pointers().or_else(|| self.has_pointer_fields(shape.size));
@@ -80,7 +80,7 @@ impl Param {
         known.contains(&Some(true)) || known == [None; 2]
     }
 
-    /// `None` if there is room for a pointer among the fields that are known.
+    /// Whether the struct has a pointer field. `None` if the known fields leave room for an unknown one.
     fn has_pointer_fields(&self, size: usize) -> Option<bool> {
         let fields = &self.detail.as_ref()?.fields;
         if fields.iter().any(|field| field.shape.has_pointers() == Some(true)) {
@@ -95,7 +95,7 @@ impl Param {
         (covered > 0 && size < covered + size_of::<u64>()).then_some(false)
     }
 
-    /// For a type that `of` accepts.
+    /// Checks the fields and the hint against an argument type that `self.of` has accepted already.
     #[inline(always)]
     pub fn check(&self, given: &'static Type) -> Result<(), Box<Misfit>> {
         match &self.detail {
@@ -136,8 +136,8 @@ fn is_number(shape: &Shape) -> bool {
     shape.is_integer() || shape.is_real()
 }
 
-/// Whether the numbers of `have` would be read as others. Bytes may stand for anything, and 16-bit
-/// words for the floats that Rust lacks.
+/// Whether the kernel would read the numbers of `have` as numbers of another type. Bytes may stand
+/// for anything, and 16-bit integers for the 16-bit floats that Rust lacks.
 fn is_other_number(want: &Shape, have: &Shape) -> bool {
     let is_raw = want.lane == 1
         || have.lane == 1
@@ -156,7 +156,7 @@ fn contradicts(hint: &Type, given: &Type) -> bool {
             hint.0[1..].iter().zip(&given.0[1..]).any(|(want, have)| is_other_number(want, have));
         return pointees || want.is_real() || have.is_real() && !have.is_compound();
     }
-    // An array is raw words.
+    // An array or a struct may be raw words, so only scalars are compared.
     !have.is_compound() && !want.is_compound() && is_other_number(want, have)
 }
 
@@ -189,7 +189,7 @@ impl FlatField {
         self.path == other.path || letters(self) == letters(other) && self.path.len() > 1
     }
 
-    /// Whether it has no fields of its own among these.
+    /// Whether none of the fields in `all` is nested inside this one.
     fn is_innermost(&self, all: &[Self]) -> bool {
         !all.iter().any(|other| {
             other.path.strip_prefix(&*self.path).is_some_and(|rest| rest.starts_with('.'))
@@ -213,7 +213,7 @@ impl FlatField {
     }
 }
 
-/// The kernel's field and the caller's that disagree.
+/// Describes a field of the kernel's struct and one of the caller's that disagree, if any do.
 fn compare(wanted: &[FlatField], given: &[FlatField]) -> Option<Misfit> {
     let real = |fields: &[FlatField]| {
         fields.iter().filter(|field| !field.is_padding()).cloned().collect::<Vec<_>>()

@@ -7,7 +7,7 @@ use super::limits::byte_size;
 use crate::{Error, Result};
 use std::ops::Range;
 
-/// A `View` counts these in elements, and all else in bytes.
+/// The layout of strided rows. A `View` measures it in elements, and all other code in bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Pitched {
     /// Width, height and depth.
@@ -17,7 +17,7 @@ pub(crate) struct Pitched {
 }
 
 impl Pitched {
-    /// Refuses what breaks the invariant, or overflows with elements of `element` bytes.
+    /// Refuses a pitch that is too short, and a size that overflows with elements of `element` bytes.
     pub fn new(size: [usize; 3], pitches: [usize; 2], element: usize) -> Result<Self> {
         let ([width, height, depth], [pitch, plane_pitch]) = (size, pitches);
         byte_size(width, element)?;
@@ -67,7 +67,7 @@ impl Pitched {
         self.size.contains(&0)
     }
 
-    /// Whether it is one row. Once it is simplified, no other is one stretch.
+    /// Whether the layout is one row. A simplified layout is contiguous only if it is one row.
     #[inline]
     pub fn is_flat(&self) -> bool {
         self.size[1] == 1 && self.size[2] == 1
@@ -102,7 +102,7 @@ impl Pitched {
         PitchedCopy::new(self, self).to
     }
 
-    /// How many of its bytes lie before `offset`. It is not empty.
+    /// How many of the rows' bytes lie before `offset`. The layout must not be empty.
     pub fn len_before(&self, offset: usize) -> usize {
         let ([width, height, depth], [pitch, plane_pitch]) = (self.size, self.pitches);
         let z = (offset / plane_pitch).min(depth - 1);
@@ -110,8 +110,9 @@ impl Pitched {
         (z * height + y) * width + (offset - self.offset([0, y, z])).min(width)
     }
 
-    /// Cuts a range of the packed bytes into five boxes at most: whole planes, and on each side of
-    /// them whole rows and part of a row. Each comes with its packed start and its offset.
+    /// Cuts a range of the packed bytes into five boxes at most: whole planes, with whole rows and
+    /// part of a row on each side. Yields each box's start in the packed bytes, its offset in this
+    /// layout, and the box.
     pub fn boxes(self, mut range: Range<usize>) -> impl Iterator<Item = (usize, usize, Self)> {
         let [width, height, _] = self.size;
         std::iter::from_fn(move || {
@@ -141,8 +142,8 @@ impl PitchedCopy {
         Self { to: Pitched::flat(bytes), from: Pitched::flat(bytes) }
     }
 
-    /// Joins the rows and planes that follow each other on both sides. An axis of length 1 that is
-    /// left comes last, and has the pitch that it would have if it went on.
+    /// Simplifies a copy by joining the rows and planes that are adjacent on both sides. Any axis
+    /// of length 1 then comes last, with the pitch that it would have if it were packed.
     #[inline]
     pub fn new(to: Pitched, from: Pitched) -> Self {
         debug_assert_eq!(to.size, from.size);

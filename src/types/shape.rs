@@ -31,11 +31,11 @@ pub struct Field {
     pub of: Type,
 }
 
-/// A function, because a struct may point to its own type.
+/// A struct's fields. They come from a function, because a struct may point to its own type.
 #[derive(Debug, Clone, Copy)]
 struct Fields(fn() -> &'static [Field]);
 
-/// Types are told apart without their fields.
+/// Comparing two types ignores their fields.
 impl PartialEq for Fields {
     fn eq(&self, _: &Self) -> bool {
         true
@@ -100,7 +100,7 @@ impl Shape {
         self.kind == Kind::Struct || self.lane != self.size
     }
 
-    /// Whether any part of it is a pointer, if that is known.
+    /// Whether any part of the type is a pointer, or `None` if that is not known.
     pub(crate) fn has_pointers(&self) -> Option<bool> {
         match self.kind {
             Kind::Unknown | Kind::Void => None,
@@ -151,7 +151,7 @@ impl Type {
         &self.0[1]
     }
 
-    /// Whether a parameter of this type can write nothing, however far it is followed.
+    /// Whether a kernel can write nothing through a parameter of this type, even by following pointers.
     #[inline]
     pub(crate) fn only_reads(&self) -> bool {
         let may_point_further = |shape: &Shape| {
@@ -195,7 +195,7 @@ impl Type {
                 (Kind::Struct, _) | (_, Kind::Struct) => {
                     return want.is_compound() && have.is_compound();
                 }
-                // Raw words may stand for these, as they may for a struct.
+                // Raw words may stand for 16-bit floats, as they may for a struct.
                 (Kind::Half | Kind::BFloat, _) if have.is_compound() && !have.is_real() => {
                     return want.is_compound() || want.kind == Kind::BFloat;
                 }

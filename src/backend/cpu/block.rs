@@ -1,8 +1,8 @@
 //! Runs the threads of one block on one core.
 //!
-//! They run one after another on a single fiber, and another fiber starts only when a thread has
-//! to wait. When no thread can move, the waits that are complete are released, and the round
-//! repeats. The kernel's side of this is `kernels/support/cpu/runtime.h`.
+//! The threads run one after another on a single fiber, and another fiber starts only when a thread
+//! has to wait. Once every thread has exited or is waiting, those whose waits are complete are
+//! resumed, and that round repeats. The kernel's side of this is `kernels/support/cpu/runtime.h`.
 
 use super::grid_barrier::GridBarrier;
 use super::heap;
@@ -17,7 +17,7 @@ const WARP: usize = 32;
 
 pub(super) type EntryPoint = unsafe extern "C" fn(*mut ThreadBlock, usize, *const usize);
 
-/// A kernel, and what calls it for each thread with the arguments at a list of addresses.
+/// A kernel (`function`), and the wrapper that calls it for each thread, given the arguments' addresses.
 #[derive(Clone, Copy)]
 pub(super) struct Code {
     pub entry: EntryPoint,
@@ -56,7 +56,7 @@ pub(super) struct ThreadBlock {
     warn: unsafe extern "C" fn(*const c_char, *const c_char, c_int),
     allocate: extern "C" fn(usize) -> *mut c_void,
     release: extern "C" fn(*mut c_void),
-    /// The running fiber's. Kernels don't see this field.
+    /// The running fiber's yielder. Kernels don't see this field.
     yielder: *const Yielder<(), Stop>,
 }
 
@@ -104,7 +104,7 @@ unsafe extern "C" fn warn(what: *const c_char, file: *const c_char, line: c_int)
 
 type Fiber = Coroutine<(), Stop, ()>;
 
-/// A thread that waits, with a copy of what it asked for.
+/// A waiting thread, with a copy of the fields of its `Wait`.
 struct Parked {
     fiber: Fiber,
     wait: *mut Wait,
@@ -121,7 +121,7 @@ pub(super) struct Scheduler<'a> {
     barrier: Option<&'a GridBarrier>,
     geometry: Geometry,
     stacks: BlockStacks,
-    /// By rank. Between rounds, a thread that is not here has exited.
+    /// The waiting threads, by index in the block. Between rounds, `None` is a thread that has exited.
     parked: Vec<Option<Parked>>,
     waiting: usize,
 }
@@ -166,7 +166,7 @@ impl<'a> Scheduler<'a> {
             kernels: vec![],
         };
 
-        // SAFETY: it is called while no fiber is running, so nothing else touches the block.
+        // SAFETY: this is called only while no fiber is running, so nothing else touches the block.
         let started = || unsafe { (*block).next };
         while started() < count {
             if self.waiting > 0 {
@@ -212,7 +212,7 @@ impl<'a> Scheduler<'a> {
         match fiber.resume(()) {
             CoroutineResult::Return(()) => self.stacks.unused.push(fiber.into_stack()),
             CoroutineResult::Yield(Stop::Wait(wait)) => {
-                // SAFETY: it is on the suspended fiber's stack, with these fields set.
+                // SAFETY: `wait` is on the suspended fiber's stack, with these fields set.
                 let (reason, thread, mask, value) =
                     unsafe { ((*wait).reason, (*wait).thread, (*wait).mask, (*wait).value) };
                 self.parked[thread as usize] = Some(Parked { fiber, wait, reason, mask, value });
@@ -226,7 +226,7 @@ impl<'a> Scheduler<'a> {
         Ok(())
     }
 
-    /// Answers the waits that are complete, and returns their threads' ranks.
+    /// Writes the result into each wait that is complete, and returns the indices of those threads.
     fn release(&self) -> Vec<usize> {
         let threads = || self.parked.iter().flatten();
         let (mut released, mut at_barrier, mut votes) = (vec![], 0, 0);
@@ -260,7 +260,7 @@ impl<'a> Scheduler<'a> {
                     Reason::GridBarrier => None,
                 };
                 if let Some(came) = came {
-                    // SAFETY: it is on the stack of a fiber that is still suspended.
+                    // SAFETY: the `Wait` is on the stack of a fiber that is still suspended.
                     unsafe {
                         ((*thread.wait).mask, (*thread.wait).value, (*thread.wait).values) =
                             (came, votes, values)

@@ -15,7 +15,7 @@ use std::fmt::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-/// What the source is told that it is compiled for.
+/// The compute capability and the CUDA version that the source sees in its macros.
 const CAPABILITY: u32 = 75;
 const CUDA_VERSION: (u32, u32) = (13, 0);
 
@@ -26,9 +26,9 @@ const COMPILE: &str = "-c -O2 -Werror=vla -Wno-narrowing -fPIC -pipe -nostdinc -
     -fno-threadsafe-statics -fno-strict-aliasing -fwrapv -fcheck-new -ffp-contract=off -fno-math-errno \
     -fsigned-char -fvisibility=hidden -ffunction-sections -fdata-sections \
     -fsanitize=integer-divide-by-zero,signed-integer-overflow,return";
-/// `kernels/support/cpu/checks.h` has what these and the sanitizers above call.
+/// Extra sanitizers for the checking modes. `kernels/support/cpu/checks.h` has all sanitizers' handlers.
 const CHECKING: &str = "-fsanitize=shift-exponent,float-cast-overflow";
-/// A function that no kernel reaches may call what is not defined.
+/// Unused sections are dropped, so that a function that no kernel reaches may call an undefined one.
 const LINK: &str =
     "-shared -nodefaultlibs -Wl,--gc-sections,-z,defs,-z,noexecstack,-Bsymbolic -lm -lc -lgcc";
 
@@ -120,7 +120,7 @@ impl Compiler for Cpu<'_> {
     }
 }
 
-/// Assembly that makes every `extern __shared__` array the same memory of each core's.
+/// Assembly that puts every `extern __shared__` array at the start of one thread-local area.
 fn define_shared(symbols: &[String]) -> String {
     let mut text = String::from(".section .tbss,\"awT\",%nobits\n.balign 1024\n");
     for symbol in symbols {

@@ -1,4 +1,4 @@
-//! The barrier of a whole grid, each of whose blocks has a thread of the host's.
+//! A grid-wide barrier. Each block that waits at it runs on a host thread of its own.
 
 use crate::types::lock::{Lock, Rank, Signal};
 
@@ -21,7 +21,7 @@ impl GridBarrier {
         Self { state: Lock::new(Rank::CpuGridBarrier, state), opened: Signal::default() }
     }
 
-    /// Whether every block came.
+    /// Waits for all other blocks. Returns `false` if one of them has ended instead of arriving.
     pub fn wait(&self) -> bool {
         let mut state = self.state.lock();
         let round = state.round;
@@ -36,7 +36,7 @@ impl GridBarrier {
         state.round != round
     }
 
-    /// For a block that has ended, or will never start.
+    /// Notes that a block has ended or will never start, which fails every present and later wait.
     pub fn leave(&self) {
         self.state.lock().broken = true;
         self.opened.notify_all();

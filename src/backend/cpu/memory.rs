@@ -1,8 +1,8 @@
-//! The CPU backend's device memory, which is counted against the machine's: the system would promise
-//! more than it has, and kill the process when that is touched.
+//! The CPU backend's device memory. Allocations are counted against the machine's memory, since
+//! Linux would promise more than it has, and kill the process when that is touched.
 //!
-//! A chunk is only that count. Each mapping has pages of its own, since nobody reads a chunk's old
-//! contents through a new mapping.
+//! A chunk is only an amount in that count. Each mapping gets pages of its own, since nobody reads
+//! a chunk's old contents through a new mapping.
 
 use crate::backend::Raw;
 use crate::host::pages::{Pages, ask_for_huge_pages};
@@ -55,7 +55,7 @@ impl Memory {
     }
 }
 
-/// Addresses with nothing behind them, at `start` or anywhere if that is null.
+/// Reserves inaccessible addresses at `start`, replacing what is there, or anywhere if `start` is null.
 ///
 /// # Safety
 /// Nothing uses what is at `start`.

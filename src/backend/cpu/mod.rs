@@ -73,7 +73,7 @@ impl Cpu {
         Self { lazy: true, ..Self::new() }
     }
 
-    /// For what only a second GPU could otherwise show.
+    /// Claims to be GPU `ordinal`, for tests that would otherwise need a second GPU.
     #[cfg(test)]
     pub fn posing_as_gpu(ordinal: usize) -> Self {
         let mut cpu = Self::lazy();

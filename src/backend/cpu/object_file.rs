@@ -18,7 +18,7 @@ use std::collections::{HashMap, HashSet};
 const MAX_STATIC_SHARED: u64 = 48 << 10;
 const MAX_CONSTANT: usize = 64 << 10;
 
-/// How the symbols of a kernel's two statics end. `DEVSESSION_KERNEL` declares them.
+/// The endings of the symbols of the two statics that `DEVSESSION_KERNEL` declares in each kernel.
 const ROWS: &str = "E15devsession_rows";
 const ENTRY: &str = "E16devsession_entry";
 
@@ -48,7 +48,7 @@ pub(super) fn offsets(library: &[u8]) -> Result<HashMap<&str, u64>> {
     Ok(parse(library)?.symbols().map(|symbol| (name(&symbol), symbol.address())).collect())
 }
 
-/// The symbols that a static variable of this function may have, for this ending.
+/// The symbols that a static variable of `function` may have, given the `ending` that names the variable.
 fn statics_of(function: &str, ending: &str) -> Vec<String> {
     match function.strip_prefix("_Z") {
         Some(mangled) => vec![format!("_ZZ{mangled}{ending}")],
@@ -101,7 +101,7 @@ fn probe(unit: &Unit, file: &File<'_>, symbol: &Symbol<'_, '_>) -> Option<Probe>
     signature::read(unit, codes.as_chunks().0).pop()
 }
 
-/// An image without its code.
+/// Describes an object file's kernels and variables, as an image whose `code` is left empty.
 pub(super) fn describe(source: &Source, unit: &Unit, object: &[u8]) -> Result<Image> {
     let file = parse(object)?;
     let refuse = |log: String| Err(Error::Compile { name: source.name.clone(), log });

@@ -21,11 +21,11 @@ use std::sync::{Arc, OnceLock};
 
 const ANCHOR: &str = "devsession_anchor";
 const MAX_THREADS: usize = 1024;
-/// What an H100 gives one block.
+/// The shared memory that an H100 gives one block.
 pub(super) const MAX_SHARED: usize = 227 << 10;
-/// The most blocks of a launch with a grid-wide barrier, since each takes a thread of the host's.
+/// The most blocks of a launch with a grid-wide barrier, since each takes a host thread.
 const MAX_RESIDENT_BLOCKS: usize = 512;
-/// A launch gets one more core for each this many threads.
+/// A launch uses one core for every this many of its threads.
 const THREADS_PER_CORE: u64 = 1 << 16;
 
 unsafe extern "C" {
@@ -170,7 +170,7 @@ unsafe fn run_grid(code: Code, geometry: Geometry, arguments: &[usize]) -> Resul
     let wanted =
         blocks.saturating_mul(geometry.threads.iter().product::<u32>().into()) / THREADS_PER_CORE;
     let others = (1..if wanted > 1 { wanted.min(cores() as u64) } else { 1 }).map(|_| work);
-    // A thread that can't be started is done without.
+    // If a thread can't be started, the others run its blocks.
     threads::beside(c"devsession-cpu", others, |_| work());
     fault.into_inner().map_or(Ok(()), Err)
 }
@@ -182,7 +182,7 @@ unsafe fn run_grid(code: Code, geometry: Geometry, arguments: &[usize]) -> Resul
 unsafe fn run_together(code: Code, geometry: Geometry, arguments: &[usize]) -> Result<()> {
     let [blocks, threads] =
         [geometry.blocks, geometry.threads].map(|axes| axes.iter().product::<u32>() as usize);
-    // Two launches that each held some of their stacks could wait for each other.
+    // All stacks are reserved at once: two launches that each held some could wait for each other.
     let mut all = BlockStacks::default();
     all.reserve(blocks * threads);
     let (barrier, fault) = (GridBarrier::new(blocks), OnceLock::new());

@@ -1,8 +1,8 @@
 //! A stream: tasks that run one at a time, in order.
 //!
-//! Each stream has a thread, and whoever waits for a task helps to run those before it. Without
-//! the thread, then, work runs as late as the ordering allows, which is how tests expose a
-//! missing wait.
+//! Each stream has a thread, and whoever waits for a task helps to run the tasks before it. A lazy
+//! stream has no thread, so its work runs as late as the ordering allows, which is how tests expose
+//! a missing wait.
 
 use crate::host::threads::{self, Thread};
 use crate::types::lock::{Lock, Rank, Signal};

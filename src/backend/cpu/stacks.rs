@@ -11,7 +11,7 @@ use corosensei::stack::DefaultStack;
 /// A GPU thread can have 512 KiB of local memory. Pages that are never touched cost nothing.
 const STACK_BYTES: usize = 640 << 10;
 pub(super) const MAX_RESERVED: usize = 16 << 10;
-/// How many are kept while no block has a reservation.
+/// How many spare stacks are kept while no block has a reservation.
 const MAX_IDLE: usize = 4096;
 
 #[derive(Default)]

@@ -18,7 +18,7 @@ pub(super) unsafe fn copy(to: u64, from: u64, copy: PitchedCopy) -> impl FnOnce(
     }
 }
 
-/// Like `copy`, but it reads the source now.
+/// Like `copy`, but reads the source into a temporary buffer now, so that the caller may reuse it.
 ///
 /// # Safety
 /// As for `copy`, but for the source only until this returns.

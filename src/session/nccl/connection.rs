@@ -1,8 +1,9 @@
 //! One of NCCL's communicators, and the watch over the work that it has queued.
 //!
-//! NCCL's kernels spin until their peers answer, so one whose peer is gone would hang its stream and
-//! every wait for that. A thread watches the oldest unfinished call. On an error or after the timeout it
-//! makes that the session's fault, and only then aborts, so no wait takes the results for good ones.
+//! NCCL's kernels spin until their peers answer, so a kernel whose peer is gone would hang its
+//! stream and every wait for that stream. A thread therefore watches the oldest unfinished call. On
+//! an error or a timeout it first records a fault for the session and then aborts NCCL, so that no
+//! wait mistakes the aborted work for finished.
 
 use crate::backend::nccl::{Comm, IN_PROGRESS, Id, NON_BLOCKING, Nccl};
 use crate::driver::Driver;
@@ -16,8 +17,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 const WATCH_EVERY: Duration = Duration::from_millis(20);
-/// NCCL can't be aborted while a call of it waits for room in a full stream. So none is made while the
-/// session has made more calls than this behind one that may hang.
+/// NCCL can't be aborted while one of its calls waits for room in a full stream. So a new NCCL call
+/// waits while the oldest unfinished one is more than this many of the session's calls back.
 const MAX_CALLS_BEHIND: u64 = 128;
 
 const JOIN_CAUSES: &str = "a rank is gone or late, two have one number, they count the ranks differently, \
@@ -34,11 +35,11 @@ pub(super) struct Connection {
 }
 
 struct State {
-    /// `None` once it has ended.
+    /// `None` once the communicator is closed or aborted.
     comm: Option<Comm>,
     /// A fence behind each unfinished call, with the call's name and its number in the session.
     pending: VecDeque<(Fence, &'static str, u64)>,
-    /// When the oldest of those became the oldest.
+    /// When the first call in `pending` became the first. The timeout counts from then.
     since: Instant,
 }
 
@@ -85,7 +86,7 @@ impl Connection {
         }
     }
 
-    /// What a failure's code means. One that is still in progress has timed out, for one of `causes`.
+    /// The reason for a failure. `IN_PROGRESS` means that the call timed out, for one of `causes`.
     fn explain(&self, code: c_int, causes: &str) -> String {
         match code {
             IN_PROGRESS => {
@@ -95,7 +96,7 @@ impl Connection {
         }
     }
 
-    /// Waits until the timeout for a call that NCCL goes on with in the background.
+    /// Polls until NCCL has finished a call that it continues in the background, or until the timeout.
     fn await_completion(&self, comm: Comm, mut code: c_int) -> std::result::Result<(), c_int> {
         let start = Instant::now();
         while code == IN_PROGRESS {
@@ -111,7 +112,7 @@ impl Connection {
         if code == 0 { Ok(()) } else { Err(code) }
     }
 
-    /// Blocks until the session's call of this number may be made.
+    /// Blocks until the session's call `number` is within `MAX_CALLS_BEHIND` of the oldest pending call.
     pub fn await_room(&self, number: u64) -> Result<()> {
         sleep_until(|| {
             let mut state = self.state.lock();
@@ -123,7 +124,7 @@ impl Connection {
         })
     }
 
-    /// Runs NCCL calls that queue work, and watches that work by the fence that `behind` then gives.
+    /// Runs `work`, which queues NCCL's kernels, and watches them by the fence that `behind` records.
     pub fn call(
         &self,
         (name, number): (&'static str, u64),
@@ -155,7 +156,7 @@ impl Connection {
 
     fn fail(&self, state: &mut State, call: &str, reason: &str) -> Error {
         let fault = self.driver.fail(Error::communicator_failed(call, reason));
-        // SAFETY: it is live until this, and the lock keeps every other call out.
+        // SAFETY: the communicator is live until this abort, and the lock keeps every other call out.
         state.comm.take().map(|comm| unsafe { (self.nccl.abort)(comm) });
         state.pending.clear();
         self.changed.notify_all();
@@ -174,7 +175,7 @@ impl Connection {
         self.fail(state, call, &reason);
     }
 
-    /// The watching thread's life. It sleeps while nothing is queued.
+    /// The watching thread's main loop. It sleeps while no call is unfinished.
     pub fn watch(&self) {
         let mut state = self.state.lock();
         while state.comm.is_some() {
@@ -188,7 +189,7 @@ impl Connection {
         self.changed.wait_for(state, limit);
     }
 
-    /// Blocks until its work is done or has failed, and ends it.
+    /// Blocks until the queued calls are done or have failed, and then ends the communicator.
     pub fn close(&self) {
         _ = sleep_until(|| {
             let mut state = self.state.lock();
@@ -197,7 +198,8 @@ impl Connection {
         });
         let Some(comm) = self.state.lock().comm.take() else { return };
         self.changed.notify_all();
-        // SAFETY: nothing else has it any more. An abort could cut off what is still on its way to a peer.
+        // SAFETY: no other thread has the communicator now. Aborting is the last resort, since it
+        // could cut off data that is on its way to a peer.
         unsafe {
             let finalized = self.in_context(|| (self.nccl.finalize)(comm));
             match finalized.is_ok_and(|code| self.await_completion(comm, code).is_ok()) {

@@ -26,7 +26,7 @@ pub(super) enum Kind {
     Type,
     UsingNamespace,
     Assertion,
-    /// What has no name, such as `asm` or `_Pragma`.
+    /// A declaration without a name, such as `asm` or `_Pragma`.
     Other,
 }
 
@@ -48,7 +48,7 @@ pub(super) struct Namespace<'a> {
 #[derive(Clone, Default)]
 pub(super) struct Scope<'a> {
     pub path: Rc<[Namespace<'a>]>,
-    /// The declaration of the class that it is in.
+    /// The index of the enclosing class's declaration.
     pub class: Option<usize>,
 }
 
@@ -63,7 +63,7 @@ pub(super) struct Declaration<'a> {
     pub head: Head,
     /// The name of each declarator.
     pub declarators: Vec<usize>,
-    /// Those, and its class's or enum's name, and its enumerators.
+    /// Every name that it declares: its declarators, its class's or enum's name, and its enumerators.
     pub names: Vec<&'a str>,
     /// A function's body, with its braces.
     pub body: Option<Range<usize>>,
@@ -75,7 +75,7 @@ pub(super) struct Declaration<'a> {
 pub(super) struct Declarations<'a> {
     /// In order, each class before its members.
     pub all: Vec<Declaration<'a>>,
-    /// Each namespace's name, after the path that it is in.
+    /// For each namespace, the namespaces around it and the token of its name.
     pub namespaces: Vec<(Rc<[Namespace<'a>]>, usize)>,
     /// The names of variables and enumerators, which tell an initialiser from a parameter list.
     values: HashSet<&'a str>,
@@ -97,7 +97,7 @@ impl<'a> Declaration<'a> {
         self.head.name.map_or("", |at| syntax.text(at))
     }
 
-    /// The class or the enum that it defines.
+    /// The class or the enum that the declaration defines, with the tokens between its braces.
     pub fn defined(&self) -> Option<(&Tag, Range<usize>)> {
         self.head.tag.as_ref().and_then(|tag| Some((tag, tag.body.clone()?)))
     }
@@ -228,7 +228,7 @@ impl<'a> Declarations<'a> {
         end
     }
 
-    /// Fills in a function, variables or types. Until then, `new.tokens` runs to its scope's end.
+    /// Parses a function, variables or a type into `new`, whose `tokens` run to the scope's end on entry.
     fn entity(&mut self, syntax: &Syntax<'_, 'a>, new: &mut Declaration<'a>) {
         let limit = new.tokens.end;
         new.head = syntax.head(new.start..limit, false);

@@ -15,7 +15,7 @@ pub(super) fn adapt(program: &Program<'_, '_>, kept: &[bool], edits: &mut Edits)
     for (at, token) in syntax.tokens.iter().enumerate() {
         match token.text {
             _ if !edits.kept[at] || token.file < FIRST_USER_FILE => {}
-            // nvcc lets it pass in C++17.
+            // C++17 removed this keyword, but nvcc still accepts it.
             "register" => edits.kept[at] = false,
             // g++ refuses `struct ::a::B {`.
             "::" if matches!(syntax.before(at), "struct" | "class")
@@ -23,7 +23,7 @@ pub(super) fn adapt(program: &Program<'_, '_>, kept: &[bool], edits: &mut Edits)
             {
                 edits.kept[at] = false
             }
-            // nvcc lets a `constexpr` function have one, on a path that no kernel takes.
+            // nvcc lets a `constexpr` function throw on a path that no kernel takes. Trap there instead.
             "throw"
                 if matches!(syntax.before(at), ")" | "{" | ";" | "}" | "else")
                     && syntax.text(at + 1) != "(" =>

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::ops::Range;
 
-/// Fewer missing lines than this are written as empty ones, and more as a `#line`.
+/// A gap of fewer lines than this is written as empty lines, and a longer one as a `#line`.
 const MAX_EMPTY_LINES: u32 = 8;
 /// A wider gap within a line is cut to this.
 const MAX_GAP: u32 = 200;
@@ -30,8 +30,9 @@ impl Edits {
         _ = write!(self.inserted.entry(before).or_default(), "{text} ");
     }
 
-    /// A macro's use is written as the user wrote it, unless its expansion was edited. So the
-    /// compiler has the last word on what it means, and can quote it in an error.
+    /// Writes the kept tokens and the insertions as text. `passes` says which toolkit headers to
+    /// include. A macro's use is written as the user wrote it, unless its expansion was edited. So
+    /// the compiler has the last word on what it means, and can quote it in an error.
     pub fn render(&self, expanded: &Expanded<'_>, passes: impl Fn(&str, bool) -> bool) -> String {
         let mut out =
             Writer { files: &expanded.files, text: String::new(), file: None, line: 0, column: 0 };
@@ -119,7 +120,7 @@ impl Writer<'_> {
 
     fn token(&mut self, token: &Token<'_>) {
         self.go_to(token.file, token.line);
-        // A header may be included twice in a row, and so repeat a place.
+        // A header may be included twice in a row, so a column may lie before the previous one.
         let gap = token.column.checked_sub(self.column).unwrap_or(1).min(MAX_GAP);
         self.text.extend((0..gap).map(|_| ' '));
         self.text.push_str(token.text);
@@ -129,7 +130,7 @@ impl Writer<'_> {
         }
     }
 
-    /// Writes text that counts as on the token's line, but is not quoted with it.
+    /// Writes text of our own under the token's line number, but on a separate line from the user's code.
     fn aside(&mut self, token: &Token<'_>, text: &str) {
         if !text.is_empty() {
             self.file = None;

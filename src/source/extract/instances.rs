@@ -5,13 +5,13 @@ use super::program::{Program, Side};
 use super::syntax::is_keyword;
 use std::ops::Range;
 
-/// How many of a launcher's constants may be defined by one another.
+/// The most constants and aliases of a launching function that are substituted for one instance.
 const MAX_SUBSTITUTIONS: usize = 64;
 
 pub(super) struct Instance<'a> {
-    /// As the source writes it.
+    /// The instance's name as the source writes it, with and without its macros expanded.
     pub names: Vec<String>,
-    /// What names it from outside every namespace.
+    /// The tokens of an expression that names the instance from the global namespace.
     pub words: Vec<&'a str>,
 }
 
@@ -82,7 +82,7 @@ pub(super) fn find<'a>(program: &Program<'_, 'a>) -> (Vec<Instance<'a>>, Vec<Unr
                         .chain([syntax.text(at)])
                         .flat_map(|name| ["::", name])
                         .chain(arguments.iter().copied());
-                    // A launcher's own names may mean something else in the next launcher.
+                    // A launching function's local names may mean something else in the next one.
                     let is_global = resolver.budget == MAX_SUBSTITUTIONS;
                     let written = is_global.then(|| {
                         [
@@ -159,7 +159,7 @@ impl<'a> Resolver<'_, '_, 'a> {
         Some(words)
     }
 
-    /// Whether a name in a launcher could be declared here, rather than used.
+    /// Whether the name at `at`, in the launching function, could be a declaration rather than a use.
     fn may_declare(&self, at: usize) -> bool {
         let syntax = &self.program.syntax;
         let (before, next) = (syntax.before(at), syntax.text(at + 1));
@@ -192,7 +192,7 @@ impl<'a> Resolver<'_, '_, 'a> {
         })
     }
 
-    /// What a launcher's own constant or alias stands for.
+    /// The tokens that the launching function's constant or alias, declared at `local`, stands for.
     fn value_of(&mut self, local: usize) -> Option<Vec<&'a str>> {
         let (syntax, body) =
             (&self.program.syntax, self.program.declarations[self.site].body.clone()?);

@@ -6,12 +6,12 @@ use super::program::{Program, Side};
 use super::selection::Selection;
 use std::fmt::Write;
 
-/// A class with more is not compared.
+/// The fields of a class with more than this many are not checked against the caller's struct.
 const MAX_FIELDS: usize = 256;
 
 /// A kernel or a variable, by the names that it can be looked up with.
 pub(crate) struct Probed {
-    /// The first has every named namespace.
+    /// The qualified name with its inline namespaces, and without them.
     pub paths: [String; 2],
     pub kind: ProbedKind,
 }

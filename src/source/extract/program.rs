@@ -1,4 +1,4 @@
-//! A source's declarations, with what each is for once all of them are known.
+//! A source's declarations, indexed by name, and each classified as device code, host code or either.
 
 use super::declarations::{Declaration, Declarations, Kind, Namespace, Space, Template};
 use super::syntax::Syntax;
@@ -11,9 +11,9 @@ use std::rc::Rc;
 /// Which compiler a declaration is for.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Side {
-    /// It is wanted for its own sake: a kernel, or a variable on the device.
+    /// Always kept: a kernel, or a variable on the device.
     Root,
-    /// Device code may use it.
+    /// Kept if device code uses it.
     Either,
     Host,
 }
@@ -24,13 +24,13 @@ pub(super) struct Program<'t, 'a> {
     pub declarations: Vec<Declaration<'a>>,
     pub namespaces: Vec<(Rc<[Namespace<'a>]>, usize)>,
     pub sides: Vec<Side>,
-    /// The qualifiers that a function has without saying so, and must be given for NVRTC.
+    /// By declaration, the qualifiers that nvcc infers for a function, and that NVRTC must be given.
     pub implied: HashMap<usize, &'static str>,
-    /// The declarations of each name, with those in classes.
+    /// The declarations of each name, including those in classes.
     by_name: HashMap<&'a str, Vec<usize>>,
     /// The names of the user's classes and enums.
     pub classes: HashSet<&'a str>,
-    /// Whether it has a `using namespace std`, in any scope.
+    /// Whether the source has a `using namespace std`, in any scope.
     pub uses_std: bool,
 }
 
@@ -71,7 +71,7 @@ impl<'t, 'a> Program<'t, 'a> {
         Ok(program)
     }
 
-    /// Whether it is the library's own.
+    /// Whether the declaration comes from this library's headers, and not from the user's source.
     pub fn is_ours(&self, index: usize) -> bool {
         self.syntax.tokens[self.declarations[index].tokens.start].file < FIRST_USER_FILE
     }
@@ -96,7 +96,7 @@ impl<'t, 'a> Program<'t, 'a> {
         self.declarations[index].kind == Kind::Function && self.sides[index] == Side::Root
     }
 
-    /// The class whose member it defines outside that class.
+    /// For a member that is defined outside its class, such as `A::f`, the name of that class.
     pub fn owner(&self, declaration: &Declaration<'a>) -> Option<&'a str> {
         declaration
             .head
@@ -106,7 +106,7 @@ impl<'t, 'a> Program<'t, 'a> {
             .find(|name| self.classes.contains(name))
     }
 
-    /// Its parameters, or all of it if it is no function.
+    /// The declaration's tokens up to its body or its initialiser.
     pub fn signature(&self, index: usize) -> Range<usize> {
         let declaration = &self.declarations[index];
         let end = declaration
@@ -121,7 +121,7 @@ impl<'t, 'a> Program<'t, 'a> {
             .place(&self.syntax.tokens[declaration.head.name.unwrap_or(declaration.tokens.start)])
     }
 
-    /// The names of the namespaces that it is in or is qualified with, and then `name`.
+    /// `name`, qualified with the namespaces that the declaration is in and with its own qualifiers.
     pub fn path(&self, index: usize, name: &str, with_inline: bool) -> String {
         let Declaration { scope, head, .. } = &self.declarations[index];
         let outer = scope
@@ -132,7 +132,7 @@ impl<'t, 'a> Program<'t, 'a> {
         outer.map(|outer| outer.name).chain(qualifiers).chain([name]).collect::<Vec<_>>().join("::")
     }
 
-    /// Only the declarations before it have a side yet.
+    /// Classifies a declaration. Only the declarations before it have been classified yet.
     fn side(&mut self, index: usize) -> Side {
         let (declaration, syntax) = (&self.declarations[index], &self.syntax);
         let has = |word| declaration.has(syntax, word);

@@ -1,7 +1,8 @@
-//! What can be done without, of the declarations that were kept for their names alone.
+//! Decides how to cut down a declaration that the compiler refused. Selection goes by names alone,
+//! so it may keep one that needs host code and that no kernel really uses.
 //!
-//! Leaving one out must not change an answer. So a specialisation or an overload goes only if it is
-//! about a type of the host's, which no device code can name.
+//! Cutting one down must not change what the kernels compute. So a specialisation or an overload
+//! goes only if it is about a host type, which no device code can name.
 
 use super::declarations::{Kind, Space, Template};
 use super::program::{Program, Side};
@@ -13,7 +14,7 @@ const HOST_CLASSES: &str = "any atomic basic_istream basic_ostream basic_string 
     ostream ostringstream queue set shared_ptr span stack string string_view stringstream thread tuple \
     unique_ptr unordered_map unordered_set valarray variant vector weak_ptr wstring";
 
-/// What is left of a declaration that the compiler refused, for needing something of the host's.
+/// What is left of a declaration that the compiler refused because it needs host code.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Reduced {
     /// A class or a function without its body, so that using it is an error.
@@ -25,8 +26,8 @@ pub(super) fn is_about_host_class(program: &Program<'_, '_>, index: usize) -> bo
     !host_classes(program, index).is_empty()
 }
 
-/// Where its signature has one of the standard library's host classes, as a whole and not for a type
-/// inside it.
+/// The tokens of each of the standard library's host classes in a declaration's signature. A class
+/// that only qualifies another type, as in `std::string::size_type`, does not count.
 pub(super) fn host_classes(program: &Program<'_, '_>, index: usize) -> Vec<Range<usize>> {
     let (declaration, syntax) = (&program.declarations[index], &program.syntax);
     let end = match declaration.kind {

@@ -24,9 +24,10 @@ pub(super) struct Selection<'p, 't, 'a> {
     pub kept: Vec<bool>,
     /// The names in what is kept.
     pub mentioned: HashSet<&'a str>,
-    /// Whether the source has host code, so that only what kernels reach is kept.
+    /// Whether the source has host code, in which case only what kernels reach is kept.
     pub prunes: bool,
-    /// The names that are a template's first or last argument, but for those that a specialisation is for.
+    /// The names that kept code passes as a template's first or last argument, except in the head
+    /// of a specialisation.
     arguments: HashSet<&'a str>,
     /// The names after `.` and `->`.
     members: HashSet<&'a str>,
@@ -34,7 +35,7 @@ pub(super) struct Selection<'p, 't, 'a> {
 }
 
 impl<'p, 't, 'a> Selection<'p, 't, 'a> {
-    /// `wanted` are names that are used from outside the source.
+    /// `wanted` are extra names to keep: those in the template instances that will be compiled.
     pub fn make(
         program: &'p Program<'t, 'a>,
         reduced: &'p BTreeMap<usize, Reduced>,
@@ -120,7 +121,7 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
             }
             Kind::Function if is_about_kept => true,
             Kind::Function if UNNAMED_CALLS.contains(&declaration.name(syntax)) => about.is_empty(),
-            // A library's template may use its specialisation.
+            // A library's template may use the user's specialisation of it.
             _ => self.specialises_library(index) && (is_about_kept || about.is_empty()),
         }
     }
@@ -233,7 +234,7 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
             self.keep_tokens(start..end, index);
             return self.edits.insert(end, ";");
         }
-        // The toolkit's header may be left out.
+        // The toolkit's header may be left out, so declare the namespace that the `using` names.
         let library = syntax.text(start + 2);
         if declaration.kind == Kind::UsingNamespace
             && declaration.scope.path.is_empty()
@@ -260,7 +261,7 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
         );
     }
 
-    /// Keeps the range, but for the members in it that are the host's.
+    /// Keeps the tokens in `range`, except for the host-only members of the class that they define.
     fn keep_class(&mut self, index: usize, range: Range<usize>) {
         let Program { declarations, syntax, .. } = self.program;
         let mut at = range.start;
@@ -281,7 +282,7 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
         self.keep_tokens(at..range.end, index);
     }
 
-    /// Whether it is a host function that kept code could notice, and that can be declared.
+    /// Whether this host function could affect kept code's overloads or traits, and can be declared.
     fn is_noticed(&self, index: usize) -> bool {
         let (program, syntax) = (self.program, &self.program.syntax);
         let (host, signature) = (&program.declarations[index], program.signature(index));
@@ -316,7 +317,7 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
             && (is_named_member || !reduction::is_about_host_class(program, index))
     }
 
-    /// Returns whether there were any.
+    /// Keeps a bodiless declaration of each host function that `is_noticed`. Returns whether it added any.
     fn declare_host_functions(&mut self) -> bool {
         let Program { declarations, syntax, .. } = self.program;
         let noticed: Vec<_> =
@@ -355,8 +356,8 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
         !noticed.is_empty()
     }
 
-    /// A class whose constructor can't be declared gets another, so that it stays no aggregate. That
-    /// also decides whether a derived class may use its padding.
+    /// Gives a stand-in constructor to each class that lost one, so that the class does not become
+    /// an aggregate. That also decides whether a derived class may use its padding.
     fn keep_constructors(&mut self) {
         let Program { declarations, syntax, .. } = self.program;
         let classes = declarations

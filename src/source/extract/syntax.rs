@@ -9,7 +9,7 @@ use crate::types::limits::NESTING;
 use crate::{Error, Result};
 use std::ops::Range;
 
-/// A list of template arguments or parameters that is longer is taken for comparisons.
+/// A `<` that is not closed within this many tokens is taken for a comparison, and not for a template's.
 const MAX_ANGLE_TOKENS: usize = 4096;
 
 pub(super) fn is_type_keyword(word: &str) -> bool {
@@ -186,7 +186,7 @@ impl<'t, 'a> Syntax<'t, 'a> {
         }
     }
 
-    /// Empty past the end.
+    /// The text of token `at`, or `""` past the end.
     pub fn text(&self, at: usize) -> &'a str {
         self.tokens.get(at).map_or("", |token| token.text)
     }
@@ -233,7 +233,7 @@ impl<'t, 'a> Syntax<'t, 'a> {
 
     /// The token after the `>` that closes the `<` at `open`.
     pub fn after_angles(&self, open: usize) -> Option<usize> {
-        // A template's value parameters, after which a `<` compares.
+        // `values` are the template's value parameters. A `<` after one of them is a comparison.
         let (mut values, mut depth) = (vec![], 0usize);
         for at in self.outermost(open..self.tokens.len()).take(MAX_ANGLE_TOKENS) {
             let before = self.before(at);
@@ -404,7 +404,7 @@ impl<'t, 'a> Syntax<'t, 'a> {
         })
     }
 
-    /// A parameter without its default, and its name.
+    /// A parameter's tokens without its default value, and the token of its name.
     pub fn parameter(&self, range: Range<usize>) -> (Range<usize>, Option<usize>) {
         let range = range.start..self.find(range.clone(), &["="]).unwrap_or(range.end);
         (range.clone(), self.head(range, false).name)

@@ -1,4 +1,4 @@
-//! The text for one run of a compiler, and what is needed to understand its outcome.
+//! A unit is the text for one run of a compiler, with what is needed to understand that run's output.
 
 use super::probes::{Probed, ProbedKind, Probes};
 use super::program::{Program, Side};
@@ -17,17 +17,18 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt::Write;
 use std::ops::RangeInclusive;
 
-/// The file that errors name for a variable or an instance that was found. Each has its own line.
+/// The `#line` file name of the generated list of variables and instances found in the source. Each
+/// is on its own line, so an error's line number tells which one failed.
 pub(crate) const FOUND_FILE: &str = "<found>";
 
-/// What earlier attempts have taught.
+/// Corrections that the logs of earlier attempts to compile the source have called for.
 #[derive(Clone, Default)]
 pub(crate) struct Guesses {
-    /// The conditions that go the other way than they seem to.
+    /// The numbers of the `#if` conditions that the compiler evaluates otherwise than our preprocessor.
     pub flipped: BTreeSet<usize>,
-    /// By their index among the declarations.
+    /// The declarations to cut down, by index.
     pub reduced: BTreeMap<usize, Reduced>,
-    /// The lines of `FOUND_FILE` to leave out.
+    /// The lines of `FOUND_FILE` that did not compile, and are left out.
     pub rejected: BTreeSet<String>,
     /// Whether `int64_t` is `long long`, as under plain NVRTC, and not `long`, as under nvcc.
     pub long_long: bool,
@@ -36,7 +37,7 @@ pub(crate) struct Guesses {
 #[derive(Default)]
 pub(crate) struct Unit {
     pub text: String,
-    /// Why preprocessing stopped. It stands unless the compiler finds a condition misjudged.
+    /// The error that stopped preprocessing. It is reported unless the compiler finds a misjudged `#if`.
     pub stopped: Option<Error>,
     pub probed: Vec<Probed>,
     /// The names of each probed class's fields.
@@ -47,17 +48,17 @@ pub(crate) struct Unit {
     pub unresolved: Vec<(String, String)>,
     /// The lines of `FOUND_FILE`.
     pub found: Vec<String>,
-    /// What could be done without, each class before its members.
+    /// The declarations that can be cut down if the compiler refuses them, each class before its members.
     pub reducible: Vec<Reducible>,
-    /// What kept code mentions of the host's.
+    /// The host's functions and variables that kept code mentions, to explain an error with.
     pub host_names: Vec<HostName>,
     /// The headers that were left out, and whether kept code seems to use them.
     pub left_out: Vec<(String, bool)>,
-    /// Where the CPU backend's result may not be a GPU's.
+    /// Warnings about code whose result on the CPU backend may differ from a GPU's.
     pub warnings: Vec<String>,
     /// The options that make NVRTC take what nvcc and g++ always do.
     pub extensions: Vec<&'static str>,
-    /// Whether it has one of the types that `Guesses::long_long` decides.
+    /// Whether the kept code uses one of the types that `Guesses::long_long` decides.
     pub uses_int64: bool,
     pub long_long: bool,
 }
@@ -65,18 +66,19 @@ pub(crate) struct Unit {
 pub(crate) struct HostName {
     pub name: String,
     pub place: String,
-    /// Where kept code first has the name.
+    /// The file and line where a kept function first uses the name, or empty.
     pub first_use: String,
-    /// Whether it is declared, so that only linking finds a use of it.
+    /// Whether the unit keeps a declaration of the name, so that only the linker finds a use of it.
     pub is_declared: bool,
 }
 
+/// A kept declaration that can be cut down to `reduction` if the compiler reports an error in it.
 pub(crate) struct Reducible {
     pub index: usize,
     pub file: String,
     pub lines: RangeInclusive<u32>,
     pub names: Vec<String>,
-    /// The names in it that no declaration of the source's has.
+    /// The names that it uses and that no kept declaration declares.
     pub unknown: BTreeSet<String>,
     pub tokens: usize,
     pub reduction: Reduced,
@@ -94,11 +96,11 @@ impl Unit {
             other => other?,
         };
         let (unit, kept) = Self::extract(&arena, &program, source, guesses)?;
-        // Only a revision reduces anything, and the attempt before it has made the check below.
+        // Only a retry reduces anything, and the attempt before it has made the check below.
         if !guesses.reduced.is_empty() {
             return Ok(unit);
         }
-        // A version that can't be known must make no difference to the device code.
+        // An `#if` on an unknown library version must give the same device code on either branch.
         for UnknownVersion { condition, place, name, header } in &expanded.unknown_versions {
             let flipped = guesses.flipped.range(..condition).chain([condition]).copied().collect();
             let (other, outcome) = preprocess(&arena, source, target, &flipped);
@@ -116,7 +118,8 @@ impl Unit {
         Ok(unit)
     }
 
-    /// Only the checks of the conditions so far, and what they depend on.
+    /// A unit for a source whose preprocessing failed. It has only the directives so far, so that
+    /// the compiler can tell whether a misjudged `#if` caused the failure.
     fn stopped(expanded: &Expanded<'_>, error: Error, guesses: &Guesses) -> Self {
         let mut edits = super::edits::Edits::new(expanded.tokens.len());
         edits.set(0..expanded.tokens.len(), false);
@@ -128,7 +131,7 @@ impl Unit {
         Self { text, stopped: Some(error), ..Self::default() }
     }
 
-    /// Also returns the tokens that are kept.
+    /// Makes the unit, and also returns the texts of the tokens that it keeps.
     fn extract<'a>(
         arena: &'a Bump,
         program: &Program<'_, 'a>,
@@ -197,7 +200,7 @@ impl Unit {
         Ok((unit, kept))
     }
 
-    /// Notes what a compiler's complaint could be about.
+    /// Fills in `host_names` and `reducible`, by which the compiler's errors are traced to declarations.
     fn note_declarations(&mut self, program: &Program<'_, '_>, selection: &Selection<'_, '_, '_>) {
         let Program { expanded, syntax, declarations, .. } = program;
         let mut first_uses = HashMap::new();
@@ -301,7 +304,7 @@ impl Unit {
                 known.extend(names);
             }
         }
-        // These names have been expanded already.
+        // These names come from expanded tokens, so a macro must not expand them again.
         let words = self.found.iter().flat_map(|line| line.split([' ', ':']));
         let shadowed: String = words
             .filter(|word| expanded.macros.contains(word))

@@ -5,7 +5,7 @@ use super::program::Program;
 use super::selection::Selection;
 use std::ops::Range;
 
-/// A line of warning for each place.
+/// One line of warning for each such place in the kept code.
 pub(super) fn find(program: &Program<'_, '_>, selection: &Selection<'_, '_, '_>) -> Vec<String> {
     let syntax = &program.syntax;
     let mut warnings = vec![];

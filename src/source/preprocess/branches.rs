@@ -12,7 +12,7 @@ use crate::source::headers;
 /// What the compiler's log has before the number of a condition that was misjudged.
 pub(crate) const MISJUDGED: &str = "devsession_misjudged_";
 
-/// Macros of both compilers, which are not expanded here because their uses mean something.
+/// Macros that both compilers define. They stay unexpanded here, since extraction looks for their names.
 const BUILT_IN: &str = "__host__ __device__ __global__ __shared__ __constant__ __managed__ __align__ \
     __forceinline__ __launch_bounds__ __grid_constant__ __has_include __FILE__ __LINE__ __COUNTER__ assert NULL";
 

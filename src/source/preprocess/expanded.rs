@@ -5,16 +5,16 @@ use super::lexer::{Token, spell};
 use std::collections::HashSet;
 use std::ops::Range;
 
-/// The files before this one are the library's own.
+/// In `Expanded::files`, the files before this index are the library's own.
 pub(crate) const FIRST_USER_FILE: u32 = 2;
 
 #[derive(Default)]
 pub(crate) struct Expanded<'a> {
     pub tokens: Vec<Token<'a>>,
     pub files: Vec<String>,
-    /// In order.
+    /// The uses of macros, in the order of the tokens.
     pub calls: Vec<Call<'a>>,
-    /// In order.
+    /// The directives to pass on to the compiler, in the order of the tokens.
     pub directives: Vec<Directive>,
     /// The system's and the toolkit's headers that the compiler is not given.
     pub left_out: Vec<String>,
@@ -31,14 +31,14 @@ pub(crate) struct Expanded<'a> {
 pub(crate) struct Call<'a> {
     pub written: Vec<Token<'a>>,
     pub expansion: Range<usize>,
-    /// Whether the compiler would expand it to something else.
+    /// Whether the compiler would expand the use differently, so that it must be given our expansion.
     pub is_private: bool,
-    /// The names and the definitions of the macros that the expansion names and must not expand.
+    /// The name and definition of each macro that is left in its own expansion, and must not expand again.
     pub frozen: Vec<(&'a str, String)>,
 }
 
 pub(crate) struct Directive {
-    /// The token that it comes before.
+    /// The index of the token that the directive comes before.
     pub before: usize,
     pub file: u32,
     pub line: u32,
@@ -50,14 +50,14 @@ pub(crate) enum Role {
     Always,
     /// A pragma that is about the token after it.
     WithNextToken,
-    /// An `#include` of the toolkit's header of this name. An `implied` one is what another brings.
+    /// An `#include` of a toolkit header. It is `implied` if the source includes it only through another.
     Header {
         name: String,
         implied: bool,
     },
 }
 
-/// A condition on a version that only a header which was left out could have defined.
+/// An `#if` on a library's version macro, whose value is unknown because the header was left out.
 pub(crate) struct UnknownVersion {
     pub condition: usize,
     pub place: String,

@@ -32,7 +32,7 @@ impl Include {
         let beside = from.and_then(Path::parent);
         let named = source.options.include_dirs.iter().map(PathBuf::as_path);
         let named = named.filter(|folder| !(is_known && headers::is_system_folder(folder)));
-        // After the places where nvcc looks, these spare naming the source's own folder.
+        // These folders come after those that nvcc searches, so the user need not name the source's own.
         let near = beside.into_iter().chain(source.path.as_deref().and_then(Path::parent));
         let near = near.filter(|_| self.quoted || !is_known);
         // An absolute name replaces the folder that it is joined to.

@@ -31,7 +31,7 @@ pub(crate) struct Token<'a> {
     pub starts_line: bool,
     /// Whether space or a comment comes before it.
     pub spaced: bool,
-    /// It names a macro from inside that macro's own expansion, so it is never expanded.
+    /// Whether the token names a macro inside that macro's own expansion, and so is never expanded.
     pub frozen: bool,
 }
 

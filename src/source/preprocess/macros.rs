@@ -14,7 +14,7 @@ pub(super) struct Macro<'a> {
     params: Option<Vec<&'a str>>,
     variadic: bool,
     body: Vec<Token<'a>>,
-    /// The compiler is not told of it, so its uses must reach the compiler expanded.
+    /// Whether the compiler is not told of this macro, so that its uses must reach the compiler expanded.
     pub private: bool,
     expanding: Cell<bool>,
 }
@@ -38,7 +38,7 @@ pub(super) trait Following<'a> {
     fn take(&mut self) -> Result<Option<Token<'a>>>;
 }
 
-/// A list of tokens that is expanded by itself has nothing after it.
+/// Lets a list of tokens be expanded by itself, with no text after it.
 impl<'a> Following<'a> for Macros<'a> {
     fn macros(&mut self) -> &mut Self {
         self
@@ -53,7 +53,7 @@ impl<'a> Following<'a> for Macros<'a> {
     }
 }
 
-/// An error whose place the preprocessor fills in.
+/// An error in the source. The reader adds the file and the line later.
 pub(super) fn source_error(log: impl Into<String>) -> Error {
     Error::Compile { name: String::new(), log: log.into() }
 }
@@ -120,7 +120,7 @@ impl<'a> Macros<'a> {
         expanded
     }
 
-    /// A token with new text, in the place of `at`.
+    /// A token with new text, at the position of `at`.
     pub fn new_token(&mut self, text: &str, at: Token<'a>) -> Result<Token<'a>> {
         self.spend(text.len() / 16)?;
         let kind = lex(text).first().map_or(Kind::Mark, |token| token.kind);

@@ -1,8 +1,8 @@
 //! Follows the user's includes, conditions and macros, so that their declarations can be read.
 //!
-//! It does not read the toolkit's headers, so it can't know every macro. It takes an unknown name
-//! to be undefined, and leaves a check of that for the compiler: a condition that was misjudged is
-//! an `#error` with its number, and the next attempt takes the other branch.
+//! It does not read the toolkit's headers, so it can't know every macro. It takes an unknown name to
+//! be undefined, and leaves an `#if` for the compiler to check that. If the guess was wrong, the
+//! compiler hits an `#error` with the condition's number, and the next attempt takes the other branch.
 
 mod branches;
 mod characters;

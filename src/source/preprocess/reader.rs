@@ -58,8 +58,8 @@ pub(super) struct Reader<'a, 's> {
     pub out: Expanded<'a>,
 }
 
-/// Returns what it got through, and the error that stopped it, if any. `flipped` numbers the
-/// conditions that go the other way than they seem to.
+/// Returns the tokens read so far, and the error that stopped it, if any. `flipped` has the numbers
+/// of the conditions that the compiler found misjudged, which take the other branch.
 pub(crate) fn preprocess<'a>(
     arena: &'a Bump,
     source: &Source,
@@ -296,7 +296,7 @@ impl<'a> Reader<'a, '_> {
             "line" => self.renumber(operands),
             _ if name.kind == Kind::Number => self.renumber(&[&[name], operands].concat()),
             "warning" | "ident" => Ok(()),
-            // It asks for a newer version of a library that is not used.
+            // Such an `#error` asks for a newer version of a library whose header is left out anyway.
             "error"
                 if self
                     .conditionals
@@ -319,7 +319,7 @@ impl<'a> Reader<'a, '_> {
         definition.into_iter().for_each(|text| self.emit_directive(text, Role::Always));
     }
 
-    /// Those that the source has defined itself stay as they are.
+    /// Defines a macro for each line, without telling the compiler. A name that is defined stays as it is.
     pub(super) fn define_privately(&mut self, lines: &str) -> Result<()> {
         let tokens = self.files.tokens(lines);
         let mut lines = tokens.chunk_by(|_, next| !next.starts_line);
