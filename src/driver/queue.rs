@@ -2,24 +2,53 @@
 //!
 //! Once other code has its handle, that code may capture it into a graph. A wait or an event would
 //! then spoil the capture or mean nothing, so each is refused.
+//!
+//! NVIDIA's driver (580 at least) can lose a stream's wait for an event if another thread launches a
+//! graph on that stream meanwhile. So a graph goes straight onto a stream only while no other call is
+//! using the stream, and none can start. Otherwise it takes a detour: it runs on a second stream, which
+//! events tie to the first. That costs a few microseconds.
 
 use super::Driver;
 use super::owned::OwnedResource;
 use super::suspects::QueueSuspects;
-use crate::backend::{Goal, Op, Raw, Resource};
+use crate::backend::{Backend, Goal, Op, Raw, Resource, wait_out};
 use crate::types::hold::Hold;
+use crate::types::lock::{Lock, Rank};
 use crate::{Error, Result};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, RwLock};
 
 pub(crate) struct Queue {
     pub(super) driver: Arc<Driver>,
     raw: Raw,
     /// Whether other code has the handle.
     shared: AtomicBool,
+    /// Every driver call on the stream holds it for reading, and the launch of a graph for writing.
+    in_use: RwLock<()>,
+    /// The second stream and its event, once a graph has needed them.
+    detour: Lock<Option<Detour>>,
     suspects: Arc<QueueSuspects>,
     /// `None` for an adopted stream.
     owned: Option<OwnedResource>,
+}
+
+struct Detour {
+    stream: Raw,
+    event: Raw,
+    _owned: [OwnedResource; 2],
+}
+
+impl Detour {
+    fn new(driver: &Arc<Driver>) -> Result<Self> {
+        // SAFETY: each was just made, and can be released with work on it.
+        unsafe {
+            let stream = driver.call(|backend| backend.create_stream(false))?;
+            let owned = OwnedResource::new(driver, Resource::Stream(stream));
+            let event = driver.call(|backend| backend.create_event(false))?;
+            let _owned = [owned, OwnedResource::new(driver, Resource::Event(event))];
+            Ok(Self { stream, event, _owned })
+        }
+    }
 }
 
 impl Queue {
@@ -41,7 +70,8 @@ impl Queue {
 
     fn over(driver: &Arc<Driver>, raw: Raw, owned: Option<OwnedResource>) -> Self {
         let (shared, suspects) = (owned.is_none().into(), driver.suspects.for_new_queue());
-        Self { driver: driver.clone(), raw, shared, suspects, owned }
+        let (in_use, detour) = (RwLock::new(()), Lock::new(Rank::Detour, None));
+        Self { driver: driver.clone(), raw, shared, in_use, detour, suspects, owned }
     }
 
     pub fn is_adopted(&self) -> bool {
@@ -84,11 +114,47 @@ impl Queue {
     #[inline(always)]
     pub unsafe fn enqueue(&self, op: Op<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.driver.call(|backend| unsafe { backend.enqueue(self.raw, &op) })
+        self.driver.call(|backend| unsafe {
+            if let Op::Graph(_) = op {
+                return self.launch_graph(backend, &op);
+            }
+            let _in_use = self.in_use.read();
+            backend.enqueue(self.raw, &op)
+        })
+    }
+
+    /// # Safety
+    /// As for `Backend::enqueue`.
+    unsafe fn launch_graph(&self, backend: &dyn Backend, graph: &Op<'_>) -> Result<()> {
+        // Other code that has the handle may be using the stream without the lock.
+        if let Some(_alone) = self.in_use.try_write().ok().filter(|_| !self.is_shared()) {
+            // SAFETY: the caller's promise.
+            return unsafe { backend.enqueue(self.raw, graph) };
+        }
+        let (mut detour, _in_use) = (self.detour.lock(), self.in_use.read());
+        let &mut Detour { stream, event, .. } = match &mut *detour {
+            Some(made) => made,
+            none => none.insert(Detour::new(&self.driver)?),
+        };
+        // SAFETY: the caller's promise. If the first stream can't be made to wait for the graph, the
+        // host waits.
+        unsafe {
+            let tie = |earlier, later| {
+                backend.enqueue(earlier, &Op::Record(event))?;
+                backend.enqueue(later, &Op::Wait(event))
+            };
+            tie(self.raw, stream)?;
+            let launched = backend.enqueue(stream, graph);
+            launched.and(tie(stream, self.raw).inspect_err(|_| {
+                _ = wait_out(|| backend.wait(Goal::Stream(stream)));
+            }))
+        }
     }
 
     /// Blocks until everything on it has run.
     pub fn drain(&self) -> Result<()> {
+        self.driver.process.check()?;
+        let _in_use = self.in_use.read();
         match self.refuse_capture() {
             // SAFETY: the stream is alive.
             Ok(()) | Err(Error::Fault { .. }) => unsafe {
@@ -104,6 +170,8 @@ impl Queue {
             Err(error) if error.is_captured() => return Ok(false),
             asked => asked?,
         }
+        self.driver.health()?;
+        let _in_use = self.in_use.read();
         // SAFETY: the stream is alive.
         unsafe { self.driver.is_reached(Goal::Stream(self.raw)) }
     }

@@ -46,6 +46,8 @@ pub(crate) enum Rank {
     Trace,
     TraceFiles,
     TraceFile,
+    /// One queue's second stream, held while a graph is launched there.
+    Detour,
     Queues,
     Suspects,
     SpareEvents,

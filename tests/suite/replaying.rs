@@ -3,7 +3,8 @@
 use crate::gate::with_gate;
 use crate::recording::{Holder, Kernels, in_each_mode, replay};
 use crate::support::*;
-use devsession::{Arg, Check, Error, Grid, Integer, Session, View};
+use devsession::{Arg, Check, Error, Grid, Integer, Session, Stream, View};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 #[test]
 fn a_buffer_that_is_gone_is_named_before_anything_runs_and_another_can_take_its_place() -> Outcome {
@@ -351,4 +352,50 @@ gpu_tests! {
         assert_eq!([session.get(to, 0)?, session.get(to, LEN / 2)?, session.get(to, LEN - 1)?], [7; 3]);
         Ok(())
     }
+}
+
+/// On a GPU, the driver can lose a stream's wait while another thread launches a graph on that stream.
+#[test]
+fn replays_on_a_stream_leave_other_threads_waits_on_it_alone() -> Outcome {
+    let session = Session::new()?;
+    let source = "__global__ void store(int* x, int value, int spin) {
+        for (volatile int i = 0; i < spin; i = i + 1) {}
+        *x = value;
+    }";
+    let (store, streams) =
+        (session.compile(source)?.kernel("store")?, [&*session, &session.stream()?]);
+    let (rounds, checkers) =
+        (if session.device().is_gpu() { 1000 } else { 50 }, AtomicUsize::new(6));
+    let replay = |stream: &Stream| -> devsession::Result<usize> {
+        let data = stream.zeros::<i32>(4096)?;
+        let (recording, ()) = stream.recording(|stream| unsafe {
+            stream.launch(&store, Grid::new(1, 1), (data.slice(..1)?, 1, 0))?;
+            stream.fill(data.slice(1..)?, 0)?;
+            stream.launch(&store, Grid::new(1, 1), (data.slice(..)?, 2, 0))
+        })?;
+        while checkers.load(Relaxed) > 0 {
+            (0..4).try_for_each(|_| unsafe { stream.replay(&recording) })?;
+            stream.synchronize()?;
+        }
+        Ok(0)
+    };
+    let count_stale = |writer: &Stream, reader: &Stream| -> devsession::Result<usize> {
+        let (data, mut stale) = (session.zeros::<i32>(2)?, 0);
+        for round in 1..=rounds {
+            unsafe { writer.launch(&store, Grid::new(1, 1), (data.slice(..1)?, round, 10_000)) }?;
+            reader.copy(data.slice(1..)?, data.slice(..1)?)?;
+            stale += usize::from(reader.get(data.slice(1..)?, 0)? != round);
+        }
+        Ok(stale)
+    };
+    let work = |thread: usize| match (thread, streams[thread % 2], streams[1 - thread % 2]) {
+        (..6, stream, _) => replay(stream),
+        (_, writer, reader) => (count_stale(writer, reader), checkers.fetch_sub(1, Relaxed)).0,
+    };
+    let stale = std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..12).map(|thread| scope.spawn(move || work(thread))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).sum::<devsession::Result<usize>>()
+    })?;
+    assert_eq!(stale, 0);
+    Ok(())
 }
