@@ -1,8 +1,7 @@
 //! Keeps data on a GPU between kernels.
 //!
-//! A [`Session`] owns device memory and lends out [`Buffer`] handles, so one kernel wrapper can
-//! make a buffer and a later one use it, with no raw pointer between them. Without a GPU, the same
-//! CUDA source runs on the CPU.
+//! A [`Session`] holds device memory, so one kernel wrapper can return a [`Buffer`] and a later one use
+//! it, with no raw pointer between them. Without a GPU, the same CUDA source runs on the CPU.
 //!
 //! ```
 //! use devsession::{Grid, Session};
@@ -14,7 +13,7 @@
 //!          if (i < len) values[i] += 5;
 //!      }",
 //! )?;
-//! let data = session.own(session.upload(&[1, 2, 3])?)?; // Freed when dropped.
+//! let data = session.upload(&[1, 2, 3])?; // Freed when dropped.
 //! unsafe { session.launch(&module.kernel("add5")?, Grid::covering(data.len()), (&data, data.len())) }?;
 //! assert_eq!(session.download(&data)?, [6, 7, 8]);
 //! # devsession::Result::Ok(())
@@ -24,9 +23,9 @@
 //!
 //! | In CUDA | Here |
 //! |---|---|
-//! | `cudaMalloc`, `cudaFree` | [`alloc`](Stream::alloc), [`zeros`](Stream::zeros), [`own`](Stream::own), [`free`](Stream::free), [`scope`](Stream::scope) |
-//! | `cudaMemcpy` | [`upload`](Stream::upload), [`write`](Stream::write), [`download`](Stream::download), [`download_into`](Stream::download_into), [`copy`](Stream::copy) |
-//! | `cudaMallocPitch`, `cudaMemcpy2D`, `cudaMemcpy3D` | [`alloc_2d`](Stream::alloc_2d), and a [`View`] with [`write_view`](Stream::write_view), [`download_view`](Stream::download_view), [`copy_view`](Stream::copy_view) |
+//! | `cudaMalloc`, `cudaFree` | [`zeros`](Stream::zeros) or [`alloc`](Stream::alloc), and a drop; or [`into_handle`](Buffer::into_handle) and [`free`](Stream::free) |
+//! | `cudaMemcpy` | [`upload`](Stream::upload), [`write`](Stream::write), [`download`](Stream::download), [`download_into`](Stream::download_into), [`copy`](Stream::copy), [`duplicate`](Stream::duplicate) |
+//! | `cudaMallocPitch`, `cudaMemcpy2D`, `cudaMemcpy3D` | [`alloc_2d`](Stream::alloc_2d), and a [`View`] as either side of a copy |
 //! | `fread` or `fwrite`, and `cudaMemcpy` | [`read_file`](Stream::read_file), [`write_file`](Stream::write_file), [`read_from`](Stream::read_from), [`write_to`](Stream::write_to) |
 //! | `cudaMallocManaged`, for more than fits | [`Builder::spill`], [`prefetch`](Stream::prefetch) |
 //! | `cudaMallocHost` | [`pinned`](Stream::pinned) |
@@ -47,41 +46,43 @@
 //! | `half` | `half::f16` and `half::bf16` as [`Element`]s that match `__half` and `__nv_bfloat16` |
 //! | `num-complex` | `Complex<f32>` and `Complex<f64>` as elements that match `cuComplex` and `cuDoubleComplex` |
 //! | `bytemuck` | `Pod<T>`, which makes an element of any `bytemuck::Pod` |
-//! | `ndarray` | Arrays with any strides as the host's side of [`write_view`](Stream::write_view) and the other strided copies |
+//! | `ndarray` | Arrays with any strides as the host's side of a copy |
 //! | `capi` | The C functions |
 
 mod backend;
+#[cfg(feature = "capi")]
+mod bindings;
 #[cfg(feature = "capi")]
 #[doc(hidden)]
 pub mod capi;
 mod driver;
 mod engine;
 mod host;
+mod interop;
 mod nested;
+mod replay;
 mod session;
 mod source;
-mod tracking;
 mod transfer;
 mod types;
-pub mod untyped;
 
 pub use backend::cuda::devices;
-pub use nested::{Arena, Deep, HostDeep, HostRows, Packer, RowLayout, Rows};
-pub use session::dlpack;
+pub use interop::dlpack;
 #[cfg(feature = "nccl")]
-pub use session::nccl;
+pub use interop::nccl;
+pub use nested::{Arena, Deep, HostDeep, HostRows, Packer, RowLayout, Rows};
+pub use replay::Recording;
 pub use session::{
-    Arg, Args, Argument, BufferInfo, Builder, Check, CopyFrom, DeviceView, Done, Event,
-    HostDestination, HostSource, Kernel, Lend, Module, Owned, Pinned, PinnedSlice, PinnedSliceMut,
-    Recording, Session, Stats, Stream, View, ViewDestination, ViewSource, Viewable,
+    Arg, Args, Argument, Buffer, BufferInfo, Builder, Check, CopyFrom, Done, Event,
+    HostDestination, HostSource, Kernel, Lend, Module, Pinned, PinnedSlice, PinnedSliceMut,
+    ReadOnly, Session, Stats, Stream, View, Viewable,
 };
 pub use source::CompileOptions;
-pub use types::buffer::{AsHandle, Buffer, Handle};
 pub use types::device::Device;
 pub use types::element::{Element, Integer};
 pub use types::error::{Error, Result};
 pub use types::grid::{Extent, Grid};
-pub use types::keep::{Keep, Keeper};
+pub use types::handle::{AsHandle, DeviceMemory, DeviceView, Handle};
 #[cfg(feature = "bytemuck")]
 pub use types::pod::Pod;
 pub use types::pointer::{DevicePtr, HeapPtr, HostPtr};

@@ -9,8 +9,8 @@ mod pieces;
 
 use crate::source::Source;
 use crate::source::image::Image;
+use crate::types::capture::Capture;
 use crate::types::grid::{Geometry, GridSync};
-use crate::types::hold::Hold;
 use crate::types::param::Param;
 use crate::types::pitched::{Pitched, PitchedCopy};
 use crate::{Device, Error, Result};
@@ -125,6 +125,10 @@ impl<'a> Op<'a> {
             true => Self::Fill { to, bytes: layout.size[0], pattern, width },
             false => Self::StridedFill { to, layout, pattern, width },
         }
+    }
+
+    pub fn fill_bytes(to: u64, bytes: usize, byte: u8) -> Self {
+        Self::Fill { to, bytes, pattern: byte.into(), width: 1 }
     }
 
     /// Whether a graph may hold it. It would replay any other with host memory that is long gone.
@@ -310,7 +314,7 @@ pub(crate) trait Backend: Send + Sync {
     ///
     /// # Safety
     /// See the trait.
-    unsafe fn capture(&self, stream: Raw) -> Result<Option<Hold>>;
+    unsafe fn capture(&self, stream: Raw) -> Result<Option<Capture>>;
 
     /// Whether `build_graph` takes a `Repeat`.
     fn can_repeat(&self) -> bool;

@@ -3,10 +3,11 @@
 use super::arguments::{give, null, size};
 use super::buffers::{ds_device_ptr, give_address};
 use super::objects::{self, Id, Kind, Object};
-use super::rows::{ds_rows, free, give_rows};
+use super::rows::{ds_rows, free, give_rows, register};
 use super::sessions::ds_stream;
 use super::status::{Failure, Outcome, boundary, ds_status};
-use crate::{Arena, Error, Stream, untyped};
+use crate::bindings::Unowned;
+use crate::{Arena, Error, Stream};
 use std::ffi::{c_int, c_void};
 
 /// Memory that hands rows to a kernel's threads. `devsession.cuh` is the kernel's side.
@@ -17,7 +18,7 @@ pub struct ds_arena {
     pub id: u64,
 }
 
-objects::id!(ds_arena: Arena((Arena<u8>, usize)), |self| self.id);
+objects::id!(ds_arena: Arena(Unowned<Arena<u8>>), |self| self.id);
 
 /// Allocates an arena for `rows` rows and `capacity` elements in all.
 #[unsafe(no_mangle)]
@@ -28,21 +29,17 @@ pub unsafe extern "C" fn ds_arena_alloc(
     capacity: usize,
     out: *mut ds_arena,
 ) -> ds_status {
-    let make = || {
-        let scope = stream.scope();
-        let (stream, owner) = stream.with_session()?;
-        let arena = untyped::arena(
-            &stream,
-            size("element_size", element_size)?,
-            size("rows", rows)?,
-            size("capacity", capacity)?,
-        )?;
-        let id =
-            objects::insert_under(scope, Kind::Arena, owner, Object::Arena((arena, element_size)));
-        Ok(ds_arena { id: id.inspect_err(|_| _ = stream.free(arena))? })
+    let make = |on: &Stream| {
+        let unit = size("element_size", element_size)?;
+        Ok(Unowned::arena(
+            on.arena_of(unit, size("rows", rows)?, size("capacity", capacity)?)?,
+            unit,
+        ))
     };
     // SAFETY: the header's rule for pointers.
-    unsafe { give(out, make) }
+    unsafe {
+        give(out, || Ok(ds_arena { id: register(stream, Kind::Arena, Object::Arena, make)? }))
+    }
 }
 
 /// Like `ds_expose`. `devsession::Arena<T>::at(out->address)` is the kernel's argument.
@@ -53,7 +50,7 @@ pub unsafe extern "C" fn ds_arena_expose(
     out: *mut ds_device_ptr,
 ) -> ds_status {
     // SAFETY: the header's rule for pointers.
-    unsafe { give_address(out, || Ok(stream.get()?.expose(arena.get()?.0)?)) }
+    unsafe { give_address(out, || Ok(stream.get()?.expose(&arena.get()?.memory)?)) }
 }
 
 /// Copies what kernels took from the arena into new rows, in row order, whose table is a `T**`.
@@ -65,8 +62,8 @@ pub unsafe extern "C" fn ds_arena_rows(
     out: *mut ds_rows,
 ) -> ds_status {
     let rows = |stream: &Stream| {
-        let (arena, element_size) = *arena.get()?;
-        Ok((untyped::erase_table(stream.arena_rows(arena)?), element_size))
+        let arena = arena.get()?;
+        Ok(Unowned::rows(stream.arena_rows(&arena.memory)?, arena.element_size))
     };
     // SAFETY: the header's rule for pointers.
     unsafe { give_rows(stream, out, rows) }
@@ -80,11 +77,11 @@ pub unsafe extern "C" fn ds_arena_needed(
     out: *mut usize,
 ) -> ds_status {
     let make = || {
-        let (arena, element_size) = *arena.get()?;
-        Ok(stream.get()?.scope(|stream| match stream.arena_rows(arena) {
+        let arena = arena.get()?;
+        match stream.get()?.arena_rows(&arena.memory) {
             Err(Error::ArenaFull { needed, .. }) => Ok(needed),
-            rows => Ok(rows?.values().len() / element_size),
-        })?)
+            rows => Ok(rows?.values().len() / arena.element_size),
+        }
     };
     // SAFETY: the header's rule for pointers.
     unsafe { give(out, make) }
@@ -110,21 +107,22 @@ pub unsafe extern "C" fn ds_size_query(
 ) -> ds_status {
     let query = |on: &Stream| {
         let (pass, (_, session)) = (pass.ok_or_else(|| null("pass"))?, stream.with_session()?);
-        let run = |arena: Arena<u8>| -> Outcome {
-            let id = objects::insert(Kind::Arena, session, Object::Arena((arena, element_size)))?;
+        let run = |arena: &Arena<u8>| -> Outcome {
+            let alias = Unowned::arena(arena.alias(), element_size);
+            let id = objects::insert(Kind::Arena, session, Object::Arena(alias))?;
             // SAFETY: the header's rule for pointers.
             let code = unsafe { pass(context, ds_arena { id }, arena.is_counting().into()) };
             drop(objects::remove(Kind::Arena, id));
             if code == 0 { Ok(()) } else { Err(Failure::returned("pass", code)) }
         };
         let (element_size, mut failure) = (size("element_size", element_size)?, None);
-        let made = untyped::size_query(on, element_size, size("rows", rows)?, |arena| {
+        let made = on.size_query_of(element_size, size("rows", rows)?, |arena| {
             run(arena).map_err(|failed| {
                 failure = Some(failed);
                 Error::invalid("pass", "it failed")
             })
         });
-        failure.map_or_else(|| Ok((made?, element_size)), Err)
+        failure.map_or_else(|| Ok(Unowned::rows(made?, element_size)), Err)
     };
     // SAFETY: the header's rule for pointers.
     unsafe { give_rows(stream, out, query) }

@@ -1,10 +1,10 @@
 //! Device memory, and copies from and to pageable memory.
 
 use super::arguments::{array, give, size, string};
-use super::objects::{Id, zeroed};
+use super::objects::{Id, Member, zeroed};
 use super::sessions::ds_stream;
 use super::status::{Failure, Outcome, boundary, ds_status};
-use crate::{Buffer, DevicePtr, untyped};
+use crate::{DevicePtr, Handle, Stream, bindings};
 use std::ffi::{c_char, c_void};
 
 /// A handle to bytes in device memory. Copy it freely: a copy that outlives the buffer, or goes to
@@ -26,13 +26,12 @@ pub struct ds_device_ptr {
 
 impl ds_buffer {
     #[inline(always)]
-    pub(super) fn get(&self) -> Outcome<Buffer<u8>> {
-        // SAFETY: the header forbids making up handles.
-        unsafe { untyped::from_bits(self.bits) }
+    pub(super) fn get(&self) -> Outcome<Handle<u8>> {
+        Handle::from_bits(self.bits)
             .map_err(|error| if self.bits == [0; 6] { zeroed("buffer") } else { error.into() })
     }
 
-    fn part(&self, name: &str, offset: usize, bytes: usize) -> Outcome<Buffer<u8>> {
+    fn part(&self, name: &str, offset: usize, bytes: usize) -> Outcome<Handle<u8>> {
         let (whole, range) = (self.get()?, offset..size("offset", offset)? + size("bytes", bytes)?);
         whole.slice(range.clone()).map_err(|_| {
             let message = format!(
@@ -51,10 +50,29 @@ impl ds_buffer {
 #[inline(always)]
 pub(super) unsafe fn give_buffer(
     out: *mut ds_buffer,
-    make: impl FnOnce() -> Outcome<Buffer<u8>>,
+    make: impl FnOnce() -> Outcome<Handle<u8>>,
 ) -> ds_status {
     // SAFETY: the caller's promise.
-    unsafe { give(out, || Ok(ds_buffer { bits: untyped::to_bits(make()?) })) }
+    unsafe { give(out, || Ok(ds_buffer { bits: make()?.to_bits() })) }
+}
+
+/// Like `give_buffer`, for a new one, which belongs to the stream if that is a scope.
+///
+/// # Safety
+/// `out` is null or writable.
+#[inline(always)]
+pub(super) unsafe fn give_new_buffer(
+    stream: ds_stream,
+    out: *mut ds_buffer,
+    make: impl FnOnce(&Stream) -> Outcome<Handle<u8>>,
+) -> ds_status {
+    let enlisted = || {
+        let handle = make(&*stream.get()?)?;
+        stream.enlist(Member { handle, object: None });
+        Ok(handle)
+    };
+    // SAFETY: the caller's promise.
+    unsafe { give_buffer(out, enlisted) }
 }
 
 /// Writes the address that `make` gives to `out`.
@@ -77,7 +95,7 @@ pub unsafe extern "C" fn ds_alloc(
     out: *mut ds_buffer,
 ) -> ds_status {
     // SAFETY: the header's rule for pointers.
-    unsafe { give_buffer(out, || Ok(stream.get()?.alloc(size("bytes", bytes)?)?)) }
+    unsafe { give_new_buffer(stream, out, |on| Ok(bindings::alloc(on, size("bytes", bytes)?)?)) }
 }
 
 /// Allocates bytes that are all zero.
@@ -88,7 +106,7 @@ pub unsafe extern "C" fn ds_zeros(
     out: *mut ds_buffer,
 ) -> ds_status {
     // SAFETY: the header's rule for pointers.
-    unsafe { give_buffer(out, || Ok(stream.get()?.zeros(size("bytes", bytes)?)?)) }
+    unsafe { give_new_buffer(stream, out, |on| Ok(on.zeros(size("bytes", bytes)?)?.into_handle())) }
 }
 
 /// Like `ds_alloc`, in a driver allocation of its own, for `cudaIpcGetMemHandle`. It takes whole steps of
@@ -100,10 +118,15 @@ pub unsafe extern "C" fn ds_alloc_shareable(
     out: *mut ds_buffer,
 ) -> ds_status {
     // SAFETY: the header's rule for pointers.
-    unsafe { give_buffer(out, || Ok(stream.get()?.alloc_shareable(size("bytes", bytes)?)?)) }
+    unsafe {
+        give_new_buffer(stream, out, |on| {
+            Ok(on.alloc_shareable(size("bytes", bytes)?)?.into_handle())
+        })
+    }
 }
 
-/// Like `cudaFree`, but it does not wait: work that is queued on the buffer still finishes.
+/// Like `cudaFree`, and work that is queued on the buffer still finishes. It waits for that work only in
+/// a checking mode, and for memory that is adopted or shareable, or that goes back to the driver.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_free(stream: ds_stream, buffer: ds_buffer) -> ds_status {
     boundary(|| Ok(stream.get()?.free(buffer.get()?)?))
@@ -117,8 +140,15 @@ pub unsafe extern "C" fn ds_resize(
     bytes: usize,
     out: *mut ds_buffer,
 ) -> ds_status {
+    let resize = || {
+        let (on, old) = (stream.get()?, buffer.get()?);
+        let new = bindings::resize(&on, old, size("bytes", bytes)?)?;
+        // If the stream's id has just been released, the buffer stays with the session.
+        _ = stream.replace_member(old, new);
+        Ok(new)
+    };
     // SAFETY: the header's rule for pointers.
-    unsafe { give_buffer(out, || Ok(stream.get()?.resize(buffer.get()?, size("bytes", bytes)?)?)) }
+    unsafe { give_buffer(out, resize) }
 }
 
 /// A handle to part of a buffer. It dies with the buffer, and can't be freed.
@@ -170,7 +200,9 @@ pub unsafe extern "C" fn ds_upload(
 ) -> ds_status {
     // SAFETY: the header's rule for pointers.
     unsafe {
-        give_buffer(out, || Ok(stream.get()?.upload(&*array("from", from.cast::<u8>(), bytes)?)?))
+        give_new_buffer(stream, out, |on| {
+            Ok(on.upload(&*array("from", from.cast::<u8>(), bytes)?)?.into_handle())
+        })
     }
 }
 
@@ -312,8 +344,8 @@ pub unsafe extern "C" fn ds_buffer_at(
     out: *mut ds_buffer,
 ) -> ds_status {
     let pointer = DevicePtr::from_address(pointer.address);
-    // SAFETY: the header's rule for pointers, and the caller's promise.
-    unsafe { give_buffer(out, || Ok(untyped::buffer_at(&*stream.get()?, pointer)?)) }
+    // SAFETY: the header's rule for pointers.
+    unsafe { give_buffer(out, || Ok(bindings::buffer_at(&*stream.get()?, pointer)?)) }
 }
 
 /// Stores the address of `target` in the 8 bytes of `slot`: a pointer variable from
@@ -345,10 +377,9 @@ pub unsafe extern "C" fn ds_adopt(
 ) -> ds_status {
     // SAFETY: the header's rule for pointers, and the caller's promise.
     unsafe {
-        give_buffer(out, || {
-            Ok(stream
-                .get()?
-                .adopt(DevicePtr::from_address(start.address), size("bytes", bytes)?)?)
+        give_new_buffer(stream, out, |on| {
+            let start = DevicePtr::from_address(start.address);
+            Ok(on.adopt(start, size("bytes", bytes)?)?.into_handle())
         })
     }
 }

@@ -1,12 +1,12 @@
 //! Deep copies: structs with pointers, and all that those lead to.
 
 use super::arguments::{array, size};
-use super::buffers::{ds_buffer, give_buffer};
+use super::buffers::{ds_buffer, give_new_buffer};
 use super::objects::Id;
 use super::sessions::ds_stream;
 use super::status::{Outcome, boundary, ds_status};
+use crate::bindings::HostArray;
 use crate::types::limits::byte_size;
-use crate::untyped::{self, HostArray};
 use std::ffi::c_void;
 
 /// One array of a deep copy, in host memory.
@@ -55,7 +55,9 @@ pub unsafe extern "C" fn ds_deep_upload(
 ) -> ds_status {
     // SAFETY: the header's rule for pointers.
     unsafe {
-        give_buffer(out, || Ok(untyped::upload_deep(&*stream.get()?, &read(arrays, count)?)?))
+        give_new_buffer(stream, out, |on| {
+            Ok(on.upload_arrays(&read(arrays, count)?)?.into_handle())
+        })
     }
 }
 
@@ -72,6 +74,6 @@ pub unsafe extern "C" fn ds_deep_download(
     boundary(|| {
         let (stream, deep) = (stream.get()?, deep.get()?);
         // SAFETY: the header's rule for pointers.
-        Ok(unsafe { untyped::download_deep(&stream, deep, &read(arrays, count)?) }?)
+        Ok(unsafe { stream.download_arrays(deep, &read(arrays, count)?) }?)
     })
 }

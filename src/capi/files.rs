@@ -4,7 +4,7 @@ use super::buffers::ds_buffer;
 use super::objects::Id;
 use super::sessions::ds_stream;
 use super::status::{boundary, ds_status};
-use crate::{Buffer, Error, Result, Stream};
+use crate::{Error, Handle, Result, Stream};
 use std::ffi::c_int;
 use std::fs::File;
 use std::mem::ManuallyDrop;
@@ -68,7 +68,7 @@ unsafe fn with_file(
     buffer: ds_buffer,
     descriptor: c_int,
     done: *mut usize,
-    copy: impl FnOnce(&Stream, Buffer<u8>, &File) -> Result<()>,
+    copy: impl FnOnce(&Stream, Handle<u8>, &File) -> Result<()>,
 ) -> ds_status {
     boundary(|| {
         let (stream, buffer) = (stream.get()?, buffer.get()?);

@@ -9,7 +9,7 @@ use super::rows::ds_rows;
 use super::sessions::ds_stream;
 use super::status::{Failure, Outcome, boundary, ds_status};
 use super::types::number;
-use crate::{Arg, Grid, untyped};
+use crate::{Arg, Grid, bindings};
 use std::ffi::c_void;
 
 /// `<<<blocks, threads, shared_bytes>>>`. Unused axes are 1; a 0 launches nothing.
@@ -131,8 +131,10 @@ impl ds_arg {
         let value = &self.value;
         if let DS_ARG_BUFFER | DS_ARG_READ_ONLY = self.kind {
             // SAFETY: the caller's promise.
-            *place =
-                untyped::handle_arg(unsafe { &value.buffer }.get()?, self.kind == DS_ARG_READ_ONLY);
+            *place = bindings::handle_arg(
+                unsafe { &value.buffer }.get()?,
+                self.kind == DS_ARG_READ_ONLY,
+            );
             return Ok(());
         }
         // SAFETY: the caller's promise, and the header's rule for pointers.
@@ -140,18 +142,18 @@ impl ds_arg {
             match self.kind {
                 DS_ARG_ALSO_READS => Arg::also_reads(value.buffer.get()?),
                 DS_ARG_ALSO_WRITES => Arg::also_writes(value.buffer.get()?),
-                DS_ARG_ROWS => untyped::handle_arg(value.rows.get()?.0, false),
-                DS_ARG_ARENA => untyped::handle_arg(value.arena.get()?.0, false),
+                DS_ARG_ROWS => bindings::handle_arg(&value.rows.get()?.memory, false),
+                DS_ARG_ARENA => bindings::handle_arg(&value.arena.get()?.memory, false),
                 DS_ARG_NULL => Arg::NULL,
                 DS_ARG_INT32 => Arg::new(&value.int32),
                 DS_ARG_INT64 => Arg::new(&value.int64),
                 DS_ARG_FLOAT => Arg::new(&value.real32),
                 DS_ARG_DOUBLE => Arg::new(&value.real64),
                 DS_ARG_BYTES => {
-                    untyped::bytes_arg(&*array("data", value.bytes.data.cast(), value.bytes.size)?)
+                    bindings::bytes_arg(&*array("data", value.bytes.data.cast(), value.bytes.size)?)
                 }
                 other => match (other % (1 << 16), (other >> 16).checked_sub(1)) {
-                    (kind @ (DS_ARG_BUFFER | DS_ARG_READ_ONLY), Some(of)) => untyped::numbers_arg(
+                    (kind @ (DS_ARG_BUFFER | DS_ARG_READ_ONLY), Some(of)) => bindings::numbers_arg(
                         value.buffer.get()?,
                         number("type", of)?,
                         kind == DS_ARG_READ_ONLY,

@@ -4,7 +4,7 @@ use super::arguments::{Growing, bad_enum, size};
 use super::buffers::ds_buffer;
 use super::status::{Failure, Outcome, ds_status};
 use super::types::*;
-use crate::{HeapPtr, RowLayout, untyped};
+use crate::{HeapPtr, RowLayout};
 
 /// The entries have no length.
 pub const DS_LENGTH_NONE: u32 = 0;
@@ -64,19 +64,15 @@ impl ds_row_layout {
     pub(super) fn in_entries<P>(&self) -> Outcome<RowLayout<P, u8>> {
         let entry_size =
             if self.entry_size == 0 { 8 } else { size("entry_size", self.entry_size)? };
-        let layout = untyped::row_layout(
+        let layout = RowLayout::from_sizes(
             size("element_size", self.element_size)?,
             entry_size,
             size("pointer_offset", self.pointer_offset)?,
         );
         match self.length_source {
             DS_LENGTH_NONE => Ok(layout),
-            DS_LENGTH_FIELD => {
-                Ok(with_integer!(self.length_type, |I| untyped::length_field::<I, P>(
-                    layout,
-                    size("length_offset", self.length_offset)?
-                )))
-            }
+            DS_LENGTH_FIELD => Ok(with_integer!(self.length_type, |I| layout
+                .length_at::<I>(size("length_offset", self.length_offset)?))),
             DS_LENGTH_CONSTANT | DS_LENGTH_BUFFER => Err(Failure::new(
                 ds_status::DS_ERROR_INVALID,
                 "that `length_source` is only for `ds_collect`",

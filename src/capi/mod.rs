@@ -1,4 +1,4 @@
-//! The C functions, on the public Rust API alone. `include/devsession.h` is generated from these
+//! The C functions, on the Rust API and `bindings`. `include/devsession.h` is generated from these
 //! files, so their doc comments are written for C.
 //!
 //! Every function checks its outputs before it acts and writes them last, so a failure leaks nothing
@@ -19,6 +19,7 @@ mod in_use;
 mod launches;
 mod layouts;
 mod lending;
+mod members;
 mod modules;
 mod objects;
 mod pinned;

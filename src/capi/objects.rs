@@ -6,12 +6,12 @@
 use super::in_use::{self, Posted};
 use super::status::ds_status::*;
 use super::status::{Failure, Outcome};
+use crate::bindings::{OpenRecording, Unowned};
 use crate::dlpack::Tensor;
 use crate::types::fork::{PerProcess, Process};
 use crate::types::lock::{Lock, Rank};
-use crate::untyped::{Recorder, Scope};
 use crate::{
-    Arena, Error, Event, HostRows, Kernel, Module, Pinned, Recording, Rows, Session, Stream,
+    Arena, Error, Event, Handle, HostRows, Kernel, Module, Pinned, Recording, Rows, Session, Stream,
 };
 use std::cell::UnsafeCell;
 use std::collections::{BTreeSet, HashMap};
@@ -25,20 +25,36 @@ const VERSION_BITS: u32 = 34;
 pub(super) enum Object {
     Session(Session),
     Stream(Stream),
-    Scope(Scope),
-    Recorder(Box<Recorder>),
+    /// A scope or a recorder.
+    Scope(Box<ScopeObject>),
     Recording(Box<RecordingObject>),
     Module(ModuleObject),
     Kernel(Kernel),
     Pinned(Pinned<u8>),
     Event(Event),
-    /// Only kept.
+    /// Stored so that it is dropped when its id is released.
     Tensor(#[expect(dead_code)] Arc<OnceLock<Tensor>>),
-    /// With the size of an element, as is the next.
-    Rows((Rows<u8, u8>, usize)),
-    Arena((Arena<u8>, usize)),
-    /// Only kept, for the pointers that C has into them.
+    Rows(Unowned<Rows<u8, u8>>),
+    Arena(Unowned<Arena<u8>>),
+    /// Stored because C has pointers into them.
     HostRows(#[expect(dead_code)] HostRows<u8>, #[expect(dead_code)] Vec<usize>),
+}
+
+pub(super) struct ScopeObject {
+    pub stream: Stream,
+    /// The id of the stream or scope that it was begun on.
+    pub outer: u64,
+    pub recording: Option<OpenRecording>,
+    /// What it will free, by serial number. Some may have been freed already.
+    pub members: Lock<HashMap<u64, Member>>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Member {
+    /// Can free the allocation.
+    pub handle: Handle<u8>,
+    /// The kind and the id of the rows or the arena that it is.
+    pub object: Option<(Kind, u64)>,
 }
 
 pub(super) struct ModuleObject {
@@ -111,20 +127,6 @@ struct Ledger {
     spare: Vec<usize>,
     /// Pairs of owner and id.
     owned: BTreeSet<(u64, u64)>,
-    /// The stream or scope that a scope was begun on, and the scope that rows or an arena are in.
-    parents: HashMap<u64, u64>,
-    /// The same, as pairs of parent and id.
-    children: BTreeSet<(u64, u64)>,
-}
-
-impl Ledger {
-    fn set_parent(&mut self, id: u64, parent: Option<u64>) {
-        if let Some(old) = self.parents.remove(&id) {
-            self.children.remove(&(old, id));
-        }
-        self.parents.extend(parent.map(|parent| (id, parent)));
-        self.children.extend(parent.map(|parent| (parent, id)));
-    }
 }
 
 static PAGES: [OnceLock<Box<[ObjectSlot; PAGE]>>; (1 << SLOT_BITS) / PAGE] =
@@ -184,16 +186,6 @@ pub(super) fn zeroed(what: &str) -> Failure {
 }
 
 pub(super) fn insert(kind: Kind, owner: u64, object: Object) -> Outcome<u64> {
-    insert_under(None, kind, owner, object)
-}
-
-/// Like `insert`, for an object that `children` lists under its parent.
-pub(super) fn insert_under(
-    parent: Option<u64>,
-    kind: Kind,
-    owner: u64,
-    object: Object,
-) -> Outcome<u64> {
     let mut ledger = LEDGER.get().lock();
     let index = ledger.spare.pop().unwrap_or(USED_SLOTS.load(Ordering::Relaxed));
     if index >> SLOT_BITS != 0 {
@@ -213,40 +205,17 @@ pub(super) fn insert_under(
     slot.latest.store(id, Ordering::Relaxed);
     slot.live.store(id, Ordering::Release);
     ledger.owned.insert((owner, id));
-    ledger.set_parent(id, parent);
     Ok(id)
 }
 
-pub(super) fn parent(id: u64) -> Option<u64> {
-    LEDGER.get().lock().parents.get(&id).copied()
-}
-
-pub(super) fn children(parent: u64) -> Vec<u64> {
+/// The ids of a session's scopes and recorders.
+pub(super) fn scopes_of(session: u64) -> Vec<u64> {
     let ledger = LEDGER.get().lock();
-    ledger.children.range((parent, 0)..=(parent, u64::MAX)).map(|&(_, id)| id).collect()
-}
-
-/// Gives what is left under one parent to another, or to none.
-pub(super) fn move_children(from: u64, to: Option<u64>) {
-    let mut ledger = LEDGER.get().lock();
-    while let Some(&(_, id)) = ledger.children.range((from, 0)..=(from, u64::MAX)).next() {
-        ledger.set_parent(id, to);
-    }
-}
-
-/// Fails if a scope or a recording that was begun on this stream or scope has not ended.
-pub(super) fn check_no_open_scope(id: u64) -> Outcome {
-    if children(id).into_iter().any(|child| Kind::Scope.is_of(child)) {
-        let message =
-            "a scope that was begun on it is still open; call `ds_scope_end` on that first";
-        return Err(Failure::new(DS_ERROR_INVALID, message));
-    }
-    if children(id).into_iter().any(|child| Kind::Recorder.is_of(child)) {
-        let message = "a recording that was begun on it is still open; call `ds_recording_end` or \
-                       `ds_recording_cancel` on that first";
-        return Err(Failure::new(DS_ERROR_INVALID, message));
-    }
-    Ok(())
+    let of_kind = |kind: Kind| {
+        let [first, end] = [0, 1].map(|next| (kind.tag() + next) << (SLOT_BITS + VERSION_BITS));
+        ledger.owned.range((session, first)..(session, end)).map(|&(_, id)| id)
+    };
+    of_kind(Kind::Scope).chain(of_kind(Kind::Recorder)).collect()
 }
 
 /// A handle that C holds by id.
@@ -319,7 +288,6 @@ pub(super) fn remove(kind: Kind, id: u64) -> Outcome<Object> {
     let StoredObject { owner, object } = unsafe { (*slot.entry.get()).take() }.ok_or_else(gone)?;
     let mut ledger = LEDGER.get().lock();
     ledger.owned.remove(&(owner, id));
-    ledger.set_parent(id, None);
     // A slot whose versions have run out is not used again.
     ledger.spare.extend((version(id) + 1 < 1 << VERSION_BITS).then_some(index(id)));
     Ok(object)

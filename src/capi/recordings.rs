@@ -3,14 +3,15 @@
 use super::arguments::{array, give, output, size};
 use super::buffers::ds_buffer;
 use super::launches::ds_arg;
+use super::members::free_all;
 use super::objects::{self, Id, Kind, Object, RecordingObject};
-use super::scopes::end_scope;
+use super::scopes;
 use super::sessions::ds_stream;
 use super::status::ds_status::*;
 use super::status::{Failure, Outcome, boundary, ds_status};
+use crate::bindings::OpenRecording;
 use crate::types::fork::Process;
 use crate::types::lock::{Lock, Rank};
-use crate::untyped::Recorder;
 use crate::{Arg, Recording, Stream};
 use std::ffi::c_char;
 
@@ -37,31 +38,30 @@ impl RecordingObject {
 /// once, and a `ds_pinned` in each replay. A call that needs results on the host is refused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_recording_begin(stream: ds_stream, out: *mut ds_stream) -> ds_status {
-    let make = || {
-        let (outer, session) = stream.with_session()?;
-        let recorder = Object::Recorder(Box::new(Recorder::begin(&outer)?));
-        Ok(ds_stream {
-            id: objects::insert_under(Some(stream.id), Kind::Recorder, session, recorder)?,
-        })
-    };
     // SAFETY: the header's rule for pointers.
-    unsafe { give(out, make) }
+    unsafe { give(out, || scopes::begin(stream, Kind::Recorder)) }
 }
 
-/// Releases a recorder's handle, and runs `end` on it and its session's id.
+/// Releases a recorder's handle, and gives the recording and its session's id to `end`. What was
+/// allocated through the recorder goes to the outer scope if that gives a value, and is freed if not.
 fn end_recorder<R>(
     recorder: ds_stream,
-    end: impl FnOnce(Recorder, u64) -> Outcome<R>,
-) -> Outcome<R> {
+    end: impl FnOnce(OpenRecording, u64) -> Outcome<Option<R>>,
+) -> Outcome<Option<R>> {
     let (_, session) = recorder.with_session()?;
     if !Kind::Recorder.is_of(recorder.id) {
         let message = "the stream is no recorder; pass the one that `ds_recording_begin` gave";
         return Err(Failure::new(DS_ERROR_INVALID, message));
     }
-    end_scope(recorder, |object| {
-        let Object::Recorder(recorder) = object else { unreachable!() };
-        end(*recorder, session)
-    })
+    let (scope, members) = scopes::end(recorder)?;
+    let ended = end(scope.recording.expect("a recorder has one"), session);
+    match ended {
+        Ok(Some(_)) => {
+            members.into_iter().for_each(|one| ds_stream { id: scope.outer }.enlist(one))
+        }
+        _ => _ = free_all(&scope.stream, members),
+    }
+    ended
 }
 
 /// Releases the handle that `ds_recording_begin` gave, and gives what was recorded. It is refused while
@@ -71,20 +71,20 @@ pub unsafe extern "C" fn ds_recording_end(
     recorder: ds_stream,
     out: *mut ds_recording,
 ) -> ds_status {
-    let end = |recorder: Recorder, session| {
-        let recording = Lock::new(Rank::CRecording, recorder.end()?);
+    let end = |open: OpenRecording, session| {
+        let recording = Lock::new(Rank::CRecording, open.end()?);
         let object =
             Object::Recording(Box::new(RecordingObject { recording, process: Process::current() }));
-        Ok(ds_recording { id: objects::insert(Kind::Recording, session, object)? })
+        Ok(Some(ds_recording { id: objects::insert(Kind::Recording, session, object)? }))
     };
     // SAFETY: the header's rule for pointers.
-    unsafe { give(out, || end_recorder(recorder, end)) }
+    unsafe { give(out, || Ok(end_recorder(recorder, end)?.expect("`end` gives one"))) }
 }
 
 /// Like `ds_recording_end`, but forgets the calls, and frees all that was allocated through the handle.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_recording_cancel(recorder: ds_stream) -> ds_status {
-    boundary(|| end_recorder(recorder, |_, _| Ok(())))
+    boundary(|| end_recorder(recorder, |_, _| Ok(None::<()>)).map(drop))
 }
 
 /// Releases a recording. Replays that are queued still run.

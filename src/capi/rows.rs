@@ -3,10 +3,11 @@
 use super::arguments::{Growing, array, give, size};
 use super::buffers::{ds_buffer, give_buffer};
 use super::layouts::ds_row_layout;
-use super::objects::{self, Id, Kind, Object};
+use super::objects::{self, Id, Kind, Member, Object};
 use super::sessions::ds_stream;
 use super::status::{Outcome, boundary, ds_status};
-use crate::{Error, Handle, Rows, Stream, untyped};
+use crate::bindings::Unowned;
+use crate::{Error, Rows, Stream};
 use std::ffi::c_void;
 
 /// Rows of different lengths and a table with an entry for each, in one allocation.
@@ -31,37 +32,41 @@ pub struct ds_host_rows {
     pub offsets: *const usize,
 }
 
-objects::id!(ds_rows: Rows((Rows<u8, u8>, usize)), |self| self.id);
+objects::id!(ds_rows: Rows(Unowned<Rows<u8, u8>>), |self| self.id);
 
-/// Writes the rows that `make` gives, with the size of their elements, to `out`.
+/// Gives new rows or an arena an id, and to the stream if that is a scope. `object` stores them.
+pub(super) fn register<M>(
+    stream: ds_stream,
+    kind: Kind,
+    object: fn(Unowned<M>) -> Object,
+    make: impl FnOnce(&Stream) -> Outcome<Unowned<M>>,
+) -> Outcome<u64> {
+    // `make` may run a function of the caller's, which may release the stream's id.
+    let (on, session) = stream.with_session().map(|(held, session)| (held.clone(), session))?;
+    let made = make(&on)?;
+    let handle = made.handle;
+    let id = objects::insert(kind, session, object(made)).inspect_err(|_| _ = on.free(handle))?;
+    stream.enlist(Member { handle, object: Some((kind, id)) });
+    Ok(id)
+}
+
+/// Writes the rows that `make` gives to `out`.
 ///
 /// # Safety
 /// `out` is null or writable.
 pub(super) unsafe fn give_rows(
     stream: ds_stream,
     out: *mut ds_rows,
-    make: impl FnOnce(&Stream) -> Outcome<(Rows<u8, u8>, usize)>,
+    make: impl FnOnce(&Stream) -> Outcome<Unowned<Rows<u8, u8>>>,
 ) -> ds_status {
-    let register = || {
-        let scope = stream.scope();
-        // `make` may run a function of the caller's, which may release the stream's id.
-        let (stream, owner) = stream.with_session().map(|(held, owner)| (held.share(), owner))?;
-        let (rows, element_size) = make(&stream)?;
-        let id =
-            objects::insert_under(scope, Kind::Rows, owner, Object::Rows((rows, element_size)));
-        Ok(ds_rows { id: id.inspect_err(|_| _ = stream.free(rows))? })
-    };
     // SAFETY: the caller's promise.
-    unsafe { give(out, register) }
+    unsafe { give(out, || Ok(ds_rows { id: register(stream, Kind::Rows, Object::Rows, make)? })) }
 }
 
-/// Frees an allocation, and forgets its id unless the session refused.
-pub(super) fn free<H: Handle + 'static>(
-    stream: ds_stream,
-    handle: impl Id<Part = (H, usize)>,
-) -> Outcome {
-    let (kind, id) = handle.kind_and_id();
-    let freed = stream.get_with(handle).map(|(stream, held)| stream.free(held.0))?;
+/// Frees rows or an arena, and releases the id unless the session refused.
+pub(super) fn free<M: 'static>(stream: ds_stream, memory: impl Id<Part = Unowned<M>>) -> Outcome {
+    let (kind, id) = memory.kind_and_id();
+    let freed = stream.get_with(memory).map(|(stream, held)| stream.free(held.handle))?;
     if let Ok(()) | Err(Error::Overrun { .. }) = freed {
         objects::remove(kind, id)?;
     }
@@ -92,7 +97,7 @@ pub unsafe extern "C" fn ds_rows_upload(
                     .min(isize::MAX as usize);
                 Ok(&*array("a row", row.cast::<u8>(), bytes)?)
             });
-            Ok((
+            Ok(Unowned::rows(
                 stream.upload_rows_as(&slices.collect::<Outcome<Vec<_>>>()?, table)?,
                 layout.element_size,
             ))
@@ -115,7 +120,10 @@ pub unsafe extern "C" fn ds_rows_alloc(
             let (layout, lengths) =
                 (ds_row_layout::read("layout", layout)?, &*array("lengths", lengths, count)?);
             lengths.iter().try_for_each(|&len| size("a length", len).map(drop))?;
-            Ok((stream.alloc_rows_as(lengths, layout.in_entries()?)?, layout.element_size))
+            Ok(Unowned::rows(
+                stream.uncleared_rows(lengths, layout.in_entries()?)?,
+                layout.element_size,
+            ))
         })
     }
 }
@@ -124,21 +132,21 @@ pub unsafe extern "C" fn ds_rows_alloc(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_rows_table(rows: ds_rows, out: *mut ds_buffer) -> ds_status {
     // SAFETY: the header's rule for pointers.
-    unsafe { give_buffer(out, || Ok(rows.get()?.0.table())) }
+    unsafe { give_buffer(out, || Ok(rows.get()?.memory.table())) }
 }
 
 /// All elements, end to end, in the order in which the rows were made.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_rows_values(rows: ds_rows, out: *mut ds_buffer) -> ds_status {
     // SAFETY: the header's rule for pointers.
-    unsafe { give_buffer(out, || Ok(rows.get()?.0.values())) }
+    unsafe { give_buffer(out, || Ok(rows.get()?.memory.values())) }
 }
 
 /// A `uint64_t` for each row, the index of its first element, and then their total.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_rows_offsets(rows: ds_rows, out: *mut ds_buffer) -> ds_status {
     // SAFETY: the header's rule for pointers.
-    unsafe { give_buffer(out, || Ok(rows.get()?.0.offsets().cast()?)) }
+    unsafe { give_buffer(out, || Ok(rows.get()?.memory.offsets().cast()?)) }
 }
 
 /// One row, as the table has it now. Blocks to read the table.
@@ -150,7 +158,7 @@ pub unsafe extern "C" fn ds_rows_row(
     out: *mut ds_buffer,
 ) -> ds_status {
     // SAFETY: the header's rule for pointers.
-    unsafe { give_buffer(out, || Ok(stream.get()?.row(rows.get()?.0, size("row", row)?)?)) }
+    unsafe { give_buffer(out, || Ok(stream.get()?.row(&rows.get()?.memory, size("row", row)?)?)) }
 }
 
 /// Copies rows to the host, as their table has them now: a kernel may have permuted its pointers or
@@ -162,9 +170,9 @@ pub unsafe extern "C" fn ds_rows_download(
     out: *mut ds_host_rows,
 ) -> ds_status {
     let make = || {
-        let (rows, element_size) = *rows.get()?;
-        let host = stream.get()?.download_rows(rows)?;
-        let ends: Vec<_> = host.offsets().iter().map(|bytes| bytes / element_size).collect();
+        let rows = rows.get()?;
+        let host = stream.get()?.download_rows(&rows.memory)?;
+        let ends: Vec<_> = host.offsets().iter().map(|bytes| bytes / rows.element_size).collect();
         let (count, values, offsets) = (host.len(), host.values().as_ptr().cast(), ends.as_ptr());
         let id = objects::insert(Kind::HostRows, 0, Object::HostRows(host, ends))?;
         Ok(ds_host_rows { id, count, values, offsets })
@@ -199,8 +207,8 @@ pub unsafe extern "C" fn ds_collect(
     unsafe {
         give_rows(stream, out, |stream| {
             let layout = ds_row_layout::read("layout", layout)?;
-            Ok((
-                untyped::erase_table(stream.collect_rows(table.get()?, layout.on_the_heap()?)?),
+            Ok(Unowned::rows(
+                stream.collect_rows(table.get()?, layout.on_the_heap()?)?,
                 layout.element_size,
             ))
         })

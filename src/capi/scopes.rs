@@ -1,20 +1,16 @@
-//! Scopes. The session frees a scope's memory, and this releases the ids of its rows and arenas.
+//! Scopes: streams that free what was allocated through them.
 
 use super::arenas::ds_arena;
 use super::arguments::give;
 use super::buffers::ds_buffer;
-use super::objects::{self, Held, Id, Kind, Object};
+use super::members::free_all;
+use super::objects::{self, Held, Id, Kind, Member, Object, ScopeObject};
 use super::rows::ds_rows;
-use super::sessions::ds_stream;
+use super::sessions::{ScopeId, ds_stream};
 use super::status::{Failure, Outcome, boundary, ds_status};
-use crate::untyped::{self, Scope};
-use crate::{Handle, Stream};
-
-/// The id of a `ds_stream` that is a scope.
-#[derive(Clone, Copy)]
-struct ScopeId(u64);
-
-objects::id!(ScopeId: Scope(Scope), |self| self.0);
+use crate::Handle;
+use crate::bindings::{self, OpenRecording};
+use crate::types::lock::{Lock, Rank};
 
 fn open(scope: ds_stream) -> Outcome<Held<ScopeId>> {
     if Kind::Scope.is_of(scope.id) {
@@ -25,45 +21,61 @@ fn open(scope: ds_stream) -> Outcome<Held<ScopeId>> {
     Err(Failure::new(ds_status::DS_ERROR_INVALID, message))
 }
 
-/// Releases the id of rows or an arena whose memory is gone.
-fn release_if_freed<H: Handle + 'static>(stream: &Stream, handle: impl Id<Part = (H, usize)>) {
-    if handle.get().is_ok_and(|held| !untyped::is_live(stream, held.0)) {
-        let (kind, id) = handle.kind_and_id();
-        // Another thread may have got there first.
-        drop(objects::remove(kind, id));
-    }
+/// Begins a scope, or with `Kind::Recorder` one that also records.
+pub(super) fn begin(on: ds_stream, kind: Kind) -> Outcome<ds_stream> {
+    let (outer, session) = on.with_session()?;
+    let recording = (kind == Kind::Recorder).then(|| OpenRecording::begin(&outer)).transpose()?;
+    let stream = recording.as_ref().map_or(&*outer, |open| &open.stream).clone();
+    let members = Lock::new(Rank::CScope, Default::default());
+    let scope = Box::new(ScopeObject { stream, outer: on.id, recording, members });
+    Ok(ds_stream { id: objects::insert(kind, session, Object::Scope(scope))? })
+}
+
+/// Releases the id of a scope or a recorder, and returns it and its members, oldest first.
+pub(super) fn end(scope: ds_stream) -> Outcome<(ScopeObject, Vec<Member>)> {
+    scope.check_no_open_scope()?;
+    let Object::Scope(ended) = objects::remove(scope.kind_and_id().0, scope.id)? else {
+        unreachable!()
+    };
+    let mut members: Vec<_> = ended.members.lock().drain().map(|(_, member)| member).collect();
+    members.sort_unstable_by_key(|member| bindings::serial(member.handle));
+    Ok((*ended, members))
+}
+
+fn keep(scope: ds_stream, part: impl FnOnce() -> Outcome<Handle<u8>>) -> ds_status {
+    boundary(|| {
+        let (scope, part) = (open(scope)?, part()?);
+        bindings::check_live(&scope.stream, part)?;
+        scope.take(part).into_iter().for_each(|kept| ds_stream { id: scope.outer }.enlist(kept));
+        Ok(())
+    })
 }
 
 /// Gives another handle to the same stream. The buffers, rows and arenas that are made through it
 /// belong to the scope, and `ds_scope_end` frees them. A scope that is begun on a scope is inside it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_scope_begin(stream: ds_stream, out: *mut ds_stream) -> ds_status {
-    let make = || {
-        let (outer, session) = stream.with_session()?;
-        let scope = Object::Scope(Scope::begin(&outer)?);
-        Ok(ds_stream { id: objects::insert_under(Some(stream.id), Kind::Scope, session, scope)? })
-    };
     // SAFETY: the header's rule for pointers.
-    unsafe { give(out, make) }
+    unsafe { give(out, || begin(stream, Kind::Scope)) }
 }
 
 /// Lets a buffer outlive the scope: it now belongs to the outer scope, if there is one. A slice
 /// keeps all of its buffer or rows. One that is not the scope's stays as it is.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_scope_keep(scope: ds_stream, buffer: ds_buffer) -> ds_status {
-    boundary(|| Ok(open(scope)?.keep(buffer.get()?)?))
+    keep(scope, || buffer.get())
 }
 
 /// Like `ds_scope_keep`, for rows.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_scope_keep_rows(scope: ds_stream, rows: ds_rows) -> ds_status {
-    boundary(|| Ok(open(scope)?.keep(rows.get()?.0)?))
+    keep(scope, || Ok(rows.get()?.handle))
 }
 
 /// Like `ds_scope_keep`, for an arena.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_scope_keep_arena(scope: ds_stream, arena: ds_arena) -> ds_status {
-    boundary(|| Ok(open(scope)?.keep(arena.get()?.0)?))
+    keep(scope, || Ok(arena.get()?.handle))
 }
 
 /// Frees what still belongs to the scope, as `ds_free` does, and releases its handle. It is refused
@@ -73,27 +85,7 @@ pub extern "C" fn ds_scope_keep_arena(scope: ds_stream, arena: ds_arena) -> ds_s
 pub extern "C" fn ds_scope_end(scope: ds_stream) -> ds_status {
     boundary(|| {
         drop(open(scope)?);
-        end_scope(scope, |object| {
-            let Object::Scope(ending) = object else { unreachable!() };
-            Ok(ending.end()?)
-        })
+        let (ended, members) = end(scope)?;
+        Ok(free_all(&ended.stream, members)?)
     })
-}
-
-/// Releases the id of a scope or a recorder, and has `end` end it.
-pub(super) fn end_scope<R>(scope: ds_stream, end: impl FnOnce(Object) -> Outcome<R>) -> Outcome<R> {
-    objects::check_no_open_scope(scope.id)?;
-    let outer = objects::parent(scope.id).map(|id| ds_stream { id });
-    let ended = end(objects::remove(scope.kind_and_id().0, scope.id)?);
-    // If the outer stream is gone, the ids go with the session.
-    if let Some(Ok(stream)) = outer.map(Id::get) {
-        for id in objects::children(scope.id) {
-            match Kind::Rows.is_of(id) {
-                true => release_if_freed(&stream, ds_rows { id }),
-                false => release_if_freed(&stream, ds_arena { id }),
-            }
-        }
-    }
-    objects::move_children(scope.id, outer.and_then(ds_stream::scope));
-    ended
 }

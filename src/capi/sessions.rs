@@ -1,7 +1,7 @@
 //! Sessions and streams.
 
 use super::arguments::{Growing, bad_enum, give, output, size, string};
-use super::objects::{self, Held, Id, Kind, Object};
+use super::objects::{self, Held, Id, Kind, Object, ScopeObject};
 use super::status::{Failure, Outcome, boundary, ds_status};
 use crate::{Builder, Check, Session, Stream};
 use std::ffi::{OsStr, c_char, c_int};
@@ -159,10 +159,25 @@ impl Id for ds_stream {
         match object {
             Object::Session(session) => Some(session),
             Object::Stream(stream) => Some(stream),
-            Object::Scope(scope) => Some(scope),
-            Object::Recorder(recorder) => Some(recorder),
+            Object::Scope(scope) => Some(&scope.stream),
             _ => None,
         }
+    }
+}
+
+/// The id of a `ds_stream` that is a scope or a recorder.
+#[derive(Clone, Copy)]
+pub(super) struct ScopeId(pub u64);
+
+impl Id for ScopeId {
+    type Part = ScopeObject;
+
+    fn kind_and_id(self) -> (Kind, u64) {
+        ds_stream { id: self.0 }.kind_and_id()
+    }
+
+    fn pick(object: &Object) -> Option<&ScopeObject> {
+        if let Object::Scope(scope) = object { Some(scope) } else { None }
     }
 }
 
@@ -174,9 +189,31 @@ impl ds_stream {
         Ok((stream, session))
     }
 
-    /// Its id, if it is a scope, or a recorder, which has one.
-    pub(super) fn scope(self) -> Option<u64> {
-        (Kind::Scope.is_of(self.id) || Kind::Recorder.is_of(self.id)).then_some(self.id)
+    /// Whether it is a scope or a recorder, which is a scope too.
+    #[inline(always)]
+    pub(super) fn is_scope(self) -> bool {
+        Kind::Scope.is_of(self.id) || Kind::Recorder.is_of(self.id)
+    }
+
+    /// The scopes and recorders of its session.
+    pub(super) fn open_scopes(self) -> Outcome<impl Iterator<Item = Held<ScopeId>>> {
+        let ids = objects::scopes_of(self.with_session()?.1).into_iter();
+        Ok(ids.filter_map(|id| ScopeId(id).get().ok()))
+    }
+
+    /// Fails if a scope or a recording that was begun on it has not ended.
+    pub(super) fn check_no_open_scope(self) -> Outcome {
+        let message = match self.open_scopes()?.find(|scope| scope.outer == self.id) {
+            None => return Ok(()),
+            Some(scope) if scope.recording.is_none() => {
+                "a scope that was begun on it is still open; call `ds_scope_end` on that first"
+            }
+            Some(_) => {
+                "a recording that was begun on it is still open; call `ds_recording_end` or \
+                 `ds_recording_cancel` on that first"
+            }
+        };
+        Err(Failure::new(ds_status::DS_ERROR_INVALID, message))
     }
 }
 
@@ -396,13 +433,13 @@ pub extern "C" fn ds_stream_destroy(stream: ds_stream) -> ds_status {
                 "a default stream is released by `ds_session_close`",
             ));
         }
-        if stream.scope().is_some() {
+        if stream.is_scope() {
             drop(stream.get()?);
             let message =
                 "a scope is released by `ds_scope_end`, and a recorder by `ds_recording_end`";
             return Err(Failure::new(ds_status::DS_ERROR_NOT_OWNER, message));
         }
-        objects::check_no_open_scope(stream.id)?;
+        stream.check_no_open_scope()?;
         objects::remove(Kind::Stream, stream.id).map(drop)
     })
 }

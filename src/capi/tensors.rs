@@ -5,8 +5,8 @@ use super::buffers::ds_buffer;
 use super::objects::{self, Id, Kind, Object};
 use super::sessions::ds_stream;
 use super::status::{Outcome, boundary, ds_status};
+use crate::Stream;
 use crate::dlpack::{DLManagedTensor, DLManagedTensorVersioned, DataType, Tensor};
-use crate::{Stream, untyped};
 
 /// A buffer with a type, a shape and strides, as DLPack describes one.
 #[repr(C)]
@@ -107,7 +107,7 @@ unsafe fn import<M>(
     let DataType { code, bits, lanes } = tensor.data_type();
     Ok(ds_tensor {
         id,
-        buffer: ds_buffer { bits: untyped::to_bits(tensor.bytes()) },
+        buffer: ds_buffer { bits: tensor.bytes().to_bits() },
         first: tensor.first(),
         rank: tensor.shape().len(),
         shape: tensor.shape().as_ptr(),

@@ -2,7 +2,7 @@
 
 use super::arguments::bad_enum;
 use super::status::Outcome;
-use crate::untyped::Number;
+use crate::bindings::Number;
 
 /// `int`.
 pub const DS_INT32: u32 = 0;

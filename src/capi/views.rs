@@ -1,12 +1,12 @@
 //! Pitched allocation, and copies and fills of rows and planes.
 
 use super::arguments::{null, output, size};
-use super::buffers::{ds_buffer, give_buffer};
+use super::buffers::{ds_buffer, give_new_buffer};
 use super::objects::Id;
 use super::pinned::ds_pinned;
 use super::sessions::ds_stream;
 use super::status::{Outcome, boundary, ds_status};
-use crate::{Buffer, Error, PinnedSliceMut, View, Viewable, untyped};
+use crate::{Error, Handle, PinnedSliceMut, View, Viewable, bindings};
 use std::ffi::c_void;
 use std::ops::Range;
 
@@ -65,7 +65,7 @@ impl ds_view {
         len: usize,
         rest: impl FnOnce(Range<usize>) -> crate::Result<V>,
         extent: ds_extent,
-    ) -> Outcome<View<V::Memory>> {
+    ) -> Outcome<View<V>> {
         let ds_extent { width, height, depth } = extent;
         let sizes = [size("width", width)?, size("height", height)?, size("depth", depth)?];
         let memory = rest(size("offset", self.offset)?.min(len)..len)?;
@@ -73,7 +73,7 @@ impl ds_view {
         Ok(view.map_err(|error| self.blame(name, len, error))?)
     }
 
-    fn of(self, name: &str, buffer: ds_buffer, extent: ds_extent) -> Outcome<View<Buffer<u8>>> {
+    fn of(self, name: &str, buffer: ds_buffer, extent: ds_extent) -> Outcome<View<Handle<u8>>> {
         let buffer = buffer.get()?;
         self.over(name, buffer.len(), |range| buffer.slice(range), extent)
     }
@@ -112,11 +112,12 @@ pub unsafe extern "C" fn ds_alloc_pitched(
 ) -> ds_status {
     // SAFETY: the header's rule for pointers.
     unsafe {
-        give_buffer(out, || {
+        give_new_buffer(stream, out, |on| {
             let pitch = output(pitch).map_err(|_| null("pitch"))?;
-            let view = stream.get()?.alloc_2d([size("width", width)?, size("height", height)?])?;
-            pitch.write(view.pitch());
-            Ok(view.buffer())
+            let size = [size("width", width)?, size("height", height)?];
+            let (buffer, chosen) = bindings::alloc_pitched(on, size)?;
+            pitch.write(chosen);
+            Ok(buffer)
         })
     }
 }
@@ -136,7 +137,8 @@ pub unsafe extern "C" fn ds_write_view(
         let (stream, to) = (stream.get()?, to_view.of("to_view", to, extent)?);
         let from = from_view.start("from", from, to.is_empty())?;
         // SAFETY: the header's rule for pointers.
-        let written = unsafe { untyped::write_view(&stream, to, from, from_view.pitches(extent)?) };
+        let written =
+            unsafe { bindings::write_view(&stream, to, from, from_view.pitches(extent)?) };
         Ok(written.map_err(|error| from_view.blame("from_view", usize::MAX, error))?)
     })
 }
@@ -155,7 +157,8 @@ pub unsafe extern "C" fn ds_download_view(
         let (stream, from) = (stream.get()?, from_view.of("from_view", from, extent)?);
         let to = to_view.start("to", to, from.is_empty())?;
         // SAFETY: the header's rule for pointers.
-        let filled = unsafe { untyped::download_view(&stream, from, to, to_view.pitches(extent)?) };
+        let filled =
+            unsafe { bindings::download_view(&stream, from, to, to_view.pitches(extent)?) };
         Ok(filled.map_err(|error| to_view.blame("to_view", usize::MAX, error))?)
     })
 }
@@ -172,10 +175,9 @@ pub extern "C" fn ds_copy_view(
     extent: ds_extent,
 ) -> ds_status {
     boundary(|| {
-        Ok(stream.get()?.copy_view(
-            to_view.of("to_view", to, extent)?,
-            from_view.of("from_view", from, extent)?,
-        )?)
+        Ok(stream
+            .get()?
+            .copy(to_view.of("to_view", to, extent)?, from_view.of("from_view", from, extent)?)?)
     })
 }
 
@@ -188,7 +190,7 @@ pub extern "C" fn ds_fill_view(
     byte: u8,
     extent: ds_extent,
 ) -> ds_status {
-    boundary(|| Ok(stream.get()?.fill_view(view.of("view", buffer, extent)?, byte)?))
+    boundary(|| Ok(stream.get()?.fill(view.of("view", buffer, extent)?, byte)?))
 }
 
 /// Like `ds_write_view`, from pinned memory. Does not block. For `ds_pinned_data`, it uses the whole
@@ -204,7 +206,7 @@ pub extern "C" fn ds_write_view_pinned(
 ) -> ds_status {
     boundary(|| {
         let (stream, to) = (stream.get()?, to_view.of("to_view", to, extent)?);
-        from_view.with_pinned("from_view", from, extent, |from| stream.write_view(to, from))
+        from_view.with_pinned("from_view", from, extent, |from| stream.write(to, from))
     })
 }
 
@@ -220,6 +222,6 @@ pub extern "C" fn ds_download_view_pinned(
 ) -> ds_status {
     boundary(|| {
         let (stream, from) = (stream.get()?, from_view.of("from_view", from, extent)?);
-        to_view.with_pinned("to_view", to, extent, |to| stream.download_view_into(from, to))
+        to_view.with_pinned("to_view", to, extent, |to| stream.download_into(from, to))
     })
 }

@@ -12,7 +12,7 @@ use super::Driver;
 use super::owned::OwnedResource;
 use super::suspects::QueueSuspects;
 use crate::backend::{Backend, Goal, Op, Raw, Resource, wait_out};
-use crate::types::hold::Hold;
+use crate::types::capture::Capture;
 use crate::types::lock::{Lock, Rank};
 use crate::{Error, Result};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -97,7 +97,7 @@ impl Queue {
 
     /// The graph that it is being captured into.
     #[inline]
-    pub fn capture(&self) -> Result<Option<Hold>> {
+    pub fn capture(&self) -> Result<Option<Capture>> {
         if !self.is_shared() {
             return Ok(None);
         }

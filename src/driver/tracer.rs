@@ -10,7 +10,7 @@ use super::queue::Queue;
 use crate::Result;
 use crate::backend::{Goal, Op, Raw, Resource};
 use crate::host::trace_file::{TraceFile, quoted};
-use crate::types::buffer::SessionId;
+use crate::types::handle::SessionId;
 use crate::types::lock::{Lock, Rank};
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Arguments;

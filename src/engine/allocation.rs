@@ -10,22 +10,36 @@
 //! 4. The idle memory of the process's other sessions.
 //! 5. Spilling, if that is on.
 
-use super::growth::{Full, Grown, Request};
-use super::memory::Place;
-use super::schedule::OpenStream;
-use super::state::{Engine, LockedState, State};
-use crate::Result;
-use crate::tracking::access::Key;
-use crate::tracking::pool::Piece;
-use crate::tracking::registry::{Origin, ScopeId, Tag};
-use crate::tracking::timeline::Ticks;
-use crate::types::buffer::{ALIGNMENT, GRANULE, Span};
+use super::memory::allocator::{Allocation, Found};
+use super::memory::gaps::Site;
+use super::memory::growth::{ChunkPlan, Request};
+use super::memory::retired::{Retired, When};
+use super::order::access::Key;
+use super::order::registry::{Origin, Tag};
+use super::order::schedule::OpenStream;
+use super::order::timeline::Ticks;
+use super::state::{Engine, LockedState, State, unless_closed};
+use crate::backend::Resource;
+use crate::driver::Driver;
+use crate::driver::chunks::{self, Chunk, Mapping};
+use crate::driver::owned::OwnedResource;
+use crate::types::handle::{ALIGNMENT, GRANULE, Span};
+use crate::{Error, Result};
 use std::num::NonZeroU64;
+use std::sync::Arc;
 
-/// How many held pieces one miss looks at.
-const MAX_HELD_LOOKS: usize = 16;
 /// Other threads may take what other sessions give back, so those are asked this many times.
-const MAX_APPEALS: usize = 3;
+const MAX_ASKS: usize = 3;
+
+/// What has no room.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Full {
+    Budget,
+    Device,
+    Addresses,
+}
+
+type OrFull<T> = Result<std::result::Result<T, Full>>;
 
 impl Engine {
     /// The usual allocation. It returns the key and the serial, which fit in registers, and leaves
@@ -35,181 +49,138 @@ impl Engine {
         stream: &OpenStream,
         bytes: usize,
         tag: Tag,
-        scope: Option<ScopeId>,
+        has_owner: bool,
     ) -> Option<(NonZeroU64, u64)> {
-        if bytes == 0 || !self.allocates_plainly || !self.driver.is_healthy() {
+        if bytes == 0 || !self.allocates_warm || !self.driver.is_healthy() {
             return None;
         }
-        let (state, stream) = (&mut *self.state.lock(), stream.index);
-        let rounded = bytes.next_multiple_of(ALIGNMENT);
-        let used = state.memory.used_bytes + rounded;
-        if state.closed || used > self.limit {
+        let mut state = self.state.lock();
+        let State { buffers, memory, schedule, owners, closed: false, .. } = &mut *state else {
             return None;
-        }
-        let piece = state.memory.device.take(rounded, stream)?;
-        state.memory.used_bytes = used;
-        state.memory.count_allocation(bytes);
-        let (address, origin) =
-            (state.memory.device.pool().address(piece), Origin::Pool(piece, stream as u16));
-        let (span, key) = state.buffers.insert(address, bytes, origin, tag);
-        state.memory.device.unfinished(piece, &state.schedule.timeline, |tick| {
-            state.buffers[key].inherit(&[tick])
-        });
-        if scope.is_some() {
-            state.buffers.set_scope(key, scope);
-        }
+        };
+        let piece = memory.take_warm(bytes, stream.index())?;
+        let origin = Origin::Pool(piece, stream.index() as u16);
+        let (span, key) = buffers.insert(memory.pool().address(piece), bytes, origin, tag);
+        memory.visit_work(piece, &schedule.timeline, |tick| buffers[key].inherit(&[tick]));
+        buffers[key].has_owner = has_owner;
+        *owners += usize::from(has_owner);
         Some((NonZeroU64::new(span.key)?, span.serial))
     }
 
-    /// `outgrown` is the size of the buffer that this one succeeds, if that is smaller.
+    /// `outgrown` is the size of the buffer that this one replaces, if that is smaller.
     pub fn allocate(
         &self,
         stream: &OpenStream,
         bytes: usize,
         tag: Tag,
-        scope: Option<ScopeId>,
         outgrown: Option<usize>,
     ) -> Result<Span> {
-        let (mut state, stream) = (self.lock()?, stream.index);
+        let _traced = self.trace_memory_afterwards();
+        let (mut state, stream) = (self.lock()?, stream.index());
         if self.spills() {
             self.await_mover(&mut state)?;
         }
-        let roomy = match outgrown {
-            Some(outgrown) => self.find_roomy_place(&mut state, bytes, outgrown, stream)?,
-            None => None,
-        };
-        let place = match roomy {
-            Some(place) => place,
+        let roomy =
+            outgrown.map(|outgrown| self.find_room_to_grow(&mut state, bytes, outgrown, stream));
+        let allocation = match roomy.transpose()?.flatten() {
+            Some(allocation) => allocation,
             None if bytes == 0 => {
-                Place { address: 0, origin: Origin::Empty, unfinished: Ticks::new() }
+                Allocation { address: 0, origin: Origin::Empty, unfinished: Ticks::new() }
             }
-            None => match self.find_place(&mut state, bytes, stream)? {
-                Some(place) => place,
+            None => match self.find_memory(&mut state, bytes, stream)? {
+                Some(allocation) => allocation,
                 None if self.spills() => self.spill_for_new(&mut state, bytes, stream)?,
                 None => return Err(self.out_of_memory(&mut state, bytes)),
             },
         };
-        let (span, key) = self.register(&mut state, place, bytes, tag);
-        state.buffers.set_scope(key, scope);
-        Ok(span)
+        Ok(self.register(&mut state, allocation, bytes, tag).0)
     }
 
     /// A buffer that shares no driver allocation with another, and is never spilled.
-    pub fn allocate_shareable(
-        &self,
-        bytes: usize,
-        tag: Tag,
-        scope: Option<ScopeId>,
-    ) -> Result<Span> {
+    pub fn allocate_shareable(&self, bytes: usize, tag: Tag) -> Result<Span> {
+        let _traced = self.trace_memory_afterwards();
         // The driver cuts smaller requests from one block, all of which another process would see.
         let (mut state, whole) = (self.lock()?, bytes.max(1).next_multiple_of(GRANULE));
-        let mut place = None;
+        let mut allocation = None;
         if self.has_room_for(&mut state, whole) {
-            place = self.allocate_separate(&mut state, whole)?;
-            if place.is_none() {
+            allocation = self.allocate_separate(&mut state, whole)?;
+            if allocation.is_none() {
                 self.release_idle(&mut state)?;
-                place = self.allocate_separate(&mut state, whole)?;
+                allocation = self.allocate_separate(&mut state, whole)?;
             }
         }
-        let Some(Place { address, origin, .. }) = place else {
-            return Err(self.out_of_memory_with(
-                &mut state,
-                whole,
-                "A shareable buffer takes whole steps of 2 MiB, and spills no other; raise the budget, or free or `evict` some buffers",
-            ));
+        let Some(Allocation { address, origin, .. }) = allocation else {
+            let remedy = "A shareable buffer takes whole steps of 2 MiB, and spills no other; raise the \
+                          budget, or free or `evict` some buffers";
+            return Err(self.out_of_memory_with(&mut state, whole, remedy));
         };
         state.memory.count_allocation(bytes);
         let (span, key) = state.buffers.insert(address, bytes, origin, tag);
         state.buffers[key].is_address_known = true;
-        state.buffers.set_scope(key, scope);
         Ok(span)
     }
 
     pub(super) fn register(
         &self,
         state: &mut State,
-        place: Place,
+        allocation: Allocation,
         bytes: usize,
         tag: Tag,
     ) -> (Span, Key) {
         state.memory.count_allocation(bytes);
-        let (span, key) = state.buffers.insert(place.address, bytes, place.origin, tag);
-        state.buffers[key].inherit(&place.unfinished);
+        let (span, key) = state.buffers.insert(allocation.address, bytes, allocation.origin, tag);
+        state.buffers[key].inherit(&allocation.unfinished);
         if self.spills() && bytes > 0 {
-            state.memory.residency.add(key, bytes, self.settings.footprint(bytes));
+            state.spiller.add(key, bytes, self.settings.footprint(bytes));
         }
+        self.note_spare(state, key);
         (span, key)
     }
 
     /// All but the last step, for a buffer of a positive size.
-    pub(super) fn find_place(
+    pub(super) fn find_memory(
         &self,
         state: &mut LockedState<'_>,
         bytes: usize,
         stream: usize,
-    ) -> Result<Option<Place>> {
-        let footprint = self.settings.footprint(bytes);
-        if !self.has_room_for(state, footprint) {
+    ) -> Result<Option<Allocation>> {
+        let request = Request::new(self.settings.footprint(bytes), stream);
+        if !self.has_room_for(state, request.bytes) {
             return Ok(None);
         }
         if self.settings.separate {
             return self.allocate_separate(state, bytes);
         }
-        let request = Request::new(footprint, stream);
         let found = match self.find_piece(state, request)? {
             Ok(found) => Some(found),
             Err(_) => self.find_piece_when_full(state, request)?,
         };
-        Ok(found.and_then(|(piece, unfinished)| self.occupy(state, piece, unfinished, stream)))
+        Ok(found.and_then(|found| state.occupy(found, stream)))
     }
 
-    /// Whether live buffers may take this much more of the budget and the device.
+    /// Whether buffers may take this much more of the budget and the device.
     pub(super) fn has_room_for(&self, state: &mut State, bytes: usize) -> bool {
-        let fits = |state: &State| state.memory.used_bytes + bytes <= self.limit;
-        fits(state) || bytes <= self.limit && self.shed_spare(state) && fits(state)
-    }
-
-    /// Counts a piece as used, unless other threads have used up the budget meanwhile.
-    pub(super) fn occupy(
-        &self,
-        state: &mut State,
-        piece: Piece,
-        unfinished: Ticks,
-        stream: usize,
-    ) -> Option<Place> {
-        let State { memory, schedule, .. } = state;
-        let used = memory.used_bytes + memory.device.pool().bytes(piece);
-        if used > self.limit {
-            memory.device.give(piece, stream, unfinished, &schedule.timeline);
-            return None;
+        if state.memory.excess(bytes) > 0 && bytes <= self.limit {
+            state.collect_unleased();
+            self.take_back_spare(state);
         }
-        memory.used_bytes = used;
-        let address = memory.device.pool().address(piece) + self.settings.guard_bytes as u64;
-        Some(Place { address, origin: Origin::Pool(piece, stream as u16), unfinished })
+        state.memory.excess(bytes) == 0
     }
 
     fn allocate_separate(
         &self,
         state: &mut LockedState<'_>,
         bytes: usize,
-    ) -> Result<Option<Place>> {
-        let mut appeals = 0;
+    ) -> Result<Option<Allocation>> {
+        let mut asks = 0;
         loop {
             let full = match self.request_allocation(state, bytes)? {
                 Ok((address, memory)) => {
-                    let counted = bytes.next_multiple_of(ALIGNMENT);
-                    state.memory.separate.insert(address, (memory, counted));
-                    state.memory.unpooled_bytes += counted;
-                    state.memory.used_bytes += counted;
-                    return Ok(Some(Place {
-                        address,
-                        origin: Origin::Separate,
-                        unfinished: Ticks::new(),
-                    }));
+                    return Ok(Some(state.memory.add_separate(address, memory, bytes)));
                 }
                 Err(full) => full,
             };
-            if !self.release_retired(state)? && !self.await_room(state, full, &mut appeals) {
+            if !self.release_retired(state)? && !self.await_room(state, full, &mut asks) {
                 return Ok(None);
             }
             state.check_open()?;
@@ -221,20 +192,21 @@ impl Engine {
         &self,
         state: &mut LockedState<'_>,
         request: Request,
-    ) -> Result<Grown> {
-        let Request { bytes, stream, .. } = request;
-        if let Some(piece) = state.memory.device.take(bytes, stream) {
-            return Ok(Ok(state.with_its_work(piece)));
+    ) -> OrFull<Found> {
+        let (Request { bytes, stream, .. }, State { memory, schedule, .. }) =
+            (request, &mut **state);
+        if let Some(found) = memory.take(bytes, stream, &schedule.timeline) {
+            return Ok(Ok(found));
         }
-        for tick in state.memory.device.awaited(&state.schedule.timeline) {
+        for tick in memory.awaited(&schedule.timeline) {
             self.poll(state, tick)?;
         }
         self.release_finished(state)?;
         state.check_open()?;
+        state.collect_unleased();
         let State { memory, schedule, .. } = &mut **state;
-        memory.reclaim_held(MAX_HELD_LOOKS, &schedule.timeline);
-        match memory.device.take_after_miss(bytes, stream, &schedule.timeline) {
-            Some(piece) => Ok(Ok(state.with_its_work(piece))),
+        match memory.take_after_miss(bytes, stream, &schedule.timeline) {
+            Some(found) => Ok(Ok(found)),
             None => self.grow(state, request),
         }
     }
@@ -243,33 +215,35 @@ impl Engine {
         &self,
         state: &mut LockedState<'_>,
         request: Request,
-    ) -> Result<Option<(Piece, Ticks)>> {
-        let (Request { bytes, stream, .. }, mut appeals) = (request, 0);
+    ) -> Result<Option<Found>> {
+        let (Request { bytes, stream, .. }, mut asks, mut has_trimmed) = (request, 0, false);
         loop {
             state.check_open()?;
-            self.shed_spare(state);
+            state.collect_unleased();
+            self.take_back_spare(state);
             let State { memory, schedule, .. } = &mut **state;
-            memory.reclaim_held(usize::MAX, &schedule.timeline);
-            if let Some(piece) =
-                memory.device.take_unfinished(bytes, stream, false, &schedule.timeline)
-            {
-                return Ok(Some(state.with_its_work(piece)));
+            if let Some(found) = memory.take_unfinished(bytes, stream, &schedule.timeline) {
+                return Ok(Some(found));
             }
             let full = match self.grow(state, Request { is_last_resort: true, ..request })? {
                 Ok(found) => return Ok(Some(found)),
                 Err(full) => full,
             };
-            if !self.settings.virtual_memory {
-                state.memory.retire_idle_device_blocks();
+            if full == Full::Addresses && !std::mem::replace(&mut has_trimmed, true) {
+                self.release_idle(state)?;
+                continue;
             }
-            if state.memory.unpooled_bytes > 0 && self.release_retired(state)? {
+            if !self.settings.virtual_memory {
+                state.memory.retire_idle_blocks();
+            }
+            if state.memory.has_unpooled() && self.release_retired(state)? {
                 continue;
             }
             let State { memory, schedule, .. } = &mut **state;
-            if let Some(piece) = memory.device.scavenge(bytes, &schedule.timeline) {
-                return Ok(Some(state.with_its_work(piece)));
+            if let Some(found) = memory.scavenge(bytes, &schedule.timeline) {
+                return Ok(Some(found));
             }
-            if !self.await_room(state, full, &mut appeals) {
+            if !self.await_room(state, full, &mut asks) {
                 return state.check_open().map(|()| None);
             }
         }
@@ -277,42 +251,156 @@ impl Engine {
 
     /// Waits for another thread's request or release, or has other sessions give memory back.
     /// Returns whether another try may succeed.
-    fn await_room(&self, state: &mut LockedState<'_>, full: Full, appeals: &mut usize) -> bool {
+    fn await_room(&self, state: &mut LockedState<'_>, full: Full, asks: &mut usize) -> bool {
         self.await_change(state) || {
-            *appeals += 1;
-            full == Full::Device
-                && *appeals <= MAX_APPEALS
-                && state.unlocked(|| self.appeal_to_neighbours())
+            *asks += 1;
+            full != Full::Budget
+                && *asks <= MAX_ASKS
+                && state.unlocked(|| self.trim_other_sessions())
         }
     }
 
-    /// Runs a request or a release, which other threads that are out of room can wait for.
-    pub(super) fn change_memory<R>(
+    pub(super) fn grow(&self, state: &mut LockedState<'_>, request: Request) -> OrFull<Found> {
+        if !self.settings.virtual_memory {
+            return self.add_block(state, request.bytes);
+        }
+        let mut allows_tail = true;
+        loop {
+            let mut site = state.memory.find_site(request, allows_tail, true);
+            if site.is_none() {
+                self.add_addresses(state, request.bytes)?;
+                site = state.memory.find_site(request, allows_tail, false);
+            }
+            let Some(site) = site else { return Ok(Err(Full::Addresses)) };
+            let grown = self.fill_site(state, site, request)?;
+            // A tail may end in the middle of a chunk that is all that the request lacks.
+            allows_tail = grown.is_ok() || site.tail.is_none() || !request.is_last_resort;
+            if allows_tail {
+                return Ok(grown);
+            }
+        }
+    }
+
+    /// Reserves addresses if it can, in place of the empty blocks that the pool has outgrown. The process
+    /// may have a limit on its addresses.
+    fn add_addresses(&self, state: &mut LockedState<'_>, bytes: usize) -> Result<()> {
+        state.memory.retire_idle_blocks();
+        self.release_finished(state)?;
+        for size in state.memory.address_sizes(bytes) {
+            let reserved = state.unlocked(|| chunks::reserve(&self.driver, size));
+            if let Some(addresses) = unless_closed(state, reserved)? {
+                state.memory.add_addresses(addresses, size, bytes);
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a piece of the request's size out of a site that was just found.
+    pub(super) fn fill_site(
         &self,
         state: &mut LockedState<'_>,
-        change: impl FnOnce(&mut LockedState<'_>) -> R,
-    ) -> R {
-        state.memory.changes_under_way += 1;
-        let result = change(state);
-        state.memory.changes_under_way -= 1;
-        state.memory.changes_ended += 1;
-        self.changed.notify_all();
-        result
+        site: Site,
+        request: Request,
+    ) -> OrFull<Found> {
+        let State { memory, schedule, .. } = &mut **state;
+        let Some((filling, plan)) = memory.start_filling(site, request, schedule) else {
+            return Ok(Err(Full::Budget));
+        };
+        let mapped = plan.map_or(Ok(Some(vec![])), |plan| {
+            self.change_memory(state, |state| state.unlocked(|| map(&self.driver, plan)))
+        });
+        let State { memory, schedule, closed, .. } = &mut **state;
+        if *closed {
+            memory.retired().add(Retired::resource(
+                (filling, mapped),
+                When::AfterAllStreams,
+                Ticks::new(),
+            ));
+            return Err(Error::Closed);
+        }
+        let Ok(Some(mappings)) = mapped else {
+            memory.cancel_filling(filling, schedule);
+            return mapped.map(|_| Err(Full::Device));
+        };
+        let found = memory.finish_filling(filling, mappings, schedule);
+        // The CPU backend gives each mapping of a chunk pages of its own, so the old ones must not pile up.
+        while !self.driver.device().is_gpu() && state.memory.has_much_stale() {
+            let Some(work) = state.memory.retired().next_work().cloned() else { break };
+            if self.wait_for_all(state, &work).and_then(|()| self.release_finished(state)).is_err()
+            {
+                break;
+            }
+        }
+        state.check_open().map(|()| Ok(found))
     }
 
-    /// Blocks until another thread's request or release has ended, or returns `false` if there is
-    /// none.
-    pub(super) fn await_change(&self, state: &mut LockedState<'_>) -> bool {
-        let (seen, any) = (state.memory.changes_ended, state.memory.changes_under_way > 0);
-        while any && state.memory.changes_ended == seen {
-            self.changed.wait(state);
+    /// Adds a driver allocation, a roomy one if it can, and takes `bytes` from it.
+    fn add_block(&self, state: &mut LockedState<'_>, bytes: usize) -> OrFull<Found> {
+        if state.memory.has_many_idle_blocks() {
+            state.memory.retire_idle_blocks();
+            self.release_unless_captured(state)?;
+            state.check_open()?;
         }
-        any
+        let mut size = state.memory.block_size(bytes);
+        let mut granted = self.request_allocation(state, size)?;
+        if granted.is_err() && bytes < size {
+            (size, granted) = (bytes, self.request_allocation(state, bytes)?);
+        }
+        let State { memory, schedule, .. } = &mut **state;
+        Ok(granted.map(|block| memory.add_block(block, size, bytes, &schedule.timeline)))
+    }
+
+    /// Asks the backend for an allocation, if the budget allows.
+    fn request_allocation(
+        &self,
+        state: &mut LockedState<'_>,
+        bytes: usize,
+    ) -> OrFull<(u64, OwnedResource)> {
+        let counted = bytes.next_multiple_of(ALIGNMENT);
+        if !state.memory.begin_request(counted) {
+            return Ok(Err(Full::Budget));
+        }
+        let own = |address| {
+            // SAFETY: it was just made, and it is dropped only after the streams have been waited for.
+            (address, unsafe { OwnedResource::new(&self.driver, Resource::Memory(address)) })
+        };
+        let granted = self.change_memory(state, |state| {
+            state.unlocked(|| Ok(self.driver.call(|backend| backend.alloc(bytes))?.map(own)))
+        });
+        state.memory.end_request(counted);
+        Ok(unless_closed(state, granted)?.ok_or(Full::Device))
     }
 }
 
 impl State {
-    fn with_its_work(&mut self, piece: Piece) -> (Piece, Ticks) {
-        (piece, self.memory.work_on(piece, &self.schedule.timeline))
+    pub(super) fn occupy(&mut self, found: Found, stream: usize) -> Option<Allocation> {
+        self.memory.occupy(found, stream, &self.schedule.timeline)
     }
+}
+
+/// `None` if the device is full.
+fn map(driver: &Arc<Driver>, plan: ChunkPlan) -> Result<Option<Vec<(u64, Mapping)>>> {
+    let ChunkPlan { addresses, start, moved: mut chunks, mut new_bytes, largest_chunk } = plan;
+    // Filling the device only to find it too small would take long, and fail other code meanwhile.
+    if new_bytes > largest_chunk && new_bytes > driver.call(|backend| backend.free_memory())? {
+        return Ok(None);
+    }
+    while new_bytes > 0 {
+        let bytes = largest_chunk.min(1 << new_bytes.ilog2());
+        let Some(chunk) = Chunk::new(driver, bytes)? else { return Ok(None) };
+        chunks.push(chunk);
+        new_bytes -= bytes;
+    }
+    let (mut mappings, mut address) = (vec![], start);
+    for chunk in chunks {
+        let end = address + chunk.bytes as u64;
+        // SAFETY: the chunks fill a gap that was taken. No work knows these addresses yet, and
+        // the pool retires a mapping before it is dropped.
+        let Some(mapping) = unsafe { Mapping::new(driver, &addresses, address, chunk) }? else {
+            return Ok(None);
+        };
+        mappings.push((std::mem::replace(&mut address, end), mapping));
+    }
+    Ok(Some(mappings))
 }

@@ -8,53 +8,22 @@
 //! So a tick always stands for work that is already queued, and a call that fails before step 3
 //! leaves no trace.
 
-use super::schedule::OpenStream;
+use super::order::access::{Key, Role};
+use super::order::registry::Origin;
+use super::order::schedule::OpenStream;
+use super::order::timeline::{Tick, Ticks, keep_latest};
 use super::state::{Engine, LockedState, State};
 use super::tracing::Traced;
 use super::turn::Turn;
 use super::uses::Uses;
 use crate::backend::{Op, wait_out};
-use crate::tracking::access::{Key, Role};
-use crate::tracking::registry::Origin;
-use crate::tracking::timeline::{Tick, Ticks, keep_latest};
-use crate::types::hold::Hold;
+use crate::types::capture::Capture;
+use crate::types::handle::Span;
 use crate::{Error, Result};
 #[cfg(feature = "nccl")]
 use crate::{backend::Raw, driver::fence::Fence};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-
-/// One operation with its uses.
-pub(crate) trait Command {
-    /// Runs again whenever the call has had to wait, since a buffer may be gone by then.
-    fn declare(&mut self, uses: &mut Uses<'_>) -> Result<()>;
-
-    /// What to queue, if anything, once the uses have been declared.
-    fn op(&self) -> Option<Op<'_>>;
-
-    /// The name of the kernel that it launches.
-    fn kernel(&self) -> Option<&Arc<str>> {
-        None
-    }
-}
-
-/// The command of a function that declares its uses and returns its operation.
-pub(crate) fn command<'a>(
-    declare: impl FnMut(&mut Uses<'_>) -> Result<Option<Op<'a>>>,
-) -> impl Command {
-    struct Declared<'a, F>(F, Option<Op<'a>>);
-
-    impl<'a, F: FnMut(&mut Uses<'_>) -> Result<Option<Op<'a>>>> Command for Declared<'a, F> {
-        fn declare(&mut self, uses: &mut Uses<'_>) -> Result<()> {
-            self.0(uses).map(|op| self.1 = op)
-        }
-
-        fn op(&self) -> Option<Op<'_>> {
-            self.1
-        }
-    }
-    Declared(declare, None)
-}
 
 /// While it lasts, its memory stays allocated, no other call uses that in a way that conflicts, and
 /// work that is queued through it is in order. Dropping it records that work.
@@ -64,8 +33,8 @@ pub(crate) struct Claim<'a> {
     /// Orders it among the session's calls.
     ticket: u64,
     /// Follows all that was on the stream before the claim, and all that it must wait for.
-    start: Tick,
-    pub(super) graph: Option<Hold>,
+    pub(super) start: Tick,
+    pub(super) graph: Option<Capture>,
     /// Whether there is work to record.
     pub(super) queued: bool,
     /// Whether the stream has been drained since the claim was granted.
@@ -77,22 +46,25 @@ pub(crate) struct Claim<'a> {
 }
 
 impl Engine {
-    /// Queues a command in order with its uses.
+    /// Queues one operation in order with its uses. `declare` declares those and returns the operation, if
+    /// there is any. It runs again whenever the call has had to wait, since a buffer may be gone by then.
     ///
     /// # Safety
-    /// Its operation is valid, and touches nothing but those uses, in the way that they say.
+    /// The operation is valid, and touches nothing but those uses, in the way that they say.
     #[inline(always)]
-    pub unsafe fn submit(&self, stream: &OpenStream, command: &mut impl Command) -> Result<()> {
-        let mut claim = Claim::new(self, stream);
-        claim.notice_capture()?;
-        claim.admit(|uses| command.declare(uses))?;
-        if let Some(op) = command.op() {
+    pub unsafe fn submit<'o>(
+        &self,
+        stream: &OpenStream,
+        kernel: Option<&Arc<str>>,
+        declare: impl FnMut(&mut Uses<'_>) -> Result<Option<Op<'o>>>,
+    ) -> Result<()> {
+        let mut claim = Claim::on_maybe_captured(self, stream)?;
+        let declared = claim.admit(&mut self.lock()?, declare)?;
+        if let Some(op) = declared {
             if claim.graph.is_some() && !op.is_replayable() {
                 return Err(Error::captured());
             }
-            if let Some(kernel) = command.kernel() {
-                claim.suspect(kernel);
-            }
+            kernel.into_iter().for_each(|kernel| claim.suspect(kernel));
             // SAFETY: the caller's promise.
             unsafe { claim.queue(op) }?;
         }
@@ -100,30 +72,54 @@ impl Engine {
     }
 
     /// Claims the uses that `declare` declares, for work that takes long or has several steps.
-    /// `declare` may run several times, as a command's does.
+    /// `declare` may run several times, as for `submit`.
     #[inline(always)]
     pub fn acquire<'a, R>(
         &'a self,
         stream: &'a OpenStream,
         declare: impl FnMut(&mut Uses<'_>) -> Result<R>,
     ) -> Result<(Claim<'a>, R)> {
-        if stream.queue.capture()?.is_some() {
+        if stream.queue().capture()?.is_some() {
             return Err(Error::captured());
         }
         let mut claim = Claim::new(self, stream);
-        let declared = claim.admit(declare)?;
+        let declared = claim.admit(&mut self.lock()?, declare)?;
         Ok((claim, declared))
+    }
+
+    /// `acquire` for the engine's own work, under its lock: runs `work` with the claim, and records what
+    /// that queues. Unless the stream must `follow_hazards`, `work` sees to that. The lock is not let go
+    /// after the claim ends, so the caller finds the buffers as `work` left them.
+    pub(super) fn with_claim<R>(
+        &self,
+        state: &mut LockedState<'_>,
+        stream: &OpenStream,
+        follow_hazards: bool,
+        declare: impl FnMut(&mut Uses<'_>) -> Result<()>,
+        work: impl FnOnce(&mut Claim<'_>, &mut LockedState<'_>) -> Result<R>,
+    ) -> Result<R> {
+        let mut claim = Claim::new(self, stream);
+        let admitted = match follow_hazards {
+            true => claim.admit(state, declare),
+            false => claim.turn.take(state, stream.index(), false, declare),
+        };
+        let outcome = admitted.and_then(|()| work(&mut claim, state));
+        if claim.traced.is_some() {
+            state.unlocked(|| claim.end_span());
+        }
+        let recorded = claim.end_locked(state);
+        outcome.and_then(|outcome| recorded.map(|()| outcome))
     }
 }
 
 impl<'a> Claim<'a> {
     #[inline(always)]
-    pub(super) fn new(engine: &'a Engine, stream: &'a OpenStream) -> Self {
+    fn new(engine: &'a Engine, stream: &'a OpenStream) -> Self {
         Self {
             turn: Turn::new(engine),
             stream,
             ticket: 0,
-            start: Tick { stream: stream.index, count: 0 },
+            start: Tick { stream: stream.index(), count: 0 },
             graph: None,
             queued: false,
             drained: false,
@@ -139,7 +135,7 @@ impl<'a> Claim<'a> {
     }
 
     pub fn stream(&self) -> usize {
-        self.stream.index
+        self.stream.index()
     }
 
     /// Whether the session has ever had another stream.
@@ -147,48 +143,42 @@ impl<'a> Claim<'a> {
         self.has_other_streams
     }
 
+    /// A claim that is not admitted yet, whose work goes into a graph if the stream is being captured.
     #[inline(always)]
-    pub(super) fn notice_capture(&mut self) -> Result<()> {
-        if self.stream.queue.is_shared() {
-            self.graph = self.stream.queue.capture()?;
+    pub(super) fn on_maybe_captured(engine: &'a Engine, stream: &'a OpenStream) -> Result<Self> {
+        let mut claim = Self::new(engine, stream);
+        if stream.queue().is_shared() {
+            claim.graph = stream.queue().capture()?;
         }
-        Ok(())
+        Ok(claim)
     }
 
     /// Steps 1 and 2.
     #[inline(always)]
     pub(super) fn admit<R>(
         &mut self,
-        declare: impl FnMut(&mut Uses<'_>) -> Result<R>,
-    ) -> Result<R> {
-        self.admit_locked(&mut self.turn.engine.lock()?, declare)
-    }
-
-    #[inline(always)]
-    pub(super) fn admit_locked<R>(
-        &mut self,
         state: &mut LockedState<'_>,
         declare: impl FnMut(&mut Uses<'_>) -> Result<R>,
     ) -> Result<R> {
-        let declared = self.turn.take(state, self.stream.index, self.graph.is_some(), declare)?;
+        let declared = self.turn.take(state, self.stream.index(), self.graph.is_some(), declare)?;
         self.ticket = state.claims.last_ticket();
         self.has_other_streams = !state.schedule.timeline.has_one_stream();
         if self.has_other_streams {
             self.wait_for_hazards(state)?;
         }
         if self.graph.is_none() {
-            self.turn.engine.record_wanted_fence(state, self.stream.index)?;
+            self.turn.engine.record_wanted_fence(state, self.stream.index())?;
         }
         if self.turn.engine.is_traced() {
             self.start_span(state);
         }
-        self.start = state.schedule.end(self.stream.index);
+        self.start = state.schedule.end(self.stream.index());
         Ok(declared)
     }
 
     /// Step 2.
     fn wait_for_hazards(&self, state: &mut LockedState<'_>) -> Result<()> {
-        let (stream, mut hazards) = (self.stream.index, Ticks::new());
+        let (stream, mut hazards) = (self.stream.index(), Ticks::new());
         let State { buffers, schedule, claims, .. } = &mut **state;
         for used in self.turn.uses(claims) {
             let entry = &mut buffers[used.key];
@@ -200,7 +190,7 @@ impl<'a> Claim<'a> {
             if entry.origin == Origin::Foreign {
                 schedule.expect_foreign_work(0);
             }
-            let others = entry.exposed_on(&used.access.range).filter(|&other| other != stream);
+            let others = entry.exposed_on(&used.access).filter(|&other| other != stream);
             others.for_each(|other| hazards.push(schedule.end(other)));
         }
         keep_latest(&mut hazards);
@@ -220,8 +210,7 @@ impl<'a> Claim<'a> {
         let State { buffers, schedule, claims, .. } = state;
         let cause = self.turn.uses(claims).iter().find(|used| {
             let Some(entry) = buffers.entry_mut(used.key) else { return false };
-            let mut found =
-                entry.exposed_on(&used.access.range).any(|other| other == hazard.stream);
+            let mut found = entry.exposed_on(&used.access).any(|other| other == hazard.stream);
             entry.usage.hazards(&used.access, &schedule.timeline, |tick| found |= tick == hazard);
             found
         });
@@ -231,7 +220,7 @@ impl<'a> Claim<'a> {
     #[cold]
     fn start_span(&mut self, state: &mut LockedState<'_>) {
         let uses = self.turn.uses(&state.claims).to_vec();
-        self.traced = self.turn.engine.start_span(state, &self.stream.queue, &uses);
+        self.traced = self.turn.engine.start_span(state, self.stream.queue(), &uses);
     }
 
     /// Names its work in the trace, unless that has a name. Copies and fills name themselves.
@@ -246,7 +235,7 @@ impl<'a> Claim<'a> {
     #[inline(always)]
     pub(super) fn end_span(&mut self) {
         if let Some(traced) = self.traced.take() {
-            self.turn.engine.end_span(self.stream.index, &self.stream.queue, *traced);
+            self.turn.engine.end_span(self.stream.index(), self.stream.queue(), *traced);
         }
     }
 
@@ -254,7 +243,7 @@ impl<'a> Claim<'a> {
     #[inline(always)]
     pub fn suspect(&mut self, kernel: &Arc<str>) {
         self.describe("kernel", kernel, 0);
-        self.stream.queue.suspect(kernel, self.start.count + 1, self.ticket);
+        self.stream.queue().suspect(kernel, self.start.count + 1, self.ticket);
     }
 
     /// Step 3.
@@ -268,7 +257,7 @@ impl<'a> Claim<'a> {
             traced.note(&op);
         }
         // SAFETY: the caller's promise; the stream follows all work that could race with `op`.
-        let outcome = unsafe { self.stream.queue.enqueue(op) };
+        let outcome = unsafe { self.stream.queue().enqueue(op) };
         // Some operations may be several calls of the driver, and fail after the first.
         self.queued |= outcome.is_ok()
             || matches!(op, Op::StridedCopy { .. } | Op::StridedFill { .. } | Op::Graph(_));
@@ -289,7 +278,7 @@ impl<'a> Claim<'a> {
         work: impl FnOnce(Raw, &dyn Fn() -> Result<Fence>) -> Result<()>,
     ) -> Result<()> {
         self.queued = true;
-        work(self.stream.queue.raw(), &|| Fence::behind(&self.stream.queue))
+        work(self.stream.queue().raw(), &|| Fence::behind(self.stream.queue()))
     }
 
     /// Blocks until the memory may be touched from outside the stream.
@@ -300,7 +289,7 @@ impl<'a> Claim<'a> {
     /// Whether the stream is idle, or gets so within `grace`.
     pub fn is_ready_within(&self, grace: Duration) -> Result<bool> {
         let start = Instant::now();
-        while !self.stream.queue.is_idle()? {
+        while !self.stream.queue().is_idle()? {
             if start.elapsed() > grace {
                 return Ok(false);
             }
@@ -311,7 +300,7 @@ impl<'a> Claim<'a> {
     /// Blocks until the work that was queued has run. After an error, too, it touches no more
     /// memory.
     pub fn drain(&mut self) -> Result<()> {
-        wait_out(|| self.stream.queue.drain())?;
+        wait_out(|| self.stream.queue().drain())?;
         self.drained |= std::mem::take(&mut self.queued);
         Ok(())
     }
@@ -330,22 +319,27 @@ impl<'a> Claim<'a> {
     #[inline(always)]
     pub fn end(&mut self) -> Result<()> {
         self.end_span();
-        let mut state = self.turn.engine.lock_anyway()?;
-        if let Some(tick) = self.record_plain_uses(&mut state) {
-            return self.end_unusual(state, tick);
-        }
-        self.turn.give_up(&mut state);
-        Ok(())
+        self.end_locked(&mut self.turn.engine.lock_anyway()?)
     }
 
-    #[cold]
-    fn end_unusual(&mut self, mut state: LockedState<'_>, tick: Tick) -> Result<()> {
-        let outcome = self.record_the_rest(&mut state, tick);
-        self.turn.give_up(&mut state);
-        outcome
+    #[inline(always)]
+    pub(super) fn end_locked(&mut self, state: &mut LockedState<'_>) -> Result<()> {
+        let recorded = self.record_uses(state);
+        self.turn.give_up(state);
+        recorded
     }
 
-    pub(super) fn record_uses(&mut self, state: &mut LockedState<'_>) -> Result<()> {
+    /// Ends the claim by freeing the buffer that it declared its last use of, as `free_claimed` does.
+    pub fn free(&mut self, span: &Span, successor: Option<&Span>) -> Result<()> {
+        self.end_span();
+        let (engine, _traced) = (self.engine(), self.engine().trace_memory_afterwards());
+        let mut state = engine.lock_anyway()?;
+        engine.driver.defer(self.record_uses(&mut state));
+        engine.free_claimed(&mut state, &mut self.turn, span, successor)
+    }
+
+    #[inline(always)]
+    fn record_uses(&mut self, state: &mut LockedState<'_>) -> Result<()> {
         self.record_plain_uses(state).map_or(Ok(()), |tick| self.record_the_rest(state, tick))
     }
 
@@ -357,7 +351,7 @@ impl<'a> Claim<'a> {
             schedule.complete(self.start);
         }
         let call = self.turn.call.filter(|_| std::mem::take(&mut self.queued))?;
-        let tick = schedule.advance(self.stream.index);
+        let tick = schedule.advance(self.stream.index());
         self.recorded = Some(tick);
         let mut unusual = self.wants_fence || self.turn.stored.is_some() || self.graph.is_some();
         for used in claims.uses(call) {
@@ -376,8 +370,10 @@ impl<'a> Claim<'a> {
     }
 
     /// What few operations need: links, graphs, a fence, and order with foreign work.
+    #[cold]
     fn record_the_rest(&mut self, state: &mut LockedState<'_>, tick: Tick) -> Result<()> {
-        let State { buffers, schedule, claims, .. } = &mut **state;
+        let State { buffers, schedule, claims, graph_leases, .. } = &mut **state;
+        let mut leased = vec![];
         let mut exposed_on = smallvec::SmallVec::<[(usize, Key); 4]>::new();
         for used in self.turn.uses(claims) {
             let Some(entry) = buffers.entry_mut(used.key) else { continue };
@@ -385,17 +381,21 @@ impl<'a> Claim<'a> {
             match (used.role, &self.graph) {
                 (Role::Group, _) if used.access.write => buffers.fill_group(used.key),
                 (Role::Group | Role::BorrowedGroup, _) => {}
-                (_, Some(graph)) => entry.extras().add_hold(graph),
-                (_, None) => exposed_on
-                    .extend(entry.exposed_on(&used.access.range).map(|other| (other, used.key))),
+                (_, Some(graph)) => {
+                    leased.extend(graph_leases.add(graph, used.key).then_some(used.key))
+                }
+                (_, None) => {
+                    exposed_on.extend(entry.exposed_on(&used.access).map(|other| (other, used.key)))
+                }
             }
         }
         if let Some(stored) = self.turn.stored.take() {
             buffers.store(stored, &schedule.timeline);
         }
 
+        leased.into_iter().for_each(|key| state.add_lease(key, true));
         let mut outcome = Ok(());
-        if let Some(open) = schedule.stream(tick.stream).filter(|_| self.wants_fence) {
+        if let Some(open) = state.schedule.stream(tick.stream).filter(|_| self.wants_fence) {
             open.wants_fence = true;
             // Foreign work may come next, and would not record it.
             if open.has_foreign_work {

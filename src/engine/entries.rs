@@ -1,30 +1,29 @@
 //! What is asked of the registry, and noted in it, without any work on a stream.
 
-use super::schedule::OpenStream;
+use super::memory::allocator::Live;
+use super::memory::spiller;
+use super::order::access::Key;
+use super::order::reach::Stored;
+use super::order::registry::{Entry, Exposure, Extras, Life, Origin, Tag};
+use super::order::schedule::OpenStream;
 use super::state::{Engine, State};
-use crate::tracking::access::Key;
-use crate::tracking::reach::Stored;
-use crate::tracking::registry::{Entry, Exposure, Extras, Origin, ScopeId, Tag};
-use crate::tracking::residency;
-use crate::types::buffer::{SessionId, Span};
+use crate::types::handle::{SessionId, Span};
 use crate::{Error, Result};
 
 /// A session's memory, in bytes unless it says otherwise.
 pub(crate) struct Totals {
-    pub live_buffers: usize,
-    pub live: usize,
-    pub peak: usize,
+    pub live: Live,
     pub reserved: usize,
     pub pinned: usize,
     pub spill_host: usize,
-    pub spill: residency::Totals,
+    pub spill: spiller::Totals,
 }
 
 impl State {
     /// Whether some of these addresses are the pool's, or a buffer's.
     pub(super) fn has_any_of(&self, addresses: std::ops::Range<u64>) -> bool {
         let (start, end) = (addresses.start, addresses.end);
-        self.memory.device.pool().overlaps(start..end.max(start.saturating_add(1)))
+        self.memory.pool().overlaps(start..end.max(start.saturating_add(1)))
             || start < end && self.buffers.find(addresses).is_some()
     }
 }
@@ -38,25 +37,46 @@ impl Engine {
         Ok(read(&state.buffers[key], state.buffers.whole(key)))
     }
 
-    /// Like `inspect`, for each buffer that the session has allocated.
-    pub fn inspect_all<R>(&self, read: impl Fn(&Entry, Span) -> R) -> Result<Vec<R>> {
+    /// Like `inspect`, for each buffer that the session has allocated and for which `read` has an answer.
+    pub fn inspect_all<R>(&self, read: impl Fn(&Entry, Span) -> Option<R>) -> Result<Vec<R>> {
         let buffers = &mut self.lock()?.buffers;
-        let owned = buffers.keys().into_iter().filter(|&key| buffers[key].origin.is_owned());
-        Ok(owned.map(|key| read(&buffers[key], buffers.whole(key))).collect())
+        let keys = buffers.keys().into_iter();
+        let live =
+            keys.filter(|&key| buffers[key].origin.is_owned() && buffers[key].life != Life::Freed);
+        Ok(live.filter_map(|key| read(&buffers[key], buffers.whole(key))).collect())
     }
 
     pub fn totals(&self) -> Result<Totals> {
-        let state = self.lock()?;
-        let memory = &state.memory;
+        let mut state = self.lock()?;
         Ok(Totals {
-            live_buffers: memory.live_buffers,
-            live: memory.live_bytes,
-            peak: memory.peak_bytes,
+            live: state.memory.live(),
             reserved: self.reserved(&state),
-            pinned: memory.pinned.reserved(),
-            spill_host: memory.residency.host.reserved(),
-            spill: memory.residency.totals,
+            pinned: state.memory.pinned().reserved(),
+            spill_host: state.spiller.reserved_host_bytes(),
+            spill: state.spiller.totals(),
         })
+    }
+
+    /// Counts one more owner, which will free the span's buffer.
+    pub fn add_owner(&self, span: &Span) -> Result<()> {
+        let mut state = self.lock()?;
+        let key = state.buffers.resolve(span)?;
+        state.buffers[key].has_owner = true;
+        state.owners += 1;
+        Ok(())
+    }
+
+    /// Undoes `add_owner`, whatever has become of the buffer and the session. The caller has a share of
+    /// what owners point to.
+    pub fn remove_owner(&self, span: &Span) {
+        let Ok(mut state) = self.lock_anyway() else { return };
+        if let Ok(key) = state.buffers.resolve(span) {
+            state.buffers[key].has_owner = false;
+        }
+        state.owners -= 1;
+        let is_last = state.owners == 0;
+        let kept = state.kept_for_owners.take_if(|_| is_last);
+        drop((state, kept));
     }
 
     /// The same bytes, in a form that shows whether they overlap even if their handles are unrelated.
@@ -66,6 +86,7 @@ impl Engine {
     }
 
     /// Fails unless the handle could be freed.
+    #[cfg(feature = "capi")]
     pub fn check_owner(&self, span: &Span) -> Result<()> {
         self.lock()?.buffers.resolve_owner(span).map(drop)
     }
@@ -107,7 +128,7 @@ impl Engine {
         let state = &mut *self.lock()?;
         Ok(state
             .buffers
-            .owner_of(address, state.memory.device.pool())?
+            .owner_of(address, state.memory.pool())?
             .map(|key| state.buffers.whole(key)))
     }
 
@@ -134,7 +155,8 @@ impl Engine {
         let state = &mut *self.lock()?;
         let key = state
             .buffers
-            .holder_of(address, state.memory.device.pool())
+            .holder_of(address, state.memory.pool())
+            .filter(|&key| state.buffers[key].life == Life::Live)
             .ok_or(Error::UnknownAddress { address })?;
         Ok((state.buffers.whole(key), (address - state.buffers[key].address) as usize))
     }
@@ -146,7 +168,6 @@ impl Engine {
         stream: &OpenStream,
         addresses: std::ops::Range<u64>,
         tag: Tag,
-        scope: Option<ScopeId>,
     ) -> Result<Option<Span>> {
         let mut state = self.lock()?;
         let (start, bytes) = (addresses.start, (addresses.end - addresses.start) as usize);
@@ -159,9 +180,7 @@ impl Engine {
             Origin::Adopted { read_only: false, is_alias: false },
             tag,
         );
-        let exposure = Exposure { stream: stream.index, range: 0..bytes, for_good: true };
-        state.buffers[key].extras().exposures.push(exposure);
-        state.buffers.set_scope(key, scope);
+        state.buffers[key].extras().exposures.push(Exposure::for_good(stream.index(), bytes));
         state.schedule.expect_foreign_work(0);
         Ok(Some(span))
     }
@@ -183,48 +202,5 @@ impl Engine {
             state.buffers.insert(address, bytes, Origin::Variable { read_only }, Tag::BYTES);
         state.buffers[key].extras().label = Some(name.into());
         Ok((span, key))
-    }
-
-    pub fn open_scope(&self) -> Result<ScopeId> {
-        Ok(self.lock_anyway()?.buffers.open_scope())
-    }
-
-    /// Moves the span's buffer to the scope that `choose` gives for the one that it is in.
-    pub fn change_scope(
-        &self,
-        span: &Span,
-        choose: impl FnOnce(Option<ScopeId>) -> Option<ScopeId>,
-    ) -> Result<()> {
-        let buffers = &mut self.lock()?.buffers;
-        let key = buffers.resolve(span)?;
-        let (old, new) = (buffers[key].scope(), choose(buffers[key].scope()));
-        if new != old {
-            buffers.set_scope(key, new);
-        }
-        Ok(())
-    }
-
-    pub fn members(&self, scope: ScopeId) -> Result<Vec<Span>> {
-        Ok(self.lock_anyway()?.buffers.in_scope(scope))
-    }
-
-    /// Ends a scope. Returns its buffers that none of `kept` is part of, and then the others, which
-    /// now belong to `outer`.
-    pub fn end_scope(
-        &self,
-        scope: ScopeId,
-        kept: &[Span],
-        outer: Option<ScopeId>,
-    ) -> Result<[Vec<Span>; 2]> {
-        let (buffers, mut moved) = (&mut self.lock_anyway()?.buffers, vec![]);
-        for span in kept {
-            if let Some((key, _)) =
-                buffers.get(span).filter(|(_, entry)| entry.scope() == Some(scope))
-            {
-                buffers.set_scope(key, outer);
-                moved.push(buffers.whole(key));
-            }
-        }
-        Ok([buffers.end_scope(scope), moved])
     }
 }

@@ -1,24 +1,22 @@
 //! Memory that another library has been given for as long as it likes, and the reverse.
 //!
-//! An export is a hold on a buffer that is exposed on the default stream. A session that closes while
+//! An export is a lease on a buffer that is exposed on the default stream. A session that closes while
 //! there are any keeps its device memory until the last has ended.
 //!
-//! An import is an adopted buffer with an owner. Its memory may be that of other entries too. All of those
+//! An import is an adopted buffer with a keeper. Its memory may be that of other entries too. All of those
 //! are exposed on the default stream, which so keeps their work in order.
 
-use super::memory::HeldImport;
-use super::schedule::OpenStream;
-use super::state::{Engine, LockedState};
-use super::waits::unless_captured;
+use super::lease::Lease;
+use super::order::registry::{Entry, Exposure, Keeper, Origin, Tag};
+use super::order::schedule::OpenStream;
+use super::state::Engine;
 use crate::backend::{Resource, is_over};
 use crate::driver::Driver;
 use crate::driver::fence::Fence;
 use crate::driver::owned::OwnedResource;
 use crate::driver::queue::Queue;
-use crate::tracking::registry::{Entry, Exposure, Origin, Owner, Tag};
-use crate::types::buffer::Span;
 use crate::types::fork::Shared;
-use crate::types::hold::Hold;
+use crate::types::handle::Span;
 use crate::{Error, Result};
 use std::ops::Range;
 use std::sync::Arc;
@@ -26,14 +24,15 @@ use std::sync::Arc;
 /// Lets the memory go when it is dropped.
 #[expect(dead_code, reason = "each is only kept")]
 pub(crate) enum Export {
-    Held(Held),
+    Leased(Leased),
     /// It is another library's in turn.
-    Imported(Owner),
+    Imported(Keeper),
 }
 
-pub(crate) struct Held {
+pub(crate) struct Leased {
     engine: Shared<Engine>,
-    life: Arc<()>,
+    /// `None` only while it is dropped.
+    lease: Option<Lease>,
 }
 
 impl Export {
@@ -45,7 +44,7 @@ impl Export {
         consumer: Option<&Queue>,
     ) -> Result<Self> {
         let is_kept = |entry: &Entry, _| {
-            entry.owner().is_some()
+            entry.keeper().is_some()
                 || !matches!(entry.origin, Origin::Adopted { .. } | Origin::Foreign)
         };
         if !engine.inspect(span, is_kept)? {
@@ -53,15 +52,13 @@ impl Export {
             return Err(Error::invalid("buffer to export", reason));
         }
         engine.expose(default, span)?;
-        consumer.map_or(Ok(()), |consumer| Fence::behind(&default.queue)?.hold(consumer))?;
-        let (mut state, life) = (engine.lock()?, Arc::new(()));
-        let key = state.buffers.resolve(span)?;
-        if let Some(owner) = state.buffers[key].owner() {
-            return Ok(Self::Imported(owner.clone()));
+        consumer.map_or(Ok(()), |consumer| Fence::behind(default.queue())?.hold(consumer))?;
+        if let Some(keeper) = engine.inspect(span, |entry, _| entry.keeper().cloned())? {
+            return Ok(Self::Imported(keeper));
         }
-        state.buffers[key].extras().add_hold(&Hold(Arc::downgrade(&life)));
-        state.exports += 1;
-        Ok(Self::Held(Held { engine: engine.clone(), life }))
+        let lease = Some(Lease::new(engine, span)?);
+        engine.lock()?.exports += 1;
+        Ok(Self::Leased(Leased { engine: engine.clone(), lease }))
     }
 }
 
@@ -78,12 +75,12 @@ fn wait_for_consumers(driver: &Arc<Driver>) -> Result<()> {
     Ok(())
 }
 
-impl Drop for Held {
+impl Drop for Leased {
     fn drop(&mut self) {
+        // The buffer is exposed on the default stream, so its memory's next user follows the consumer.
+        self.lease = None;
         let Ok(mut state) = self.engine.lock_anyway() else { return };
-        if !state.closed {
-            state.follow_held(&Hold(Arc::downgrade(&self.life)), 0);
-        } else if state.exports == 1 {
+        if state.closed && state.exports == 1 {
             let waited = state.unlocked(|| wait_for_consumers(&self.engine.driver));
             if !is_over(&waited) {
                 return;
@@ -93,13 +90,13 @@ impl Drop for Held {
         if state.exports == 0 && state.awaits_exports {
             drop(state);
             // Nobody is left to tell of a failure.
-            _ = self.engine.close();
+            _ = self.engine.release_all();
         }
     }
 }
 
 impl Engine {
-    /// Makes a buffer of another library's tensor, in no scope. `owner` is called only on success, and what
+    /// Makes a buffer of another library's tensor. `keeper` is called only on success, and what
     /// it gives is dropped outside the lock, after the work on the buffer.
     pub fn import(
         &self,
@@ -107,7 +104,7 @@ impl Engine {
         addresses: Range<u64>,
         tag: Tag,
         read_only: bool,
-        owner: impl FnOnce() -> Owner,
+        keeper: impl FnOnce() -> Keeper,
     ) -> Result<Span> {
         let mut state = self.lock()?;
         let (start, bytes) = (addresses.start, (addresses.end - addresses.start) as usize);
@@ -115,29 +112,12 @@ impl Engine {
         let (span, key) =
             state.buffers.insert(start, bytes, Origin::Adopted { read_only, is_alias }, tag);
         let extras = state.buffers[key].extras();
-        extras.exposures.extend([0, stream.index].map(|stream| Exposure {
-            stream,
-            range: 0..bytes,
-            for_good: true,
-        }));
-        extras.owner = Some(owner());
+        extras
+            .exposures
+            .extend([0, stream.index()].map(|stream| Exposure::for_good(stream, bytes)));
+        extras.keeper = Some(keeper());
         state.schedule.expect_foreign_work(0);
         Ok(span)
-    }
-
-    /// Gives back the released imports whose holds have ended, after the work that was queued under those.
-    pub(super) fn release_imports(&self, state: &mut LockedState<'_>) -> Result<()> {
-        let is_free = |held: &HeldImport| !held.holds.iter().any(Hold::is_alive);
-        while let Some(index) = state.memory.held_imports.iter().position(is_free) {
-            let held = state.memory.held_imports.swap_remove(index);
-            let waited = self.wait_for_all(state, &held.unfinished);
-            if !is_over(&waited) {
-                state.memory.held_imports.push(held);
-                return unless_captured(waited);
-            }
-            state.unlocked(|| drop(held));
-        }
-        Ok(())
     }
 
     pub fn has_exports(&self) -> bool {

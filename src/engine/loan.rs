@@ -1,156 +1,120 @@
 //! Buffers that foreign code may queue work on.
 //!
-//! Such work has no ticks. So while bytes are exposed on a stream, a use of them on another stream
-//! waits for all that is on that one, and makes that one wait for it in turn.
+//! Such work has no ticks. So while bytes are exposed on a stream, a use of them on another stream that
+//! conflicts waits for all that is on that one, and makes that one wait for it in turn.
 //!
-//! A loan also keeps its claim for the borrower's thread, and holds its memory, so that a buffer
+//! A loan also keeps its claim for the borrower's thread, and leases its memory, so that a buffer
 //! which is freed before the loan ends is not reused until then.
 
 use super::claim::Claim;
-use super::memory::Memory;
-use super::schedule::OpenStream;
-use super::state::{Engine, State};
+use super::order::access::{Access, Use};
+use super::order::registry::{Exposure, Life};
+use super::order::schedule::OpenStream;
+use super::state::{Engine, LockedState, State};
 use super::uses::Uses;
 use crate::Result;
-use crate::tracking::access::Use;
-use crate::tracking::registry::Exposure;
-use crate::types::buffer::Span;
-use crate::types::hold::Hold;
-use std::sync::Arc;
+use crate::types::handle::Span;
 
 /// Takes back what was lent when it is dropped.
 pub(crate) struct Loan<'a> {
     claim: Claim<'a>,
-    /// Each use, with the whole of its buffer.
-    lent: Vec<(Span, Use)>,
-    /// The other end of its hold.
-    life: Arc<()>,
+    /// Each has an exposure and a lease.
+    lent: Vec<Use>,
 }
 
 impl Engine {
-    /// Puts the stream behind all work on the spans and on what they link to, and exposes those on
-    /// it until the loan ends.
-    pub fn lend<'a>(&'a self, stream: &'a OpenStream, spans: &[Span]) -> Result<Loan<'a>> {
-        let declare = |uses: &mut Uses<'_>| spans.iter().try_for_each(|span| uses.lent(span));
-        let (mut claim, lent) = self.hand_over(stream, false, declare)?;
-        claim.describe("loan", "a borrower's work", 0);
-        let loan = Loan { claim, lent, life: Arc::new(()) };
-        let (mut state, hold) = (self.lock_anyway()?, loan.hold());
-        for (_, used) in &loan.lent {
-            state
-                .buffers
-                .entry_mut(used.key)
-                .into_iter()
-                .for_each(|entry| entry.extras().add_hold(&hold));
-        }
-        loan.claim.turn.call.into_iter().for_each(|call| state.claims.keep(call, true));
-        // Those who are waiting already must now count the time.
-        self.changed.notify_all();
+    /// Puts the stream behind the work on the spans and on what they link to, and exposes those on
+    /// it until the loan ends. Each span comes with whether the borrower may write it.
+    pub fn lend<'a>(&'a self, stream: &'a OpenStream, spans: &[(Span, bool)]) -> Result<Loan<'a>> {
+        let mut loan = Loan { claim: Claim::on_maybe_captured(self, stream)?, lent: vec![] };
+        let mut state = self.lock()?;
+        loan.lent = hand_over(&mut loan.claim, &mut state, false, |uses| uses.lent(spans))?;
+        loan.lent.iter().for_each(|used| state.add_lease(used.key, true));
+        loan.claim.turn.reserve(&mut state, true);
         drop(state);
+        loan.claim.describe("loan", "a borrower's work", 0);
         Ok(loan)
     }
 
     /// Like `lend`, for all of a buffer and the rest of its life.
     pub fn expose(&self, stream: &OpenStream, span: &Span) -> Result<()> {
-        self.hand_over(stream, true, |uses| uses.whole(span, true)).map(drop)
-    }
-
-    fn hand_over<'a>(
-        &'a self,
-        stream: &'a OpenStream,
-        for_good: bool,
-        mut declare: impl FnMut(&mut Uses<'_>) -> Result<()>,
-    ) -> Result<(Claim<'a>, Vec<(Span, Use)>)> {
-        let mut claim = Claim::new(self, stream);
-        claim.notice_capture()?;
-        claim.admit(|uses| declare(uses).map(|()| uses.follow_links(true)))?;
-        // On the CPU backend other code has no stream to queue on, and follows an address at once.
-        if !self.driver.device().is_gpu() {
-            claim.wait()?;
-        }
-        let (mut state, mut lent) = (self.lock_anyway()?, vec![]);
-        let State { buffers, schedule, claims, .. } = &mut *state;
-        for used in claim.turn.uses(claims) {
-            // A claim on no bytes does not keep its buffer from being freed.
-            if used.role.is_for_group() || buffers.entry(used.key).is_none() {
-                continue;
-            }
-            buffers.leave_group(used.key, &schedule.timeline);
-            let exposure =
-                Exposure { stream: stream.index, range: used.access.range.clone(), for_good };
-            let exposures = &mut buffers[used.key].extras().exposures;
-            if !(for_good && exposures.contains(&exposure)) {
-                exposures.push(exposure);
-            }
-            lent.push((buffers.whole(used.key), used.clone()));
-        }
-        drop(state);
-        Ok((claim, lent))
+        let mut claim = Claim::on_maybe_captured(self, stream)?;
+        hand_over(&mut claim, &mut self.lock()?, true, |uses| uses.whole(span, true)).map(drop)
     }
 }
 
-impl Loan<'_> {
-    fn hold(&self) -> Hold {
-        Hold(Arc::downgrade(&self.life))
+/// Claims and exposes what `declare` declares, and returns those uses.
+fn hand_over(
+    claim: &mut Claim<'_>,
+    state: &mut LockedState<'_>,
+    for_good: bool,
+    mut declare: impl FnMut(&mut Uses<'_>) -> Result<()>,
+) -> Result<Vec<Use>> {
+    claim.admit(state, |uses| declare(uses).map(|()| uses.follow_links(true)))?;
+    // On the CPU backend other code has no stream to queue on, and follows an address at once.
+    if !claim.engine().driver.device().is_gpu() {
+        claim.engine().wait_for(state, claim.start)?;
     }
+    let (State { buffers, schedule, claims, .. }, mut lent) = (&mut **state, vec![]);
+    for used in claim.turn.uses(claims) {
+        // A claim on no bytes does not keep its buffer from being freed.
+        if used.role.is_for_group() || buffers.entry(used.key).is_none() {
+            continue;
+        }
+        buffers.leave_group(used.key, &schedule.timeline);
+        let access = Access { write: used.access.write || for_good, ..used.access.clone() };
+        let exposure = Exposure { stream: claim.stream(), access, for_good };
+        let exposures = &mut buffers[used.key].extras().exposures;
+        if !(for_good && exposures.contains(&exposure)) {
+            exposures.push(exposure);
+        }
+        lent.push(used.clone());
+    }
+    Ok(lent)
+}
 
-    /// Counts what the borrower has queued as one operation. Returns the buffers if that work will
+impl Loan<'_> {
+    /// Counts what the borrower has queued as one operation. Returns the live buffers if that work will
     /// run now, and not in a graph. After an error they stay exposed.
     pub fn take_back(&mut self) -> Result<Option<Vec<Span>>> {
-        let (engine, stream) = (self.claim.engine(), self.claim.stream);
-        let (lent, mut claim) = (std::mem::take(&mut self.lent), Claim::new(engine, stream));
+        let (engine, stream, lent) =
+            (self.claim.engine(), self.claim.stream, std::mem::take(&mut self.lent));
         self.claim.end_span();
-        self.follow_freed(&lent)?;
-        claim.notice_capture()?;
-        claim.admit(|uses| {
-            let alive = lent.iter().filter(|(span, _)| uses.buffers.get(span).is_some());
-            uses.list.extend(alive.map(|(_, used)| used.clone()));
-            Ok(())
-        })?;
-        claim.queued = true;
+        // The borrower may have begun or ended a capture, and other calls may have come inside the loan.
+        let mut work = Claim::on_maybe_captured(engine, stream);
         let mut state = engine.lock_anyway()?;
-        let recorded = claim.record_uses(&mut state);
-        for (span, used) in &lent {
-            let Some((key, _)) = state.buffers.get(span) else { continue };
-            let ended = Exposure {
-                stream: stream.index,
-                range: used.access.range.clone(),
-                for_good: false,
-            };
-            let exposures = &mut state.buffers[key].extras().exposures;
-            if let Some(place) = exposures.iter().position(|exposure| *exposure == ended) {
-                exposures.swap_remove(place);
-            }
-        }
-        // The hold ends with the claim, so that whoever waits to spill the buffers finds them free.
-        self.life = Arc::new(());
-        claim.turn.give_up(&mut state);
+        let counted = work.as_mut().map_err(|error| error.clone()).and_then(|work| {
+            engine.driver.health().and(state.check_open())?;
+            work.admit(&mut state, |uses| {
+                uses.list.extend_from_slice(&lent);
+                Ok(())
+            })?;
+            work.queued = true;
+            let recorded = work.end_locked(&mut state);
+            lent.iter().for_each(|used| state.end_exposure(used, stream.index()));
+            recorded.map(|()| work.graph.is_none())
+        });
+        work.iter_mut().for_each(|work| work.turn.give_up(&mut state));
+        let alive = lent.iter().filter(|used| {
+            state.buffers.entry(used.key).is_some_and(|entry| entry.life == Life::Live)
+        });
+        let alive = alive.map(|used| state.buffers.whole(used.key)).collect();
+        // The leases end with the claim, so that whoever waits to spill the buffers finds them free.
         self.claim.turn.give_up(&mut state);
-        engine.driver.defer(engine.release_imports(&mut state));
-        recorded?;
-        Ok(claim.graph.is_none().then(|| lent.into_iter().map(|(span, _)| span).collect()))
-    }
-
-    /// Makes the next user of memory that was freed during the loan wait for the borrower's work.
-    fn follow_freed(&self, lent: &[(Span, Use)]) -> Result<()> {
-        let (state, hold) = (&mut *self.claim.engine().lock_anyway()?, self.hold());
-        if lent.iter().any(|(span, _)| state.buffers.get(span).is_none()) {
-            state.follow_held(&hold, self.claim.stream.index);
-        }
-        Ok(())
+        lent.iter().for_each(|used| state.end_lease(used.key, true));
+        engine.driver.defer(engine.release_unleased(&mut state));
+        counted.map(|runs_now| runs_now.then_some(alive))
     }
 }
 
 impl State {
-    /// Makes the next user of freed memory with this hold on it wait for all that is on the stream.
-    pub(super) fn follow_held(&mut self, hold: &Hold, stream: usize) {
-        let end = self.schedule.end(stream);
-        let Memory { held, held_imports, .. } = &mut self.memory;
-        let pieces = held.iter_mut().map(|held| (&held.holds, &mut held.unfinished));
-        let imports = held_imports.iter_mut().map(|held| (&held.holds, &mut held.unfinished));
-        let ours =
-            pieces.chain(imports).filter(|(holds, _)| holds.iter().any(|other| other.is(hold)));
-        ours.for_each(|(_, unfinished)| unfinished.push(end));
+    fn end_exposure(&mut self, used: &Use, stream: usize) {
+        let ended = Exposure { stream, access: used.access.clone(), for_good: false };
+        let Some(entry) = self.buffers.entry_mut(used.key) else { return };
+        let exposures = &mut entry.extras().exposures;
+        if let Some(place) = exposures.iter().position(|exposure| *exposure == ended) {
+            exposures.swap_remove(place);
+        }
     }
 }
 

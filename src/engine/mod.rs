@@ -1,28 +1,30 @@
 //! Admits, orders and queues work, and allocates. `docs/architecture.md` defines its words.
 //!
-//! One lock covers all of its state, and is held for bookkeeping only. Whatever calls the driver
-//! lets go of it first, so anything that was looked up before may have changed afterwards.
+//! Its state has two parts, which only keep books: `order` knows which work must wait for which, and
+//! `memory` which bytes are free and where each buffer is. One lock covers both. The files beside them
+//! hold that lock, and let go of it for every driver call and every wait, so anything that was looked up
+//! before may have changed afterwards.
 //!
 //! Work comes in by `Engine::submit` or `Engine::acquire`, and `claim.rs` has the one protocol
 //! behind both.
 
 mod allocation;
 mod claim;
+mod closing;
 mod entries;
 mod export;
-mod growth;
-mod idle;
+mod lease;
 mod loan;
 mod memory;
 mod moves;
-mod neighbours;
+mod order;
+mod other_sessions;
 mod pinned;
 mod progress;
 mod recording;
 mod release;
 mod residence;
 mod resize;
-mod schedule;
 mod shortage;
 mod spilling;
 mod state;
@@ -32,12 +34,17 @@ mod turn;
 mod uses;
 mod waits;
 
-pub(crate) use claim::{Claim, Command, command};
+pub(crate) use claim::Claim;
 pub(crate) use export::Export;
-pub(crate) use memory::Settings;
+pub(crate) use lease::Lease;
+pub(crate) use memory::allocator::Settings;
+pub(crate) use order::access::{Access, Key};
+pub(crate) use order::recorders::{RecorderId, Temporary};
+pub(crate) use order::registry::{Entry, Origin, Tag};
+pub(crate) use order::schedule::OpenStream;
+pub(crate) use order::timeline::Tick;
 pub(crate) use progress::Milestone;
 pub(crate) use recording::Rehearsal;
-pub(crate) use schedule::OpenStream;
 pub(crate) use state::Engine;
-pub(crate) use turn::Turn;
-pub(crate) use uses::Uses;
+pub(crate) use turn::Turn as Reservation;
+pub(crate) use uses::{Uses, merge_spans};

@@ -4,47 +4,44 @@
 //! does not wait for it, and moves in the two directions overlap each other and the kernels.
 
 use super::claim::Claim;
-use super::growth::unless_closed;
-use super::memory::Place;
-use super::schedule::{Lanes, OpenStream};
-use super::state::{Engine, LockedState, State};
+use super::memory::allocator::Allocation;
+use super::memory::spiller::Residence;
+use super::order::access::Key;
+use super::order::registry::{Entry, Origin};
+use super::order::schedule::OpenStream;
+use super::order::timeline::Tick;
+use super::state::{Engine, LockedState, SpillStreams, State, unless_closed};
+use super::uses::Uses;
 use crate::backend::Op;
 use crate::driver::pages::PinnedPages;
 use crate::driver::queue::Queue;
 use crate::host::crew::Crew;
-use crate::tracking::access::Key;
-use crate::tracking::pool::{COMMON, Piece};
-use crate::tracking::registry::{Entry, Origin};
-use crate::tracking::residency::Standing;
-use crate::tracking::timeline::Tick;
-use crate::types::buffer::{ALIGNMENT, GRANULE, Span};
+use crate::types::handle::Span;
 use crate::{Error, Result};
 use std::ops::Range;
 use std::sync::Arc;
 
 impl Engine {
     /// Comes after the default stream is open, and before any allocation.
-    pub fn open_lanes(&self, crew: &Arc<Crew>) -> Result<()> {
-        if let Some(budget) = self.settings.spill {
+    pub fn open_spill_streams(&self, crew: &Arc<Crew>) -> Result<()> {
+        if self.spills() {
             let open = || self.open_stream(Queue::new(&self.driver, false)?);
-            let host_budget = budget.min(isize::MAX as usize).next_multiple_of(ALIGNMENT);
-            _ = self.lanes.set(Lanes {
+            _ = self.spill_streams.set(SpillStreams {
                 out: open()?,
                 back: open()?,
-                host_budget,
                 crew: crew.clone(),
             });
         }
         Ok(())
     }
 
-    pub(super) fn lanes(&self) -> &Lanes {
-        self.lanes.get().expect("a session that spills has lanes")
+    pub(super) fn spill_streams(&self) -> &SpillStreams {
+        self.spill_streams.get().expect("a session that spills has streams for that")
     }
 
     /// Runs `work` under a claim that keeps every other call off the buffer, and records what it queues.
     /// `None` if the buffer has been freed.
-    fn with_claim<R>(
+    fn with_buffer<R>(
         &self,
         state: &mut LockedState<'_>,
         stream: &OpenStream,
@@ -52,16 +49,11 @@ impl Engine {
         write: bool,
         work: impl FnOnce(&mut Claim<'_>, &mut LockedState<'_>) -> Result<R>,
     ) -> Result<Option<R>> {
-        let mut claim = Claim::new(self, stream);
-        let outcome = claim
-            .admit_locked(state, |uses| Ok(uses.last_of_entry(key, write)))
-            .and_then(|is_alive| is_alive.then(|| work(&mut claim, state)).transpose());
-        if self.is_traced() {
-            state.unlocked(|| claim.end_span());
-        }
-        let recorded = claim.record_uses(state);
-        claim.turn.give_up(state);
-        outcome.and_then(|outcome| recorded.map(|()| outcome))
+        let is_alive = |state: &State| state.buffers.entry(key).is_some();
+        let declare = |uses: &mut Uses<'_>| Ok(_ = uses.last_of_entry(key, write));
+        self.with_claim(state, stream, true, declare, |claim, state| {
+            is_alive(state).then(|| work(claim, state)).transpose()
+        })
     }
 
     /// Queues the copies between a claimed buffer at `address`, with its guards, and its copy.
@@ -74,7 +66,7 @@ impl Engine {
         upload: bool,
     ) -> Result<()> {
         let guard = self.settings.guard_bytes;
-        let parts = state.memory.residency.parts(key, state.buffers[key].bytes + 2 * guard);
+        let parts = state.spiller.parts(key, state.buffers[key].bytes + 2 * guard);
         state.unlocked(|| {
             parts.into_iter().try_for_each(|(offset, host, bytes)| {
                 let (device, host) = (address - guard as u64 + offset as u64, host as *mut u8);
@@ -82,7 +74,7 @@ impl Engine {
                     true => Op::Upload { to: device, from: host, bytes, pinned: true },
                     false => Op::Download { to: host, from: device, bytes },
                 };
-                // SAFETY: the buffer is claimed. Only the two lanes touch a copy, the one that
+                // SAFETY: the buffer is claimed. Only the two spill streams touch a copy, the one that
                 // writes it follows the last upload from it, and it is released after a wait for both.
                 unsafe { claim.queue(op) }
             })
@@ -97,31 +89,30 @@ impl Engine {
         key: Key,
         overdraft: usize,
     ) -> Result<()> {
-        let lanes = self.lanes();
-        let copied = self.with_claim(state, &lanes.out, key, false, |claim, state| {
-            let Some(tracked) = state.memory.residency.get(key).filter(|tracked| !tracked.is_clean)
-            else {
+        let streams = self.spill_streams();
+        let copied = self.with_buffer(state, &streams.out, key, false, |claim, state| {
+            let Some(tracked) = state.spiller.get(key).filter(|tracked| !tracked.is_clean) else {
                 return Ok(false);
             };
-            if tracked.copy.is_empty() {
+            if !tracked.has_copy() {
                 let footprint = tracked.footprint;
                 self.make_copy(state, key, footprint, overdraft)?;
             }
             let upload =
-                Tick { stream: lanes.back.index, count: state.memory.residency.last_upload(key) };
-            self.follow(state, lanes.out.index, upload, Some(key))?;
+                Tick { stream: streams.back.index(), count: state.spiller.last_upload(key) };
+            self.follow(state, streams.out.index(), upload, Some(key))?;
             self.queue_parts(claim, state, key, state.buffers[key].address, false)?;
             claim.request_fence();
             Ok(true)
         })?;
         let Some(copied) = copied else { return Ok(()) };
         // The lock has been held since the claim ended, so no call has come in between.
-        let unfinished = state.detach(key);
-        let State { buffers, memory, schedule, .. } = &mut **state;
+        let unfinished = state.work_on(key);
+        let State { buffers, memory, spiller, schedule, .. } = &mut **state;
         let Entry { address, origin, .. } = buffers[key];
         buffers.relocate(key, 0, Origin::Spilled);
-        memory.residency.note_spilled(key, copied);
-        memory.give_back(Place { address, origin, unfinished }, vec![], &schedule.timeline);
+        spiller.note_spilled(key, copied);
+        memory.give_back_later(Allocation { address, origin, unfinished }, &schedule.timeline);
         Ok(())
     }
 
@@ -132,76 +123,55 @@ impl Engine {
         bytes: usize,
         overdraft: usize,
     ) -> Result<()> {
-        let budget = self.lanes().host_budget;
-        state.memory.residency.drop_spare_copies(budget.saturating_sub(bytes));
-        let (mut pieces, mut left, mut last_upload) = (vec![], bytes, 0);
+        let for_others = state.spiller.host_budget().saturating_sub(bytes);
+        state.spiller.drop_spare_copies(for_others);
+        let (mut pieces, mut left) = (vec![], bytes);
         while left > 0 {
-            match self.find_host_piece(state, left, budget + overdraft) {
-                Ok(piece) => {
-                    let host = &state.memory.residency.host;
-                    left -= host.bytes(piece);
-                    last_upload = last_upload.max(host.taken_from(piece).1);
-                    pieces.push(piece);
-                }
-                Err(error) => {
-                    pieces
-                        .into_iter()
-                        .for_each(|piece| state.memory.residency.host.put_back(piece));
-                    return Err(error);
-                }
-            }
+            let found = state.spiller.take_host_piece(left, overdraft).or_else(|size| {
+                let crew = &self.spill_streams().crew;
+                let pages =
+                    state.unlocked(|| PinnedPages::pinned_if_allowed(&self.driver, size, crew));
+                unless_closed(state, pages)
+                    .map(|pages| (state.spiller.add_host_block(pages, size, left), left))
+            });
+            let (piece, size) = found
+                .inspect_err(|_| state.spiller.put_back_host_pieces(std::mem::take(&mut pieces)))?;
+            pieces.push(piece);
+            left -= size;
         }
-        state.memory.residency.set_copy(key, pieces, last_upload);
+        state.spiller.set_copy(key, pieces);
         Ok(())
     }
 
-    /// Some or all of `bytes`. The pool grows to `limit` at most, which leaves enough for them.
-    fn find_host_piece(
-        &self,
-        state: &mut LockedState<'_>,
-        bytes: usize,
-        limit: usize,
-    ) -> Result<Piece> {
-        let host = &mut state.memory.residency.host;
-        let room = limit.saturating_sub(host.reserved());
-        let least = if room < bytes { 0 } else { bytes.min(GRANULE) };
-        if let Some(piece) =
-            host.take(bytes, COMMON).or_else(|| host.take_part(bytes, least, COMMON))
-        {
-            return Ok(piece);
-        }
-        let size = host.block_size(bytes).min(room).max(bytes);
-        let pages = state
-            .unlocked(|| PinnedPages::pinned_if_allowed(&self.driver, size, &self.lanes().crew));
-        let pages = unless_closed(state, pages)?;
-        let start = pages.start() as u64;
-        Ok(state.memory.residency.host.add(start..start + size as u64, pages, bytes, COMMON))
-    }
-
-    /// Brings a spilled buffer back to a place of its size. The place is given back if that fails.
+    /// Brings a spilled buffer back to memory of at least its size, which is given back if that fails.
     pub(super) fn move_back(
         &self,
         state: &mut LockedState<'_>,
         key: Key,
-        mut place: Place,
+        mut allocation: Allocation,
     ) -> Result<()> {
-        let back = &self.lanes().back;
-        state.buffers.entry_mut(key).into_iter().for_each(|entry| entry.inherit(&place.unfinished));
-        let moved = self.with_claim(state, back, key, true, |claim, state| {
+        let back = &self.spill_streams().back;
+        state
+            .buffers
+            .entry_mut(key)
+            .into_iter()
+            .for_each(|entry| entry.inherit(&allocation.unfinished));
+        let moved = self.with_buffer(state, back, key, true, |claim, state| {
             claim.request_fence();
-            self.queue_parts(claim, state, key, place.address, true)
+            self.queue_parts(claim, state, key, allocation.address, true)
         });
-        let State { buffers, memory, schedule, closed, .. } = &mut **state;
-        let upload = schedule.timeline.latest(back.index);
+        let State { buffers, memory, spiller, schedule, closed, .. } = &mut **state;
+        let upload = schedule.timeline.latest(back.index());
         if buffers.entry(key).is_some() {
-            memory.residency.note_upload(key, upload.count);
+            spiller.note_upload(key, upload.count);
         }
         if let Ok(Some(())) = moved {
-            buffers.relocate(key, place.address, place.origin);
-            memory.residency.note_back(key);
+            buffers.relocate(key, allocation.address, allocation.origin);
+            buffers[key].extras().returns += 1;
+            spiller.note_back(key);
         } else if !*closed {
-            place.unfinished.push(upload);
-            memory.give_back(place, vec![], &schedule.timeline);
+            allocation.unfinished.push(upload);
+            memory.give_back_later(allocation, &schedule.timeline);
         }
         moved.map(drop)
     }
@@ -233,21 +203,22 @@ impl Engine {
         write: bool,
         visit: &mut dyn FnMut(Range<usize>, *mut u8),
     ) -> Result<bool> {
-        let (mut state, Some(lanes)) = (self.lock()?, self.lanes.get()) else { return Ok(false) };
+        let (mut state, Some(streams)) = (self.lock()?, self.spill_streams.get()) else {
+            return Ok(false);
+        };
         let key = state.buffers.resolve(span)?;
-        let is_spilled =
-            |state: &State| state.memory.residency.standing(key) == Some(Standing::Spilled);
+        let is_spilled = |state: &State| state.spiller.residence(key) == Some(Residence::Spilled);
         if !is_spilled(&state) {
             return Ok(false);
         }
-        let visited = self.with_claim(&mut state, &lanes.out, key, write, |_, state| {
+        let visited = self.with_buffer(&mut state, &streams.out, key, write, |_, state| {
             if !is_spilled(state) {
                 return Ok(false);
             }
             let unfinished = state.buffers[key].usage.unfinished(&state.schedule.timeline);
             self.wait_for_all(state, &unfinished)?;
             let first = self.settings.guard_bytes + span.offset;
-            let parts = state.memory.residency.parts(key, first + span.bytes);
+            let parts = state.spiller.parts(key, first + span.bytes);
             state.unlocked(|| {
                 for (offset, host, bytes) in
                     parts.into_iter().filter(|(offset, _, bytes)| offset + bytes > first)

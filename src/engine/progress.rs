@@ -1,11 +1,11 @@
 //! Tells how far work has got, without waiting for it.
 
-use super::schedule::OpenStream;
+use super::order::schedule::OpenStream;
+use super::order::timeline::Tick;
 use super::state::{Engine, LockedState};
 use crate::Result;
 use crate::driver::fence::Fence;
-use crate::tracking::access::{Access, Key};
-use crate::tracking::timeline::Tick;
+use crate::types::handle::Span;
 use std::sync::Arc;
 
 /// Fences behind some work, each with the tick that it follows. They can be asked about whatever
@@ -15,34 +15,34 @@ pub(crate) struct Milestone(Vec<(Tick, Arc<Fence>)>);
 impl Engine {
     pub fn is_stream_done(&self, stream: &OpenStream) -> Result<bool> {
         let mut state = self.lock()?;
-        let latest = state.schedule.timeline.latest(stream.index);
-        let is_idle = state.unlocked(|| stream.queue.is_idle())?;
-        if is_idle && state.schedule.idle_means_done(stream.index) {
+        let latest = state.schedule.timeline.latest(stream.index());
+        let is_idle = state.unlocked(|| stream.queue().is_idle())?;
+        if is_idle && state.schedule.idle_means_done(stream.index()) {
             state.schedule.complete(latest);
         }
         Ok(is_idle)
     }
 
     /// Whether the copies from and to a range of pinned memory are done.
-    pub fn are_copies_done(&self, key: Key, access: &Access) -> Result<bool> {
+    pub fn are_copies_done(&self, span: &Span) -> Result<bool> {
         self.driver.health()?;
         let mut state = self.lock_anyway()?;
-        state.refuse_recorded_look(key, access)?;
-        let copies = state.copies(key, access);
+        let (key, access) = state.look_at_pinned(span, true)?;
+        let copies = state.copies(key, &access);
         copies.iter().try_for_each(|&tick| self.poll(&mut state, tick))?;
         Ok(copies.iter().all(|&tick| state.schedule.timeline.is_done(tick)))
     }
 
     pub fn after_stream(&self, stream: &OpenStream) -> Result<Milestone> {
         let mut state = self.lock()?;
-        let end = state.schedule.end(stream.index);
+        let end = state.schedule.end(stream.index());
         self.milestone(&mut state, &[end])
     }
 
-    pub fn after_copies(&self, key: Key, access: &Access) -> Result<Milestone> {
+    pub fn after_copies(&self, span: &Span) -> Result<Milestone> {
         let mut state = self.lock_anyway()?;
-        state.refuse_recorded_look(key, access)?;
-        let copies = state.copies(key, access);
+        let (key, access) = state.look_at_pinned(span, true)?;
+        let copies = state.copies(key, &access);
         self.milestone(&mut state, &copies)
     }
 

@@ -1,11 +1,11 @@
 //! Checks the calls that are being recorded, and keeps the buffers that they use.
 
+use super::order::access::Use;
+use super::order::recorders::RecorderId;
+use super::order::registry::{Life, Origin};
 use super::state::{Engine, State};
 use super::uses::Uses;
-use crate::tracking::access::{Access, Key, Use};
-use crate::tracking::recorders::Temporary;
-use crate::tracking::registry::{Origin, ScopeId};
-use crate::types::buffer::Span;
+use crate::types::handle::Span;
 use crate::{Error, Result};
 
 /// What a call would use, if it were made.
@@ -21,60 +21,55 @@ pub(crate) struct Rehearsal {
 }
 
 impl Engine {
-    pub fn begin_recording(&self, recorder: ScopeId) -> Result<()> {
-        self.lock().map(|mut state| state.recorders.begin(recorder))
-    }
-
-    /// Returns the last of its temporaries.
-    pub fn end_recording(&self, recorder: ScopeId) -> Result<Vec<Temporary>> {
-        Ok(self.lock_anyway()?.recorders.end(recorder).unwrap_or_default().freed)
-    }
-
-    /// The buffers that have passed to the recording since it last asked.
-    pub fn take_temporaries(&self, recorder: ScopeId) -> Result<Vec<Temporary>> {
-        let recorders = &mut self.lock()?.recorders;
-        Ok(recorders.get(recorder).map(|open| std::mem::take(&mut open.freed)).unwrap_or_default())
+    pub fn begin_recording(&self) -> Result<RecorderId> {
+        Ok(self.lock()?.recorders.begin())
     }
 
     /// Runs `declare` without claiming or queueing anything, and counts its uses as the recording's.
     pub fn rehearse(
         &self,
-        recorder: ScopeId,
+        recorder: RecorderId,
         declare: impl FnOnce(&mut Uses<'_>) -> Result<()>,
     ) -> Result<Rehearsal> {
         let state = &mut *self.lock()?;
-        let (declared, list) = state.dry_run(|uses| {
-            let declared = declare(uses).map(|()| uses.list.len());
-            uses.follow_links(true);
-            declared
-        });
-        let (declared, State { buffers, recorders, .. }) = (declared?, state);
-
-        if list.iter().any(|used| {
-            buffers[used.key].origin == Origin::Pinned(None) && !used.access.range.is_empty()
-        }) {
+        let (declared, list) = state.dry_run(declare);
+        let State { buffers, recorders, .. } = declared.map(|()| state)?;
+        let origin = |used: &Use| buffers[used.key].origin;
+        if list
+            .iter()
+            .any(|used| origin(used) == Origin::Pinned(None) && !used.access.range.is_empty())
+        {
             let remedy = "it is unpinned when `pin` returns; copy it into `Pinned` memory first";
             return Err(Error::unrecordable("recording a copy with memory from `pin`", remedy));
         }
-        if list.iter().any(|used| buffers[used.key].origin == Origin::Foreign) {
+        if list.iter().any(|used| origin(used) == Origin::Foreign) {
             return Err(Error::foreign_in_recording());
         }
-        if let Some(open) = recorders.get(recorder) {
-            open.buffers.extend(list.iter().map(|used| used.key));
-            let is_pinned = |key| matches!(buffers[key].origin, Origin::Pinned(_));
-            open.pinned.extend(list.iter().filter(|used| is_pinned(used.key)).cloned());
-        }
-        let spans = list[..declared].iter().map(|used| {
+        let span = |used: &Use| {
             (buffers.whole(used.key).part(used.access.range.clone()), used.access.write)
-        });
-        Ok(Rehearsal {
-            uses: spans.collect(),
-            has_links: list.len() > declared,
-            has_alias: list.iter().any(|used| {
-                matches!(buffers[used.key].origin, Origin::Adopted { is_alias: true, .. })
-            }),
+        };
+        let rehearsal = Rehearsal {
+            uses: list.iter().map(span).collect(),
+            has_links: list.iter().any(|used| buffers.is_table(used.key)),
+            has_alias: list
+                .iter()
+                .any(|used| matches!(origin(used), Origin::Adopted { is_alias: true, .. })),
             is_exposed: list.iter().any(|used| !buffers[used.key].exposures().is_empty()),
-        })
+        };
+        let is_new_table = |used: &&Use| {
+            buffers.is_table(used.key)
+                && recorders.must_follow(recorder, used, buffers.link_changes())
+        };
+        let mut reached: Vec<_> = list.iter().filter(is_new_table).cloned().collect();
+        buffers.follow_links(&mut reached, false);
+        for used in list.iter().chain(&reached) {
+            recorders.note_use(
+                recorder,
+                used,
+                matches!(buffers[used.key].origin, Origin::Pinned(_)),
+            );
+        }
+        Ok(rehearsal)
     }
 
     /// Runs `declare` for its answer alone.
@@ -83,17 +78,15 @@ impl Engine {
     }
 
     /// Notes that the calling thread has recorded a step which may follow any pointer.
-    pub fn expect_hidden_uses(&self, recorder: ScopeId) -> Result<()> {
-        let thread = std::thread::current().id();
-        self.lock()?.recorders.get(recorder).map(|open| open.followers.insert(thread));
-        Ok(())
+    pub fn expect_hidden_uses(&self, recorder: RecorderId) -> Result<()> {
+        self.lock().map(|mut state| state.recorders.note_follower(recorder))
     }
 
     /// Fails unless the handle could be freed, and no recording under way has its buffer.
     pub fn check_resizable(&self, span: &Span) -> Result<()> {
         let state = self.lock()?;
         if state.recorders.have_used(state.buffers.resolve_owner(span)?) {
-            let remedy = "its steps need it as it is; allocate the new length, `copy` and `free`";
+            let remedy = "its steps need it as it is; allocate the new length, and `copy`";
             return Err(Error::unrecordable("resizing a buffer that is being recorded", remedy));
         }
         Ok(())
@@ -104,49 +97,31 @@ impl Engine {
         (self.limit / 16).min(64 << 20)
     }
 
-    /// Instead of freeing a buffer, gives it to a recording under way that may use it. Returns whether
-    /// there is one.
-    pub fn pass_to_recording(&self, span: &Span) -> Result<bool> {
-        self.lock()?.pass_to_recording(span)
+    /// Instead of freeing a buffer, gives it to the recordings under way that may use it. Returns whether
+    /// there are any.
+    pub fn leave_to_recordings(&self, span: &Span) -> Result<bool> {
+        self.lock()?.leave_to_recordings(span)
     }
 }
 
 impl State {
     fn dry_run<R>(&mut self, declare: impl FnOnce(&mut Uses<'_>) -> R) -> (R, Vec<Use>) {
-        let (buffers, pool, mut list) = (&mut self.buffers, &self.memory.device, vec![]);
-        let stored = &mut None;
-        let declared = declare(&mut Uses {
-            buffers,
-            pool,
-            list: &mut list,
-            stored,
-            captured: false,
-            any_extras: false,
-        });
+        let (mut list, stored) = (vec![], &mut None);
+        let declared =
+            declare(&mut Uses::new(&mut self.buffers, &self.memory, &mut list, stored, false));
         (declared, list)
     }
 
-    pub(super) fn refuse_recorded_look(&self, pinned: Key, access: &Access) -> Result<()> {
-        if self.recorders.conflict_with(pinned, access) {
-            let remedy = "the copy runs only in a replay; look at the memory between replays";
-            return Err(Error::unrecordable(
-                "a look at pinned memory after recording a copy of it",
-                remedy,
-            ));
-        }
-        Ok(())
-    }
-
-    pub(super) fn pass_to_recording(&mut self, span: &Span) -> Result<bool> {
+    pub(super) fn leave_to_recordings(&mut self, span: &Span) -> Result<bool> {
         let key = self.buffers.resolve_owner(span)?;
         let entry = &self.buffers[key];
-        let can_pass = entry.origin.is_owned() && !entry.is_temporary;
-        let Some(heir) = self.recorders.heir_of(key).filter(|_| can_pass) else { return Ok(false) };
-        let is_plain = heir.buffers.remove(&key)
-            && !entry.is_address_known
-            && !self.buffers.holds_addresses(key, &span.range());
-        let has_data = heir.written.remove(&key);
-        heir.freed.push(Temporary { span: self.buffers.reissue(key), is_plain, has_data });
-        Ok(true)
+        if self.recorders.is_empty() || !entry.origin.is_owned() || entry.life != Life::Live {
+            return Ok(false);
+        }
+        let is_plain = !entry.is_address_known && !self.buffers.holds_addresses(key, &span.range());
+        let leases =
+            self.recorders.leave_to_users(key, is_plain, || self.buffers.make_temporary(key));
+        (0..leases).for_each(|_| self.add_lease(key, false));
+        Ok(leases > 0)
     }
 }

@@ -1,37 +1,30 @@
-//! The end of a buffer, a module and a session, and where their memory goes.
+//! The way of freed memory back to the pool, the driver or its library.
+//!
+//! 1. Freeing kills an entry's handles.
+//! 2. Once the entry has no lease, it is removed. A piece of the pool goes back there at once, with the
+//!    work that may still use it. Anything else is retired.
+//! 3. What is retired is released after its work. If that wait fails, it stays retired for a later try.
+//!
+//! Idle memory that leaves the pool is retired too.
 
-use super::claim::Claim;
-use super::memory::{HeldImport, Place};
-use super::schedule::OpenStream;
+use super::memory::allocator::Allocation;
+use super::memory::retired::{Retired, When};
+use super::memory::spiller::Residence;
+use super::order::access::Key;
+use super::order::registry::{Entry, Life, Origin};
+use super::order::timeline::{Tick, Ticks, keep_latest};
 use super::state::{Engine, LockedState, State};
 use super::turn::Turn;
-use super::uses::Uses;
-use super::waits::both;
+use super::waits::unless_captured;
 use crate::Result;
 use crate::backend::is_over;
-use crate::driver::owned::OwnedResource;
-use crate::tracking::access::Key;
-use crate::tracking::registry::{Entry, Origin};
-use crate::tracking::residency::Standing;
-use crate::tracking::timeline::{Ticks, keep_latest};
-use crate::types::buffer::Span;
-use crate::types::hold::Hold;
+use crate::types::handle::Span;
 
 impl Engine {
-    /// Kills the handle at once. Blocks only for a claim on the buffer, and for memory that is not
-    /// the pool's.
-    #[inline]
-    pub fn free(&self, stream: &OpenStream, span: &Span) -> Result<()> {
-        if self.free_warm(span) {
-            Ok(())
-        } else {
-            self.free_cold(stream, span).inspect(|()| self.trace_memory())
-        }
-    }
-
-    /// The usual `free`, or `false` to leave it to the path that can block or fail.
-    fn free_warm(&self, span: &Span) -> bool {
-        if !span.owner || !self.frees_plainly || !self.driver.is_healthy() {
+    /// The usual `free`, or `false` to leave it to the path that can block or fail. If `by_owner`, one
+    /// owner fewer is counted.
+    pub fn free_warm(&self, span: &Span, by_owner: bool) -> bool {
+        if !span.owner || !self.frees_warm || !self.driver.is_healthy() {
             return false;
         }
         let state = &mut *self.state.lock();
@@ -42,192 +35,298 @@ impl Engine {
         if state.closed || state.claims.involve(key) || !state.recorders.is_empty() {
             return false;
         }
-        state.memory.used_bytes -= state.memory.device.pool().bytes(piece);
-        let (pool, timeline) = (&mut state.memory.device, &state.schedule.timeline);
-        match entry.usage.lone_unfinished(timeline) {
-            Some(tick) => pool.give_after(piece, taker.into(), tick, timeline),
-            None => pool.give(piece, taker.into(), entry.usage.unfinished(timeline), timeline),
-        }
-        state.memory.count_free(entry.bytes);
+        state.memory.give_warm(entry, piece, taker.into(), &state.schedule.timeline);
         state.buffers.remove(key);
+        state.owners -= usize::from(by_owner);
         true
     }
 
-    #[cold]
-    fn free_cold(&self, stream: &OpenStream, span: &Span) -> Result<()> {
-        let mut claim = Claim::new(self, stream);
-        let mut state = self.lock()?;
-        if state.pass_to_recording(span)? {
-            return Ok(());
-        }
-        claim.turn.take(&mut state, stream.index, false, |uses| uses.last(span, true))?;
-        claim.free_locked(&mut state, span, None)
-    }
-
-    /// Removes a module's entries, and unloads it once nothing can run it any more.
-    pub fn unload(&self, module: OwnedResource, entries: &[Key]) -> Result<()> {
+    /// Kills the handle at once. Blocks only for a claim on the buffer, and for memory that is not
+    /// the pool's.
+    pub fn free(&self, span: &Span) -> Result<()> {
+        let _traced = self.trace_memory_afterwards();
         let mut turn = Turn::new(self);
-        let mut state = self.lock_anyway()?;
-        let declare = |uses: &mut Uses<'_>| {
-            entries.iter().for_each(|&key| _ = uses.last_of_entry(key, false));
-            Ok(())
-        };
-        // It fails only if the session is closing or has faulted, and the module then goes with it.
-        if turn.take(&mut state, 0, false, declare).is_err() {
-            state.memory.retire(module, 0, vec![]);
+        let mut state = self.lock()?;
+        if state.leave_to_recordings(span)? {
             return Ok(());
         }
-        turn.give_up(&mut state);
-        let (mut unfinished, mut holds) = (Ticks::new(), vec![]);
-        for &key in entries {
-            if state.buffers.entry(key).is_some() {
-                unfinished.extend(state.detach(key));
-                holds.extend(state.take_holds(key));
-                state.unregister(key);
-            }
-        }
-        // The CPU backend keeps a module's code for as long as a launch needs it.
-        if !self.driver.device().is_gpu() && holds.is_empty() {
-            let waited = self.wait_for_all(&mut state, &unfinished);
-            match is_over(&waited) {
-                true => state.unlocked(|| drop(module)),
-                false => state.memory.retire(module, 0, vec![]),
-            }
-            return waited;
-        }
-        state.memory.retire(module, 0, holds);
-        self.release_unless_captured(&mut state)
+        turn.take(&mut state, 0, false, |uses| uses.last(span, true))?;
+        self.free_claimed(&mut state, &mut turn, span, None)
     }
 
-    /// Refuses further work, and blocks until the calls that are under way have queued theirs.
-    /// Returns whether the session was open.
-    pub fn stop(&self) -> Result<bool> {
-        let mut state = self.lock_anyway()?;
-        let was_open = !std::mem::replace(&mut state.closed, true);
-        self.changed.notify_all();
-        while state.claims.len() > state.claims.loans() || state.memory.residency.has_mover {
-            self.changed.wait(&mut state);
-        }
-        Ok(was_open)
-    }
-
-    /// Waits for the streams of a stopped session, and releases all but pinned memory that is in
-    /// use. If a stream can't be waited for, or a borrower is still running, that is left until the
-    /// engine is dropped. While there are exports, it is left for the last of them.
-    pub fn close(&self) -> Result<()> {
-        let mut state = self.lock_anyway()?;
-        let streams = state.schedule.open_streams();
-        let waited = streams
-            .into_iter()
-            .map(|stream| self.end_stream(&mut state, stream))
-            .fold(Ok(()), both);
-        let is_unused = is_over(&waited) && state.claims.loans() == 0;
-        if is_unused {
-            // An import may be what keeps one of the session's own exports.
-            let owners =
-                (state.buffers.take_owners(), std::mem::take(&mut state.memory.held_imports));
-            state.unlocked(|| drop(owners));
-        }
-        state.awaits_exports = is_unused && state.exports > 0;
-        if is_unused && state.exports == 0 {
-            let State { buffers, memory, schedule, .. } = &mut *state;
-            buffers.clear_device_memory();
-            memory.retire_idle_pinned_blocks(&schedule.timeline);
-            memory.held.clear();
-            let device = (std::mem::take(&mut memory.device), std::mem::take(&mut memory.separate));
-            let chunks =
-                (std::mem::take(&mut memory.mappings), std::mem::take(&mut memory.retired_runs));
-            let retired = std::mem::take(&mut memory.retired);
-            let copies = std::mem::take(&mut memory.residency);
-            state.unlocked(|| drop((device, chunks, retired, copies)));
-        }
-        waited
-    }
-}
-
-impl Drop for Engine {
-    fn drop(&mut self) {
-        let closed = self.close();
-        let mut state = self.state.lock();
-        if !is_over(&closed) || state.exports > 0 {
-            std::mem::forget((std::mem::take(&mut state.memory), state.buffers.take_owners()));
-        }
-        drop(state);
-        self.driver.defer(closed);
-    }
-}
-
-impl Claim<'_> {
-    /// Ends the claim by freeing the buffer that it declared as its last use of. `heir` gets the
-    /// buffer's label and scope.
+    /// Frees the buffer that a turn has declared its last use of, and ends the turn. `successor` gets the
+    /// buffer's label.
     ///
     /// After an error but a fault, the buffer is still alive. What goes wrong once it is gone is
     /// kept for the session's next `synchronize`.
-    pub fn free(&mut self, span: &Span, heir: Option<&Span>) -> Result<()> {
-        self.end_span();
-        let freed = self.free_locked(&mut self.engine().lock_anyway()?, span, heir);
-        freed.inspect(|()| self.engine().trace_memory())
-    }
-
-    fn free_locked(
-        &mut self,
+    pub(super) fn free_claimed(
+        &self,
         state: &mut LockedState<'_>,
+        turn: &mut Turn<'_>,
         span: &Span,
-        heir: Option<&Span>,
+        successor: Option<&Span>,
     ) -> Result<()> {
-        let engine = self.engine();
-        engine.driver.defer(self.record_uses(state));
         // Two threads can both claim an empty buffer.
         let key = state.buffers.resolve(span)?;
-        let unfinished = state.detach(key);
-        let Entry { origin, address, bytes, .. } = state.buffers[key];
-        if matches!(origin, Origin::Adopted { .. }) && bytes > 0 {
-            engine.wait_for_all(state, &unfinished)?;
+        if matches!(state.buffers[key].origin, Origin::Adopted { .. }) && span.bytes > 0 {
+            let work = state.work_on(key);
+            self.wait_for_all(state, &work)?;
         }
-        self.turn.give_up(state);
+        turn.give_up(state);
+        if let Some(successor) =
+            successor.and_then(|successor| state.buffers.resolve(successor).ok())
+        {
+            state.hand_on(key, successor);
+        }
+        self.driver.defer(self.free_entries(state, &[key]));
+        Ok(())
+    }
 
-        if let Some(heir) = heir.and_then(|heir| state.buffers.resolve(heir).ok()) {
-            state.bequeath(key, heir);
-        }
-        let (holds, owner) = (state.take_holds(key), state.buffers[key].take_owner());
-        state.unregister(key);
-        if let Some(owner) = owner {
-            match holds.is_empty() {
-                true => state.unlocked(|| drop(owner)),
-                false => {
-                    state.memory.held_imports.push(HeldImport { _owner: owner, unfinished, holds })
-                }
+    /// Steps 1 to 3, as far as leases allow, for entries that no other call can be using.
+    pub(super) fn free_entries(&self, state: &mut LockedState<'_>, keys: &[Key]) -> Result<()> {
+        let mut retired = vec![];
+        for &key in keys {
+            let Some(entry) = state.buffers.entry(key) else { continue };
+            if entry.origin.is_owned() {
+                let bytes = entry.bytes;
+                state.memory.count_free(bytes);
             }
-            engine.driver.defer(engine.release_imports(state));
+            state.buffers.mark_freed(key);
+            if state.buffers[key].is_unwanted() {
+                retired.extend(state.remove(key));
+            }
+        }
+        state.end_graph_leases();
+        retired.extend(state.remove_unleased());
+        self.release_freed(state, retired)
+    }
+
+    /// Steps 2 and 3, after leases have ended.
+    pub(super) fn release_unleased(&self, state: &mut LockedState<'_>) -> Result<()> {
+        if state.unleased.is_empty() {
             return Ok(());
         }
-        let State { memory, schedule, .. } = &mut **state;
-        memory.give_back(Place { address, origin, unfinished }, holds, &schedule.timeline);
-        if origin == Origin::Separate {
-            engine.driver.defer(engine.release_unless_captured(state));
-        } else if engine.settings.max_idle.is_some() {
-            engine.driver.defer(engine.heed_cap(state, false));
+        let retired = state.remove_unleased();
+        self.release_freed(state, retired)
+    }
+
+    /// Step 3 for what has just been retired, and then for what is over the caps on idle memory.
+    fn release_freed(&self, state: &mut LockedState<'_>, retired: Vec<Retired>) -> Result<()> {
+        let (has_pinned, mut outcome) = (retired.iter().any(Retired::is_pinned), Ok(()));
+        let mut waits_for_all = retired.iter().any(|item| item.when == When::AfterAllStreams);
+        if waits_for_all {
+            retired.into_iter().for_each(|item| state.memory.retired().add(item));
+        } else if !retired.is_empty() {
+            let work: Ticks = retired.iter().flat_map(|item| item.work.iter().copied()).collect();
+            outcome = self.wait_for_all(state, &work);
+            self.release_if_over(state, retired, &outcome);
         }
-        Ok(())
+        let cap = if state.closed { Some(0) } else { self.settings.max_idle };
+        if has_pinned && cap.is_some_and(|cap| state.memory.pinned().idle() > cap) {
+            state.memory.retire_idle_pinned();
+            waits_for_all = true;
+        }
+        if waits_for_all {
+            outcome = outcome.and(self.release_retired(state).map(drop));
+        }
+        if self.settings.max_idle.is_some() {
+            outcome = outcome.and(self.enforce_max_idle(state, false));
+        }
+        unless_captured(outcome)
+    }
+
+    /// Takes over host memory that queued work may still use, until all streams have been waited for.
+    pub fn retire(&self, resource: impl Send + 'static) {
+        self.state.lock().retire(resource);
+    }
+
+    /// Returns to the system all that nothing uses.
+    pub fn trim(&self) -> Result<()> {
+        let _traced = self.trace_memory_afterwards();
+        let mut state = self.lock()?;
+        self.release_idle(&mut state)?;
+        state.memory.retire_idle_pinned();
+        state.memory.pinned().forget_peak();
+        if !state.has_mover {
+            state.spiller.drop_spare_copies(0);
+        }
+        state.retire_idle_spill_blocks();
+        self.release_retired(&mut state).map(drop)
+    }
+
+    /// Returns the idle device memory, and all that is retired.
+    pub(super) fn release_idle(&self, state: &mut LockedState<'_>) -> Result<()> {
+        state.collect_unleased();
+        self.take_back_spare(state);
+        let State { memory, schedule, .. } = &mut **state;
+        if memory.share_finished(&schedule.timeline) {
+            self.wait_for_streams(state)?;
+            state.check_open()?;
+        }
+        let State { memory, schedule, .. } = &mut **state;
+        memory.share_finished(&schedule.timeline);
+        memory.retire_idle_chunks(schedule);
+        self.release_retired(state)?;
+        state.memory.retire_idle_blocks();
+        self.release_retired(state).map(drop)
+    }
+
+    /// Retires what is idle beyond the session's cap, and releases what needs no wait. After a wait it
+    /// goes through the whole pool.
+    pub(super) fn enforce_max_idle(
+        &self,
+        state: &mut LockedState<'_>,
+        after_wait: bool,
+    ) -> Result<()> {
+        let State { memory, schedule, closed: false, .. } = &mut **state else { return Ok(()) };
+        if memory.retire_past_cap(after_wait, schedule) && !self.settings.virtual_memory {
+            self.release_unless_captured(state)?;
+        }
+        if after_wait
+            && self.settings.max_idle.is_some_and(|cap| state.spiller.idle_host_bytes() > cap)
+        {
+            state.retire_idle_spill_blocks();
+            self.release_unless_captured(state)?;
+        }
+        self.release_finished(state)
+    }
+
+    /// Releases the oldest of what any call may release, as far as its work is done. Waits for none.
+    pub(super) fn release_finished(&self, state: &mut LockedState<'_>) -> Result<()> {
+        let (mut finished, mut polled, mut asked) = (vec![], Vec::<Tick>::new(), Ok(()));
+        while asked.is_ok() {
+            let State { memory, schedule, .. } = &mut **state;
+            let Some(work) = memory.retired().next_work() else { break };
+            match work.iter().copied().find(|&tick| !schedule.timeline.is_done(tick)) {
+                None => finished.extend(memory.retired().take_next()),
+                Some(tick) if polled.contains(&tick) => break,
+                Some(tick) => {
+                    polled.push(tick);
+                    asked = self.change_memory(state, |state| self.poll_with_fence(state, tick));
+                }
+            }
+        }
+        self.release_if_over(state, finished, &Ok(()));
+        asked
+    }
+
+    /// Waits for all streams, and releases all that is retired. Returns whether that was anything.
+    pub(super) fn release_retired(&self, state: &mut LockedState<'_>) -> Result<bool> {
+        let retired = state.memory.retired().take_all();
+        if retired.is_empty() {
+            return Ok(false);
+        }
+        self.change_memory(state, |state| {
+            let waited = self.wait_for_streams(state);
+            self.release_if_over(state, retired, &waited);
+            waited.map(|()| true)
+        })
+    }
+
+    /// For a caller that can leave it all retired.
+    pub(super) fn release_unless_captured(&self, state: &mut LockedState<'_>) -> Result<()> {
+        unless_captured(self.release_retired(state).map(drop))
+    }
+
+    /// Releases these if the wait for their work has ended it, and otherwise lists them as retired.
+    fn release_if_over(
+        &self,
+        state: &mut LockedState<'_>,
+        mut retired: Vec<Retired>,
+        waited: &Result<()>,
+    ) {
+        if !is_over(waited) {
+            return retired.into_iter().for_each(|item| state.memory.retired().add(item));
+        }
+        if !retired.iter().all(Retired::is_pinned) {
+            state.memory.begin_release();
+            self.change_memory(state, |state| {
+                state.unlocked(|| retired.iter_mut().for_each(Retired::release))
+            });
+        }
+        let is_open = !state.closed;
+        retired.into_iter().for_each(|item| state.memory.note_released(item, is_open));
+    }
+
+    /// Runs a request to the driver or a release, which other threads that are out of room can wait for.
+    pub(super) fn change_memory<R>(
+        &self,
+        state: &mut LockedState<'_>,
+        change: impl FnOnce(&mut LockedState<'_>) -> R,
+    ) -> R {
+        state.changes_under_way += 1;
+        let result = change(state);
+        state.changes_under_way -= 1;
+        state.changes_ended += 1;
+        self.changed.notify_all();
+        result
+    }
+
+    /// Blocks until another thread's request or release has ended, or returns `false` if there is none.
+    pub(super) fn await_change(&self, state: &mut LockedState<'_>) -> bool {
+        let (seen, any) = (state.changes_ended, state.changes_under_way > 0);
+        while any && state.changes_ended == seen {
+            self.changed.wait(state);
+        }
+        any
     }
 }
 
 impl State {
-    /// Gives a buffer's scope and label to the one that succeeds it, which is kept resident if it was.
-    pub(super) fn bequeath(&mut self, key: Key, heir: Key) {
-        let scope = self.buffers[key].scope();
-        self.buffers.set_scope(heir, scope);
-        if let Some(label) = self.buffers[key].label().map(String::from) {
-            self.buffers[heir].extras().label = Some(label);
+    /// Step 2 for the entries whose leases have ended, for a caller that can't block.
+    pub(super) fn collect_unleased(&mut self) {
+        self.end_graph_leases();
+        self.remove_unleased().into_iter().for_each(|item| self.memory.retired().add(item));
+    }
+
+    fn remove_unleased(&mut self) -> Vec<Retired> {
+        let mut retired = vec![];
+        for key in std::mem::take(&mut self.unleased) {
+            match self.buffers.entry(key) {
+                // A closed session's device memory goes all at once.
+                Some(entry)
+                    if !entry.is_unwanted()
+                        || self.closed && !matches!(entry.origin, Origin::Pinned(_)) => {}
+                // Another call has reached it through a table, or is moving it.
+                Some(_) if self.claims.involve(key) => self.unleased.push(key),
+                Some(_) => retired.extend(self.remove(key)),
+                None => {}
+            }
         }
-        let standings = [key, heir].map(|key| self.memory.residency.standing(key));
-        if standings == [Some(Standing::Kept), Some(Standing::Movable)] {
-            self.memory.residency.set_standing(heir, Standing::Kept);
+        retired
+    }
+
+    /// Step 2. Returns what must be retired.
+    fn remove(&mut self, key: Key) -> Option<Retired> {
+        let (unfinished, entry) = (self.work_on(key), &mut self.buffers[key]);
+        let (Entry { address, origin, life, bytes, .. }, keeper) =
+            (&*entry, entry.keeper().cloned());
+        let allocation = Allocation { address: *address, origin: *origin, unfinished };
+        if *life == Life::Temporary {
+            self.memory.count_free(*bytes);
+        }
+        self.unregister(key);
+        let when = match allocation.origin {
+            // On the CPU backend a launch keeps its module's code, and unloading waits for nothing.
+            Origin::Module | Origin::Variable { .. } if self.buffers.is_on_gpu() => {
+                When::AfterAllStreams
+            }
+            _ => When::AfterItsWork,
+        };
+        match keeper {
+            Some(keeper) => Some(Retired::resource(keeper, when, allocation.unfinished)),
+            None => self.memory.give_back(allocation, &self.schedule.timeline),
         }
     }
 
-    /// Takes an entry out of every group, and returns the work that may still use its memory.
-    pub(super) fn detach(&mut self, key: Key) -> Ticks {
+    pub(super) fn unregister(&mut self, key: Key) {
+        self.spiller.remove(key);
+        self.buffers.dissolve_group(key, &self.schedule.timeline);
+        self.buffers.remove(key);
+    }
+
+    /// Takes an entry out of any group, and returns the work that may still use its memory.
+    pub(super) fn work_on(&mut self, key: Key) -> Ticks {
         self.buffers.leave_group(key, &self.schedule.timeline);
         let entry = &self.buffers[key];
         let mut unfinished = entry.usage.unfinished(&self.schedule.timeline);
@@ -236,26 +335,32 @@ impl State {
             unfinished.extend((!self.schedule.timeline.is_done(end)).then_some(end));
         }
         // A kernel on the default stream may have reached it without declaring that.
-        if let Some(Standing::Kept | Standing::Fixed) = self.memory.residency.standing(key) {
+        if let Some(Residence::Kept | Residence::Fixed) = self.spiller.residence(key) {
             unfinished.push(self.schedule.end(0));
         }
         keep_latest(&mut unfinished);
         unfinished
     }
 
-    fn take_holds(&mut self, key: Key) -> Vec<Hold> {
-        let extras = self.buffers[key].extras.as_mut();
-        let holds = extras.map(|extras| std::mem::take(&mut extras.holds)).unwrap_or_default();
-        holds.into_iter().filter(Hold::is_alive).collect()
+    /// Gives the buffer that replaces another that one's label and owner, and keeps it resident if that was.
+    pub(super) fn hand_on(&mut self, key: Key, successor: Key) {
+        self.buffers[successor].has_owner = self.buffers[key].has_owner;
+        if let Some(label) = self.buffers[key].label().map(String::from) {
+            self.buffers[successor].extras().label = Some(label);
+        }
+        if [key, successor].map(|key| self.spiller.residence(key))
+            == [Some(Residence::Kept), Some(Residence::Movable)]
+        {
+            self.spiller.set_residence(successor, Residence::Kept);
+        }
     }
 
-    pub(super) fn unregister(&mut self, key: Key) {
-        let entry = &self.buffers[key];
-        if entry.origin.is_owned() {
-            self.memory.count_free(entry.bytes);
-        }
-        self.memory.residency.remove(key);
-        self.buffers.dissolve_group(key, &self.schedule.timeline);
-        self.buffers.remove(key);
+    /// Retires something that is released once all streams have been waited for.
+    pub(super) fn retire(&mut self, resource: impl Send + 'static) {
+        self.memory.retired().add(Retired::resource(resource, When::AfterAllStreams, Ticks::new()));
+    }
+
+    pub(super) fn retire_idle_spill_blocks(&mut self) {
+        self.spiller.remove_idle_host_blocks().into_iter().for_each(|block| self.retire(block));
     }
 }

@@ -1,18 +1,18 @@
 //! What a caller decides about where a buffer is, in a session that spills.
 
-use super::schedule::OpenStream;
+use super::memory::spiller::Residence;
+use super::order::access::Key;
+use super::order::schedule::OpenStream;
 use super::spilling::Stuck;
 use super::state::{Engine, LockedState, State};
 use super::turn::Turn;
-use crate::tracking::access::Key;
-use crate::tracking::residency::Standing;
-use crate::types::buffer::Span;
-use crate::types::hold::Hold;
+use crate::types::handle::Span;
 use crate::{Error, Result};
 
 impl Engine {
     /// Makes the buffer resident, and the one that was used last. Does not wait for it to arrive.
     pub fn prefetch(&self, stream: &OpenStream, span: &Span) -> Result<()> {
+        let _traced = self.trace_memory_afterwards();
         self.with_resident(stream, span, |_, _| Ok(()))
     }
 
@@ -20,15 +20,15 @@ impl Engine {
     pub fn keep_resident(&self, stream: &OpenStream, span: &Span, keep: bool) -> Result<()> {
         if keep {
             return self.with_resident(stream, span, |state, key| {
-                self.make_stay(state, key, Standing::Kept)
+                self.make_stay(state, key, Residence::Kept)
             });
         }
         let state = &mut *self.lock()?;
         let key = state.buffers.resolve(span)?;
-        if state.memory.residency.standing(key) == Some(Standing::Kept) {
+        if state.spiller.residence(key) == Some(Residence::Kept) {
             let undeclared = state.schedule.end(0);
             state.buffers[key].inherit(&[undeclared]);
-            state.memory.residency.set_standing(key, Standing::Movable);
+            state.spiller.set_residence(key, Residence::Movable);
         }
         Ok(())
     }
@@ -39,53 +39,48 @@ impl Engine {
             return Ok(());
         }
         let state = self.lock()?;
-        let standing = state.memory.residency.standing(state.buffers.resolve(span)?);
+        let residence = state.spiller.residence(state.buffers.resolve(span)?);
         drop(state);
-        match standing {
-            None | Some(Standing::Fixed) => Ok(()),
+        match residence {
+            None | Some(Residence::Fixed) => Ok(()),
             _ => self.with_resident(stream, span, |state, key| {
-                self.make_stay(state, key, Standing::Fixed)
+                self.make_stay(state, key, Residence::Fixed)
             }),
         }
     }
 
-    /// Keeps a buffer where it is for as long as the hold lasts.
-    pub fn hold(&self, stream: &OpenStream, span: &Span, hold: &Hold) -> Result<()> {
-        self.with_resident(stream, span, |state, key| {
-            state.buffers[key].extras().add_hold(hold);
-            Ok(())
-        })
-    }
-
-    fn make_stay(&self, state: &mut LockedState<'_>, key: Key, standing: Standing) -> Result<()> {
+    fn make_stay(&self, state: &mut LockedState<'_>, key: Key, residence: Residence) -> Result<()> {
+        if state.spiller.get(key).is_none() {
+            return Ok(());
+        }
         // A kernel on the default stream may now reach it without declaring that.
-        let (lanes, mut moves) =
-            (self.lanes(), state.buffers[key].usage.unfinished(&state.schedule.timeline));
-        moves.retain(|tick| [lanes.out.index, lanes.back.index].contains(&tick.stream));
+        let (streams, mut moves) =
+            (self.spill_streams(), state.buffers[key].usage.unfinished(&state.schedule.timeline));
+        moves.retain(|tick| [streams.out.index(), streams.back.index()].contains(&tick.stream));
         moves.into_iter().try_for_each(|tick| self.follow(state, 0, tick, Some(key)))?;
-        state.memory.residency.set_standing(key, standing);
+        state.spiller.set_residence(key, residence);
         Ok(())
     }
 
-    /// Runs `work` while the buffer is claimed, if it is one that could be spilled.
-    fn with_resident(
+    /// Runs `work` under the lock, while the buffer is on the device and can't be spilled.
+    pub(super) fn with_resident<R>(
         &self,
         stream: &OpenStream,
         span: &Span,
-        work: impl FnOnce(&mut LockedState<'_>, Key) -> Result<()>,
-    ) -> Result<()> {
+        work: impl FnOnce(&mut LockedState<'_>, Key) -> Result<R>,
+    ) -> Result<R> {
         let mut turn = Turn::new(self);
         let mut state = self.lock()?;
         let key = state.buffers.resolve(span)?;
-        if state.memory.residency.get(key).is_none() {
-            return Ok(());
+        if state.spiller.get(key).is_some() {
+            turn.take(&mut state, stream.index(), false, |uses| uses.whole(span, false))?;
         }
-        turn.take(&mut state, stream.index, false, |uses| uses.whole(span, false))?;
         work(&mut state, key)
     }
 
     /// Spills a buffer now. Does not wait for it to arrive.
     pub fn evict(&self, span: &Span) -> Result<()> {
+        let _traced = self.trace_memory_afterwards();
         let mut state = self.lock()?;
         let refusal = |state: &State, key: Key, reason: &str| {
             Error::invalid("buffer to evict", format!("{} {reason}", state.buffers[key].name()))
@@ -103,13 +98,13 @@ impl Engine {
         }
         let stuck = self.as_mover(&mut state, |state| {
             let entry = &state.buffers[state.buffers.resolve(span)?];
-            let reason = match state.memory.residency.standing(key) {
-                Some(Standing::Spilled) => return Ok(Ok(())),
+            let reason = match state.spiller.residence(key) {
+                Some(Residence::Spilled) => return Ok(Ok(())),
                 None if entry.bytes == 0 => return Ok(Ok(())),
                 None => "is shareable, and so must stay where it is",
-                Some(Standing::Kept) => "is kept resident; end that first",
-                Some(Standing::Fixed) => "must stay where it is, since its address was given out or is stored in device memory",
-                Some(Standing::Movable) => match self.obstacle(state, key) {
+                Some(Residence::Kept) => "is kept resident; end that first",
+                Some(Residence::Fixed) => "must stay where it is, since its address was given out or is stored in device memory",
+                Some(Residence::Movable) => match self.obstacle(state, key, 0) {
                     None => return self.move_out(state, key, 0).map(Ok),
                     Some(Stuck::NothingMovable) => "is lent, or is part of a graph",
                     Some(stuck) => return Ok(Err(stuck)),

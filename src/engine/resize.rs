@@ -4,27 +4,43 @@
 //! it then goes where there are addresses to grow into. Either way it gets spare memory, so that
 //! growing in small steps costs linear time whatever else is allocated in between. The spare memory
 //! is taken back when the session runs out.
+//!
+//! In a session that spills, all of this is done as the mover, so that no other thread takes the room.
 
 use super::claim::Claim;
-use super::growth::Request;
-use super::memory::Place;
-use super::schedule::OpenStream;
+use super::memory::allocator::Allocation;
+use super::memory::growth::Request;
+use super::memory::pool::Piece;
+use super::memory::spiller::Residence;
+use super::order::access::Key;
+use super::order::registry::{Entry, Origin, Tag};
+use super::order::schedule::OpenStream;
+use super::order::timeline::Ticks;
+use super::spilling::{Attempt, Stuck};
 use super::state::{Engine, LockedState, State};
 use crate::Result;
-use crate::tracking::pool::Piece;
-use crate::tracking::registry::{Entry, Origin, Tag};
-use crate::tracking::reuse::shelf_of;
-use crate::tracking::timeline::Ticks;
-use crate::types::buffer::{ALIGNMENT, Span};
+use crate::backend::Op;
+use crate::types::handle::{ALIGNMENT, Span};
 
 /// A buffer's memory grows by at least this part of it.
 const SPARE_DIVISOR: usize = 16;
-/// One that has this part of the budget or the device moves only to where it can go on growing.
+/// A buffer that has this part of the budget or the device moves only to where it can go on growing.
 const LONE_DIVISOR: usize = 8;
 
 /// The memory for `bytes`, for a buffer that has outgrown `had`.
 fn with_spare(bytes: usize, had: usize) -> usize {
     bytes.max(had + had / SPARE_DIVISOR).next_multiple_of(ALIGNMENT)
+}
+
+/// What a caller asks for.
+#[derive(Clone, Copy)]
+struct Resize<'a> {
+    stream: &'a OpenStream,
+    span: &'a Span,
+    bytes: usize,
+    tag: Tag,
+    /// Whether added bytes become zero.
+    clears: bool,
 }
 
 impl Engine {
@@ -41,64 +57,147 @@ impl Engine {
         span: &Span,
         bytes: usize,
         tag: Tag,
+        clears: bool,
     ) -> Result<Option<Span>> {
         if !self.resizes_in_place()
             || bytes == 0
             || bytes > self.limit
-            || stream.queue.capture()?.is_some()
+            || stream.queue().capture()?.is_some()
         {
             return Ok(None);
         }
-        let mut claim = Claim::new(self, stream);
+        let (_traced, resize) =
+            (self.trace_memory_afterwards(), Resize { stream, span, bytes, tag, clears });
         let mut state = self.lock()?;
-        if self.spills() {
-            self.regrow_through_host(&mut state, span, bytes, stream.index)?;
-        }
-        claim.turn.take(&mut state, stream.index, false, |uses| {
-            uses.last(span, true)?;
-            uses.buffer(span, false)
-        })?;
-        let key = state.buffers.resolve(span)?;
-        let entry @ Entry { origin: origin @ Origin::Pool(piece, _), address, .. } =
-            &state.buffers[key]
-        else {
-            return Ok(None);
+        state.collect_unleased();
+        let resized = match self.spills() {
+            true => self
+                .as_mover(&mut state, |state| self.resize_as_mover(state, resize))?
+                .unwrap_or(None),
+            false => self.resize_resident(&mut state, resize)?,
         };
-        let (origin, piece, address, shrinks) = (*origin, *piece, *address, bytes < entry.bytes);
-        let (pool, rounded) = (state.memory.device.pool(), bytes.next_multiple_of(ALIGNMENT));
-        let had = pool.bytes(piece);
-        // It should be among buffers of its size, and not keep a block that could go back.
-        let is_misplaced =
-            pool.is_large(had) != pool.is_large(rounded) || !pool.is_virtual() && 2 * rounded < had;
-        if entry.is_held()
-            || state.buffers.holds_addresses(key, &span.range())
-            || is_misplaced && state.memory.used_bytes + rounded <= self.limit
-        {
-            return Ok(None);
+        self.driver.defer(self.enforce_max_idle(&mut state, false));
+        Ok(resized)
+    }
+
+    /// If this is stuck, the copy that is tried next says why.
+    fn resize_as_mover(
+        &self,
+        state: &mut LockedState<'_>,
+        resize: Resize<'_>,
+    ) -> Attempt<Option<Span>> {
+        let (Resize { span, bytes, .. }, key) = (resize, state.buffers.resolve(resize.span)?);
+        loop {
+            match state.claims.can_wait_for(key) {
+                Some(true) => return Ok(Err(Stuck::Busy)),
+                Some(false) => return Ok(Ok(None)),
+                None => state.buffers.resolve(span)?,
+            };
+            if state.spiller.residence(key) == Some(Residence::Spilled) {
+                if let Err(stuck) = self.restore(state, key, bytes.max(span.bytes), &[])? {
+                    return Ok(Err(stuck));
+                }
+                self.note_spare(state, key);
+                continue;
+            }
+            let resized = self.resize_resident(state, resize)?;
+            let entry = &state.buffers[state.buffers.resolve(resized.as_ref().unwrap_or(span))?];
+            let (None, true, Origin::Pool(piece, _)) =
+                (resized, self.can_stay(state, key), entry.origin)
+            else {
+                return Ok(Ok(resized));
+            };
+            let more =
+                self.settings.footprint(bytes).saturating_sub(state.memory.pool().bytes(piece));
+            let fits_twice = bytes + span.bytes + state.spiller.totals().staying <= self.limit;
+            if more > 0 && state.memory.site_behind(piece, more, resize.stream.index()).is_some() {
+                let excess = state.memory.excess(more).max(1);
+                if let Err(stuck) = self.spill(state, excess, &[key], 0)? {
+                    return Ok(Err(stuck));
+                }
+            } else if more == 0
+                || fits_twice
+                || state.spiller.residence(key) != Some(Residence::Movable)
+            {
+                return Ok(Ok(None));
+            } else {
+                // It can neither grow where it is nor be on the device twice, so it goes by way of the host.
+                match self.obstacle(state, key, 0) {
+                    None => self.move_out(state, key, 0)?,
+                    Some(stuck) => return Ok(Err(stuck)),
+                }
+            }
         }
-        let mut unfinished = Ticks::new();
-        if rounded > had {
-            let Some(work) = self.extend(&mut state, piece, rounded, stream.index)? else {
+    }
+
+    /// Whether a new handle may have the entry's address: nothing leases it, and it holds no addresses.
+    fn can_stay(&self, state: &State, key: Key) -> bool {
+        state.buffers.entry(key).is_some_and(|entry| {
+            !entry.is_leased() && !state.buffers.holds_addresses(key, &(0..entry.bytes))
+        })
+    }
+
+    fn resize_resident(
+        &self,
+        state: &mut LockedState<'_>,
+        resize: Resize<'_>,
+    ) -> Result<Option<Span>> {
+        let Resize { stream, span, bytes, tag, clears } = resize;
+        let added = bytes.saturating_sub(span.bytes);
+        let clears = clears && added > 0;
+        let lengthen = |claim: &mut Claim<'_>, state: &mut LockedState<'_>| {
+            let key = state.buffers.resolve(span)?;
+            let Entry { origin: Origin::Pool(piece, _), address, .. } = state.buffers[key] else {
                 return Ok(None);
             };
-            unfinished = work;
+            let (pool, rounded) = (state.memory.pool(), bytes.next_multiple_of(ALIGNMENT));
+            let had = pool.bytes(piece);
+            // It should be among buffers of its size, and not keep a block that could go back.
+            let is_misplaced = pool.is_large(had) != pool.is_large(rounded)
+                || !pool.is_virtual() && 2 * rounded < had;
+            if !self.can_stay(state, key) || is_misplaced && state.memory.excess(rounded) == 0 {
+                return Ok(None);
+            }
+            if rounded > had {
+                let Some(work) = self.extend(state, piece, rounded, stream.index())? else {
+                    return Ok(None);
+                };
+                state.buffers[key].inherit(&work);
+                self.note_spare(state, key);
+            }
+            if clears {
+                // The memory behind its old end may have work of its own.
+                let work = state.work_on(key);
+                work.into_iter()
+                    .try_for_each(|tick| self.follow(state, stream.index(), tick, Some(key)))?;
+                // SAFETY: the buffer's piece now has these bytes, and the stream follows all work on them.
+                state.unlocked(|| unsafe {
+                    claim.queue(Op::fill_bytes(address + span.bytes as u64, added, 0))
+                })?;
+            }
+            Ok(Some(key))
+        };
+        let declare = |uses: &mut super::Uses<'_>| uses.last(span, true).map(drop);
+        let Some(key) = self.with_claim(state, stream, false, declare, lengthen)? else {
+            return Ok(None);
+        };
+        // The lock has been held since the claim ended, so no call has come in between.
+        let (unfinished, Entry { address, origin, .. }) = (state.work_on(key), &state.buffers[key]);
+        let (address, origin, State { memory, schedule, .. }) = (*address, *origin, &mut **state);
+        if added == 0 {
+            memory.shorten(
+                origin,
+                bytes.next_multiple_of(ALIGNMENT),
+                unfinished.clone(),
+                &schedule.timeline,
+            );
         }
-
-        unfinished.extend(state.detach(key));
-        claim.turn.give_up(&mut state);
-        if shrinks {
-            state.cut_spare(origin, rounded, unfinished.clone());
-        }
-        let old = state.buffers[key].bytes;
-        // The two are never live together.
-        state.memory.live_bytes -= old;
-        let (resized, heir) =
-            self.register(&mut state, Place { address, origin, unfinished }, bytes, tag);
-        state.memory.live_bytes += old;
-        state.bequeath(key, heir);
+        memory.count_free(span.bytes);
+        let (resized, successor) =
+            self.register(state, Allocation { address, origin, unfinished }, bytes, tag);
+        state.hand_on(key, successor);
         state.unregister(key);
-        state.buffers.relocate(heir, address, origin);
-        self.driver.defer(self.heed_cap(&mut state, false));
+        state.buffers.relocate(successor, address, origin);
         Ok(Some(resized))
     }
 
@@ -110,20 +209,17 @@ impl Engine {
         bytes: usize,
         stream: usize,
     ) -> Result<Option<Ticks>> {
-        let had = state.memory.device.pool().bytes(piece);
+        let had = state.memory.pool().bytes(piece);
         let (mut whole, mut is_last_resort) = (with_spare(bytes, had), false);
         loop {
-            let excess = (state.memory.used_bytes + whole - had).saturating_sub(self.limit);
-            let site =
-                state.memory.device.pool_mut().site_behind(piece, whole - had, shelf_of(stream));
+            let site = state.memory.site_behind(piece, whole - had, stream);
             let request = Request { whole, is_last_resort, ..Request::new(whole - had, stream) };
-            if let Some(site) = site.filter(|_| excess == 0)
-                && let Ok((added, unfinished)) = self.fill_site(state, site, request)?
-                && let Some(place) = self.occupy(state, added, unfinished, stream)
+            if let Some(site) = site.filter(|_| state.memory.excess(request.bytes) == 0)
+                && let Ok(found @ (added, _)) = self.fill_site(state, site, request)?
+                && let Some(allocation) = state.occupy(found, stream)
             {
-                state.memory.device.pool_mut().join(piece, added);
-                state.memory.has_spare |= whole > bytes;
-                return Ok(Some(place.unfinished));
+                state.memory.join(piece, added);
+                return Ok(Some(allocation.unfinished));
             }
             if site.is_none() && whole == bytes {
                 return Ok(None);
@@ -132,28 +228,27 @@ impl Engine {
             if site.is_none() {
                 continue;
             }
-            let try_again = !std::mem::replace(&mut is_last_resort, true)
-                || state.memory.unpooled_bytes > 0 && self.release_retired(state)?
-                || self.spills() && self.spill_if_possible(state, excess.max(1))?;
-            if !try_again {
+            if std::mem::replace(&mut is_last_resort, true)
+                && !(state.memory.has_unpooled() && self.release_retired(state)?)
+            {
                 return Ok(None);
             }
-            self.shed_spare(state);
+            self.take_back_spare(state);
             let State { memory, schedule, .. } = &mut **state;
-            memory.device.share_unfinished(&schedule.timeline);
+            memory.share_unfinished(&schedule.timeline);
         }
     }
 
-    /// A place with spare memory for a buffer that must move to grow, if there is easily room.
-    pub(super) fn find_roomy_place(
+    /// Memory with some to spare, for a buffer that must move to grow, if there is easily room.
+    pub(super) fn find_room_to_grow(
         &self,
         state: &mut LockedState<'_>,
         bytes: usize,
         outgrown: usize,
         stream: usize,
-    ) -> Result<Option<Place>> {
+    ) -> Result<Option<Allocation>> {
         let roomy = with_spare(bytes, outgrown);
-        if !self.resizes_in_place() || state.memory.used_bytes + roomy > self.limit {
+        if !self.resizes_in_place() || state.memory.excess(roomy) > 0 {
             return Ok(None);
         }
         let request = Request { is_growing: true, ..Request::new(roomy, stream) };
@@ -162,39 +257,35 @@ impl Engine {
             true => self.grow(state, request)?,
             false => self.find_piece(state, request)?,
         };
-        let Ok((piece, unfinished)) = found else { return Ok(None) };
-        state.memory.has_spare |= roomy > self.settings.footprint(bytes);
-        Ok(self.occupy(state, piece, unfinished, stream))
+        Ok(found.ok().and_then(|found| state.occupy(found, stream)))
     }
 
-    /// Gives the pool every buffer's spare memory. Returns whether there may have been any.
-    pub(super) fn shed_spare(&self, state: &mut State) -> bool {
-        if !std::mem::take(&mut state.memory.has_spare) {
-            return false;
-        }
-        let pool = state.memory.device.pool();
-        let has_spare = |entry: &Entry| matches!(entry.origin, Origin::Pool(piece, _) if pool.bytes(piece) > self.settings.footprint(entry.bytes));
-        let roomy = state.buffers.entries().filter(|(_, entry)| has_spare(entry));
-        for key in roomy.map(|(key, _)| key).collect::<Vec<_>>() {
-            if state.claims.involve(key) {
-                state.memory.has_spare = true;
-                continue;
+    /// Lists a buffer that has more memory than it needs.
+    pub(super) fn note_spare(&self, state: &mut State, key: Key) {
+        let State { buffers, memory, with_spare, .. } = state;
+        let has_spare = |entry: &Entry| matches!(entry.origin, Origin::Pool(piece, _) if memory.pool().bytes(piece) > self.settings.footprint(entry.bytes));
+        if buffers.entry(key).is_some_and(has_spare) {
+            if with_spare.len() == with_spare.capacity() {
+                with_spare.retain(|&key| buffers.entry(key).is_some());
+                with_spare.reserve(with_spare.len());
             }
-            let entry = &state.buffers[key];
-            let unfinished = entry.usage.unfinished(&state.schedule.timeline);
-            state.cut_spare(entry.origin, self.settings.footprint(entry.bytes), unfinished);
+            with_spare.push(key);
         }
-        true
     }
-}
 
-impl State {
-    /// Gives the pool what a piece has beyond `bytes`.
-    fn cut_spare(&mut self, origin: Origin, bytes: usize, unfinished: Ticks) {
-        let Origin::Pool(piece, taker) = origin else { return };
-        if let Some(rest) = self.memory.device.pool_mut().split(piece, bytes) {
-            self.memory.used_bytes -= self.memory.device.pool().bytes(rest);
-            self.memory.device.give(rest, taker.into(), unfinished, &self.schedule.timeline);
-        }
+    /// Gives the pool the spare memory of every buffer that no call is using.
+    pub(super) fn take_back_spare(&self, state: &mut State) {
+        let State { buffers, memory, schedule, claims, with_spare, .. } = state;
+        with_spare.retain(|&key| {
+            let Some(entry) = buffers.entry(key) else { return false };
+            claims.involve(key) || {
+                let (bytes, unfinished) = (
+                    self.settings.footprint(entry.bytes),
+                    entry.usage.unfinished(&schedule.timeline),
+                );
+                memory.shorten(entry.origin, bytes, unfinished, &schedule.timeline);
+                false
+            }
+        });
     }
 }

@@ -1,8 +1,8 @@
 //! The error for a request that no memory could be found for, which says who has it.
 
+use super::order::registry::{Entry, Life, Origin};
 use super::state::{Engine, LockedState, State};
 use crate::Error;
-use crate::tracking::registry::{Entry, Origin};
 use std::collections::HashMap;
 
 const MAX_HOLDERS: usize = 5;
@@ -14,6 +14,7 @@ enum Holder<'a> {
     Label(&'a str),
     Site(&'a str, u32),
     Recordings,
+    Leases,
     Unknown,
 }
 
@@ -35,26 +36,26 @@ impl Engine {
         requested: usize,
         remedy: &str,
     ) -> Error {
-        let (live, reserved) = (state.memory.live_bytes, self.reserved(state));
-        let (spilled, idle) = (state.memory.residency.totals.spilled_bytes, state.memory.idle());
+        let (live, reserved) = (state.memory.live().bytes, self.reserved(state));
+        let (spilled, idle) = (state.spiller.totals().spilled_bytes, state.memory.idle());
         let mut report = state.holders();
         if spilled > 0 {
             report += &format!("Of what is live, {spilled} bytes are spilled to the host. ");
         }
-        if state.memory.used_bytes + requested <= self.limit && idle >= requested {
+        if state.memory.excess(requested) == 0 && idle >= requested {
             report += &format!(
-                "{idle} bytes are idle, but lie between live buffers in parts too small to use, or \
-                 are kept for a graph, a borrower or an exported tensor. "
+                "{idle} bytes are idle, but lie between live buffers in parts too small to use. "
             );
         }
-        let ask =
-            || (self.driver.call(|backend| backend.free_memory()), self.reserved_by_neighbours());
-        let (free, neighbours) = match state.unlocked(ask) {
-            (Ok(free), neighbours) => (free, neighbours),
+        let ask = || {
+            (self.driver.call(|backend| backend.free_memory()), self.reserved_by_other_sessions())
+        };
+        let (free, others) = match state.unlocked(ask) {
+            (Ok(free), others) => (free, others),
             (Err(error), _) => return error,
         };
-        if neighbours > 0 {
-            report += &format!("This process's other sessions have {neighbours} bytes. ");
+        if others > 0 {
+            report += &format!("This process's other sessions have {others} bytes. ");
         }
         report += remedy;
         let (budget, total) = (self.settings.budget, self.driver.device().memory);
@@ -76,8 +77,7 @@ impl State {
         {
             let mut recent = runs.iter_mut().rev().take(MAX_RECENT);
             match recent.find(|(first, ..)| {
-                (site(first), first.label(), first.is_temporary)
-                    == (site(entry), entry.label(), entry.is_temporary)
+                (site(first), first.label(), first.life) == (site(entry), entry.label(), entry.life)
             }) {
                 Some((_, bytes, count)) => (*bytes, *count) = (*bytes + entry.bytes, *count + 1),
                 None => runs.push((entry, entry.bytes, 1)),
@@ -90,7 +90,11 @@ impl State {
                 .map_or(Holder::Unknown, |site| Holder::Site(site.file(), site.line()));
             let holder = entry.label().map_or(unlabelled, Holder::Label);
             let held = holders
-                .entry(if entry.is_temporary { Holder::Recordings } else { holder })
+                .entry(match entry.life {
+                    Life::Live => holder,
+                    Life::Temporary => Holder::Recordings,
+                    Life::Freed => Holder::Leases,
+                })
                 .or_default();
             *held = (held.0 + bytes, held.1 + count);
         }
@@ -106,6 +110,9 @@ impl State {
                 }
                 Holder::Recordings => format!(
                     "{bytes} bytes in {buffers} that recordings keep until they are dropped"
+                ),
+                Holder::Leases => format!(
+                    "{bytes} bytes in {buffers} that were freed, but are kept for a graph, a borrower or an exported tensor"
                 ),
                 Holder::Unknown => format!("{bytes} bytes in {buffers} with no label"),
             }

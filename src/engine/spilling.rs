@@ -8,16 +8,14 @@
 //! waits for another call: if only claimed buffers are left, it stops being the mover, and waits to
 //! try again.
 
-use super::memory::Place;
+use super::memory::allocator::Allocation;
+use super::memory::spiller::{Residence, Spiller, Tracked};
+use super::order::access::{Access, Key, Role, Use};
+use super::order::claims::CallId;
+use super::order::registry::Entry;
 use super::state::{Engine, LockedState, State};
 use super::turn::LOAN_PATIENCE;
 use super::waits::unless_captured;
-use crate::tracking::access::{Access, Key, Role, Use};
-use crate::tracking::claims::CallId;
-use crate::tracking::registry::Origin;
-use crate::tracking::residency::Standing;
-use crate::tracking::reuse::shelf_of;
-use crate::types::buffer::Span;
 use crate::{Error, Result};
 use std::time::{Duration, Instant};
 
@@ -36,13 +34,13 @@ pub(super) enum Stuck {
     NothingMovable,
 }
 
-type Attempt<R> = Result<std::result::Result<R, Stuck>>;
+pub(super) type Attempt<R> = Result<std::result::Result<R, Stuck>>;
 
 impl Engine {
     /// Whether a call must first bring some of its buffers back.
     pub(super) fn misses_any(state: &State, uses: &[Use]) -> bool {
         resident_uses(uses)
-            .any(|used| state.memory.residency.standing(used.key) == Some(Standing::Spilled))
+            .any(|used| state.spiller.residence(used.key) == Some(Residence::Spilled))
     }
 
     /// On return they are all resident, or freed, and stay so for as long as the lock is held.
@@ -56,10 +54,10 @@ impl Engine {
         let mut wanted: Vec<_> = resident_uses(uses).map(|used| used.key).collect();
         wanted.sort_unstable();
         wanted.dedup();
-        let residency = &state.memory.residency;
-        let moving = wanted.iter().filter_map(|&key| residency.get(key));
+        let spiller = &state.spiller;
+        let moving = wanted.iter().filter_map(|&key| spiller.get(key));
         let bytes = moving
-            .filter(|tracked| matches!(tracked.standing, Standing::Movable | Standing::Spilled))
+            .filter(|tracked| matches!(tracked.residence, Residence::Movable | Residence::Spilled))
             .map(|tracked| tracked.footprint)
             .sum();
         self.make_room(state, bytes, &wanted, stream, |state| {
@@ -69,8 +67,8 @@ impl Engine {
             }
             // What is left may be in the way of the rest, so all of it is laid out anew.
             for &key in &wanted {
-                if state.memory.residency.standing(key) == Some(Standing::Movable) {
-                    match self.obstacle(state, key) {
+                if state.spiller.residence(key) == Some(Residence::Movable) {
+                    match self.obstacle(state, key, 0) {
                         None => self.move_out(state, key, 0)?,
                         Some(Stuck::NothingMovable) => {}
                         Some(stuck) => return Ok(Err(stuck)),
@@ -85,7 +83,7 @@ impl Engine {
     /// `wanted` is sorted.
     fn restore_all(&self, state: &mut LockedState<'_>, wanted: &[Key]) -> Attempt<()> {
         for &key in wanted {
-            if state.memory.residency.standing(key) == Some(Standing::Spilled)
+            if state.spiller.residence(key) == Some(Residence::Spilled)
                 && let Err(stuck) = self.restore(state, key, state.buffers[key].bytes, wanted)?
             {
                 return Ok(Err(stuck));
@@ -94,8 +92,8 @@ impl Engine {
         Ok(Ok(()))
     }
 
-    /// Brings a spilled buffer back to a place of `bytes`.
-    fn restore(
+    /// Brings a spilled buffer back to memory for `bytes`.
+    pub(super) fn restore(
         &self,
         state: &mut LockedState<'_>,
         key: Key,
@@ -104,8 +102,14 @@ impl Engine {
     ) -> Attempt<()> {
         // Its copy is about to become spare, so a full host can still trade one buffer for another.
         let overdraft = self.settings.footprint(state.buffers[key].bytes);
-        match self.spill_until_placed(state, bytes, self.lanes().back.index, wanted, overdraft)? {
-            Ok(place) => self.move_back(state, key, place).map(Ok),
+        match self.spill_until_found(
+            state,
+            bytes,
+            self.spill_streams().back.index(),
+            wanted,
+            overdraft,
+        )? {
+            Ok(found) => self.move_back(state, key, found).map(Ok),
             Err(stuck) => Ok(Err(stuck)),
         }
     }
@@ -116,62 +120,10 @@ impl Engine {
         state: &mut LockedState<'_>,
         bytes: usize,
         stream: usize,
-    ) -> Result<Place> {
+    ) -> Result<Allocation> {
         self.make_room(state, bytes, &[], stream, |state| {
-            self.spill_until_placed(state, bytes, stream, &[], 0)
+            self.spill_until_found(state, bytes, stream, &[], 0)
         })
-    }
-
-    /// Gives a buffer a place of `bytes` by way of the host, if it can neither grow where it is nor be
-    /// on the device twice.
-    pub(super) fn regrow_through_host(
-        &self,
-        state: &mut LockedState<'_>,
-        span: &Span,
-        bytes: usize,
-        stream: usize,
-    ) -> Result<()> {
-        let key = state.buffers.resolve(span)?;
-        if bytes <= span.bytes
-            || bytes + span.bytes + state.memory.residency.totals.staying <= self.limit
-        {
-            return Ok(());
-        }
-        if let Origin::Pool(piece, _) = state.buffers[key].origin {
-            let pool = state.memory.device.pool_mut();
-            let more = self.settings.footprint(bytes).saturating_sub(pool.bytes(piece));
-            if more == 0 || pool.site_behind(piece, more, shelf_of(stream)).is_some() {
-                return Ok(());
-            }
-        }
-        let regrow = |state: &mut LockedState<'_>| {
-            if state.memory.residency.standing(key) == Some(Standing::Movable)
-                && self.obstacle(state, key).is_none()
-            {
-                self.move_out(state, key, 0)?;
-            }
-            if state.memory.residency.standing(key) != Some(Standing::Spilled) {
-                return Ok(Ok(()));
-            }
-            let restored = self.restore(state, key, bytes, &[]);
-            state.memory.has_spare = true;
-            restored
-        };
-        // If that fails, the copy that is tried next says why.
-        self.as_mover(state, regrow).map(drop)
-    }
-
-    /// Spills up to `bytes` for a caller that has a claim, and so must not wait for other calls.
-    /// Returns whether any buffer has left.
-    pub(super) fn spill_if_possible(
-        &self,
-        state: &mut LockedState<'_>,
-        bytes: usize,
-    ) -> Result<bool> {
-        let spill = |state: &mut LockedState<'_>| {
-            self.spill(state, bytes, &[], 0).map(|spilled| Ok(spilled.is_ok()))
-        };
-        Ok(self.as_mover(state, spill)? == Ok(true))
     }
 
     /// Runs an attempt to have `bytes` resident besides what stays, and explains its failure. `wanted`
@@ -184,7 +136,7 @@ impl Engine {
         stream: usize,
         attempt: impl FnMut(&mut LockedState<'_>) -> Attempt<R>,
     ) -> Result<R> {
-        let mut staying = state.memory.residency.totals.staying;
+        let mut staying = state.spiller.totals().staying;
         if bytes + staying <= self.limit {
             // A buffer that leaves later then waits for its own last use only, and not for all the
             // work that its stream has been given since.
@@ -194,10 +146,10 @@ impl Engine {
                 Err(Stuck::Host(bytes)) => return Err(self.host_budget_spent(state, bytes)),
                 Err(_) => {}
             }
-            let wanted = wanted.iter().filter_map(|&key| state.memory.residency.get(key));
-            let here = wanted.filter(|tracked| tracked.standing == Standing::Movable);
+            let wanted = wanted.iter().filter_map(|&key| state.spiller.get(key));
+            let here = wanted.filter(|tracked| tracked.residence == Residence::Movable);
             staying =
-                state.memory.used_bytes.saturating_sub(here.map(|tracked| tracked.footprint).sum());
+                state.memory.used().saturating_sub(here.map(|tracked| tracked.footprint).sum());
         }
         let remedy = format!(
             "Spilling can't make room: the call needs its {bytes} bytes on the device at once, and {staying} \
@@ -208,11 +160,13 @@ impl Engine {
     }
 
     pub(super) fn host_budget_spent(&self, state: &State, requested: usize) -> Error {
-        let (totals, budget) = (state.memory.residency.totals, self.settings.spill.unwrap_or(0));
+        let (totals, budget) = (state.spiller.totals(), self.settings.spill.unwrap_or(0));
         let reason = format!(
             "they must be spilled, but the host's budget of {budget} already holds {} in {} buffers, with {} more \
              on the device; free some buffers, or open the session with a larger host budget",
-            totals.spilled, totals.spilled_buffers, state.memory.used_bytes
+            totals.spilled,
+            totals.spilled_buffers,
+            state.memory.used()
         );
         Error::OutOfHostMemory { requested, reason }
     }
@@ -227,10 +181,11 @@ impl Engine {
         let mut deadline = None;
         loop {
             self.await_mover(state)?;
-            state.memory.residency.has_mover = true;
+            state.has_mover = true;
+            state.collect_unleased();
             let outcome = attempt(state);
             self.driver.defer(self.repay_overdraft(state));
-            state.memory.residency.has_mover = false;
+            state.has_mover = false;
             self.mover_left.notify_all();
             if state.closed {
                 self.changed.notify_all();
@@ -245,16 +200,14 @@ impl Engine {
             if deadline.is_some_and(|deadline| Instant::now() > deadline) {
                 return outcome;
             }
-            state.claims.set_wants_room(true);
             self.changed.wait_for(state, RETRY);
-            state.claims.set_wants_room(false);
         }
     }
 
     /// Blocks until no thread is the mover. An allocation does that too, so as not to take the room
     /// that a mover has made.
     pub(super) fn await_mover(&self, state: &mut LockedState<'_>) -> Result<()> {
-        while state.memory.residency.has_mover {
+        while state.has_mover {
             self.mover_left.wait(state);
         }
         self.driver.health().and(state.check_open())
@@ -262,53 +215,53 @@ impl Engine {
 
     /// Brings the host back within its budget, by undoing a trade that has failed half way.
     fn repay_overdraft(&self, state: &mut LockedState<'_>) -> Result<()> {
-        let (budget, back) = (self.lanes().host_budget, self.lanes().back.index);
-        let mut left = std::mem::take(&mut state.memory.residency.just_spilled);
+        let (budget, back) = (state.spiller.host_budget(), self.spill_streams().back.index());
+        let mut left = std::mem::take(&mut state.just_spilled);
         // The largest have the fewest places to go back to.
-        left.sort_by_key(|&key| state.memory.residency.get(key).map(|tracked| tracked.footprint));
+        left.sort_by_key(|&key| state.spiller.get(key).map(|tracked| tracked.footprint));
         for key in left.into_iter().rev() {
-            let residency = &state.memory.residency;
+            let spiller = &state.spiller;
             if !state.closed
-                && residency.totals.spilled > budget
-                && residency.standing(key) == Some(Standing::Spilled)
+                && spiller.totals().spilled > budget
+                && spiller.residence(key) == Some(Residence::Spilled)
             {
                 let bytes = state.buffers[key].bytes;
-                let place = self.find_place(state, bytes, back)?;
-                place.map_or(Ok(()), |place| self.move_back(state, key, place))?;
+                let found = self.find_memory(state, bytes, back)?;
+                found.map_or(Ok(()), |found| self.move_back(state, key, found))?;
             }
         }
-        if state.memory.residency.host.reserved() > budget {
-            state.memory.residency.drop_spare_copies(budget);
-            if state.memory.residency.host.idle_bytes() > 0 {
-                state.memory.retire_idle_spill_blocks();
+        if state.spiller.reserved_host_bytes() > budget {
+            state.spiller.drop_spare_copies(budget);
+            if state.spiller.idle_host_bytes() > 0 {
+                state.retire_idle_spill_blocks();
                 self.release_unless_captured(state)?;
             }
         }
         Ok(())
     }
 
-    fn spill_until_placed(
+    fn spill_until_found(
         &self,
         state: &mut LockedState<'_>,
         bytes: usize,
         stream: usize,
         wanted: &[Key],
         overdraft: usize,
-    ) -> Attempt<Place> {
+    ) -> Attempt<Allocation> {
         let footprint = self.settings.footprint(bytes);
         if let Some(refused) = self.host_refuses(state, footprint, wanted, overdraft) {
             return Ok(Err(Stuck::Host(refused)));
         }
         loop {
-            let used = state.memory.used_bytes;
-            if let Some(place) = self.find_place(state, bytes, stream)? {
-                return Ok(Ok(place));
+            let used = state.memory.used();
+            if let Some(found) = self.find_memory(state, bytes, stream)? {
+                return Ok(Ok(found));
             }
             // Another thread has freed something meanwhile.
-            if state.memory.used_bytes < used {
+            if state.memory.used() < used {
                 continue;
             }
-            let batch = match (state.memory.used_bytes + footprint).saturating_sub(self.limit) {
+            let batch = match state.memory.excess(footprint) {
                 0 => footprint / BATCH_DIVISOR,
                 excess => excess,
             };
@@ -330,12 +283,11 @@ impl Engine {
         if self.has_room_for(state, bytes) {
             return None;
         }
-        let (residency, mut excess) =
-            (&state.memory.residency, state.memory.used_bytes + bytes - self.limit);
+        let (spiller, mut excess) = (&state.spiller, state.memory.excess(bytes));
         let mut room =
-            (self.lanes().host_budget + overdraft).saturating_sub(residency.totals.spilled);
+            (state.spiller.host_budget() + overdraft).saturating_sub(spiller.totals().spilled);
         let mut refused = None;
-        for (key, tracked) in residency.least_recently_used() {
+        for (key, tracked) in spiller.least_recently_used() {
             match room.checked_sub(tracked.footprint) {
                 _ if wanted.binary_search(&key).is_ok() => {}
                 Some(_) if tracked.footprint >= excess => return None,
@@ -347,7 +299,7 @@ impl Engine {
     }
 
     /// Spills buffers of `bytes` in all, but none of `wanted`. It succeeds if any has left.
-    fn spill(
+    pub(super) fn spill(
         &self,
         state: &mut LockedState<'_>,
         bytes: usize,
@@ -359,7 +311,7 @@ impl Engine {
             match self.choose_victim(state, wanted, overdraft) {
                 Ok((key, footprint)) => {
                     self.move_out(state, key, overdraft)?;
-                    state.memory.residency.just_spilled.push(key);
+                    state.just_spilled.push(key);
                     spilled += footprint;
                 }
                 Err(stuck) if spilled == 0 => return Ok(Err(stuck)),
@@ -375,38 +327,48 @@ impl Engine {
         wanted: &[Key],
         overdraft: usize,
     ) -> std::result::Result<(Key, usize), Stuck> {
-        state.claims.list_the_lone_call();
-        let mut stuck = Stuck::NothingMovable;
-        let candidates = state.memory.residency.least_recently_used();
-        for (key, tracked) in candidates.filter(|(key, _)| wanted.binary_search(key).is_err()) {
-            match self.listed_obstacle(state, key, overdraft) {
+        let (State { buffers, spiller, claims, .. }, mut stuck) = (state, Stuck::NothingMovable);
+        for (key, tracked) in
+            spiller.least_recently_used().filter(|(key, _)| wanted.binary_search(key).is_err())
+        {
+            match obstacle(spiller, &buffers[key], tracked, claims.can_wait_for(key), overdraft) {
                 None => return Ok((key, tracked.footprint)),
-                Some(obstacle) if obstacle == Stuck::Busy || stuck == Stuck::NothingMovable => {
-                    stuck = obstacle
+                Some(found) if found == Stuck::Busy || stuck == Stuck::NothingMovable => {
+                    stuck = found
                 }
                 Some(_) => {}
             }
         }
-        Err(stuck)
+        // A leased buffer is in no list. If it is lent, the loan may be about to end.
+        Err(if stuck == Stuck::NothingMovable && claims.has_others_loans() {
+            Stuck::Busy
+        } else {
+            stuck
+        })
     }
 
     /// What keeps a movable buffer from leaving now.
-    pub(super) fn obstacle(&self, state: &mut State, key: Key) -> Option<Stuck> {
-        state.claims.list_the_lone_call();
-        self.listed_obstacle(state, key, 0)
+    pub(super) fn obstacle(&self, state: &mut State, key: Key, overdraft: usize) -> Option<Stuck> {
+        let State { buffers, spiller, claims, .. } = state;
+        obstacle(spiller, &buffers[key], spiller.get(key)?, claims.can_wait_for(key), overdraft)
     }
+}
 
-    fn listed_obstacle(&self, state: &State, key: Key, overdraft: usize) -> Option<Stuck> {
-        let (residency, entry) = (&state.memory.residency, &state.buffers[key]);
-        let tracked = residency.get(key)?;
-        let fits =
-            residency.totals.spilled + tracked.footprint <= self.lanes().host_budget + overdraft;
-        match state.claims.can_wait_for(key) {
-            Some(false) => Some(Stuck::NothingMovable),
-            None if entry.is_held() || !entry.exposures().is_empty() => Some(Stuck::NothingMovable),
-            _ if !fits => Some(Stuck::Host(entry.bytes)),
-            claimed => claimed.map(|_| Stuck::Busy),
+/// `can_wait` is what `Claims::can_wait_for` says of the buffer.
+fn obstacle(
+    spiller: &Spiller,
+    entry: &Entry,
+    tracked: &Tracked,
+    can_wait: Option<bool>,
+    overdraft: usize,
+) -> Option<Stuck> {
+    match can_wait {
+        Some(false) => Some(Stuck::NothingMovable),
+        None if tracked.is_leased() || !entry.exposures().is_empty() => Some(Stuck::NothingMovable),
+        _ if spiller.totals().spilled + tracked.footprint > spiller.host_budget() + overdraft => {
+            Some(Stuck::Host(entry.bytes))
         }
+        claimed => claimed.map(|_| Stuck::Busy),
     }
 }
 
@@ -421,7 +383,7 @@ impl State {
         for Use { key, access: Access { range, write }, .. } in
             resident_uses(self.claims.uses(call))
         {
-            self.memory.residency.note_use(*key, *write && !range.is_empty());
+            self.spiller.note_use(*key, *write && !range.is_empty());
         }
     }
 }

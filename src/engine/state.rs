@@ -1,33 +1,45 @@
 //! The engine's state, and the lock over it.
 
-use super::memory::{Memory, Settings};
-use super::schedule::{Lanes, Schedule};
+use super::memory::allocator::{Allocator, Settings};
+use super::memory::spiller::Spiller;
+use super::order::access::Key;
+use super::order::claims::Claims;
+use super::order::leases::GraphLeases;
+use super::order::recorders::Recorders;
+use super::order::registry::Registry;
+use super::order::schedule::{OpenStream, Schedule};
 use crate::driver::Driver;
 use crate::driver::tracer::Tracer;
-use crate::tracking::claims::Claims;
-use crate::tracking::recorders::Recorders;
-use crate::tracking::registry::Registry;
-use crate::types::buffer::{ALIGNMENT, SessionId};
+use crate::host::crew::Crew;
+use crate::types::handle::{ALIGNMENT, SessionId};
 use crate::types::lock::{Lock, Locked, Rank, Signal};
 use crate::{Error, Result};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
+
+/// What a session that spills moves buffers with.
+pub(super) struct SpillStreams {
+    pub out: OpenStream,
+    pub back: OpenStream,
+    /// Touches new host memory.
+    pub crew: Arc<Crew>,
+}
 
 pub(crate) struct Engine {
     pub(super) id: SessionId,
     pub(super) settings: Settings,
     /// The most that live buffers can have: the budget, or the device's memory.
     pub(super) limit: usize,
-    /// Whether an allocation is only a piece and an entry.
-    pub(super) allocates_plainly: bool,
-    /// Whether a `free` is only the reverse.
-    pub(super) frees_plainly: bool,
+    /// Whether no setting rules out `allocate_warm`: spilling, guard zones and a trace each need more.
+    pub(super) allocates_warm: bool,
+    /// Whether no setting rules out `free_warm`: spilling, a cap on idle memory and a trace each need more.
+    pub(super) frees_warm: bool,
     pub(super) driver: Arc<Driver>,
     pub(super) state: Lock<State>,
     /// Notified when a claim, a use of a queue or a change to the pool ends.
     pub(super) changed: Signal,
     pub(super) mover_left: Signal,
-    pub(super) lanes: OnceLock<Lanes>,
+    pub(super) spill_streams: OnceLock<SpillStreams>,
     pub(super) tracer: Option<Box<Tracer>>,
 }
 
@@ -35,10 +47,26 @@ pub(crate) struct Engine {
 #[repr(align(128))]
 pub(super) struct State {
     pub buffers: Registry,
-    pub memory: Memory,
     pub schedule: Schedule,
     pub claims: Claims,
     pub recorders: Recorders,
+    pub graph_leases: GraphLeases,
+    pub memory: Allocator,
+    pub spiller: Spiller,
+    /// The freed entries whose last lease has ended, until they are removed.
+    pub unleased: Vec<Key>,
+    /// Includes every buffer that has spare memory to grow into.
+    pub with_spare: Vec<Key>,
+    /// How many requests to the driver and releases to it are under way, and how many have ended.
+    pub changes_under_way: usize,
+    pub changes_ended: u64,
+    /// Whether a thread is spilling buffers or bringing them back, and what it has spilled so far.
+    pub has_mover: bool,
+    pub just_spilled: Vec<Key>,
+    /// How many buffers, rows and the like will free their memory when they are dropped.
+    pub owners: usize,
+    /// What those point to, once the session has closed.
+    pub kept_for_owners: Option<Box<dyn Send>>,
     /// How many times other libraries have memory of the session's.
     pub exports: usize,
     /// Whether closing has ended, and left the memory to the last of those.
@@ -53,12 +81,23 @@ impl Engine {
         let id = SessionId::next(driver.device());
         let tracer = trace.map(|path| Tracer::open(&driver, id, path).map(Box::new)).transpose()?;
         let is_plain = settings.spill.is_none() && tracer.is_none();
+        let limit = settings.budget_in(ALIGNMENT).min(driver.device().memory);
         let state = State {
             buffers: Registry::new(id),
-            memory: Memory::new(&settings),
             schedule: Schedule::new(),
             claims: Claims::default(),
             recorders: Recorders::default(),
+            graph_leases: GraphLeases::default(),
+            memory: Allocator::new(settings, limit),
+            spiller: Spiller::new(settings.spill.unwrap_or(0)),
+            unleased: vec![],
+            with_spare: vec![],
+            changes_under_way: 0,
+            changes_ended: 0,
+            has_mover: false,
+            just_spilled: vec![],
+            owners: 0,
+            kept_for_owners: None,
             exports: 0,
             awaits_exports: false,
             closed: false,
@@ -66,14 +105,14 @@ impl Engine {
         Ok(Self {
             id,
             settings,
-            limit: settings.budget_in(ALIGNMENT).min(driver.device().memory),
-            allocates_plainly: is_plain && settings.guard_bytes == 0,
-            frees_plainly: is_plain && settings.max_idle.is_none(),
+            limit,
+            allocates_warm: is_plain && settings.guard_bytes == 0,
+            frees_warm: is_plain && settings.max_idle.is_none(),
             driver,
             state: Lock::new(Rank::Engine, state),
             changed: Signal::default(),
             mover_left: Signal::default(),
-            lanes: OnceLock::new(),
+            spill_streams: OnceLock::new(),
             tracer,
         })
     }
@@ -131,4 +170,13 @@ impl State {
     pub fn check_open(&self) -> Result<()> {
         if self.closed { Err(Error::Closed) } else { Ok(()) }
     }
+}
+
+/// Drops what was got outside the lock, if the session has closed meanwhile.
+pub(super) fn unless_closed<T>(state: &mut LockedState<'_>, got: Result<T>) -> Result<T> {
+    if state.closed {
+        state.unlocked(|| drop(got));
+        return Err(Error::Closed);
+    }
+    got
 }

@@ -1,6 +1,6 @@
 //! Opens, waits for and closes streams.
 
-use super::schedule::OpenStream;
+use super::order::schedule::OpenStream;
 use super::state::{Engine, LockedState};
 use super::waits::{both, unless_captured};
 use crate::Result;
@@ -13,46 +13,55 @@ impl Engine {
     pub fn open_stream(&self, queue: Queue) -> Result<OpenStream> {
         let queue = Arc::new(queue);
         let mut state = self.lock()?;
-        let index = state.schedule.open(&queue)?;
-        state.memory.device.add_stream(index);
+        let stream = state.schedule.open(&queue)?;
+        state.memory.add_stream(stream.index());
         if queue.is_adopted() {
-            state.schedule.expect_foreign_work(index);
+            state.schedule.expect_foreign_work(stream.index());
         }
-        Ok(OpenStream { index, queue })
+        Ok(stream)
     }
 
     /// The stream's handle, for other code to queue work on.
     pub fn share_stream(&self, stream: &OpenStream) -> Result<Raw> {
         let mut state = self.lock()?;
-        state.schedule.expect_foreign_work(stream.index);
-        match self.record_wanted_fence(&mut state, stream.index) {
+        state.schedule.expect_foreign_work(stream.index());
+        match self.record_wanted_fence(&mut state, stream.index()) {
             Err(error) if !error.is_captured() => Err(error),
-            _ => Ok(stream.queue.share()),
+            _ => Ok(stream.queue().share()),
         }
     }
 
     pub fn synchronize_stream(&self, stream: &OpenStream) -> Result<()> {
-        let mut state = self.lock()?;
-        let end = state.schedule.end(stream.index);
-        self.wait_for(&mut state, end)?;
-        self.heed_cap(&mut state, false)
+        let waited = self.lock().and_then(|mut state| {
+            let end = state.schedule.end(stream.index());
+            self.wait_for(&mut state, end)?;
+            self.enforce_max_idle(&mut state, false)
+        });
+        self.flush_trace();
+        waited
     }
 
+    /// Waits for all streams, and then lets go of whatever had been left for such a wait.
     pub fn synchronize(&self) -> Result<()> {
-        let mut state = self.lock()?;
-        self.wait_for_streams(&mut state)?;
-        let mut outcome = Ok(());
-        for stream in std::mem::take(&mut state.schedule.abandoned) {
-            outcome = outcome.and(self.end_stream(&mut state, stream));
-        }
-        outcome.and_then(|()| self.release_imports(&mut state))?;
-        self.heed_cap(&mut state, true)
+        let waited = self.lock().and_then(|mut state| {
+            self.wait_for_streams(&mut state)?;
+            let abandoned = std::mem::take(&mut state.schedule.abandoned);
+            abandoned
+                .into_iter()
+                .map(|stream| self.end_stream(&mut state, stream))
+                .fold(Ok(()), Result::and)?;
+            state.collect_unleased();
+            self.release_retired(&mut state)?;
+            self.enforce_max_idle(&mut state, true)
+        });
+        self.flush_trace();
+        waited
     }
 
     /// Blocks until the stream's work is done. If that can't be waited for, the stream stays open
     /// until the session is next synchronized.
     pub fn close_stream(&self, stream: &OpenStream) -> Result<()> {
-        unless_captured(self.end_stream(&mut self.lock_anyway()?, stream.index))
+        unless_captured(self.end_stream(&mut self.lock_anyway()?, stream.index()))
     }
 
     pub(super) fn end_stream(&self, state: &mut LockedState<'_>, stream: usize) -> Result<()> {
@@ -69,7 +78,7 @@ impl Engine {
                 break;
             }
             open.has_foreign_work = false;
-            if open.borrowers > 0 {
+            if open.users > 0 {
                 self.changed.wait(state);
             } else if end != state.schedule.timeline.latest(stream) {
                 end = state.schedule.timeline.latest(stream);

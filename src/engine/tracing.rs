@@ -2,13 +2,13 @@
 //!
 //! A session without a trace pays one branch for each. Tracing never makes a call fail.
 
+use super::order::access::{Key, Use};
+use super::order::registry::Origin;
 use super::state::{Engine, LockedState, State};
 use crate::backend::{Direction, Op};
 use crate::driver::queue::Queue;
 use crate::driver::tracer::{Interval, Stamp};
 use crate::host::trace_file::quoted;
-use crate::tracking::access::{Key, Use};
-use crate::tracking::registry::Origin;
 
 /// A span lists no more of its uses.
 const MAX_USES: usize = 16;
@@ -80,9 +80,9 @@ impl Engine {
     }
 
     fn track(&self, stream: usize) -> String {
-        match self.lanes.get() {
-            Some(lanes) if stream == lanes.out.index => "spilling out".into(),
-            Some(lanes) if stream == lanes.back.index => "spilling back".into(),
+        match self.spill_streams.get() {
+            Some(streams) if stream == streams.out.index() => "spilling out".into(),
+            Some(streams) if stream == streams.back.index() => "spilling back".into(),
             _ if stream == 0 => "default stream".into(),
             _ => format!("stream {stream}"),
         }
@@ -154,17 +154,28 @@ impl Engine {
         result
     }
 
-    /// Comes after a call that may have changed how much memory is live, reserved or spilled.
-    pub fn trace_memory(&self) {
+    /// For a call that may change how much memory is live, reserved or spilled. The result notes those
+    /// amounts when it is dropped, which must be outside the lock.
+    pub(super) fn trace_memory_afterwards(&self) -> impl Sized {
+        struct Afterwards<'a>(&'a Engine);
+        impl Drop for Afterwards<'_> {
+            fn drop(&mut self) {
+                self.0.trace_memory();
+            }
+        }
+        Afterwards(self)
+    }
+
+    fn trace_memory(&self) {
         if let Some(tracer) = &self.tracer
             && let Ok(totals) = self.totals()
         {
-            tracer.memory([totals.live, totals.reserved, totals.spill.spilled_bytes]);
+            tracer.memory([totals.live.bytes, totals.reserved, totals.spill.spilled_bytes]);
         }
     }
 
     /// Writes all that is known to have run.
-    pub fn flush_trace(&self) {
+    pub(super) fn flush_trace(&self) {
         self.trace_memory();
         self.tracer.iter().for_each(|tracer| tracer.flush());
     }

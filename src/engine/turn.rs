@@ -1,16 +1,17 @@
 //! Getting a claim: the first step of the ordering protocol.
 //!
-//! A thread never waits for a claim while it has one, unless that one is kept for it. The library
-//! keeps a claim only around steps that need no other bytes that anyone else has. A borrower may do
+//! A thread never waits for a claim while it has one, unless that one is reserved for it. The library
+//! reserves a claim only around steps that need no other bytes that anyone else has. A borrower may do
 //! anything, such as wait for a thread that needs the same bytes, so a call waits for a loan only so
 //! long. Hence claims can't deadlock.
 
+use super::order::access::{Key, Use};
+use super::order::claims::{CallId, Claims};
+use super::order::reach::Stored;
 use super::state::{Engine, LockedState, State};
 use super::uses::Uses;
 use crate::Result;
-use crate::tracking::access::Use;
-use crate::tracking::claims::{CallId, Claims};
-use crate::tracking::reach::Stored;
+use crate::types::lock::Signal;
 use std::time::{Duration, Instant};
 
 /// How long a call waits for another thread's loan, before it goes ahead as if made inside that.
@@ -34,12 +35,25 @@ struct Waiting {
 
 impl Engine {
     /// Keeps other threads' conflicting calls out until the turn is dropped, so that several calls
-    /// of this thread count as one. Those calls use nothing else but buffers that they made.
-    pub fn keep(&self, mut declare: impl FnMut(&mut Uses<'_>) -> Result<()>) -> Result<Turn<'_>> {
+    /// of this thread count as one. Those calls use nothing else but buffers that they make, and `allocates`
+    /// says whether they make any.
+    pub fn reserve(
+        &self,
+        allocates: bool,
+        mut declare: impl FnMut(&mut Uses<'_>) -> Result<()>,
+    ) -> Result<Turn<'_>> {
         let mut turn = Turn::new(self);
         let mut state = self.lock()?;
-        turn.take(&mut state, 0, false, |uses| declare(uses).map(|()| uses.follow_links(false)))?;
-        turn.call.into_iter().for_each(|call| state.claims.keep(call, false));
+        turn.take(&mut state, 0, false, |uses| {
+            declare(uses)?;
+            uses.follow_links(false);
+            // Two such threads could each keep from being spilled what the other needs gone. So they take
+            // turns, by claiming a byte of no buffer.
+            uses.list
+                .extend((allocates && self.spills()).then(|| Use::new(Key::default(), 0..1, true)));
+            Ok(())
+        })?;
+        turn.reserve(&mut state, false);
         drop(state);
         Ok(turn)
     }
@@ -71,9 +85,8 @@ impl<'a> Turn<'a> {
         self.call = Some(call);
         loop {
             let State { buffers, memory, claims, .. } = &mut **state;
-            let (list, stored) = (claims.uses_mut(call), &mut self.stored);
             let mut uses =
-                Uses { buffers, pool: &memory.device, list, stored, captured, any_extras: false };
+                Uses::new(buffers, memory, claims.uses_mut(call), &mut self.stored, captured);
             let declared = match declare(&mut uses) {
                 Ok(declared) => declared,
                 Err(error) => {
@@ -86,24 +99,35 @@ impl<'a> Turn<'a> {
             }
             // Later calls may be waiting behind uses that this one no longer has.
             if waiting.as_ref().is_some_and(|waiting| waiting.uses != *uses.list) {
-                self.engine.changed.notify_all();
+                state.claims.wake_followers(call);
             }
             let spills = self.engine.spills();
             if spills && self.step_out_for_spilled(state, call, stream)? {
                 continue;
             }
-            if state.claims.try_claim(call) {
-                if spills {
-                    state.note_uses(call);
-                }
-                if !state.recorders.is_empty() {
-                    let State { recorders, claims, .. } = &mut **state;
-                    recorders.note_direct(claims.uses(call));
-                }
-                return Ok(declared);
+            if let Err(ahead) = state.claims.try_claim(call) {
+                waiting = Some(self.wait(
+                    state,
+                    call,
+                    &ahead,
+                    waiting.and_then(|waiting| waiting.loan),
+                )?);
+                continue;
             }
-            waiting = Some(self.wait(state, call, waiting.and_then(|waiting| waiting.loan))?);
+            if spills {
+                state.note_uses(call);
+            }
+            if !state.recorders.is_empty() {
+                let State { recorders, claims, .. } = &mut **state;
+                recorders.note_direct(claims.uses(call));
+            }
+            return Ok(declared);
         }
+    }
+
+    /// Reserves its claim for the calling thread, whose own calls on those bytes then go ahead.
+    pub(super) fn reserve(&self, state: &mut State, is_loan: bool) {
+        self.call.into_iter().for_each(|call| state.claims.reserve(call, is_loan));
     }
 
     /// Brings back the call's buffers that are spilled. Returns whether there were any, in which case
@@ -120,17 +144,18 @@ impl<'a> Turn<'a> {
         }
         let uses = state.claims.withdraw(call);
         self.stored = None;
-        self.engine.changed.notify_all();
+        state.claims.wake_followers(call);
         self.engine.bring_back(state, &uses, stream).inspect_err(|_| self.give_up(state))?;
         Ok(true)
     }
 
-    /// Blocks until something has changed. `earlier` is the loan that it has been waiting for.
+    /// Blocks until the call ahead of it has left or changed. `earlier` is the loan that it has been waiting for.
     #[cold]
     fn wait(
         &mut self,
         state: &mut LockedState<'_>,
         call: CallId,
+        ahead: &Signal,
         earlier: Option<(u64, Instant)>,
     ) -> Result<Box<Waiting>> {
         let engine = self.engine;
@@ -138,12 +163,9 @@ impl<'a> Turn<'a> {
             earlier.filter(|&(known, _)| known == loan).unwrap_or((loan, Instant::now()))
         });
         match loan.map(|(loan, since)| (loan, LOAN_PATIENCE.checked_sub(since.elapsed()))) {
-            None => engine.changed.wait(state),
-            Some((_, Some(left))) => engine.changed.wait_for(state, left),
-            Some((loan, None)) => {
-                state.claims.open_loan(loan);
-                engine.changed.notify_all();
-            }
+            None => ahead.wait(state),
+            Some((_, Some(left))) => ahead.wait_for(state, left),
+            Some((loan, None)) => state.claims.open_loan(loan),
         }
         if let Err(error) = engine.driver.health().and(state.check_open()) {
             self.give_up(state);

@@ -1,30 +1,66 @@
 //! How an operation tells the engine what it touches.
 
-use crate::driver::owned::OwnedResource;
-use crate::tracking::access::{Key, Role, Use};
-use crate::tracking::reach::Stored;
-use crate::tracking::registry::Registry;
-use crate::tracking::reuse::StreamPool;
-use crate::types::buffer::{SessionId, Span};
+use super::memory::allocator::Allocator;
+use super::order::access::{Key, Role, Use};
+use super::order::reach::Stored;
+use super::order::registry::Registry;
+use crate::types::handle::{SessionId, Span};
 use crate::{Error, Result};
-use std::ops::Range;
-use std::sync::Arc;
 
 /// Collects an operation's uses, and checks each handle. It exists under the engine's lock, so
 /// whoever is given it must neither block nor call the engine. A method that returns an address
 /// gives that of the span's start.
 pub(crate) struct Uses<'a> {
     pub(super) buffers: &'a mut Registry,
-    pub(super) pool: &'a StreamPool<Arc<OwnedResource>>,
+    memory: &'a Allocator,
     pub(super) list: &'a mut Vec<Use>,
-    pub(super) stored: &'a mut Option<Stored>,
+    stored: &'a mut Option<Stored>,
     /// Whether the stream is being captured into a graph.
-    pub(super) captured: bool,
+    captured: bool,
     /// Whether any of the entries has extras, without which it has no links and is in no group.
     pub(super) any_extras: bool,
 }
 
-impl Uses<'_> {
+/// Past this many, a buffer's reads count as one range, and so do its writes.
+const MAX_RANGES: usize = 64;
+
+/// Sorts spans by key, and joins those of one buffer that touch and are both written or both read.
+pub(crate) fn merge_spans(mut spans: Vec<(Span, bool)>) -> Vec<(Span, bool)> {
+    let join = |alike: &[(Span, bool)], gap: usize| {
+        let mut joined = alike.to_vec();
+        joined.dedup_by(|(next, _), (span, _)| {
+            let joins = next.offset <= span.range().end.saturating_add(gap);
+            if joins {
+                span.bytes = span.bytes.max(next.range().end - span.offset);
+            }
+            joins
+        });
+        joined
+    };
+    spans.sort_unstable_by_key(|&(span, write)| (span.key, write, span.offset));
+    let merge = |alike| match join(alike, 0) {
+        // What lies between two of cust's buffers is not theirs.
+        ranges if ranges.len() <= MAX_RANGES || ranges[0].0.session == SessionId::FOREIGN => ranges,
+        ranges => join(&ranges, usize::MAX),
+    };
+    spans
+        .chunk_by(|one, other| (one.0.key, one.1) == (other.0.key, other.1))
+        .flat_map(merge)
+        .collect()
+}
+
+impl<'a> Uses<'a> {
+    #[inline(always)]
+    pub(super) fn new(
+        buffers: &'a mut Registry,
+        memory: &'a Allocator,
+        list: &'a mut Vec<Use>,
+        stored: &'a mut Option<Stored>,
+        captured: bool,
+    ) -> Self {
+        Self { buffers, memory, list, stored, captured, any_extras: false }
+    }
+
     #[inline(always)]
     fn add(&mut self, span: &Span, write: bool) -> Result<(Key, u64)> {
         let Some((key, entry)) = self.buffers.get(span) else {
@@ -71,16 +107,20 @@ impl Uses<'_> {
         self.buffers.resolve(span).map(|key| self.entry(key, write))
     }
 
-    /// Memory for other code, which may write all that it can.
-    pub fn lent(&mut self, span: &Span) -> Result<()> {
-        let writable = !self.buffers[self.buffers.resolve(span)?].origin.is_read_only();
-        self.pointers(span, writable, true).map(drop)
+    /// Memory for other code. Each span comes with whether that may write it, as far as it can be written.
+    pub fn lent(&mut self, spans: &[(Span, bool)]) -> Result<()> {
+        spans.iter().try_for_each(|(span, _)| self.buffers.resolve(span).map(drop))?;
+        for (span, write) in merge_spans(spans.to_vec()) {
+            let is_read_only = self.buffers[self.buffers.resolve(&span)?].origin.is_read_only();
+            self.pointers(&span, write && !is_read_only, write)?;
+        }
+        Ok(())
     }
 
     /// All of the buffer that a pointer leads into, if that is one of the session's.
     pub fn pointer(&mut self, address: u64, write: bool) -> Result<()> {
         self.buffers
-            .owner_of(address, self.pool.pool())?
+            .owner_of(address, self.memory.pool())?
             .into_iter()
             .for_each(|key| self.entry(key, write));
         Ok(())
@@ -107,24 +147,11 @@ impl Uses<'_> {
         self.list.len() > before
     }
 
-    /// Bytes of an entry of pinned memory.
-    pub fn pinned(&mut self, key: Key, range: Range<usize>, write: bool) {
-        self.list.push(Use::new(key, range, write));
-    }
-
-    /// Both sides of a copy, which takes along the addresses that the source is known to hold.
-    pub fn copy(&mut self, to: &Span, from: &Span) -> Result<(u64, u64)> {
-        self.copy_to(to, Some(to.offset), from)
-    }
-
-    /// Like `copy`, for some of the bytes of each span. Any address in the source may then be anywhere
-    /// in the destination's buffer, which also keeps those that it has.
-    pub fn strided_copy(&mut self, to: &Span, from: &Span) -> Result<(u64, u64)> {
-        self.copy_to(to, None, from)
-    }
-
+    /// Both sides of a copy, which takes along the addresses that the source is known to hold. After a
+    /// strided one, those may be anywhere in the destination's buffer, which also keeps those that it had.
     #[inline]
-    fn copy_to(&mut self, to: &Span, offset: Option<usize>, from: &Span) -> Result<(u64, u64)> {
+    pub fn copy(&mut self, to: &Span, from: &Span, is_strided: bool) -> Result<(u64, u64)> {
+        let offset = (!is_strided).then_some(to.offset);
         let ((table, target), (source, origin)) = (self.add(to, true)?, self.add(from, false)?);
         if self.buffers.holds_addresses(source, &from.range()) {
             *self.stored = Some(Stored::Copy { table, offset, source, range: from.range() });
@@ -173,6 +200,19 @@ impl Uses<'_> {
     #[inline(always)]
     pub fn is_captured(&self) -> bool {
         self.captured
+    }
+
+    /// How many times a declared buffer has come back from the host.
+    pub fn returns(&self, span: &Span) -> u64 {
+        self.buffers
+            .get(span)
+            .and_then(|(_, entry)| entry.extras.as_ref())
+            .map_or(0, |extras| extras.returns)
+    }
+
+    /// How many times the session has given memory back to the driver.
+    pub fn releases(&self) -> u64 {
+        self.memory.releases()
     }
 
     /// The whole of each buffer so far.

@@ -1,12 +1,12 @@
 //! Makes a stream or the host wait for a tick. Each of these lets go of the lock.
 
-use super::schedule::StreamState;
+use super::order::access::Key;
+use super::order::schedule::StreamState;
+use super::order::timeline::{Tick, Timeline};
 use super::state::{Engine, LockedState};
 use crate::backend::is_over;
 use crate::driver::fence::Fence;
 use crate::driver::queue::Queue;
-use crate::tracking::access::Key;
-use crate::tracking::timeline::{Tick, Timeline};
 use crate::{Error, Result};
 use std::sync::Arc;
 
@@ -30,10 +30,10 @@ impl Engine {
         work: impl FnOnce(&Queue) -> R,
     ) -> Option<R> {
         let open = state.schedule.stream(stream)?;
-        open.borrowers += 1;
+        open.users += 1;
         let queue = open.queue.clone();
         let result = state.unlocked(move || work(&queue));
-        state.schedule.stream(stream)?.borrowers -= 1;
+        state.schedule.stream(stream)?.users -= 1;
         self.changed.notify_all();
         Some(result)
     }
@@ -164,6 +164,17 @@ impl Engine {
             state.schedule.complete(latest);
         }
         Ok(())
+    }
+
+    /// Like `poll`, but it records a fence if foreign work is in the way. Only a fence can tell how far
+    /// that has got, and no call of ours may come to leave one.
+    pub(super) fn poll_with_fence(&self, state: &mut LockedState<'_>, tick: Tick) -> Result<()> {
+        let is_foreign =
+            state.schedule.stream(tick.stream).is_some_and(|open| open.has_foreign_work);
+        if is_foreign && state.schedule.timeline.mark_after(tick).is_none() {
+            unless_captured(self.record_fence(state, tick.stream).map(drop))?;
+        }
+        self.poll(state, tick)
     }
 
     /// Runs `read` under the lock.

@@ -63,6 +63,27 @@ pub(crate) unsafe fn gather(
     }
 }
 
+/// Zeroes the padding in a range of the bytes of an array of `T`, which has been copied to `copy`.
+/// Padding holds whatever was in that memory before, which must not reach a file or another user.
+///
+/// # Safety
+/// `copy` must be writable for the range's length.
+#[inline]
+pub(crate) unsafe fn clear_padding<T: Element>(range: Range<usize>, copy: *mut u8) {
+    if !T::HAS_PADDING {
+        return;
+    }
+    for element in range.start / size_of::<T>()..range.end.div_ceil(size_of::<T>()) {
+        T::padding(element * size_of::<T>(), &mut |gap| {
+            let gap = gap.start.max(range.start)..gap.end.min(range.end);
+            if !gap.is_empty() {
+                // SAFETY: the gap lies inside the range.
+                unsafe { copy.add(gap.start - range.start).write_bytes(0, gap.len()) };
+            }
+        });
+    }
+}
+
 crate::element! {
     /// Storage that is aligned for every element.
     #[repr(align(256))]
@@ -95,6 +116,15 @@ impl Blob {
         // SAFETY: the blob was just grown to hold them, and the copy leaves them initialised.
         unsafe {
             memcpy::cached(self.bytes_mut()[offset..].as_mut_ptr(), values.start, values.len)
+        };
+    }
+
+    /// Like `write`, with zeros for the elements' padding.
+    pub fn write_elements<T: Element>(&mut self, offset: usize, values: &[T]) {
+        self.write(offset, Bytes::of(values));
+        // SAFETY: the blob was just grown to hold them.
+        unsafe {
+            clear_padding::<T>(0..size_of_val(values), self.bytes_mut()[offset..].as_mut_ptr())
         };
     }
 

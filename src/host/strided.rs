@@ -88,6 +88,11 @@ impl Strided {
     /// # Safety
     /// As for `gather` if `PACK`, and else as for `scatter`.
     unsafe fn copy<const PACK: bool>(&self, range: Range<usize>, packed: *mut u8, copy: Memcpy) {
+        if let Some(run) = self.as_flat().map(|start| start.wrapping_add(range.start)) {
+            let (to, from) = if PACK { (packed, run) } else { (run, packed) };
+            // SAFETY: the caller's promise.
+            return unsafe { copy(to, from, range.len()) };
+        }
         if range.is_empty() {
             return;
         }

@@ -6,11 +6,13 @@
 use super::Rows;
 use super::builtin::{Column, row_and_code};
 use super::layout::Width;
+use crate::engine::Tag;
 use crate::host::bytes::zeroed;
-use crate::tracking::registry::Tag;
-use crate::types::buffer::{ALIGNMENT, Span, element_size};
+use crate::session::arg::device_memory;
+use crate::session::buffer::Owner;
+use crate::types::handle::{ALIGNMENT, element_size};
 use crate::types::limits::byte_size;
-use crate::{AsHandle, Buffer, Element, Error, Result, Stream, element};
+use crate::{Element, Error, Handle, Result, Stream, element};
 use std::marker::PhantomData;
 
 const SLOT_BYTES: usize = 16;
@@ -45,8 +47,8 @@ pub(super) enum Mode {
     },
 }
 
-/// A `Copy` handle to memory that hands rows of `T` to a kernel's threads. The kernel includes
-/// `<devsession.cuh>` and takes it as a `devsession::Arena<T>`.
+/// Memory that hands rows of `T` to a kernel's threads, and is freed as a [`Buffer`](crate::Buffer) is.
+/// The kernel includes `<devsession.cuh>` and takes it as a `devsession::Arena<T>`.
 ///
 /// ```
 /// # use devsession::Grid;
@@ -61,18 +63,19 @@ pub(super) enum Mode {
 /// let rows = session.with_arena::<i32>(3, 100, |arena| unsafe {
 ///     session.launch(&make, Grid::new(1, 3), (arena,))
 /// })?;
-/// assert_eq!(session.download_rows(rows)?.to_vecs(), [vec![], vec![1], vec![2, 2]]);
+/// assert_eq!(session.download_rows(&rows)?.to_vecs(), [vec![], vec![1], vec![2, 2]]);
 /// # devsession::Result::Ok(())
 /// ```
+#[must_use = "dropping it frees the memory"]
 pub struct Arena<T> {
-    pub(super) span: Span,
+    pub(crate) owner: Owner,
     rows: usize,
     unit: usize,
     mode: Mode,
     element: PhantomData<fn() -> T>,
 }
 
-super::handle!(Arena<T>: Arena of T => u8, |self| 0);
+super::owned_memory!(Arena<T>: Arena of T => u8, |self| 0);
 
 impl<T: Element> Arena<T> {
     /// Whether this is the counting pass of a [`size_query`](Stream::size_query).
@@ -80,13 +83,19 @@ impl<T: Element> Arena<T> {
         matches!(self.mode, Mode::Count)
     }
 
-    fn header(&self) -> Buffer<Header> {
-        self.span.part(0..size_of::<Header>()).typed()
+    /// The same arena, in a form that does not free it.
+    #[cfg(feature = "capi")]
+    pub(crate) fn alias(&self) -> Self {
+        Self { owner: self.owner.alias(), ..*self }
+    }
+
+    fn header(&self) -> Handle<Header> {
+        self.owner.span().part(0..size_of::<Header>()).typed()
     }
 
     /// For each row, its address and the length that it asked for.
-    pub(super) fn slots(&self) -> Buffer<u64> {
-        self.span.part(ALIGNMENT..ALIGNMENT + self.rows * SLOT_BYTES).typed()
+    pub(super) fn slots(&self) -> Handle<u64> {
+        self.owner.span().part(ALIGNMENT..ALIGNMENT + self.rows * SLOT_BYTES).typed()
     }
 
     pub(super) fn lengths(&self) -> Column {
@@ -95,8 +104,8 @@ impl<T: Element> Arena<T> {
 }
 
 impl Stream {
-    /// Allocates an arena for `rows` rows and `capacity` values in all. Does not wait for the
-    /// device. [`with_arena`](Self::with_arena) does all of the steps, and grows it if need be.
+    /// Allocates an arena for `rows` rows and `capacity` values in all. It blocks as
+    /// [`alloc`](Self::alloc) does. [`with_arena`](Self::with_arena) does all of the steps, and grows it if need be.
     #[track_caller]
     pub fn arena<T: Element>(&self, rows: usize, capacity: usize) -> Result<Arena<T>> {
         self.arena_of(element_size::<T>(), rows, capacity)
@@ -106,32 +115,30 @@ impl Stream {
     ///
     /// If they asked for more than it holds, the error is [`Error::ArenaFull`] with the exact size.
     #[track_caller]
-    pub fn arena_rows<T: Element>(&self, arena: impl AsHandle<Arena<T>>) -> Result<Rows<T>> {
-        let arena = arena.handle();
+    pub fn arena_rows<T: Element>(&self, arena: &Arena<T>) -> Result<Rows<T>> {
         let Mode::Bump { capacity } = arena.mode else {
             return Err(Error::invalid(
                 "arena",
                 "it belongs to a size query, which returns the rows itself",
             ));
         };
-        let _unchanged = self.keep_unchanged(&arena.span)?;
+        let _unchanged = self.freeze(&arena.owner.span())?;
         let needed = self.inspect(arena)?;
         if needed > capacity {
             return Err(Error::ArenaFull { capacity, needed });
         }
         let rows = self.rows_from_lengths(&arena.lengths(), arena.rows, arena.unit)?;
         let pointers = Column::new(arena.slots().span, SLOT_BYTES, 0, Width::of::<u64>());
-        self.or_free(rows, || {
-            // Foreign code may have launched on an exposed arena between the two readings.
-            if rows.value_bytes != needed * arena.unit {
-                return Err(Error::invalid(
-                    "arena",
-                    "a kernel changed it while its rows were being read",
-                ));
-            }
-            // SAFETY: every request was granted, so each slot leads to its length of the arena's values.
-            unsafe { self.gather(&pointers, rows, arena.span) }
-        })
+        // Foreign code may have launched on an exposed arena between the two readings.
+        if rows.value_bytes != needed * arena.unit {
+            return Err(Error::invalid(
+                "arena",
+                "a kernel changed it while its rows were being read",
+            ));
+        }
+        // SAFETY: every request was granted, so each slot leads to its length of the arena's values.
+        unsafe { self.gather(&pointers, &rows, arena.owner.span()) }?;
+        Ok(rows)
     }
 
     /// Calls `launch` with an arena of `capacity` values, and returns the rows that its kernels
@@ -142,24 +149,21 @@ impl Stream {
         &self,
         rows: usize,
         capacity: usize,
-        mut launch: impl FnMut(Arena<T>) -> Result<()>,
+        mut launch: impl FnMut(&Arena<T>) -> Result<()>,
     ) -> Result<Rows<T>> {
-        self.refuse_recording_a_download()?;
+        self.for_download()?;
         let (mut capacity, mut runs) = (capacity, 0);
         loop {
             let arena = self.arena(rows, capacity)?;
-            let outcome = match self.or_free(arena, || launch(arena)) {
-                Ok(arena) => self.arena_rows(arena),
-                Err(error) => return Err(error),
-            };
-            let freed = self.free(arena);
+            launch(&arena)?;
+            let (outcome, freed) = (self.arena_rows(&arena), arena.owner.free());
             runs += 1;
             match outcome {
                 // A second overflow means that the sizes vary from run to run.
                 Err(Error::ArenaFull { needed, .. }) if runs < MAX_RUNS => {
                     capacity = needed.saturating_mul(runs.min(2))
                 }
-                outcome => return self.or_free(outcome?, || freed),
+                outcome => return outcome.and_then(|rows| freed.map(|()| rows)),
             }
             freed?;
         }
@@ -185,36 +189,35 @@ impl Stream {
     ) -> Result<Arena<T>> {
         let capacity = if let Mode::Bump { capacity } = mode { capacity } else { 0 };
         let before_values = ALIGNMENT + byte_size(rows, SLOT_BYTES)?.next_multiple_of(ALIGNMENT);
-        let span = self
+        let owner = self
             .allocate(byte_size(before_values + byte_size(capacity, unit)?, 1)?, Tag::of::<T>())?;
-        let arena = Arena { span, rows, unit, mode, element: PhantomData };
-        self.or_free(arena, || {
-            let base = self.address_of(&span)?;
-            let (mode, values, offsets) = match mode {
-                Mode::Bump { .. } => (0, base + before_values as u64, 0),
-                Mode::Count => (1, base, 0),
-                Mode::Fill { values, offsets } => (2, values, offsets),
-            };
-            let [rows, capacity, element_bytes] = [rows, capacity, unit].map(|count| count as u64);
-            let slots = base + ALIGNMENT as u64;
-            let header = Header {
-                misuse: u64::MAX,
-                mode,
-                rows,
-                capacity,
-                element_bytes,
-                values,
-                slots,
-                offsets,
-                ..zeroed()
-            };
-            self.write(arena.header(), &[header])?;
-            self.fill(arena.slots(), 0)
-        })
+        let (span, arena) = (owner.span(), Arena { owner, rows, unit, mode, element: PhantomData });
+        let base = self.address_of(&span)?;
+        let (mode, values, offsets) = match mode {
+            Mode::Bump { .. } => (0, base + before_values as u64, 0),
+            Mode::Count => (1, base, 0),
+            Mode::Fill { values, offsets } => (2, values, offsets),
+        };
+        let [rows, capacity, element_bytes] = [rows, capacity, unit].map(|count| count as u64);
+        let slots = base + ALIGNMENT as u64;
+        let header = Header {
+            misuse: u64::MAX,
+            mode,
+            rows,
+            capacity,
+            element_bytes,
+            values,
+            slots,
+            offsets,
+            ..zeroed()
+        };
+        self.write(arena.header(), &[header])?;
+        self.fill(span.part(ALIGNMENT..span.bytes).typed(), 0u8)?;
+        Ok(arena)
     }
 
     /// Reports the kernels' first misuse, or returns how many values they asked for.
-    pub(super) fn inspect<T: Element>(&self, arena: Arena<T>) -> Result<usize> {
+    pub(super) fn inspect<T: Element>(&self, arena: &Arena<T>) -> Result<usize> {
         let header = self.get(arena.header(), 0)?;
         let Some((row, misuse)) = row_and_code(header.misuse) else {
             return Ok(header.cursor as usize);

@@ -1,7 +1,8 @@
 //! Launches the kernels in `kernels/builtin.cu`, and reads their verdicts.
 
 use super::layout::Width;
-use crate::types::buffer::Span;
+use crate::engine::Tag;
+use crate::types::handle::Span;
 use crate::{Arg, Args, Buffer, Error, Grid, Result, Stream, element};
 
 const SOURCE: &str = include_str!("../../kernels/builtin.cu");
@@ -97,11 +98,12 @@ impl Column {
 }
 
 impl Stream {
-    /// A status that no kernel has written. The caller frees it.
+    /// A status that no kernel has written.
     pub(super) fn new_status(&self) -> Result<Buffer<Status>> {
-        self.refuse_recording_a_download()?;
-        let status = self.alloc::<Status>(1)?;
-        self.or_free(status, || self.fill(status.cast::<u8>()?, 0xff))
+        self.for_download()?;
+        let status =
+            Buffer::<Status>::from(self.allocate(size_of::<Status>(), Tag::of::<Status>())?);
+        self.fill(status.cast::<u8>()?, 0xff).map(|()| status)
     }
 
     /// Launches a kernel whose threads loop over `items`.

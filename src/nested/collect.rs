@@ -3,7 +3,7 @@
 use super::builtin::{Column, Problem, Status};
 use super::layout::{Format, Length, RowLayout, Width};
 use super::{HostRows, Rows};
-use crate::{AsHandle, Buffer, Element, Error, HeapPtr, Result, Stream};
+use crate::{AsHandle, Element, Error, Handle, HeapPtr, Result, Stream};
 
 /// More than a GPU's `malloc` adds to a small request.
 const MALLOC_OVERHEAD: usize = 128;
@@ -17,7 +17,7 @@ struct Table {
 }
 
 impl Table {
-    fn new<T, E: Element>(stream: &Stream, table: Buffer<E>, format: Format) -> Result<Self> {
+    fn new<T, E: Element>(stream: &Stream, table: Handle<E>, format: Format) -> Result<Self> {
         let Format { unit, stride, pointer, length } = format.validate::<T>()?;
         let span = table.cast::<u64>()?.span;
         if !span.bytes.is_multiple_of(stride) {
@@ -64,7 +64,7 @@ impl Table {
         &self,
         stream: &Stream,
         status: &Status,
-        offsets: Buffer<u64>,
+        offsets: Handle<u64>,
         heap: usize,
     ) -> Result<Option<Error>> {
         // The driver may round the heap up, so the sum is given some slack.
@@ -109,9 +109,9 @@ impl Stream {
     /// let source = "struct Item { int* values; int len; };
     ///     __global__ void make(Item* item) { *item = {(int*)malloc(4), 1}; *item->values = 5; }";
     /// let (make, items) = (session.compile(source)?.kernel("make")?, session.zeros::<Item>(1)?);
-    /// unsafe { session.launch(&make, Grid::new(1, 1), (items,)) }?;
+    /// unsafe { session.launch(&make, Grid::new(1, 1), (&items,)) }?;
     /// let layout = RowLayout::new(|item: &Item| &item.values).length_field(|item| &item.len);
-    /// assert_eq!(unsafe { session.collect(items, layout) }?[0], [5]);
+    /// assert_eq!(unsafe { session.collect(&items, layout) }?[0], [5]);
     /// # devsession::Result::Ok(())
     /// ```
     ///
@@ -121,14 +121,11 @@ impl Stream {
     /// Nothing else uses the rows meanwhile.
     pub unsafe fn collect<T: Element, E: Element>(
         &self,
-        table: impl AsHandle<Buffer<E>>,
+        table: impl AsHandle<E>,
         layout: RowLayout<HeapPtr<T>, E>,
     ) -> Result<HostRows<T>> {
-        let table = table.handle();
-        self.scope(|stream| {
-            // SAFETY: the caller's promise.
-            stream.download_rows(unsafe { stream.collect_rows(table, layout) }?)
-        })
+        // SAFETY: the caller's promise.
+        self.download_rows(&unsafe { self.collect_rows(table, layout) }?)
     }
 
     /// Like [`collect`](Self::collect), but keeps the rows on the device. Blocks for their total.
@@ -138,10 +135,10 @@ impl Stream {
     #[track_caller]
     pub unsafe fn collect_rows<T: Element, E: Element>(
         &self,
-        table: impl AsHandle<Buffer<E>>,
+        table: impl AsHandle<E>,
         layout: RowLayout<HeapPtr<T>, E>,
     ) -> Result<Rows<T>> {
-        let table = table.handle();
+        let table = Handle::of(table);
         let entries = Table::new::<T, E>(self, table, layout.0)?;
         let free = || {
             let args = (entries.pointers.writes(), entries.pointers.stride, entries.rows);
@@ -150,7 +147,7 @@ impl Stream {
         };
         // SAFETY: the caller's promise.
         match unsafe { self.gather_rows(table, layout) } {
-            Ok(rows) => self.or_free(rows, free),
+            Ok(rows) => free().map(|()| rows),
             Err(refusal @ (Error::BadRow { .. } | Error::HeapExhausted { .. })) => {
                 free().and(Err(refusal))
             }
@@ -159,48 +156,40 @@ impl Stream {
     }
 
     /// Like [`collect_rows`](Self::collect_rows), but only copies: the table and the heap stay as
-    /// they are, after an error too.
+    /// they are, after an error too. Blocks for the rows' total.
     ///
     /// # Safety
     /// As for `collect`, except that rows may share memory.
     #[track_caller]
     pub unsafe fn gather_rows<T: Element, E: Element>(
         &self,
-        table: impl AsHandle<Buffer<E>>,
+        table: impl AsHandle<E>,
         layout: RowLayout<HeapPtr<T>, E>,
     ) -> Result<Rows<T>> {
-        let table = table.handle();
+        let table = Handle::of(table);
         let (entries, heap) = (Table::new::<T, E>(self, table, layout.0)?, self.heap_size()?);
         let Table { pointers, lengths, rows: count, unit } = entries;
-        let (offsets, total) = self.scope(|stream| {
-            let (offsets, status) = (stream.alloc::<u64>(count + 1)?, stream.new_status()?);
-            let args = (
-                pointers.reads(),
-                pointers.stride,
-                lengths.reads(),
-                lengths.stride,
-                lengths.kind(),
-                count,
-                heap / unit,
-                status,
-            );
-            // SAFETY: both columns have `count` aligned fields, and no pointer is followed.
-            unsafe { stream.run_builtin("check_heap_rows", count, args) }?;
-            let status = stream.scan(&lengths, offsets, status)?;
-            if let Some(row) = status.first_collected() {
-                return Err(Error::AlreadyCollected { row });
-            }
-            entries
-                .refusal(stream, &status, offsets, heap)?
-                .map_or(Ok((offsets, status.total as usize)), Err)
-        })?;
-        let (rows, freed) =
-            (self.rows_at(offsets, total, Format::pointers(unit)), self.free(offsets));
-        let rows = rows?;
-        self.or_free(rows, || {
-            freed?;
-            // SAFETY: the caller's promise, for the lengths that were just scanned.
-            unsafe { self.gather(&pointers, rows, table.span) }
-        })
+        // SAFETY: the scan writes all of them.
+        let (offsets, status) = (unsafe { self.alloc::<u64>(count + 1) }?, self.new_status()?);
+        let args = (
+            pointers.reads(),
+            pointers.stride,
+            lengths.reads(),
+            lengths.stride,
+            lengths.kind(),
+            count,
+            heap / unit,
+            &status,
+        );
+        // SAFETY: both columns have `count` aligned fields, and no pointer is followed.
+        unsafe { self.run_builtin("check_heap_rows", count, args) }?;
+        let status = self.scan(&lengths, offsets.handle(), status.handle())?;
+        if let Some(row) = status.first_collected() {
+            return Err(Error::AlreadyCollected { row });
+        }
+        entries.refusal(self, &status, offsets.handle(), heap)?.map_or(Ok(()), Err)?;
+        let rows = self.rows_at(offsets.handle(), status.total as usize, Format::pointers(unit))?;
+        // SAFETY: the caller's promise, for the lengths that were just scanned.
+        unsafe { self.gather(&pointers, &rows, table.span) }.map(|()| rows)
     }
 }

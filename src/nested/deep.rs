@@ -3,10 +3,12 @@
 //! The host packs the arrays into one block, in which a pointer is a tagged offset until the block
 //! has an address. The arrays' bounds are kept at its end, for following pointers on the way back.
 
-use crate::host::bytes::{Blob, Bytes};
-use crate::tracking::registry::Tag;
-use crate::types::buffer::{Span, element_size};
-use crate::{AsHandle, Buffer, DevicePtr, Element, Error, Keep, Keeper, Result, Stream};
+use crate::engine::Tag;
+use crate::host::bytes::Blob;
+use crate::session::arg::device_memory;
+use crate::session::buffer::Owner;
+use crate::types::handle::element_size;
+use crate::{DevicePtr, Element, Error, Handle, Result, Stream};
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -27,8 +29,8 @@ struct Map {
     arrays: usize,
 }
 
-/// A `Copy` handle to an array of `R` and everything that it points to, in one allocation. A kernel
-/// that is given it gets an `R*`.
+/// An array of `R` and everything that it points to, in one allocation that is freed as a
+/// [`Buffer`](crate::Buffer) is. A kernel that is given it gets an `R*`.
 ///
 /// ```
 /// # use devsession::{DevicePtr, element};
@@ -37,23 +39,24 @@ struct Map {
 /// let mesh = session.upload_deep(|packer| {
 ///     [Mesh { points: packer.add(&[[0.0; 3]; 3]), corners: packer.add(&[2, 1, 0]), faces: 1 }]
 /// })?;
-/// let host = session.download_deep(mesh)?;
+/// let host = session.download_deep(&mesh)?;
 /// let Mesh { corners, faces, .. } = host.root()[0];
 /// assert_eq!(host.follow(corners, 3 * faces as usize)?, [2, 1, 0]);
 /// # devsession::Result::Ok(())
 /// ```
+#[must_use = "dropping it frees the memory"]
 pub struct Deep<R> {
-    span: Span,
+    pub(crate) owner: Owner,
     map: Map,
     root: PhantomData<fn() -> R>,
 }
 
-super::handle!(Deep<R>: Pointer of R => R, |self| self.map.root);
+super::owned_memory!(Deep<R>: Pointer of R => R, |self| self.map.root);
 
 impl<R: Element> Deep<R> {
     /// The outermost structs. [`get`](Stream::get) one to pass it to a kernel by value.
-    pub fn root(&self) -> Buffer<R> {
-        self.span.part(self.map.root..self.map.root + self.map.len * size_of::<R>()).typed()
+    pub fn root(&self) -> Handle<R> {
+        self.owner.span().part(self.map.root..self.map.root + self.map.len * size_of::<R>()).typed()
     }
 }
 
@@ -77,7 +80,7 @@ impl Packer {
         // The gap tells a pointer just past one array from one to the next.
         let free = self.bounds.last().map_or(0, |[_, end]| end + 1);
         let start = free.next_multiple_of(align_of::<T>().max(ARRAY_ALIGNMENT));
-        self.block.write(start, Bytes::of(values));
+        self.block.write_elements(start, values);
         self.bounds.push([start, start + size_of_val(values)]);
         if T::HAS_POINTERS {
             for index in 0..values.len() {
@@ -159,39 +162,37 @@ impl Stream {
             Map { root, len: outermost.len(), bounds: packer.place(&bounds), arrays: bounds.len() };
 
         let bytes = map.bounds + size_of_val(&bounds[..]);
-        let deep = Deep { span: self.allocate(bytes, Tag::of::<R>())?, map, root: PhantomData };
-        self.or_free(deep, || {
-            let (base, block) = (self.address_of(&deep.span)?, packer.block.bytes_mut());
-            for &offset in &packer.pointers {
-                let Some(slot) = block[offset..].first_chunk_mut() else { continue };
-                let pointer = u64::from_ne_bytes(*slot);
-                if pointer >> OFFSET_BITS == tag {
-                    *slot = (base + pointer % (1 << OFFSET_BITS)).to_ne_bytes();
-                } else if pointer >> 56 == STAND_IN {
-                    return Err(Error::invalid(
-                        "pointer",
-                        "it came from the packer of another deep copy",
-                    ));
-                } else if let Some(target) = self.buffer_at(pointer)? {
-                    self.link(&deep.span.part(offset..offset + 8), &target)?;
-                }
+        let deep = Deep { owner: self.allocate(bytes, Tag::of::<R>())?, map, root: PhantomData };
+        let (base, block) = (self.address_of(&deep.owner.span())?, packer.block.bytes_mut());
+        for &offset in &packer.pointers {
+            let Some(slot) = block[offset..].first_chunk_mut() else { continue };
+            let pointer = u64::from_ne_bytes(*slot);
+            if pointer >> OFFSET_BITS == tag {
+                *slot = (base + pointer % (1 << OFFSET_BITS)).to_ne_bytes();
+            } else if pointer >> 56 == STAND_IN {
+                return Err(Error::invalid(
+                    "pointer",
+                    "it came from the packer of another deep copy",
+                ));
+            } else if let Some(target) = self.buffer_at(pointer)? {
+                self.link(&deep.owner.span().part(offset..offset + 8), &target)?;
             }
-            self.set_nested(&deep.span)?;
-            self.write(deep.span.typed(), &block[..bytes])
-        })
+        }
+        self.set_nested(&deep.owner.span())?;
+        self.write(deep.owner.span().typed(), &block[..bytes])?;
+        Ok(deep)
     }
 
     /// Copies all of a deep copy back, with whatever kernels changed, pointers included. Blocks.
-    pub fn download_deep<R: Element>(&self, deep: impl AsHandle<Deep<R>>) -> Result<HostDeep<R>> {
-        let deep = deep.handle();
-        let (base, mut block) = (self.address_of(&deep.span)?, Blob::zeroed(deep.span.bytes)?);
-        self.download_into(deep.span.typed(), &mut block.bytes_mut()[..deep.span.bytes])?;
+    pub fn download_deep<R: Element>(&self, deep: &Deep<R>) -> Result<HostDeep<R>> {
+        let (base, mut block) =
+            (self.address_of(&deep.owner.span())?, Blob::zeroed(deep.owner.span().bytes)?);
+        self.download_into(
+            deep.owner.span().typed(),
+            &mut block.bytes_mut()[..deep.owner.span().bytes],
+        )?;
         Ok(HostDeep { block, base, map: deep.map, root: PhantomData })
     }
-}
-
-impl<R> Keep for HostDeep<R> {
-    fn keep(&self, _: &mut Keeper) {}
 }
 
 impl<R> fmt::Debug for HostDeep<R> {

@@ -4,17 +4,18 @@
 //! they can, since a pointer between two may be the end of one or the start of the other. The block ends with each array's
 //! offset and size, and its own address, by which the way back knows it.
 
+use crate::engine::Tag;
 use crate::host::bytes::{Blob, Bytes};
-use crate::types::buffer::ALIGNMENT;
+use crate::types::handle::ALIGNMENT;
 use crate::types::limits::byte_size;
-use crate::{Buffer, Error, Result, Stream};
+use crate::{Buffer, Error, Handle, Result, Stream};
 
 /// Enough for vector loads.
 const MIN_ALIGNMENT: usize = 16;
 
-/// An array on the host, for [`upload_deep`](crate::untyped::upload_deep).
+/// An array on the host.
 #[derive(Debug, Clone, Copy)]
-pub struct HostArray<'a> {
+pub(crate) struct HostArray<'a> {
     /// Its first element.
     pub start: *mut u8,
     /// The number of its elements.
@@ -27,20 +28,20 @@ pub struct HostArray<'a> {
 
 /// Where an array is, on the host and in the block.
 #[derive(Clone, Copy)]
-struct Place {
+struct Position {
     host: u64,
     offset: usize,
     bytes: usize,
 }
 
-impl Place {
+impl Position {
     fn end(&self) -> u64 {
         self.host.saturating_add(self.bytes as u64)
     }
 }
 
 /// Each array's place on the host, and the indices of those that have one, in the order of their addresses.
-fn on_the_host(arrays: &[HostArray<'_>]) -> Result<(Vec<Place>, Vec<usize>)> {
+fn on_the_host(arrays: &[HostArray<'_>]) -> Result<(Vec<Position>, Vec<usize>)> {
     let mut places = vec![];
     for (index, array) in arrays.iter().enumerate() {
         let size = array.element_size;
@@ -51,7 +52,7 @@ fn on_the_host(arrays: &[HostArray<'_>]) -> Result<(Vec<Place>, Vec<usize>)> {
             );
             return Err(Error::invalid("pointer offset", reason));
         }
-        places.push(Place {
+        places.push(Position {
             host: array.start as u64,
             offset: 0,
             bytes: byte_size(array.len, size)?,
@@ -72,7 +73,7 @@ fn on_the_host(arrays: &[HostArray<'_>]) -> Result<(Vec<Place>, Vec<usize>)> {
 }
 
 /// Gives each array its offset, and returns where the last ends.
-fn lay_out(arrays: &[HostArray<'_>], places: &mut [Place], order: &[usize]) -> Result<usize> {
+fn lay_out(arrays: &[HostArray<'_>], places: &mut [Position], order: &[usize]) -> Result<usize> {
     let (before, from_first) =
         order.split_at(order.iter().position(|&index| index == 0).unwrap_or(0));
     let mut order = [from_first, before].concat();
@@ -125,7 +126,7 @@ type Moved = std::result::Result<u64, Lost>;
 
 impl Moves {
     /// `way` gives an array's old address and its new one.
-    fn new(places: &[Place], way: impl Fn(&Place) -> [u64; 2]) -> Self {
+    fn new(places: &[Position], way: impl Fn(&Position) -> [u64; 2]) -> Self {
         let one = |(array, place)| {
             let [from, to] = way(place);
             Move { from, bytes: place.bytes as u64, to, array }
@@ -157,7 +158,7 @@ impl Moves {
 fn relocate(
     block: &mut [u8],
     arrays: &[HostArray<'_>],
-    places: &[Place],
+    places: &[Position],
     mut change: impl FnMut(u64, usize) -> Result<Moved>,
 ) -> Result<()> {
     for (index, (array, place)) in arrays.iter().zip(places).enumerate() {
@@ -194,8 +195,10 @@ fn relocate(
 }
 
 impl Stream {
+    /// The buffer starts with the first array.
+    ///
     /// # Safety
-    /// As for `untyped::upload_deep`.
+    /// The arrays must be readable, and no other thread may write them meanwhile.
     #[track_caller]
     pub(crate) unsafe fn upload_arrays(&self, arrays: &[HostArray<'_>]) -> Result<Buffer<u8>> {
         let (mut places, order) = on_the_host(arrays)?;
@@ -208,29 +211,31 @@ impl Stream {
                 Bytes::from_raw(place.host as *const u8, place.bytes)
             });
         }
-        let deep = self.alloc::<u8>(bytes)?;
-        self.or_free(deep, || {
-            let base = self.address_of(&deep.span)?;
-            let moves = Moves::new(&places, |place| [place.host, base + place.offset as u64]);
-            relocate(block.bytes_mut(), arrays, &places, |pointer, offset| {
-                let moved = moves.follow(pointer);
-                let Err(Lost::Stray) = moved else { return Ok(moved) };
-                let Some(target) = self.buffer_at(pointer)? else { return Ok(moved) };
-                self.link(&deep.span.part(offset..offset + 8), &target).map(|()| Ok(pointer))
-            })?;
-            let words =
-                places.iter().flat_map(|place| [place.offset, place.bytes]).chain([base as usize]);
-            block.write(trailer, Bytes::of(&Vec::from_iter(words)));
-            self.set_nested(&deep.span)?;
-            self.write(deep, &block.bytes_mut()[..bytes])
-        })
+        let deep = Buffer::<u8>::from(self.allocate(bytes, Tag::of::<u8>())?);
+        let base = self.address_of(&deep.owner.span())?;
+        let moves = Moves::new(&places, |place| [place.host, base + place.offset as u64]);
+        relocate(block.bytes_mut(), arrays, &places, |pointer, offset| {
+            let moved = moves.follow(pointer);
+            let Err(Lost::Stray) = moved else { return Ok(moved) };
+            let Some(target) = self.buffer_at(pointer)? else { return Ok(moved) };
+            self.link(&deep.owner.span().part(offset..offset + 8), &target).map(|()| Ok(pointer))
+        })?;
+        let words =
+            places.iter().flat_map(|place| [place.offset, place.bytes]).chain([base as usize]);
+        block.write(trailer, Bytes::of(&Vec::from_iter(words)));
+        self.set_nested(&deep.owner.span())?;
+        self.write(&deep, &block.bytes_mut()[..bytes])?;
+        Ok(deep)
     }
 
+    /// Copies what `upload_arrays` made into arrays of the same sizes, whose pointers then lead into those.
+    /// After an error they are unchanged.
+    ///
     /// # Safety
-    /// As for `untyped::download_deep`.
+    /// The arrays must be writable, and no other thread may use them meanwhile.
     pub(crate) unsafe fn download_arrays(
         &self,
-        deep: Buffer<u8>,
+        deep: Handle<u8>,
         arrays: &[HostArray<'_>],
     ) -> Result<()> {
         let (mut places, bytes) = (on_the_host(arrays)?.0, deep.len());
@@ -240,7 +245,7 @@ impl Stream {
         let trailer =
             bytes.checked_sub(8 * words).and_then(|start| block.view::<usize>(start, words));
         let is_its = |trailer: &&[usize]| {
-            let fits = |(pair, place): (&[usize], &Place)| {
+            let fits = |(pair, place): (&[usize], &Position)| {
                 pair[1] == place.bytes && pair[0].saturating_add(pair[1]) < bytes - 8 * words
             };
             let starts_it = places.is_empty() || trailer[0] == 0;

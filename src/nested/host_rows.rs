@@ -2,7 +2,7 @@
 
 use super::rows::Rows;
 use crate::host::pages;
-use crate::{AsHandle, Buffer, Element, Error, Keep, Keeper, Result, Stream};
+use crate::{Element, Error, Handle, Result, Stream};
 use std::ops::{Index, Range};
 
 /// Rows on the host: flat values with offsets. Index it by row.
@@ -61,16 +61,12 @@ impl<T> Index<usize> for HostRows<T> {
     }
 }
 
-impl<T> Keep for HostRows<T> {
-    fn keep(&self, _: &mut Keeper) {}
-}
-
 /// How many rows' offsets one step of a search brings from the device.
 const WINDOW: usize = 512;
 
 /// Finds the values that a table's entry leads to, from the offsets of some or all of the rows.
 struct Reader<'a, T, E> {
-    rows: Rows<T, E>,
+    rows: &'a Rows<T, E>,
     base: u64,
     /// The row that `offsets` starts with.
     first: usize,
@@ -78,7 +74,7 @@ struct Reader<'a, T, E> {
 }
 
 impl<'a, T: Element, E: Element> Reader<'a, T, E> {
-    fn new(rows: Rows<T, E>, base: u64, first: usize, offsets: &'a [u64]) -> Result<Self> {
+    fn new(rows: &'a Rows<T, E>, base: u64, first: usize, offsets: &'a [u64]) -> Result<Self> {
         let (total, last) = (rows.total() as u64, offsets.len() - 1);
         let fall = offsets.windows(2).position(|ends| ends[0] > ends[1] || ends[1] > total);
         let bad_start = (first == 0 && offsets[0] != 0).then_some(0);
@@ -148,15 +144,13 @@ impl<'a, T: Element, E: Element> Reader<'a, T, E> {
 impl Stream {
     /// Copies rows to the host, as their table has them now: a kernel may have permuted its pointers
     /// or shortened its lengths. Any other change is an error that names the row. Blocks.
-    pub fn download_rows<T: Element, E: Element>(
-        &self,
-        rows: impl AsHandle<Rows<T, E>>,
-    ) -> Result<HostRows<T>> {
-        let rows = rows.handle();
-        let _unchanged = self.keep_unchanged(&rows.span)?;
-        let words =
-            self.download(rows.span.part(rows.offsets_start()..rows.span.bytes).typed::<u64>())?;
-        let reader = Reader::new(rows, self.address_of(&rows.span)?, 0, &words[..=rows.len()])?;
+    pub fn download_rows<T: Element, E: Element>(&self, rows: &Rows<T, E>) -> Result<HostRows<T>> {
+        let _unchanged = self.freeze(&rows.owner.span())?;
+        let words = self.download(
+            rows.owner.span().part(rows.offsets_start()..rows.owner.span().bytes).typed::<u64>(),
+        )?;
+        let reader =
+            Reader::new(rows, self.address_of(&rows.owner.span())?, 0, &words[..=rows.len()])?;
         let table = &words[(rows.table_start() - rows.offsets_start()) / 8..];
         let ranges = || {
             table
@@ -184,12 +178,7 @@ impl Stream {
     }
 
     /// One row, as the table has it now, as a slice of the rows' values. Blocks to read the table.
-    pub fn row<T: Element, E: Element>(
-        &self,
-        rows: impl AsHandle<Rows<T, E>>,
-        row: usize,
-    ) -> Result<Buffer<T>> {
-        let rows = rows.handle();
+    pub fn row<T: Element, E: Element>(&self, rows: &Rows<T, E>, row: usize) -> Result<Handle<T>> {
         if row >= rows.len() {
             return Err(Error::OutOfBounds {
                 what: "the rows".into(),
@@ -199,8 +188,8 @@ impl Stream {
             });
         }
         let _unchanged =
-            self.keep_unchanged(&rows.span.part(rows.offsets_start()..rows.span.bytes))?;
-        let (base, words) = (self.address_of(&rows.span)?, rows.format.stride / 8);
+            self.freeze(&rows.owner.span().part(rows.offsets_start()..rows.owner.span().bytes))?;
+        let (base, words) = (self.address_of(&rows.owner.span())?, rows.format.stride / 8);
         let entry =
             self.download(rows.table().span.typed::<u64>().slice(row * words..(row + 1) * words)?)?;
         let ends = self.download(rows.offsets().slice(row..row + 2)?)?;
@@ -220,7 +209,7 @@ impl Stream {
     /// bounds the search whatever the rows are.
     fn offsets_around<T: Element, E: Element>(
         &self,
-        rows: Rows<T, E>,
+        rows: &Rows<T, E>,
         place: u64,
     ) -> Result<(usize, Vec<u64>)> {
         if let Some(among_offsets) = place.checked_sub(rows.offsets_start() as u64) {

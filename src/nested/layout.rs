@@ -1,10 +1,10 @@
 //! Where a table's entries keep their row's pointer and length.
 
 use crate::host::bytes::zeroed;
-use crate::types::buffer::{Span, element_size};
+use crate::types::handle::{Span, element_size};
 use crate::types::pointer::copy_for_any;
 use crate::types::shape::Kind;
-use crate::{AsHandle, Buffer, DevicePtr, Element, Error, HeapPtr, Integer, Result};
+use crate::{AsHandle, DevicePtr, Element, Error, Handle, HeapPtr, Integer, Result};
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -159,8 +159,8 @@ impl<T, E> RowLayout<HeapPtr<T>, E> {
 
     /// The lengths are in a buffer of their own, one for each row.
     #[must_use]
-    pub fn lengths<I: Integer>(self, lengths: impl AsHandle<Buffer<I>>) -> Self {
-        self.with(Length::Buffer(lengths.handle().span, Width::of::<I>()))
+    pub fn lengths<I: Integer>(self, lengths: impl AsHandle<I>) -> Self {
+        self.with(Length::Buffer(Handle::of(lengths).span, Width::of::<I>()))
     }
 }
 

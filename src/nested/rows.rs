@@ -5,19 +5,23 @@
 
 use super::builtin::{Column, THREADS};
 use super::layout::{Format, Length, RowLayout, Width};
+use crate::engine::Tag;
 use crate::host::bytes::Bytes;
 use crate::host::pages;
-use crate::tracking::registry::Tag;
-use crate::transfer::sides::Parts;
-use crate::types::buffer::{ALIGNMENT, Span, element_size};
+use crate::session::arg::device_memory;
+use crate::session::buffer::Owner;
+use crate::transfer::sides::{Parts, Unpadded};
+use crate::types::handle::{ALIGNMENT, Span, element_size};
 use crate::types::limits::byte_size;
-use crate::{Arg, AsHandle, Buffer, DevicePtr, Element, Error, Integer, Result, Stream};
+use crate::types::pitched::Pitched;
+use crate::{Arg, AsHandle, DevicePtr, Element, Error, Handle, Integer, Result, Stream};
 use std::marker::PhantomData;
 
 /// What a block of `gather_rows` copies at a time.
 const GATHER_TILE: usize = 64 << 10;
 
-/// A `Copy` handle to rows of `T` and a table with an entry `E` for each, in one allocation.
+/// Rows of `T` and a table with an entry `E` for each, in one allocation that is freed as a
+/// [`Buffer`](crate::Buffer) is.
 ///
 /// A kernel that is given it gets the table: a `T**`, or an array of the caller's own structs. It
 /// can take [`values`](Self::values) and [`offsets`](Self::offsets) instead.
@@ -28,19 +32,20 @@ const GATHER_TILE: usize = 64 << 10;
 /// let source = "__global__ void bump(int** rows) { rows[threadIdx.x][0] += 10; }";
 /// let bump = session.compile(source)?.kernel("bump")?;
 /// let rows = session.upload_rows(&[vec![1, 2], vec![3]])?;
-/// unsafe { session.launch(&bump, Grid::new(1, rows.len()), (rows,)) }?;
-/// assert_eq!(session.download_rows(rows)?.to_vecs(), [vec![11, 2], vec![13]]);
+/// unsafe { session.launch(&bump, Grid::new(1, rows.len()), (&rows,)) }?;
+/// assert_eq!(session.download_rows(&rows)?.to_vecs(), [vec![11, 2], vec![13]]);
 /// # devsession::Result::Ok(())
 /// ```
+#[must_use = "dropping it frees the memory"]
 pub struct Rows<T, E = DevicePtr<T>> {
-    pub(super) span: Span,
+    pub(crate) owner: Owner,
     rows: usize,
     pub(super) value_bytes: usize,
     pub(super) format: Format,
     types: PhantomData<fn() -> (T, E)>,
 }
 
-super::handle!(Rows<T, E>: Pointer of E => E, |self| self.table_start());
+super::owned_memory!(Rows<T, E>: Pointer of E => E, |self| self.table_start());
 
 impl<T: Element, E: Element> Rows<T, E> {
     /// The number of rows.
@@ -54,18 +59,21 @@ impl<T: Element, E: Element> Rows<T, E> {
     }
 
     /// All values, end to end, in the order in which the rows were made.
-    pub fn values(&self) -> Buffer<T> {
-        self.span.part(0..self.value_bytes).typed()
+    pub fn values(&self) -> Handle<T> {
+        self.owner.span().part(0..self.value_bytes).typed()
     }
 
     /// Where each row starts in [`values`](Self::values), and then where the last one ends.
-    pub fn offsets(&self) -> Buffer<u64> {
-        self.span.part(self.offsets_start()..self.offsets_start() + 8 * (self.rows + 1)).typed()
+    pub fn offsets(&self) -> Handle<u64> {
+        self.owner
+            .span()
+            .part(self.offsets_start()..self.offsets_start() + 8 * (self.rows + 1))
+            .typed()
     }
 
     /// The table. Fields other than the pointer and the length start as zero.
-    pub fn table(&self) -> Buffer<E> {
-        self.span.part(self.table_start()..self.span.bytes).typed()
+    pub fn table(&self) -> Handle<E> {
+        self.owner.span().part(self.table_start()..self.owner.span().bytes).typed()
     }
 
     /// The number of elements in all rows.
@@ -78,12 +86,13 @@ impl<T: Element, E: Element> Rows<T, E> {
     }
 
     pub(super) fn table_start(&self) -> usize {
-        self.span.bytes - self.rows * self.format.stride
+        self.owner.span().bytes - self.rows * self.format.stride
     }
 
+    #[cfg(feature = "capi")]
     pub(crate) fn retyped<F>(self) -> Rows<T, F> {
         Rows {
-            span: self.span,
+            owner: self.owner,
             rows: self.rows,
             value_bytes: self.value_bytes,
             format: self.format,
@@ -138,8 +147,8 @@ impl Stream {
         self.send_rows(format, &offsets, Some(parts))
     }
 
-    /// Allocates rows of these lengths with unspecified values, and a table that a kernel takes as
-    /// `T**`.
+    /// Allocates rows of these lengths whose values are zero, and a table that a kernel takes as
+    /// `T**`. It blocks as [`write`](Self::write) does.
     #[track_caller]
     pub fn alloc_rows<T: Element>(&self, lengths: &[usize]) -> Result<Rows<T>> {
         self.alloc_rows_as(lengths, RowLayout::new(|pointer| pointer))
@@ -148,6 +157,15 @@ impl Stream {
     /// Like [`alloc_rows`](Self::alloc_rows), with a table of the caller's own structs.
     #[track_caller]
     pub fn alloc_rows_as<T: Element, E: Element>(
+        &self,
+        lengths: &[usize],
+        layout: RowLayout<DevicePtr<T>, E>,
+    ) -> Result<Rows<T, E>> {
+        self.cleared(self.uncleared_rows(lengths, layout)?)
+    }
+
+    #[track_caller]
+    pub(crate) fn uncleared_rows<T: Element, E: Element>(
         &self,
         lengths: &[usize],
         layout: RowLayout<DevicePtr<T>, E>,
@@ -161,16 +179,20 @@ impl Stream {
         self.send_rows(layout.0.validate::<T>()?, &offsets, None)
     }
 
-    /// Allocates rows whose lengths a kernel has counted, with unspecified values. Only the total
+    /// Allocates rows whose lengths a kernel has counted, and whose values are zero. Only the total
     /// crosses to the host, and it blocks for that.
     #[track_caller]
     pub fn rows_from_counts<T: Element, I: Integer>(
         &self,
-        counts: impl AsHandle<Buffer<I>>,
+        counts: impl AsHandle<I>,
     ) -> Result<Rows<T>> {
-        let counts = counts.handle();
+        let counts = Handle::of(counts);
         let lengths = Column::new(counts.span, size_of::<I>(), 0, Width::of::<I>());
-        self.rows_from_lengths(&lengths, counts.len(), element_size::<T>())
+        self.cleared(self.rows_from_lengths(&lengths, counts.len(), element_size::<T>())?)
+    }
+
+    pub(super) fn cleared<T: Element, E: Element>(&self, rows: Rows<T, E>) -> Result<Rows<T, E>> {
+        self.fill(rows.values().span.typed(), 0u8).map(|()| rows)
     }
 
     /// A copy of the rows, in the order and with the lengths that they were made with, under a table
@@ -178,14 +200,13 @@ impl Stream {
     #[track_caller]
     pub fn rows_as<T: Element, E: Element, F: Element>(
         &self,
-        rows: impl AsHandle<Rows<T, E>>,
+        rows: &Rows<T, E>,
         layout: RowLayout<DevicePtr<T>, F>,
     ) -> Result<Rows<T, F>> {
-        let rows = rows.handle();
         let format = Format { unit: rows.format.unit, ..layout.0 }.validate::<T>()?;
-        let _unchanged = self.keep_unchanged(&rows.span)?;
+        let _unchanged = self.freeze(&rows.owner.span())?;
         let copy = self.rows_at(rows.offsets(), rows.total(), format)?;
-        self.or_free(copy, || self.copy(copy.values(), rows.values()))
+        self.copy(copy.values(), rows.values()).map(|()| copy)
     }
 
     #[track_caller]
@@ -196,24 +217,22 @@ impl Stream {
         unit: usize,
     ) -> Result<Rows<T>> {
         let (offsets, total) = self.offsets_of(lengths, count)?;
-        let (rows, freed) =
-            (self.rows_at(offsets, total, Format::pointers(unit)), self.free(offsets));
-        self.or_free(rows?, || freed)
+        self.rows_at(offsets.handle(), total, Format::pointers(unit))
     }
 
     /// Allocates rows for offsets that are on the device, and makes their table there.
     #[track_caller]
     pub(super) fn rows_at<T: Element, E: Element>(
         &self,
-        offsets: Buffer<u64>,
+        offsets: Handle<u64>,
         total: usize,
         format: Format,
     ) -> Result<Rows<T, E>> {
         if let Length::Field(..) = format.length {
-            self.refuse_recording_a_download()?;
+            self.for_download()?;
         }
         let rows = self.allocate_rows::<T, E>(offsets.len() - 1, total, format)?;
-        let link = |stream: &Stream, status: Arg<'_>| {
+        let link = |status: Arg<'_>| {
             let (at, kind) = format.field().map_or((0, 0), |(at, width)| (at, width.kind()));
             let [values, table] = [rows.values().span, rows.table().span].map(Span::typed::<u8>);
             let args = (
@@ -230,23 +249,16 @@ impl Stream {
             );
             // SAFETY: the format is valid, and the kernel writes only the table, and `status` if there
             // is a length field. It follows none of the pointers that it makes.
-            unsafe { stream.run_builtin("link_rows", rows.len(), args) }
+            unsafe { self.run_builtin("link_rows", rows.len(), args) }
         };
-        self.or_free(rows, || {
-            self.copy(rows.offsets(), offsets)?;
-            if format.stride > 8 {
-                self.fill(rows.table().span.typed(), 0u8)?;
-            }
-            let Length::Field(_, width) = format.length else { return link(self, Arg::NULL) };
-            self.scope(|stream| {
-                let status = stream.new_status()?;
-                link(stream, Arg::new(&status))?;
-                stream
-                    .get(status, 0)?
-                    .problem()
-                    .map_or(Ok(()), |(row, _)| Err(too_long(row, width)))
-            })
-        })
+        self.copy(rows.offsets(), offsets)?;
+        if format.stride > 8 {
+            self.fill(rows.table().span.typed(), 0u8)?;
+        }
+        let Length::Field(_, width) = format.length else { return link(Arg::NULL).map(|()| rows) };
+        let status = self.new_status()?;
+        link(Arg::new(&status))?;
+        self.get(&status, 0)?.problem().map_or(Ok(rows), |(row, _)| Err(too_long(row, width)))
     }
 
     /// Copies into `rows` what the pointers lead to.
@@ -257,7 +269,7 @@ impl Stream {
     pub(super) unsafe fn gather<T: Element>(
         &self,
         pointers: &Column,
-        rows: Rows<T>,
+        rows: &Rows<T>,
         holder: Span,
     ) -> Result<()> {
         let (bytes, values) = (rows.value_bytes, rows.values().span.typed::<u8>());
@@ -289,13 +301,13 @@ impl Stream {
         let bytes =
             byte_size(before_table.iter().sum::<usize>() + byte_size(rows, format.stride)?, 1)?;
         let rows = Rows {
-            span: self.allocate(bytes, Tag::of::<T>())?,
+            owner: self.allocate(bytes, Tag::of::<T>())?,
             rows,
             value_bytes,
             format,
             types: PhantomData,
         };
-        self.or_free(rows, || self.set_nested(&rows.table().span))
+        self.set_nested(&rows.table().span).map(|()| rows)
     }
 
     /// Makes the table on the host, and sends it with the offsets and any values in one copy.
@@ -308,33 +320,39 @@ impl Stream {
     ) -> Result<Rows<T, E>> {
         let count = offsets.len() - 1;
         let rows = self.allocate_rows::<T, E>(count, offsets[count] as usize, format)?;
-        self.or_free(rows, || {
-            let (base, words) = (self.address_of(&rows.span)?, format.stride / 8);
-            let mut table = pages::reserve::<u64>(count * words)?;
-            table.resize(count * words, 0);
-            for (row, (entry, ends)) in
-                table.chunks_exact_mut(words).zip(offsets.windows(2)).enumerate()
-            {
-                let length = ends[1] - ends[0];
-                let place = if length == 0 {
-                    (rows.offsets_start() + 8 * row) as u64
-                } else {
-                    ends[0] * format.unit as u64
-                };
-                entry[format.pointer / 8] = base + place;
-                match format.field() {
-                    Some((_, width)) if length > width.max() => return Err(too_long(row, width)),
-                    Some((at, _)) => entry[at / 8] = length << (at % 8 * 8),
-                    None => {}
-                }
+        let (base, words) = (self.address_of(&rows.owner.span())?, format.stride / 8);
+        let mut table = pages::reserve::<u64>(count * words)?;
+        table.resize(count * words, 0);
+        for (row, (entry, ends)) in
+            table.chunks_exact_mut(words).zip(offsets.windows(2)).enumerate()
+        {
+            let length = ends[1] - ends[0];
+            let place = if length == 0 {
+                (rows.offsets_start() + 8 * row) as u64
+            } else {
+                ends[0] * format.unit as u64
+            };
+            entry[format.pointer / 8] = base + place;
+            match format.field() {
+                Some((_, width)) if length > width.max() => return Err(too_long(row, width)),
+                Some((at, _)) => entry[at / 8] = length << (at % 8 * 8),
+                None => {}
             }
-            let skipped = if values.is_some() { 0 } else { rows.offsets_start() };
-            let mut parts = values.unwrap_or_default();
-            parts.push((rows.offsets_start() - skipped, Bytes::of(offsets)));
-            parts.push((rows.table_start() - skipped, Bytes::of(&table)));
-            let span = rows.span.part(skipped..rows.span.bytes);
-            // SAFETY: no more is gathered from the parts than they hold.
-            unsafe { self.upload_pageable(&span, &Parts(&parts)) }
-        })
+        }
+        let skipped = if values.is_some() { 0 } else { rows.offsets_start() };
+        let padded = if values.is_some() { rows.value_bytes } else { 0 };
+        let mut parts = values.unwrap_or_default();
+        parts.push((rows.offsets_start() - skipped, Bytes::of(offsets)));
+        parts.push((rows.table_start() - skipped, Bytes::of(&table)));
+        let span = rows.owner.span().part(skipped..rows.owner.span().bytes);
+        // SAFETY: no more is gathered from the parts than they hold.
+        unsafe {
+            self.upload_pageable(
+                &span,
+                Pitched::flat(span.bytes),
+                &Unpadded::<T>::new(&Parts(&parts), padded),
+            )
+        }?;
+        Ok(rows)
     }
 }

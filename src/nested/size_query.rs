@@ -3,8 +3,8 @@
 use super::arena::Mode;
 use super::layout::Format;
 use super::{Arena, Rows};
-use crate::types::buffer::element_size;
-use crate::{Arg, AsHandle, Element, Error, Result, Stream};
+use crate::types::handle::element_size;
+use crate::{Arg, Element, Error, Result, Stream};
 
 impl Stream {
     /// Calls `launch` twice with an [`Arena`], and returns `rows` rows of exactly the size needed.
@@ -18,7 +18,7 @@ impl Stream {
     pub fn size_query<T: Element>(
         &self,
         rows: usize,
-        launch: impl FnMut(Arena<T>) -> Result<()>,
+        launch: impl FnMut(&Arena<T>) -> Result<()>,
     ) -> Result<Rows<T>> {
         self.size_query_of(element_size::<T>(), rows, launch)
     }
@@ -28,16 +28,16 @@ impl Stream {
         &self,
         unit: usize,
         rows: usize,
-        mut launch: impl FnMut(Arena<T>) -> Result<()>,
+        mut launch: impl FnMut(&Arena<T>) -> Result<()>,
     ) -> Result<Rows<T>> {
         Format::pointers(unit).validate::<T>()?;
-        self.refuse_recording_a_download()?;
+        self.for_download()?;
         let arena = self.allocate_arena(unit, rows, Mode::Count)?;
-        self.or_free(arena, || launch(arena).and_then(|()| self.inspect(arena).map(drop)))?;
-        let (counted, freed) =
-            (self.rows_from_lengths(&arena.lengths(), rows, unit), self.free(arena));
-        let counted = counted?;
-        self.or_free(counted, || freed.and_then(|()| self.fill_rows(counted, launch)))
+        launch(&arena)?;
+        self.inspect(&arena)?;
+        let counted = self.cleared(self.rows_from_lengths(&arena.lengths(), rows, unit)?)?;
+        arena.owner.free()?;
+        self.fill_rows(&counted, launch).map(|()| counted)
     }
 
     /// The filling pass by itself: calls `launch` with an [`Arena`] that hands out these rows, in
@@ -47,38 +47,33 @@ impl Stream {
     /// other rows are filled all the same.
     pub fn fill_rows<T: Element, E: Element>(
         &self,
-        rows: impl AsHandle<Rows<T, E>>,
-        launch: impl FnOnce(Arena<T>) -> Result<()>,
+        rows: &Rows<T, E>,
+        launch: impl FnOnce(&Arena<T>) -> Result<()>,
     ) -> Result<()> {
-        self.refuse_recording_a_download()?;
-        let rows = rows.handle();
+        self.for_download()?;
         let mode = Mode::Fill {
-            values: self.address_of(&rows.span)?,
+            values: self.address_of(&rows.owner.span())?,
             offsets: self.address_of(&rows.offsets().span)?,
         };
-        self.scope(|stream| {
-            let arena = stream.allocate_arena(rows.format.unit, rows.len(), mode)?;
-            stream.link(&arena.span, &rows.span)?;
-            launch(arena)?;
-            stream.inspect(arena)?;
+        let arena = self.allocate_arena(rows.format.unit, rows.len(), mode)?;
+        self.link(&arena.owner.span(), &rows.owner.span())?;
+        launch(&arena)?;
+        self.inspect(&arena)?;
 
-            let status = stream.new_status()?;
-            let args =
-                (Arg::read_only(arena.slots()), Arg::read_only(rows.offsets()), rows.len(), status);
-            // SAFETY: there is a slot for each row, and one offset more.
-            unsafe { stream.run_builtin("check_filled_rows", rows.len(), args) }?;
-            let Some((row, _)) = stream.get(status, 0)?.problem() else { return Ok(()) };
-            let (asked, ends) = (
-                arena.lengths().fetch(stream, row)?,
-                stream.download(rows.offsets().slice(row..row + 2)?)?,
-            );
-            let counted = ends[1].wrapping_sub(ends[0]);
-            Err(Error::bad_row(
-                row,
-                format!(
-                    "asked for {asked} elements in the filling pass, but was counted as {counted}"
-                ),
-            ))
-        })
+        let status = self.new_status()?;
+        let args =
+            (Arg::read_only(arena.slots()), Arg::read_only(rows.offsets()), rows.len(), &status);
+        // SAFETY: there is a slot for each row, and one offset more.
+        unsafe { self.run_builtin("check_filled_rows", rows.len(), args) }?;
+        let Some((row, _)) = self.get(&status, 0)?.problem() else { return Ok(()) };
+        let (asked, ends) = (
+            arena.lengths().fetch(self, row)?,
+            self.download(rows.offsets().slice(row..row + 2)?)?,
+        );
+        let counted = ends[1].wrapping_sub(ends[0]);
+        Err(Error::bad_row(
+            row,
+            format!("asked for {asked} elements in the filling pass, but was counted as {counted}"),
+        ))
     }
 }

@@ -2,39 +2,43 @@
 
 use super::stream::Stream;
 use crate::host::bytes::Bytes;
-use crate::transfer::sides::Flat;
-use crate::types::buffer::Span;
-use crate::{AsHandle, Buffer, DevicePtr, Handle, Result};
+use crate::transfer::sides::DeviceSide;
+use crate::types::handle::Span;
+use crate::types::pitched::Pitched;
+use crate::{AsHandle, DeviceMemory, DevicePtr, Handle, Result};
 
 impl Stream {
-    /// The address that a kernel would get for the handle, to put in a struct or a table. It orders
-    /// nothing: for launches of your own, use [`lend`](Self::lend) or [`expose`](Self::expose).
+    /// The address that a kernel would get for the memory, to put in a struct or a table. It is good
+    /// for as long as the buffer lives. It orders nothing and does not block: for launches of your own, use [`lend`](Self::lend) or [`expose`](Self::expose).
     ///
     /// In a session that spills, the buffer stays on the device from then on.
-    pub fn device_ptr<H: Handle>(&self, handle: H) -> Result<DevicePtr<H::Target>> {
-        self.engine().fix(self.home(), &handle.span())?;
-        self.log.iter().try_for_each(|log| log.point_to(&handle.span()))?;
-        self.present_address(handle)
+    pub fn device_ptr<M: DeviceMemory>(&self, memory: M) -> Result<DevicePtr<M::Target>> {
+        self.engine().fix(self.open(), &memory.span())?;
+        self.recorder.iter().try_for_each(|recorder| recorder.point_to(&memory.span()))?;
+        self.present_address(&memory)
     }
 
     /// The address of a buffer that can't move now.
-    pub(super) fn present_address<H: Handle>(&self, handle: H) -> Result<DevicePtr<H::Target>> {
-        let address = self.engine().share_address(&handle.span())?;
-        Ok(DevicePtr::from_address(address + handle.start() as u64))
+    pub(crate) fn present_address<M: DeviceMemory>(
+        &self,
+        memory: &M,
+    ) -> Result<DevicePtr<M::Target>> {
+        let address = self.engine().share_address(&memory.span())?;
+        Ok(DevicePtr::from_address(address + memory.start() as u64))
     }
 
     /// Stores the address of `target` in `slot`: one pointer of a table, or a pointer variable from
     /// [`Module::symbol`](crate::Module::symbol). Launches that use the slot, a
-    /// [`copy`](Self::copy) of it, or the variable's module then count as writing `target`.
-    pub fn store_address<H: Handle>(
+    /// [`copy`](Self::copy) of it, or the variable's module then count as writing `target`. Does not block.
+    pub fn store_address<M: DeviceMemory>(
         &self,
-        slot: impl AsHandle<Buffer<DevicePtr<H::Target>>>,
-        target: H,
+        slot: impl AsHandle<DevicePtr<M::Target>>,
+        target: M,
     ) -> Result<()> {
-        let slot = slot.handle();
-        let place = self.place()?;
+        let slot = Handle::of(slot);
+        let place = self.for_work()?;
         self.match_len(slot, "the address", 1)?;
-        self.engine().fix(self.home(), &target.span())?;
+        self.engine().fix(self.open(), &target.span())?;
         let (mut claim, (to, address)) =
             self.engine().acquire(place, |uses| uses.address_slot(&slot.span, &target.span()))?;
         let address = [address + target.start() as u64];
@@ -42,7 +46,7 @@ impl Stream {
         unsafe {
             self.core().transfer.upload(
                 &mut claim,
-                &Flat { address: to, bytes: 8 },
+                &DeviceSide::new(to, Pitched::flat(8)),
                 &Bytes::of(&address),
             )
         }
@@ -50,24 +54,19 @@ impl Stream {
 
     /// Like `device_ptr`, for an address that goes only into the session's own buffers.
     pub(crate) fn address_of(&self, span: &Span) -> Result<u64> {
-        self.engine().fix(self.home(), span)?;
+        self.engine().fix(self.open(), span)?;
         self.engine().address_to_store(span)
-    }
-
-    /// Fails unless the handle is a good one.
-    pub(crate) fn check_handle(&self, span: &Span) -> Result<()> {
-        self.engine().inspect(span, |_, _| ())
     }
 
     /// Notes that the first word of `slot`, in a new buffer, points into `target`.
     pub(crate) fn link(&self, slot: &Span, target: &Span) -> Result<()> {
-        self.log.iter().try_for_each(|log| log.point_to(target))?;
+        self.recorder.iter().try_for_each(|recorder| recorder.point_to(target))?;
         self.engine().link(slot, target)
     }
 
     /// Notes that a new buffer holds pointers into itself, from the span's start on.
     pub(crate) fn set_nested(&self, pointers: &Span) -> Result<()> {
-        self.engine().fix(self.home(), pointers)?;
+        self.engine().fix(self.open(), pointers)?;
         self.engine().set_nested(pointers)
     }
 

@@ -1,39 +1,40 @@
 //! Uses memory and streams that other code owns.
 
+use super::buffer::{Buffer, Owner};
 use super::lifecycle::Session;
 use super::stream::Stream;
 use crate::backend::{Foreign, Raw};
 use crate::driver::queue::Queue;
-use crate::tracking::registry::Tag;
-use crate::types::buffer::element_size;
+use crate::engine::Tag;
+use crate::types::handle::element_size;
 use crate::types::limits::byte_size;
-use crate::{Buffer, DevicePtr, Element, Error, Result};
+use crate::{DevicePtr, Element, Error, Result};
 use std::ffi::c_void;
 
 impl Stream {
     /// Makes a buffer of `len` elements that another library owns. Other code may go on using it as
-    /// if it were [`expose`](Self::expose)d on this stream. [`free`](Self::free) blocks until the
-    /// session's work on it is done, and leaves the memory alone.
+    /// if it were [`expose`](Self::expose)d on this stream. Does not block. Dropping the buffer blocks until
+    /// the session's work on it is done, and leaves the memory alone.
     ///
     /// # Safety
-    /// The memory must stay allocated until the buffer is freed or the session is closed, and work
+    /// The memory must stay allocated until the buffer is dropped or freed, or the session is closed, and work
     /// on other streams that uses it must have finished. On the CPU backend it is host memory,
     /// which must be initialised.
     #[track_caller]
     pub unsafe fn adopt<T: Element>(&self, pointer: DevicePtr<T>, len: usize) -> Result<Buffer<T>> {
         let addresses = self.check_adoptable(pointer, len)?;
-        let adopted = self.engine().adopt(self.home(), addresses, Tag::of::<T>(), self.scope)?;
+        let adopted = self.engine().adopt(self.open(), addresses, Tag::of::<T>())?;
         let known = || {
             Error::invalid(
                 "memory to adopt",
                 "the session has some of it already; slice that buffer instead",
             )
         };
-        adopted.map(|span| span.typed()).ok_or_else(known)
+        Ok(Owner::new(self, adopted.ok_or_else(known)?)?.into())
     }
 
     /// Returns the elements' addresses, if the device can use those.
-    pub(super) fn check_adoptable<T: Element>(
+    pub(crate) fn check_adoptable<T: Element>(
         &self,
         pointer: DevicePtr<T>,
         len: usize,
@@ -59,13 +60,13 @@ impl Stream {
 
 impl Session {
     /// Works on another library's `CUstream` or `cudaStream_t`, which stays that library's. Null is
-    /// CUDA's legacy stream.
+    /// CUDA's legacy stream. Does not block.
     ///
     /// # Safety
-    /// It must be a live stream until the returned one is dropped or the session is closed. One that
+    /// It must be a live stream until the last clone of the returned one is dropped, or the session is closed. One that
     /// is dropped while it is being captured must live until the session's next `synchronize`.
     pub unsafe fn adopt_stream(&self, stream: *mut c_void) -> Result<Stream> {
-        self.place()?;
+        self.for_work()?;
         let driver = self.driver();
         // SAFETY: the caller's promise.
         let queue = unsafe {

@@ -1,138 +1,165 @@
-//! The operations that make and end a buffer.
+//! The operations that make, resize and free a buffer.
 
+use super::buffer::{Buffer, Owner};
 use super::check::Check;
 use super::stream::Stream;
 use crate::backend::Op;
-use crate::tracking::registry::Tag;
-use crate::types::buffer::{Span, element_size};
+use crate::engine::Tag;
+use crate::types::handle::{Span, element_size};
 use crate::types::limits::{NAME_BYTES, byte_size};
-use crate::{Buffer, Element, Handle, Result};
+use crate::{DeviceMemory, Element, Handle, Result};
 
 impl Stream {
-    /// Allocates `len` elements with unspecified contents. Blocks only when the pool must grow.
+    /// Allocates `len` elements, without the time to clear them.
+    ///
+    /// It does not block while the pool has room. Growing the pool takes driver calls, and a full budget
+    /// or device makes it wait for queued work, so that memory can go back or be spilled.
+    ///
+    /// # Safety
+    /// The elements hold what earlier buffers left there, which may be another user's data. Write each
+    /// before it is read, or before the buffer reaches code that might read it.
     #[inline]
     #[track_caller]
-    pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
-        Ok(self.allocate(byte_size(len, element_size::<T>())?, Tag::of::<T>())?.typed())
+    pub unsafe fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        Ok(self.allocate(byte_size(len, element_size::<T>())?, Tag::of::<T>())?.into())
     }
 
-    /// Allocates `len` elements whose bytes are all zero.
+    /// Allocates `len` elements whose bytes are all zero. It blocks as [`alloc`](Self::alloc) does.
     #[track_caller]
     pub fn zeros<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
-        let buffer = self.alloc::<T>(len)?;
-        self.or_free(buffer, || self.fill(buffer.span.typed(), 0u8))
+        let owner = self.allocate(byte_size(len, element_size::<T>())?, Tag::of::<T>())?;
+        self.fill(owner.span().typed(), 0u8).map(|()| owner.into())
     }
 
-    /// Like [`alloc`](Self::alloc), in a driver allocation of its own, so that `cudaIpcGetMemHandle` on
+    /// Like [`zeros`](Self::zeros), in a driver allocation of its own, so that `cudaIpcGetMemHandle` on
     /// its [`expose`](Self::expose)d address shows another process this buffer and no other.
     ///
-    /// It takes whole steps of 2 MiB, is never spilled, and has no guard zones. Allocating and freeing it
-    /// block, the latter until all streams are idle. [`resize`](Self::resize) gives an ordinary buffer.
+    /// It takes whole steps of 2 MiB, is never spilled, and has no guard zones. Allocating it blocks until
+    /// it is clear, and freeing it until all streams are idle. Resizing it gives an ordinary buffer.
     #[track_caller]
     pub fn alloc_shareable<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
         let bytes = byte_size(len, element_size::<T>())?;
-        let span = self.engine().allocate_shareable(bytes, Tag::of::<T>(), self.scope)?;
-        self.engine().trace_memory();
-        Ok(span.typed())
+        let owner = Owner::new(self, self.engine().allocate_shareable(bytes, Tag::of::<T>())?)?;
+        let direct = self.direct();
+        direct.fill(owner.span().typed(), 0u8)?;
+        // Another process does not wait for this stream.
+        direct.synchronize().map(|()| owner.into())
     }
 
-    /// Frees a buffer, rows, a deep copy or an arena, or lets go of adopted memory.
+    /// Frees a buffer that [`into_handle`](Buffer::into_handle) left with the session. Its handles and
+    /// slices die at once, and work that is queued on it still finishes.
     ///
-    /// The handle and its slices die at once; work that is queued on the memory still finishes.
-    /// Blocks only for adopted and shareable memory, in the checking modes, and while another thread is in
-    /// a call on the same buffer.
+    /// Ordinarily it does not wait for the device. It waits while another thread is in a call on the
+    /// buffer, and in [`Check::Guards`] for the work on it. It also waits for the work on adopted or
+    /// imported memory, and for all streams if a driver allocation goes back: that of a shareable buffer,
+    /// any in [`Check::Separate`], or one past [`max_idle`](crate::Builder::max_idle) without virtual memory.
     #[inline]
-    pub fn free(&self, handle: impl Handle) -> Result<()> {
-        match self.core().check {
-            Check::Guards => self.free_guarded(&handle.span()),
-            _ => self.engine().free(self.home(), &handle.span()),
-        }
-    }
-
-    /// Moves the contents, as far as they fit, the label and the scope to a new buffer of `len`
-    /// elements, and frees the old one. Added elements are unspecified. After an error the old handle
-    /// still works.
-    ///
-    /// The new buffer takes over the old one's memory where it can, so growing in small steps costs
-    /// linear time.
-    #[track_caller]
-    pub fn resize<T: Element>(&self, buffer: Buffer<T>, len: usize) -> Result<Buffer<T>> {
-        let (old, guarded) = (&buffer.span, self.core().check == Check::Guards);
-        self.refuse_recording("recording `resize`", "allocate the new length, `copy` and `free`")?;
-        self.engine().check_resizable(old)?;
-        if guarded {
-            self.check_guards(old, None)?;
-        }
-        let (bytes, tag) = (byte_size(len, element_size::<T>())?, Tag::of::<T>());
-        if let Some(resized) = self.engine().resize_in_place(self.home(), old, bytes, tag)? {
-            self.engine().trace_memory();
-            return Ok(resized.typed());
-        }
-        let resized = self
-            .allocate_slowly(bytes, tag, (bytes > old.bytes).then_some(old.bytes))?
-            .typed::<T>();
-        self.or_free(resized, || {
-            let (new, bytes) = (&resized.span, old.bytes.min(resized.span.bytes));
-            // One claim covers the copy and the free, so that no write can come between them.
-            let (mut claim, (to, from)) = self.engine().acquire(self.home(), |uses| {
-                uses.last(old, guarded)?;
-                uses.copy(&new.part(0..bytes), &old.part(0..bytes))
-            })?;
-            if bytes > 0 {
-                // SAFETY: the claim has both ranges, which are in different buffers.
-                unsafe { claim.queue(Op::Copy { to, from, bytes }) }?;
-            }
-            if guarded {
-                self.driver().defer(self.poison_freed(&mut claim, old));
-            }
-            claim.free(old, Some(new))
-        })
-    }
-
-    /// Names an allocation in errors and reports.
-    pub fn label(&self, handle: impl Handle, label: &str) -> Result<()> {
-        NAME_BYTES.check(label.len())?;
-        self.engine().set_label(&handle.span(), label)
-    }
-
-    /// Returns `handle` if `fill` succeeds, and frees it after an error or a panic.
-    pub(crate) fn or_free<H: Handle>(
-        &self,
-        handle: H,
-        fill: impl FnOnce() -> Result<()>,
-    ) -> Result<H> {
-        struct Unfinished<'a, H: Handle>(&'a Stream, H);
-
-        impl<H: Handle> Drop for Unfinished<'_, H> {
-            fn drop(&mut self) {
-                // The caller is already getting an error or a panic.
-                _ = self.0.free(self.1);
-            }
-        }
-
-        let unfinished = Unfinished(self, handle);
-        fill()?;
-        std::mem::forget(unfinished);
-        Ok(handle)
-    }
-
-    #[inline]
-    pub(crate) fn allocate(&self, bytes: usize, tag: Tag) -> Result<Span> {
-        if let Some(log) = &self.log {
-            return self.record_allocation(log, bytes, tag);
-        }
-        match self.engine().allocate_warm(self.home(), bytes, tag, self.scope) {
-            Some((key, serial)) => {
-                Ok(Span::owning(self.engine().id(), key.get(), serial, 0, bytes))
-            }
-            None => self.allocate_slowly(bytes, tag, None),
+    pub fn free<T: Element>(&self, handle: Handle<T>) -> Result<()> {
+        match self.engine().free_warm(&handle.span, false) {
+            true => Ok(()),
+            false => self.free_span(&handle.span),
         }
     }
 
     #[cold]
+    pub(crate) fn free_span(&self, span: &Span) -> Result<()> {
+        match self.core().check {
+            Check::Guards => self.free_guarded(span),
+            _ => self.engine().free(span),
+        }
+    }
+
+    /// Changes the length of a buffer that [`into_handle`](Buffer::into_handle) left with the session,
+    /// and returns its new handle. It keeps its label, and its contents as far as they fit. Added elements
+    /// are zero. The old handles die, unless there is an error.
+    ///
+    /// The memory stays where it is if it can, so growing in small steps costs linear time. It blocks as
+    /// [`alloc`](Self::alloc) and [`free`](Self::free) do.
+    #[track_caller]
+    pub fn resize<T: Element>(&self, handle: Handle<T>, len: usize) -> Result<Handle<T>> {
+        self.resize_span::<T>(&handle.span, len, true).map(Span::typed)
+    }
+
+    #[track_caller]
+    pub(crate) fn resize_span<T: Element>(
+        &self,
+        old: &Span,
+        len: usize,
+        clears: bool,
+    ) -> Result<Span> {
+        let stream =
+            self.unrecorded("recording `resize`", "allocate the new length, and `copy`")?;
+        let (engine, guarded) = (self.engine(), self.core().check == Check::Guards);
+        engine.check_resizable(old)?;
+        if guarded {
+            self.check_guards(old, None)?;
+        }
+        let (bytes, tag) = (byte_size(len, element_size::<T>())?, Tag::of::<T>());
+        if let Some(resized) = engine.resize_in_place(stream, old, bytes, tag, clears)? {
+            return Ok(resized);
+        }
+        let outgrown = (bytes > old.bytes).then_some(old.bytes);
+        let (new, kept) = (self.allocate_slowly(bytes, tag, outgrown)?, old.bytes.min(bytes));
+        let replace = || {
+            // One claim covers the copy and the free, so that no write can come between them.
+            let (mut claim, (to, from)) = engine.acquire(stream, |uses| {
+                uses.last(old, guarded)?;
+                uses.buffer(&new, true)?;
+                uses.copy(&new.part(0..kept), &old.part(0..kept), false)
+            })?;
+            // SAFETY: the claim has all of these ranges, and the copy's are in different buffers.
+            unsafe {
+                if kept > 0 {
+                    claim.queue(Op::Copy { to, from, bytes: kept })?;
+                }
+                if clears && kept < bytes {
+                    claim.queue(Op::fill_bytes(to + kept as u64, bytes - kept, 0))?;
+                }
+            }
+            if guarded {
+                self.driver().defer(self.poison_freed(&mut claim, old));
+            }
+            claim.free(old, Some(&new))
+        };
+        replace().map(|()| new).inspect_err(|_| _ = self.free_span(&new))
+    }
+
+    /// Names an allocation in errors and reports. Does not block.
+    pub fn label(&self, memory: impl DeviceMemory, label: &str) -> Result<()> {
+        NAME_BYTES.check(label.len())?;
+        self.engine().set_label(&memory.span(), label)
+    }
+
+    /// Memory that has not been cleared.
+    #[inline]
+    pub(crate) fn allocate(&self, bytes: usize, tag: Tag) -> Result<Owner> {
+        match self.allocate_warm(bytes, tag, true) {
+            // SAFETY: the engine has counted it.
+            Some(span) => Ok(unsafe { Owner::counted(self, span) }),
+            None => Owner::new(self, self.allocate_unowned(bytes, tag)?),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn allocate_warm(&self, bytes: usize, tag: Tag, has_owner: bool) -> Option<Span> {
+        if self.recorder.is_some() {
+            return None;
+        }
+        let (key, serial) = self.engine().allocate_warm(self.open(), bytes, tag, has_owner)?;
+        Some(Span::owning(self.engine().id(), key.get(), serial, 0, bytes))
+    }
+
+    /// Every allocation that `allocate_warm` declines.
+    #[cold]
+    pub(crate) fn allocate_unowned(&self, bytes: usize, tag: Tag) -> Result<Span> {
+        match &self.recorder {
+            Some(recorder) => recorder.allocate(bytes, tag),
+            None => self.allocate_slowly(bytes, tag, None),
+        }
+    }
+
     fn allocate_slowly(&self, bytes: usize, tag: Tag, outgrown: Option<usize>) -> Result<Span> {
-        let span = self.engine().allocate(self.home(), bytes, tag, self.scope, outgrown)?;
-        self.engine().trace_memory();
+        let span = self.engine().allocate(self.open(), bytes, tag, outgrown)?;
         if self.core().check == Check::Guards && bytes > 0 {
             self.poison_new(&span)?;
         }

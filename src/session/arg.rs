@@ -1,15 +1,15 @@
 //! What can be passed to a kernel.
 
 use crate::host::bytes::Bytes;
-use crate::types::buffer::{Span, Spanned};
+use crate::types::handle::Span;
 use crate::types::shape::{Kind, Type};
-use crate::{Buffer, Element, Handle};
+use crate::{DeviceMemory, Element, Handle};
 use std::fmt;
 
-pub(super) type Pointers = fn(usize, &mut dyn FnMut(usize));
+pub(crate) type Pointers = fn(usize, &mut dyn FnMut(usize));
 
 #[derive(Clone, Copy)]
-pub(super) enum Given<'a> {
+pub(crate) enum Given<'a> {
     /// `of` is `None` for bytes of any type.
     Value {
         bytes: Bytes<'a>,
@@ -39,44 +39,44 @@ pub(super) enum Given<'a> {
 /// let source = "__global__ void bump(int** table, int* unused) { ++*table[0]; }";
 /// let bump = session.compile(source)?.kernel("bump")?;
 /// let counter = session.upload(&[1])?;
-/// let table = session.upload(&[session.device_ptr(counter)?])?;
-/// let args = (table, Arg::NULL, Arg::also_writes(counter));
+/// let table = session.upload(&[session.device_ptr(&counter)?])?;
+/// let args = (&table, Arg::NULL, Arg::also_writes(&counter));
 /// unsafe { session.stream()?.launch(&bump, Grid::new(1, 1), args) }?;
-/// assert_eq!(session.get(counter, 0)?, 2);
+/// assert_eq!(session.get(&counter, 0)?, 2);
 /// # devsession::Result::Ok(())
 /// ```
 #[derive(Clone, Copy)]
-pub struct Arg<'a>(pub(super) Given<'a>);
+pub struct Arg<'a>(pub(crate) Given<'a>);
 
 impl<'a> Arg<'a> {
     /// A null pointer of any type.
     pub const NULL: Self = Self(Given::Null);
 
-    /// Any argument, for a list that is built at run time.
+    /// Any [`Argument`], or a buffer or other owner, for a list that is built at run time.
     #[inline]
-    pub fn new(argument: &'a impl Argument) -> Self {
+    pub fn new(argument: &'a impl AsArg) -> Self {
         argument.arg()
     }
 
     /// Memory that the kernel only reads, although its signature does not say so: it is PTX, or
     /// lacks a `const`. Readers on several streams can then overlap.
-    pub fn read_only(handle: impl Handle) -> Self {
-        Self::memory(&handle, true)
+    pub fn read_only(memory: impl DeviceMemory) -> Self {
+        Self::memory(&memory, true)
     }
 
     /// Declares memory that the kernel reads through a pointer that the session can't see, such as
     /// one in an uploaded table. It matches no parameter. On a single stream it is not needed.
-    pub fn also_reads(handle: impl Handle) -> Self {
-        Self(Given::Indirect { span: handle.span(), write: false })
+    pub fn also_reads(memory: impl DeviceMemory) -> Self {
+        Self(Given::Indirect { span: memory.span(), write: false })
     }
 
     /// Like [`also_reads`](Self::also_reads), for memory that the kernel may write.
-    pub fn also_writes(handle: impl Handle) -> Self {
-        Self(Given::Indirect { span: handle.span(), write: true })
+    pub fn also_writes(memory: impl DeviceMemory) -> Self {
+        Self(Given::Indirect { span: memory.span(), write: true })
     }
 
     #[inline]
-    pub(crate) fn memory<H: Spanned>(handle: &H, read_only: bool) -> Self {
+    pub(crate) fn memory<H: DeviceMemory>(handle: &H, read_only: bool) -> Self {
         Self(Given::Memory {
             span: handle.span(),
             start: handle.start(),
@@ -87,6 +87,7 @@ impl<'a> Arg<'a> {
 
     /// Forgets what a handle points to, so that it matches any pointer.
     #[inline(always)]
+    #[cfg(feature = "capi")]
     pub(crate) fn erased(mut self) -> Self {
         const ANY_POINTER: &Type = &Type::UNKNOWN.behind(Kind::Pointer);
         const ANY_ARENA: &Type = &Type::UNKNOWN.behind(Kind::Arena);
@@ -97,6 +98,7 @@ impl<'a> Arg<'a> {
     }
 
     /// Says what a handle points to.
+    #[cfg(feature = "capi")]
     pub(crate) fn typed(mut self, pointer: &'static Type) -> Self {
         if let Given::Memory { of, .. } = &mut self.0 {
             *of = pointer;
@@ -104,16 +106,17 @@ impl<'a> Arg<'a> {
         self
     }
 
+    #[cfg(feature = "capi")]
     pub(crate) fn bytes(bytes: Bytes<'a>) -> Self {
         Self(Given::Value { bytes, of: None, pointers: None })
     }
 }
 
-/// What can be passed to a kernel: a [`Handle`], an `Option` of one for a pointer that may be null,
+/// What can be passed to a kernel: any [`DeviceMemory`], an `Option` of that for a pointer that may be null,
 /// an [`Element`] or a `bool` by value, or an [`Arg`].
 #[diagnostic::on_unimplemented(
     message = "`{Self}` can't be passed to a kernel",
-    note = "a kernel takes handles to device memory, and elements by value; upload host data first"
+    note = "a kernel takes `&buffer` or a handle, and elements by value; upload host data first"
 )]
 pub trait Argument: AsArg {}
 
@@ -143,21 +146,51 @@ impl AsArg for bool {
     }
 }
 
-impl<T: Element> Argument for Buffer<T> {}
-impl<T: Element> AsArg for Buffer<T> {
+impl<T: Element> Argument for Handle<T> {}
+impl<T: Element> AsArg for Handle<T> {
     #[inline]
     fn arg(&self) -> Arg<'_> {
         Arg::memory(self, false)
     }
 }
 
-impl<H: Handle + Argument> Argument for Option<H> {}
-impl<H: Handle + AsArg> AsArg for Option<H> {
+impl<H: DeviceMemory + Argument> Argument for Option<H> {}
+impl<H: DeviceMemory + AsArg> AsArg for Option<H> {
     #[inline]
     fn arg(&self) -> Arg<'_> {
         self.as_ref().map_or(Arg::NULL, H::arg)
     }
 }
+
+/// Makes references to an owner of device memory `DeviceMemory`, with this body, and arguments. The owner
+/// itself is neither: a call that consumed it would free memory whose address a kernel may have stored.
+macro_rules! device_memory {
+    ([$($generics:tt)*] $owner:ty, $body:tt) => {
+        device_memory!(@each [$($generics)*] $body &$owner, &mut $owner, &std::sync::Arc<$owner>, &&$owner);
+        device_memory!(@arg [$($generics)*] $owner, |this| &this);
+    };
+    (@each $generics:tt $body:tt $($reference:ty),*) => {$(
+        device_memory!(@one $generics $body $reference);
+        device_memory!(@arg $generics $reference, |this| this);
+    )*};
+    (@one [$($generics:tt)*] $body:tt $reference:ty) => {
+        #[diagnostic::do_not_recommend]
+        impl<$($generics)*> $crate::DeviceMemory for $reference $body
+
+        #[diagnostic::do_not_recommend]
+        impl<$($generics)*> $crate::Argument for $reference {}
+    };
+    (@arg [$($generics:tt)*] $type:ty, |$this:ident| $memory:expr) => {
+        impl<$($generics)*> $crate::session::arg::AsArg for $type {
+            #[inline(always)]
+            fn arg(&self) -> $crate::Arg<'_> {
+                let $this = self;
+                $crate::Arg::memory($memory, false)
+            }
+        }
+    };
+}
+pub(crate) use device_memory;
 
 impl Argument for Arg<'_> {}
 impl AsArg for Arg<'_> {
@@ -169,7 +202,7 @@ impl AsArg for Arg<'_> {
 /// A launch's arguments: a tuple of up to 16 [`Argument`]s, or a slice of any number of [`Arg`]s.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a list of kernel arguments",
-    note = "pass a tuple; one argument is written `(data,)`"
+    note = "pass a tuple; one argument is written `(&data,)`"
 )]
 pub trait Args: AsArgs {}
 

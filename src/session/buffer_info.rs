@@ -1,6 +1,6 @@
 //! What reports say about one buffer.
 
-use crate::tracking::registry::{Entry, Origin};
+use crate::engine::{Entry, Origin};
 use std::fmt;
 use std::panic::Location;
 
@@ -23,7 +23,7 @@ pub struct BufferInfo {
 }
 
 impl BufferInfo {
-    pub(super) fn of(entry: &Entry) -> Self {
+    pub(crate) fn of(entry: &Entry) -> Self {
         let (tag, bytes, (element, size)) = (entry.tag, entry.bytes, (entry.tag.element)());
         let label = entry.label().map(String::from);
         let spilled = entry.origin == Origin::Spilled;

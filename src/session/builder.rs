@@ -30,7 +30,7 @@ enum Choice {
 ///
 /// ```
 /// let session = devsession::Session::builder().budget(1 << 20).open()?;
-/// assert!(session.alloc::<u8>(2 << 20).is_err());
+/// assert!(session.zeros::<u8>(2 << 20).is_err());
 /// # devsession::Result::Ok(())
 /// ```
 #[derive(Debug, Clone, Default)]
@@ -117,7 +117,7 @@ impl Builder {
     /// let session = devsession::Session::builder().budget(5 << 20).spill(1 << 30).open()?;
     /// let (first, second) = (session.upload(&vec![1; 1 << 20])?, session.upload(&vec![2; 1 << 20])?);
     /// assert_eq!(session.stats()?.spilled_bytes, 4 << 20);
-    /// assert_eq!((session.get(first, 0)?, session.get(second, 0)?), (1, 2));
+    /// assert_eq!((session.get(&first, 0)?, session.get(&second, 0)?), (1, 2));
     /// # devsession::Result::Ok(())
     /// ```
     pub fn spill(self, host_budget: usize) -> Self {
@@ -165,7 +165,7 @@ impl Builder {
         Self { trace: Some(file.into()), ..self }
     }
 
-    /// Opens the session.
+    /// Opens the session. The first on a GPU blocks while the driver starts.
     pub fn open(self) -> Result<Session> {
         let backend: Box<dyn Backend> =
             match self.choice.map_or_else(choice_from_environment, Ok)? {
@@ -199,29 +199,27 @@ impl Builder {
         let trace = self.trace.or_else(|| named().map(PathBuf::from));
         let engine = Shared::new(Engine::new(driver.clone(), settings, trace.as_deref())?);
         if let Some(bytes) = self.heap_size {
-            engine.making_way(|| driver.call(|backend| backend.heap_size(bytes)))?;
+            engine.retrying_with_room(|| driver.call(|backend| backend.heap_size(bytes)))?;
         }
-        let queue = engine.making_way(|| Queue::new(&driver, true))?;
+        let queue = engine.retrying_with_room(|| Queue::new(&driver, true))?;
         let builtin = Lock::new(Rank::Builtin, None);
         let compile_cache = self
             .compile_cache
             .unwrap_or_else(disk::default_folder)
             .and_then(|folder| std::path::absolute(folder).ok());
-        let open_scopes = 0.into();
         let core = Shared::new(Core {
             engine,
             check,
             compile_cache,
             transfer,
-            open_scopes,
             builtin,
             repeat_test: Lock::new(Rank::Builtin, None),
             capture_queues: Lock::new(Rank::CaptureQueues, vec![]),
         });
         let default = Stream::open_default(&core, queue)?;
-        core.engine.open_lanes(core.transfer.crew())?;
-        Engine::introduce(&core.engine);
-        Ok(Session { default })
+        core.engine.open_spill_streams(core.transfer.crew())?;
+        Engine::list(&core.engine);
+        Ok(Session::over(default))
     }
 }
 

@@ -3,7 +3,7 @@
 use crate::{Error, Result};
 use std::io::Write;
 
-pub(super) const GUARD_BYTES: usize = 1024;
+pub(crate) const GUARD_BYTES: usize = 1024;
 
 /// How closely a session watches its kernels. `DEVSESSION_CHECK` or
 /// [`Builder::check`](crate::Builder::check) sets it.
@@ -23,7 +23,7 @@ pub enum Check {
 }
 
 impl Check {
-    pub(super) fn from_environment() -> Result<Self> {
+    pub(crate) fn from_environment() -> Result<Self> {
         match std::env::var_os("DEVSESSION_CHECK")
             .unwrap_or_default()
             .to_string_lossy()
@@ -40,12 +40,12 @@ impl Check {
         }
     }
 
-    pub(super) fn guard_bytes(self) -> usize {
+    pub(crate) fn guard_bytes(self) -> usize {
         if self == Self::Guards { GUARD_BYTES } else { 0 }
     }
 }
 
 /// Tells the user what no caller is left to hear.
-pub(super) fn report(message: std::fmt::Arguments<'_>) {
+pub(crate) fn report(message: std::fmt::Arguments<'_>) {
     _ = writeln!(std::io::stderr(), "devsession: {message}");
 }

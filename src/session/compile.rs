@@ -13,6 +13,8 @@ impl Session {
     /// Compiles and loads the device code in CUDA C++ source: with NVRTC on a GPU, and with the
     /// system's C++ compiler on the CPU backend. Host code in it is left out. Unchanged source is
     /// compiled once, and [kept on disk](crate::Builder::compile_cache) for later processes.
+    ///
+    /// It blocks while it compiles, and on a GPU until the session's running kernels are done.
     pub fn compile(&self, source: &str) -> Result<Module> {
         self.compile_with(source, &CompileOptions::new())
     }
@@ -29,6 +31,7 @@ impl Session {
 
     /// Loads PTX, a cubin or a fatbin, which needs a GPU but no NVRTC. Launches are checked for the
     /// number and the sizes of their arguments, and for what PTX and mangled names say of their types.
+    /// It blocks until the session's running kernels are done.
     pub fn load(&self, image: impl AsRef<[u8]>) -> Result<Module> {
         let capability = self.driver().call(|backend| Ok(backend.capability()))?;
         let image = parse_image(image.as_ref(), capability)?;
@@ -56,7 +59,7 @@ impl Stream {
     }
 
     /// The kernel that ends a loop in a graph, loaded on first use.
-    pub(super) fn repeat_test(&self) -> Result<Kernel> {
+    pub(crate) fn repeat_test(&self) -> Result<Kernel> {
         self.engine().check_open()?;
         let mut test = self.core().repeat_test.lock();
         if let Some(test) = &*test {

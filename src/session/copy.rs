@@ -1,145 +1,133 @@
-//! The typed copies.
+//! Copies between the host and the device, and on the device.
+//!
+//! Each side is rows, and a plain buffer or slice is one row. A copy uses the whole range from a side's
+//! first byte to its last, and touches only the rows.
 
-use super::host_data::{Host, HostDestination, HostSource};
+use super::buffer::Buffer;
+use super::host_side::{HostDestination, HostMemory, HostSide, HostSource};
 use super::pinned::Region;
 use super::stream::Stream;
-use crate::backend::Op;
-use crate::engine::{Turn, command};
-use crate::host::bytes::{Bytes, zeroed};
+use super::view::pitches;
+use crate::backend::{Direction, Op};
+use crate::engine::Tag;
+use crate::host::bytes::zeroed;
 use crate::host::pages;
-use crate::tracking::registry::Tag;
-use crate::transfer::sides::{Flat, Landing, Source};
-use crate::types::buffer::Span;
+use crate::host::strided::Strided;
+use crate::transfer::sides::{DeviceSide, Source, Unpadded, drain_rows};
+use crate::types::error::dimensions;
+use crate::types::handle::{DeviceRows, Shape, Span, element_size};
+use crate::types::overlap::overlaps;
 use crate::types::pitched::{Pitched, PitchedCopy};
-use crate::{AsHandle, Buffer, Element, Error, Result};
+use crate::{AsHandle, DeviceView, Element, Error, Handle, Result};
+
+/// Rows with gaps are staged without asking the driver whether other code has pinned them, if they are
+/// smaller than this.
+const MIN_ASKED: usize = 256 << 10;
 
 impl Stream {
-    /// Copies host memory to a new buffer. It blocks as [`write`](Self::write) does.
+    /// Copies host memory to a new buffer, in which a view's rows are packed. It blocks as
+    /// [`alloc`](Self::alloc) and [`write`](Self::write) do.
     #[track_caller]
     pub fn upload<T: Element>(&self, from: impl HostSource<T>) -> Result<Buffer<T>> {
-        let len = match from.source() {
-            Host::Pageable(values) => values.len(),
-            Host::Pinned(region) => region.bytes / size_of::<T>(),
-        };
-        let buffer = self.alloc(len)?;
-        self.or_free(buffer, || self.write(buffer, from))
+        let from = from.source()?;
+        let owner = self.allocate(from.shape.layout.len(), Tag::of::<T>())?;
+        // SAFETY: the rows are borrowed.
+        unsafe { self.write_rows::<T>(owner.span().into(), from) }.map(|()| owner.into())
     }
 
-    /// Copies host memory into a buffer of the same length. It returns when it is done with a
-    /// slice, and at once for [`Pinned`](crate::Pinned) memory.
+    /// Copies host memory into a buffer, a slice or a view. Two views must have the same width, height
+    /// and depth, and otherwise both sides as many elements.
+    ///
+    /// It does not block for [`Pinned`](crate::Pinned) memory, or for a few KiB. Otherwise it blocks until
+    /// it is done with the host's memory, which may take until the stream's earlier work has run.
     pub fn write<T: Element>(
         &self,
-        to: impl AsHandle<Buffer<T>>,
+        to: impl DeviceView<T>,
         from: impl HostSource<T>,
     ) -> Result<()> {
-        let to = to.handle();
-        let values = match from.source() {
-            Host::Pinned(region) if region.engine.id() == self.engine().id() => {
-                self.match_len(to, "the pinned memory", region.bytes / size_of::<T>())?;
-                return self.copy_pinned(&to.span, &region, true);
-            }
-            // SAFETY: no download into it is left, and `from` keeps another from starting.
-            Host::Pinned(region) => unsafe {
-                self.refuse_recording_foreign_pinned()?;
-                &*region.settled::<T>(false)?
-            },
-            Host::Pageable(values) => values,
-        };
-        self.match_len(to, "the host slice", values.len())?;
-        // SAFETY: the sizes are equal.
-        unsafe { self.upload_pageable(&to.span, &Bytes::of(values)) }
+        // SAFETY: the rows are borrowed.
+        unsafe { self.write_rows::<T>(to.rows(), from.source()?) }
     }
 
-    /// Copies a buffer to a new `Vec`. Blocks until the data has arrived.
-    pub fn download<T: Element>(&self, from: impl AsHandle<Buffer<T>>) -> Result<Vec<T>> {
-        let from = from.handle();
-        let mut values = pages::reserve::<T>(from.len())?;
-        // SAFETY: the `Vec` has room for the buffer, whose bytes are elements whatever they are.
+    /// Copies a buffer, a slice or a view to a new `Vec`, in which a view's rows are packed. Blocks until
+    /// the data has arrived.
+    pub fn download<T: Element>(&self, from: impl DeviceView<T>) -> Result<Vec<T>> {
+        let from = from.rows();
+        let len = from.shape.layout.len() / element_size::<T>();
+        let mut values = pages::reserve::<T>(len)?;
+        // SAFETY: the `Vec` has room for the rows, whose bytes are elements whatever they are.
         unsafe {
-            self.download_pageable(&from.span, values.as_mut_ptr().cast())?;
-            values.set_len(from.len());
+            self.read_rows(from, HostSide::flat(values.as_mut_ptr(), len), size_of::<T>())?;
+            values.set_len(len);
         }
         Ok(values)
     }
 
-    /// Copies a buffer into host memory of the same length. It blocks until a slice is filled, and
-    /// returns at once for [`Pinned`](crate::Pinned) memory.
+    /// The reverse of [`write`](Self::write). It does not block for [`Pinned`](crate::Pinned) memory, and
+    /// otherwise blocks until the data has arrived.
     pub fn download_into<T: Element>(
         &self,
-        from: impl AsHandle<Buffer<T>>,
+        from: impl DeviceView<T>,
         mut to: impl HostDestination<T>,
     ) -> Result<()> {
-        let from = from.handle();
-        let values = match to.destination() {
-            Host::Pinned(region) if region.engine.id() == self.engine().id() => {
-                self.match_len(from, "the pinned memory", region.bytes / size_of::<T>())?;
-                return self.copy_pinned(&from.span, &region, false);
-            }
-            // SAFETY: no copy is left, and `to` is borrowed exclusively.
-            Host::Pinned(region) => unsafe {
-                self.refuse_recording_foreign_pinned()?;
-                &mut *region.settled::<T>(true)?
-            },
-            Host::Pageable(values) => values,
-        };
-        self.match_len(from, "the host slice", values.len())?;
-        // SAFETY: the sizes are equal, and elements accept any bits.
-        unsafe { self.download_pageable(&from.span, values.as_mut_ptr().cast()) }
+        // SAFETY: the rows are borrowed exclusively, and elements accept any bits.
+        unsafe { self.read_rows(from.rows(), to.destination()?, element_size::<T>()) }
     }
 
     /// Reads one element. Blocks until it has arrived.
-    pub fn get<T: Element>(&self, buffer: impl AsHandle<Buffer<T>>, index: usize) -> Result<T> {
+    pub fn get<T: Element>(&self, buffer: impl AsHandle<T>, index: usize) -> Result<T> {
         let mut value = [zeroed::<T>()];
-        self.download_into(self.element(buffer.handle(), index)?, &mut value)?;
+        self.download_into(self.element(Handle::of(buffer), index)?, &mut value)?;
         Ok(value[0])
     }
 
     /// Writes one element. It blocks as [`write`](Self::write) does, so not for one of up to 32 KiB.
-    pub fn set<T: Element>(
-        &self,
-        buffer: impl AsHandle<Buffer<T>>,
-        index: usize,
-        value: T,
-    ) -> Result<()> {
-        self.write(self.element(buffer.handle(), index)?, &[value])
+    pub fn set<T: Element>(&self, buffer: impl AsHandle<T>, index: usize, value: T) -> Result<()> {
+        self.write(self.element(Handle::of(buffer), index)?, &[value])
     }
 
-    /// Copies between buffers of the same length, which may overlap: they then go through a temporary
-    /// buffer of that length. Does not block.
-    pub fn copy<T: Element>(
-        &self,
-        to: impl AsHandle<Buffer<T>>,
-        from: impl AsHandle<Buffer<T>>,
-    ) -> Result<()> {
-        let (to, from) = (to.handle(), from.handle());
-        self.match_len(to, "the source", from.len())
-            .or_else(|mismatch| self.name(&from.span).and(Err(mismatch)))?;
-        self.copy_spans(&to.span, &from.span)
+    /// Copies a buffer, a slice or a view to a new buffer on the device, in which a view's rows are
+    /// packed. It blocks as [`alloc`](Self::alloc) does.
+    #[track_caller]
+    pub fn duplicate<T: Element>(&self, from: impl DeviceView<T>) -> Result<Buffer<T>> {
+        let from = from.rows();
+        self.check_handle(&from.span)?;
+        let owner = self.allocate(from.shape.layout.len(), Tag::of::<T>())?;
+        self.copy_rows(owner.span().into(), from, element_size::<T>()).map(|()| owner.into())
+    }
+
+    /// Copies on the device, between sides whose sizes agree as in [`write`](Self::write). Does not block.
+    ///
+    /// Two slices may overlap, and then go through a temporary buffer of their length. Views may
+    /// interleave in one buffer, but for a view to share an element with the other side is an
+    /// [`Error::Overlap`].
+    pub fn copy<T: Element>(&self, to: impl DeviceView<T>, from: impl DeviceView<T>) -> Result<()> {
+        self.copy_rows(to.rows(), from.rows(), element_size::<T>())
     }
 
     /// Copies a buffer of the session that `source` belongs to, on any device, into one of the same
     /// length in this session. Blocks until the data has arrived.
     pub fn copy_from_session<T: Element>(
         &self,
-        to: impl AsHandle<Buffer<T>>,
+        to: impl AsHandle<T>,
         source: &Stream,
-        from: impl AsHandle<Buffer<T>>,
+        from: impl AsHandle<T>,
     ) -> Result<()> {
-        let (to, from) = (to.handle(), from.handle());
-        let (ours, theirs) = (self.engine(), source.engine());
-        source.name(&from.span)?;
+        let (to, from) = (Handle::of(to), Handle::of(from));
+        let (ours, theirs) = (self.engine().id(), source.engine().id());
+        source.check_handle(&from.span)?;
         self.match_len(to, "the source", from.len())?;
-        if ours.id() == theirs.id() {
+        if ours == theirs {
             return self.copy(to, from).and_then(|()| self.synchronize());
         }
-        let (place, their_place) = (self.place()?, source.place()?);
+        self.for_work().and(source.for_work())?;
         if to.is_empty() || self.device().is_gpu() != source.device().is_gpu() {
-            return self.write(to, &source.download(from)?).and_then(|()| self.synchronize());
+            let bytes = source.download(from.span.typed::<u8>())?;
+            return self.write(to.span.typed(), &bytes).and_then(|()| self.synchronize());
         }
         // Always in the same order, so that two copies in opposite directions can't deadlock.
-        let write = || ours.acquire(place, |uses| uses.buffer(&to.span, true));
-        let read = || theirs.acquire(their_place, |uses| uses.buffer(&from.span, false));
-        let ((mut writing, target), (mut reading, origin)) = if ours.id() < theirs.id() {
+        let (write, read) = (|| self.acquire(&to.span, true), || source.acquire(&from.span, false));
+        let ((mut writing, target), (mut reading, origin)) = if ours < theirs {
             (write()?, read()?)
         } else {
             let reading = read()?;
@@ -152,134 +140,242 @@ impl Stream {
         writing.end().and(reading.end())
     }
 
-    /// Copies the source to the span. It is done with the source on return.
+    /// Every copy to the device.
     ///
     /// # Safety
-    /// The source is valid for the span's size.
-    pub(crate) unsafe fn upload_pageable(&self, span: &Span, source: &dyn Source) -> Result<()> {
-        if let Some(log) = &self.log {
-            // SAFETY: the caller's promise.
-            return unsafe { self.record_upload(log, span, Pitched::flat(span.bytes), source) };
-        }
-        let (mut claim, address) =
-            self.engine().acquire(self.place()?, |uses| uses.buffer(span, true))?;
-        let device = Flat { address, bytes: span.bytes };
-        // SAFETY: the caller's promise; the claim writes the span.
-        unsafe { self.core().transfer.upload(&mut claim, &device, source) }
+    /// The host's rows are readable, and no other thread writes them meanwhile.
+    #[inline]
+    pub(crate) unsafe fn write_rows<T: Element>(
+        &self,
+        to: DeviceRows,
+        from: HostSide,
+    ) -> Result<()> {
+        let [device, host] =
+            self.match_shapes(&to, from.shape, host_name(&from), size_of::<T>())?;
+        let (span, up) = (&to.span, Direction::Up { pinned: true });
+        let rows = match from.memory {
+            HostMemory::Pinned(region) if region.span.session == self.engine().id() => {
+                let _one = T::HAS_PADDING.then(|| self.as_one_upload(span, &region)).transpose()?;
+                self.run_copy([*span, region.span], PitchedCopy::new(device, host), up)?;
+                return self.clear_padding::<T>(span, device);
+            }
+            HostMemory::Pinned(region) => Strided::pitched(self.settle(region, false)?, &host),
+            HostMemory::Pageable(start)
+                if !T::HAS_PADDING && self.is_pinned_by_others(start, &host)? =>
+            {
+                let (mut claim, address) = self.acquire(span, true)?;
+                let copy = PitchedCopy::new(device, host);
+                // SAFETY: the caller's promise; the rows are claimed, and the copy is over on return,
+                // even if the driver fails after taking some rows.
+                unsafe { claim.queue(Op::copy(address, start as u64, &copy, up)) }
+                    .and(claim.drain())?;
+                return claim.end();
+            }
+            HostMemory::Pageable(start) => Strided::pitched(start, &host),
+            #[cfg(feature = "ndarray")]
+            HostMemory::Array(array) => array,
+        };
+        // SAFETY: the caller's promise, and the sizes agree.
+        unsafe { self.upload_pageable(span, device, &Unpadded::<T>::new(&rows, device.len())) }
     }
 
-    /// Copies the span to `to`, and blocks until it has arrived.
+    fn as_one_upload(&self, to: &Span, from: &Region<'_>) -> Result<impl Sized> {
+        self.as_one_call(|uses| uses.buffer(to, true).and(uses.buffer(&from.span, false)).map(drop))
+    }
+
+    /// Copies the source to the rows, and is done with the source on return.
     ///
     /// # Safety
-    /// `to` is writable for the span's size.
-    pub(super) unsafe fn download_pageable(&self, span: &Span, to: *mut u8) -> Result<()> {
-        self.refuse_recording_a_download()?;
-        let (mut claim, address) = match self
-            .engine()
-            .acquire(self.place()?, |uses| uses.buffer(span, false))
-        {
-            Err(full @ (Error::OutOfMemory { .. } | Error::OutOfHostMemory { .. })) => {
-                // SAFETY: the caller's promise.
-                return unsafe { self.engine().read_spilled(span, to) }?.then_some(()).ok_or(full);
+    /// The source has as many bytes as the rows, which fill the span from end to end.
+    pub(crate) unsafe fn upload_pageable(
+        &self,
+        to: &Span,
+        rows: Pitched,
+        source: &dyn Source,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise; the claim writes the span.
+        unsafe {
+            if let Some(recorder) = &self.recorder {
+                return recorder.record_upload(to, rows, source);
+            }
+            let (mut claim, address) = self.acquire(to, true)?;
+            self.core().transfer.upload(&mut claim, &DeviceSide::new(address, rows), source)
+        }
+    }
+
+    /// Every copy to the host, of elements of `unit` bytes.
+    ///
+    /// # Safety
+    /// The host's rows are writable, and no other thread uses them meanwhile.
+    pub(crate) unsafe fn read_rows(
+        &self,
+        from: DeviceRows,
+        to: HostSide,
+        unit: usize,
+    ) -> Result<()> {
+        let [device, host] = self.match_shapes(&from, to.shape, host_name(&to), unit)?;
+        let (span, copy) = (&from.span, || PitchedCopy::new(host, device));
+        let (sink, pinned_start) = match to.memory {
+            HostMemory::Pinned(region) if region.span.session == self.engine().id() => {
+                return self.run_copy([region.span, *span], copy(), Direction::Down);
+            }
+            HostMemory::Pinned(region) => {
+                (Strided::pitched(self.settle(region, true)?, &host), None)
+            }
+            HostMemory::Pageable(start) => (
+                Strided::pitched(start, &host),
+                self.is_pinned_by_others(start, &host)?.then_some(start),
+            ),
+            #[cfg(feature = "ndarray")]
+            HostMemory::Array(array) => (array, None),
+        };
+        self.for_download()?;
+        let (mut claim, address) = match self.acquire(span, false) {
+            // A spilled buffer that can't come back can still be read.
+            Err(full) if full.is_out_of_memory() => {
+                // SAFETY: the caller's promise; each stretch is readable while it is visited.
+                let mut drain =
+                    |stretch, from: *mut u8| unsafe { drain_rows(device, stretch, from, &sink) };
+                return self
+                    .engine()
+                    .visit_spilled(span, false, &mut drain)?
+                    .then_some(())
+                    .ok_or(full);
             }
             acquired => acquired?,
         };
-        let device = Flat { address, bytes: span.bytes };
-        // SAFETY: the caller's promise; the claim reads the span.
-        unsafe { self.core().transfer.download(&mut claim, &device, &Landing(to)) }
-    }
-
-    /// Queues a copy between the span and this session's pinned memory of the same size.
-    fn copy_pinned(&self, span: &Span, host: &Region<'_>, upload: bool) -> Result<()> {
-        let (start, bytes) = (host.start(), span.bytes);
-        if let Some(log) = &self.log {
-            return Self::record_pinned_copy(log, span, host, PitchedCopy::flat(bytes), upload);
-        }
-        // SAFETY: it touches the two uses, and the host can touch or reuse the pinned range only
-        // after waiting for its use.
+        // SAFETY: the caller's promise; the claim reads the span, and the copy is over on return.
         unsafe {
-            self.engine().submit(
-                self.place()?,
-                &mut command(|uses| {
-                    let address = uses.buffer(span, upload)?;
-                    uses.pinned(host.key, host.range(), !upload);
-                    let op = match upload {
-                        true => Op::Upload { to: address, from: start, bytes, pinned: true },
-                        false => Op::Download { to: start, from: address, bytes },
-                    };
-                    Ok((bytes > 0).then_some(op))
-                }),
-            )
+            let Some(start) = pinned_start else {
+                return self.core().transfer.download(
+                    &mut claim,
+                    &DeviceSide::new(address, device),
+                    &sink,
+                );
+            };
+            claim
+                .queue(Op::copy(start as u64, address, &copy(), Direction::Down))
+                .and(claim.drain())?;
         }
+        claim.end()
     }
 
-    /// Both have the same size.
-    pub(super) fn copy_spans(&self, to: &Span, from: &Span) -> Result<()> {
-        let [written, read] = self.engine().comparable([*to, *from])?;
-        let (bytes, apart) = (to.bytes, !written.overlaps(&read));
-        match &self.log {
-            Some(log) => {
-                log.copy_across(to, from, PitchedCopy::flat(if apart { bytes } else { 0 }))
-            }
-            // SAFETY: it touches the two uses, and only if they are apart.
-            None => unsafe {
-                self.engine().submit(
-                    self.place()?,
-                    &mut command(|uses| {
-                        let (to, from) = uses.copy(to, from)?;
-                        Ok((apart && bytes > 0).then_some(Op::Copy { to, from, bytes }))
-                    }),
-                )
-            },
-        }?;
-        if apart || written.offset == read.offset {
+    /// Every copy on the device, of elements of `unit` bytes.
+    pub(crate) fn copy_rows(&self, to: DeviceRows, from: DeviceRows, unit: usize) -> Result<()> {
+        let [written, read] = self
+            .match_shapes(&to, from.shape, "the source", unit)
+            .or_else(|mismatch| self.check_handle(&from.span).and(Err(mismatch)))?;
+        let (spans, rows) = ([to.span, from.span], PitchedCopy::new(written, read));
+        let [target, source] = self.engine().comparable(spans)?;
+        if !target.overlaps(&source) || !overlaps(&rows, [target.offset, source.offset]) {
+            return self.run_copy(spans, rows, Direction::Across);
+        }
+        if to.shape.is_view || from.shape.is_view {
+            return Err(self.overlap([(&to.span, written), (&from.span, read)], unit)?);
+        }
+        // An empty copy checks both handles.
+        self.run_copy(spans, PitchedCopy::flat(0), Direction::Across)?;
+        if target.offset == source.offset {
             return Ok(());
         }
-        let _turn = self.engine().keep(|uses| uses.copy(to, from).map(drop))?;
-        self.scope(|stream| {
-            let between = stream.allocate(bytes, Tag::BYTES)?;
-            stream.copy_spans(&between, from)?;
-            stream.copy_spans(to, &between)
-        })
+        // Allocating first lets a session that spills make room without a claim in its way.
+        let between = self.allocate(to.span.bytes, Tag::BYTES)?;
+        let _one = self.as_one_call(|uses| {
+            uses.buffer(&between.span(), true).and(uses.copy(&to.span, &from.span, false)).map(drop)
+        })?;
+        self.run_copy([between.span(), from.span], rows, Direction::Across)?;
+        self.run_copy([to.span, between.span()], rows, Direction::Across)
     }
 
-    /// Keeps other threads from writing the span until the result is dropped, so that several reads
-    /// of it agree. Meanwhile the caller uses no other buffer but ones that it makes.
-    pub(crate) fn keep_unchanged(&self, span: &Span) -> Result<Turn<'_>> {
-        self.engine().keep(|uses| uses.buffer(span, false).map(drop))
+    /// Waits until the host may use another session's pinned memory, and returns its start.
+    fn settle(&self, region: Region<'_>, write: bool) -> Result<*mut u8> {
+        let remedy = "a recording can't keep it; use `Pinned` memory from this session";
+        self.unrecorded("recording a copy with another session's pinned memory", remedy)?;
+        region.settled::<u8>(write).map(<*mut [u8]>::cast)
     }
 
-    fn element<T: Element>(&self, buffer: Buffer<T>, index: usize) -> Result<Buffer<T>> {
-        let (end, len) = (index.saturating_add(1), buffer.len());
-        buffer.slice(index..=index).or_else(|_| {
-            Err(Error::OutOfBounds { what: self.name(&buffer.span)?, start: index, end, len })
-        })
+    /// Whether these are large rows, with gaps, that the device can reach by itself. The staged routes
+    /// ask the same of memory without gaps.
+    #[inline]
+    fn is_pinned_by_others(&self, start: *const u8, rows: &Pitched) -> Result<bool> {
+        if rows.len() < MIN_ASKED || rows.len() == rows.extent() || self.recorder.is_some() {
+            return Ok(false);
+        }
+        self.driver().call(|backend| backend.is_pinned(start, rows.extent()))
+    }
+
+    /// The layouts of both sides, with one size. An error calls the second side `other`.
+    #[inline]
+    fn match_shapes(
+        &self,
+        device: &DeviceRows,
+        shape: Shape,
+        other: &'static str,
+        unit: usize,
+    ) -> Result<[Pitched; 2]> {
+        let (ours, theirs) = (device.shape.layout, shape.layout);
+        let in_elements = |[bytes, height, depth]: [usize; 3]| [bytes / unit, height, depth];
+        match (device.shape.is_view, shape.is_view) {
+            _ if ours.size == theirs.size => Ok([ours, theirs]),
+            (true, true) => Err(Error::ShapeMismatch {
+                what: self.buffer_name(&device.span)?,
+                size: in_elements(ours.size),
+                other_size: in_elements(theirs.size),
+            }),
+            (is_view, _) if ours.len() != theirs.len() => Err(Error::LengthMismatch {
+                what: match is_view {
+                    true => format!("the view of {}", self.buffer_name(&device.span)?),
+                    false => self.name(&device.span)?,
+                },
+                len: ours.len() / unit,
+                unit: "element",
+                other,
+                other_len: theirs.len() / unit,
+            }),
+            (false, _) => Ok([Pitched::packed(theirs.size), theirs]),
+            (true, false) => Ok([ours, Pitched::packed(ours.size)]),
+        }
     }
 
     #[inline]
     pub(crate) fn match_len<T: Element>(
         &self,
-        buffer: Buffer<T>,
+        buffer: Handle<T>,
         other: &'static str,
         other_len: usize,
     ) -> Result<()> {
-        if buffer.len() == other_len {
-            return Ok(());
-        }
-        Err(Error::LengthMismatch {
-            what: self.name(&buffer.span)?,
-            len: buffer.len(),
-            unit: "element",
-            other,
-            other_len,
-        })
+        let shape = Shape::flat(other_len * size_of::<T>());
+        self.match_shapes(&buffer.span.into(), shape, other, size_of::<T>()).map(drop)
     }
 
-    /// How an error refers to a handle, if it is a good one.
-    pub(super) fn name(&self, span: &Span) -> Result<String> {
-        self.engine().inspect(span, |entry, _| match span.bytes == entry.bytes {
-            true => entry.name(),
-            false => format!("a slice of {}", entry.name()),
+    #[cold]
+    fn overlap(&self, sides: [(&Span, Pitched); 2], unit: usize) -> Result<Error> {
+        // All of C's elements are bytes.
+        let word = if unit == 1 { "byte" } else { "element" };
+        let (span, Pitched { size: [bytes, height, depth], .. }) = sides[0];
+        let [to, from] = sides.map(|(span, layout)| {
+            let layout = Pitched { pitches: layout.pitches.map(|pitch| pitch / unit), ..layout };
+            format!("{word} {} at {}", span.offset / unit, pitches(&layout))
+        });
+        let size = dimensions([bytes / unit, height, depth]);
+        let views = format!("it moves {size} {word}s from {from} to {to}");
+        Ok(Error::Overlap { what: self.buffer_name(span)?, views })
+    }
+
+    fn element<T: Element>(&self, buffer: Handle<T>, index: usize) -> Result<Handle<T>> {
+        let (end, len) = (index.saturating_add(1), buffer.len());
+        buffer.slice(index..=index).or_else(|_| {
+            Err(Error::OutOfBounds { what: self.name(&buffer.span)?, start: index, end, len })
         })
+    }
+}
+
+/// What an error calls the host's side.
+#[inline]
+fn host_name(side: &HostSide<'_>) -> &'static str {
+    match side.memory {
+        _ if side.shape.is_view => "the host's side",
+        HostMemory::Pinned(_) => "the pinned memory",
+        _ => "the host slice",
     }
 }

@@ -7,16 +7,13 @@ use crate::engine::Engine;
 use crate::transfer::Transfer;
 use crate::types::fork::Shared;
 use crate::types::lock::Lock;
-use std::sync::atomic::AtomicUsize;
 
-pub(super) struct Core {
+pub(crate) struct Core {
     /// Modules, events and pinned memory have shares in it too.
     pub engine: Shared<Engine>,
     pub check: Check,
     pub compile_cache: Option<std::path::PathBuf>,
     pub transfer: Transfer,
-    /// While it is 0, no buffer is in a scope.
-    pub open_scopes: AtomicUsize,
     /// The library's own kernels, once they are needed.
     pub builtin: Lock<Option<Module>>,
     pub repeat_test: Lock<Option<Kernel>>,

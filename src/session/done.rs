@@ -2,7 +2,7 @@
 
 use super::stream::Stream;
 use crate::Result;
-use crate::engine::{Engine, Milestone};
+use crate::engine::{Engine, Milestone, OpenStream};
 use crate::host::watch::{Watch, sleep_until};
 use crate::types::fork::Shared;
 use std::fmt;
@@ -22,7 +22,7 @@ type Question = Box<dyn Fn() -> Result<bool> + Send + Sync>;
 /// ```
 /// # async fn example(session: &devsession::Session) -> devsession::Result<()> {
 /// let (data, mut host) = (session.zeros::<f32>(1 << 20)?, session.pinned::<f32>(1 << 20)?);
-/// session.download_into(data, &mut host)?;
+/// session.download_into(&data, &mut host)?;
 /// host.done().await?;
 /// assert_eq!(host.as_slice()?[0], 0.0); // This no longer blocks.
 /// # Ok(()) }
@@ -34,13 +34,13 @@ pub struct Done {
 }
 
 impl Done {
-    pub(super) fn when(is_done: impl Fn() -> Result<bool> + Send + Sync + 'static) -> Self {
+    pub(crate) fn when(is_done: impl Fn() -> Result<bool> + Send + Sync + 'static) -> Self {
         let is_done = Shared::new(Box::new(is_done) as Question);
         let asked = is_done.clone();
         Self { is_done, watch: Shared::new(Watch::new(move || asked() != Ok(false))) }
     }
 
-    pub(super) fn at(engine: &Shared<Engine>, milestone: Result<Milestone>) -> Self {
+    pub(crate) fn at(engine: &Shared<Engine>, milestone: Result<Milestone>) -> Self {
         let engine = engine.clone();
         Self::when(move || engine.has_passed(milestone.as_ref().map_err(Clone::clone)?))
     }
@@ -73,12 +73,11 @@ impl fmt::Debug for Done {
 impl Stream {
     /// Whether everything queued on this stream has run. Does not block.
     pub fn is_done(&self) -> Result<bool> {
-        self.refuse_recording_a_wait()?;
-        self.engine().is_stream_done(self.home())
+        self.engine().is_stream_done(self.for_question()?)
     }
 
-    fn refuse_recording_a_wait(&self) -> Result<()> {
-        self.refuse_recording(
+    fn for_question(&self) -> Result<&OpenStream> {
+        self.unrecorded(
             "asking about work that is being recorded",
             "ask the stream that replays it",
         )
@@ -88,7 +87,7 @@ impl Stream {
     pub fn done(&self) -> Done {
         Done::at(
             self.engine(),
-            self.refuse_recording_a_wait().and_then(|()| self.engine().after_stream(self.home())),
+            self.for_question().and_then(|stream| self.engine().after_stream(stream)),
         )
     }
 }

@@ -5,7 +5,7 @@ use super::stream::Stream;
 use crate::Result;
 use crate::backend::{Goal, Op, Raw, Resource};
 use crate::driver::owned::OwnedResource;
-use crate::engine::{Engine, command};
+use crate::engine::Engine;
 use crate::types::fork::Shared;
 use std::fmt;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use std::time::Duration;
 /// ```
 /// # let session = devsession::Session::new()?;
 /// let start = session.record()?;
-/// session.zeros::<f32>(1 << 20)?;
+/// let _data = session.zeros::<f32>(1 << 20)?;
 /// println!("clearing took {:?}", session.record()?.since(&start)?);
 /// # devsession::Result::Ok(())
 /// ```
@@ -29,7 +29,7 @@ pub struct Event {
 impl Stream {
     /// Puts an event behind everything that is on the stream now. Does not block.
     pub fn record(&self) -> Result<Event> {
-        self.refuse_recording(
+        let stream = self.unrecorded(
             "an event in a recording",
             "`record` one before a replay and one after it",
         )?;
@@ -38,7 +38,7 @@ impl Stream {
         // SAFETY: it was just made, and an event can be released at any time.
         let owned = unsafe { OwnedResource::new(driver, Resource::Event(raw)) };
         // SAFETY: the event is alive, and no memory is named.
-        unsafe { engine.submit(self.place()?, &mut command(|_| Ok(Some(Op::Record(raw))))) }?;
+        unsafe { engine.submit(stream, None, |_| Ok(Some(Op::Record(raw)))) }?;
         Ok(Event { raw, owned: Arc::new(owned), engine: engine.clone() })
     }
 }

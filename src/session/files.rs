@@ -4,12 +4,13 @@
 //! between the copies of pieces, and never under a claim. The buffer may then be spilled between two
 //! pieces. It stays where it is, since to bring all of it back for each would take quadratic time.
 
+use super::host_side::HostSide;
 use super::stream::Stream;
-use crate::host::bytes::Bytes;
 use crate::host::io::{self, FileAt, Stop};
-use crate::transfer::sides::Flat;
-use crate::types::buffer::Span;
-use crate::{AsHandle, Buffer, Element, Error, Result};
+use crate::transfer::sides::DeviceSide;
+use crate::types::handle::Span;
+use crate::types::pitched::Pitched;
+use crate::{AsHandle, Element, Error, Handle, Result};
 use rustix::fs::{OFlags, fcntl_getfl};
 use std::fs::File;
 use std::io::{Read, Write};
@@ -23,25 +24,24 @@ impl Stream {
     /// ```
     /// # let session = devsession::Session::new()?;
     /// # let file = tempfile::tempfile()?;
-    /// session.write_file(session.upload(&[1u16, 2, 3])?, &file, 0)?;
-    /// let tail = session.alloc::<u16>(2)?;
-    /// session.read_file(tail, &file, 2)?;
-    /// assert_eq!(session.download(tail)?, [2, 3]);
+    /// session.write_file(&session.upload(&[1u16, 2, 3])?, &file, 0)?;
+    /// let tail = session.zeros::<u16>(2)?;
+    /// session.read_file(&tail, &file, 2)?;
+    /// assert_eq!(session.download(&tail)?, [2, 3]);
     /// # anyhow::Ok(())
     /// ```
     pub fn read_file<T: Element>(
         &self,
-        buffer: impl AsHandle<Buffer<T>>,
+        buffer: impl AsHandle<T>,
         file: &File,
         offset: u64,
     ) -> Result<()> {
-        let span = buffer.handle().span;
+        let span = Handle::of(buffer).span;
         let what = self.name(&span)?;
         check_range(offset, span.bytes)?;
-        let (mut claim, address) =
-            self.engine().acquire(self.place()?, |uses| uses.buffer(&span, true))?;
+        let (mut claim, address) = self.acquire(&span, true)?;
         claim.describe("copy", "read a file", span.bytes);
-        let device = Flat { address, bytes: span.bytes };
+        let device = DeviceSide::new(address, Pitched::flat(span.bytes));
         // SAFETY: the claim writes the span.
         let stop = unsafe { self.core().transfer.read_file(&mut claim, &device, file, offset) }?;
         let work = || format!("reading {what} from byte {offset} of the file");
@@ -54,12 +54,12 @@ impl Stream {
     /// After an [`Error::Io`], its `done` bytes are in the file and no others.
     pub fn write_file<T: Element>(
         &self,
-        buffer: impl AsHandle<Buffer<T>>,
+        buffer: impl AsHandle<T>,
         file: &File,
         offset: u64,
     ) -> Result<()> {
-        let span = buffer.handle().span;
-        self.refuse_recording_a_download()?;
+        let span = Handle::of(buffer).span;
+        self.for_download()?;
         let what = self.name(&span)?;
         check_range(offset, span.bytes)?;
         if fcntl_getfl(file).is_ok_and(|flags| flags.contains(OFlags::APPEND)) {
@@ -67,9 +67,9 @@ impl Stream {
                           open it for writing, or append with `write_to`";
             return Err(Error::invalid("file", reason));
         }
-        let _turn = match self.keep_unchanged(&span) {
+        let _turn = match self.as_one_call(|uses| uses.buffer(&span, false).map(drop)) {
             // A spilled buffer that can't come back can still be read.
-            Err(Error::OutOfMemory { .. } | Error::OutOfHostMemory { .. }) => None,
+            Err(full) if full.is_out_of_memory() => None,
             turn => Some(turn?),
         };
         let work = || format!("writing {what} to byte {offset} of the file");
@@ -78,19 +78,20 @@ impl Stream {
     }
 
     /// Fills a buffer from any reader, and takes no more from it than that. It is a
-    /// [`write`](Self::write) for each piece of a few MiB, so other calls may come between those.
+    /// [`write`](Self::write) for each piece of a few MiB, so other calls may come between those. It blocks
+    /// until all is read.
     ///
     /// After an [`Error::Io`], its `done` bytes are in the buffer and the rest is unchanged.
     pub fn read_from<T: Element>(
         &self,
-        buffer: impl AsHandle<Buffer<T>>,
+        buffer: impl AsHandle<T>,
         mut reader: impl Read,
     ) -> Result<()> {
-        let span = buffer.handle().span;
+        let span = Handle::of(buffer).span;
         let what = self.name(&span)?;
         // Nothing is taken from the reader if it would be refused.
-        self.engine().acquire(self.place()?, |uses| uses.buffer(&span, true))?.0.end()?;
-        let stop = self.core().transfer.in_pieces(span.bytes, |range, piece| {
+        self.acquire(&span, true)?.0.end()?;
+        let stop = self.core().transfer.in_pieces(span.bytes, true, |range, piece| {
             let stop = io::read_all(&mut reader, piece).err();
             let read = &piece[..stop.as_ref().map_or(piece.len(), |stop| stop.at)];
             self.store_piece(&span.part(range.start..range.start + read.len()), read).map(|()| stop)
@@ -100,16 +101,16 @@ impl Stream {
 
     /// Gives a buffer's bytes to any writer, and flushes that. It is a
     /// [`download_into`](Self::download_into) for each piece of a few MiB, so other calls may come
-    /// between those.
+    /// between those. It blocks until the writer has it all.
     ///
     /// After an [`Error::Io`], the writer has taken its `done` bytes.
     pub fn write_to<T: Element>(
         &self,
-        buffer: impl AsHandle<Buffer<T>>,
+        buffer: impl AsHandle<T>,
         mut writer: impl Write,
     ) -> Result<()> {
-        let span = buffer.handle().span;
-        self.refuse_recording_a_download()?;
+        let span = Handle::of(buffer).span;
+        self.for_download()?;
         let what = self.name(&span)?;
         if let Some(stop) = self.write_pieces(&span, &mut writer)? {
             return Err(stopped(format!("writing {what}"), &span, stop));
@@ -126,9 +127,8 @@ impl Stream {
         if self.engine().write_spilled(span, bytes)? {
             return Ok(());
         }
-        // SAFETY: the sizes are equal.
-        match unsafe { self.upload_pageable(span, &Bytes::of(bytes)) } {
-            Err(full @ (Error::OutOfMemory { .. } | Error::OutOfHostMemory { .. })) => {
+        match self.write(span.typed(), bytes) {
+            Err(full) if full.is_out_of_memory() => {
                 self.engine().write_spilled(span, bytes)?.then_some(()).ok_or(full)
             }
             uploaded => uploaded,
@@ -136,12 +136,12 @@ impl Stream {
     }
 
     fn write_pieces(&self, span: &Span, writer: &mut dyn Write) -> Result<Option<Stop>> {
-        self.core().transfer.in_pieces(span.bytes, |range, piece| {
+        self.core().transfer.in_pieces(span.bytes, false, |range, piece| {
             let (part, to) = (span.part(range), piece.as_mut_ptr());
             // SAFETY: the piece is as long as the part.
             unsafe {
                 if !self.engine().read_spilled(&part, to)? {
-                    self.download_pageable(&part, to)?;
+                    self.read_rows(part.into(), HostSide::flat(to, part.bytes), 1)?;
                 }
             }
             Ok(io::write_all(writer, piece).err())

@@ -5,8 +5,8 @@ use super::check::{Check, GUARD_BYTES, report};
 use super::stream::Stream;
 use crate::backend::Op;
 use crate::engine::Claim;
-use crate::tracking::registry::Origin;
-use crate::types::buffer::Span;
+use crate::engine::Origin;
+use crate::types::handle::Span;
 use crate::{Error, Result};
 
 const GUARD: u8 = 0xa5;
@@ -14,40 +14,36 @@ const GUARD: u8 = 0xa5;
 const NEW: u8 = 0xff;
 const FREED: u8 = 0xdd;
 
-fn paint(to: u64, bytes: usize, byte: u8) -> Op<'static> {
-    Op::Fill { to, bytes, pattern: byte.into(), width: 1 }
-}
-
 impl Stream {
     /// Paints a new buffer and its guards, and frees it if that fails.
     #[cold]
-    pub(super) fn poison_new(&self, span: &Span) -> Result<()> {
+    pub(crate) fn poison_new(&self, span: &Span) -> Result<()> {
         let poison = || {
             let (mut claim, address) =
-                self.engine().acquire(self.home(), |uses| uses.buffer(span, true))?;
+                self.engine().acquire(self.open(), |uses| uses.buffer(span, true))?;
             // SAFETY: the guards belong to the buffer's piece, and are ordered with all of the buffer.
             unsafe {
-                claim.queue(paint(
+                claim.queue(Op::fill_bytes(
                     address - GUARD_BYTES as u64,
                     span.bytes + 2 * GUARD_BYTES,
                     GUARD,
                 ))?;
-                claim.queue(paint(address, span.bytes, NEW))?;
+                claim.queue(Op::fill_bytes(address, span.bytes, NEW))?;
             }
             self.engine().set_guarded(span).and(claim.end())
         };
-        poison().inspect_err(|_| _ = self.engine().free(self.home(), span))
+        poison().inspect_err(|_| _ = self.engine().free(span))
     }
 
     /// The claim writes all of the buffer. One that other code still has is left as it is.
-    pub(super) fn poison_freed(&self, claim: &mut Claim<'_>, span: &Span) -> Result<()> {
+    pub(crate) fn poison_freed(&self, claim: &mut Claim<'_>, span: &Span) -> Result<()> {
         match self
             .engine()
-            .inspect(span, |entry, _| (entry.origin, entry.address, entry.is_held()))?
+            .inspect(span, |entry, _| (entry.origin, entry.address, entry.is_leased()))?
         {
             // SAFETY: it writes exactly the buffer.
             (Origin::Pool(..), address, false) => unsafe {
-                claim.queue(paint(address, span.bytes, FREED))
+                claim.queue(Op::fill_bytes(address, span.bytes, FREED))
             },
             _ => Ok(()),
         }
@@ -55,20 +51,20 @@ impl Stream {
 
     /// Frees the buffer, whatever is found in its guards.
     #[cold]
-    pub(super) fn free_guarded(&self, span: &Span) -> Result<()> {
-        if self.engine().pass_to_recording(span)? {
+    pub(crate) fn free_guarded(&self, span: &Span) -> Result<()> {
+        if self.engine().leave_to_recordings(span)? {
             return Ok(());
         }
         let audit = self.check_guards(span, None);
-        let freed = match self.engine().acquire(self.home(), |uses| uses.last(span, true)) {
+        let freed = match self.engine().acquire(self.open(), |uses| uses.last(span, true)) {
             Ok((mut claim, _)) => self.poison_freed(&mut claim, span).and(claim.free(span, None)),
-            Err(error) => self.engine().free(self.home(), span).and(Err(error)),
+            Err(error) => self.engine().free(span).and(Err(error)),
         };
         audit.and(freed)
     }
 
     /// Waits for the stream, then looks at the guards of what `culprit` used.
-    pub(super) fn check_work(&self, used: &[Span], culprit: &str) -> Result<()> {
+    pub(crate) fn check_work(&self, used: &[Span], culprit: &str) -> Result<()> {
         self.synchronize()?;
         self.check_all(used, Some(culprit))
     }
@@ -86,7 +82,7 @@ impl Stream {
     }
 
     /// Reports a damaged guard of the span's buffer once, and repairs it.
-    pub(super) fn check_guards(&self, span: &Span, culprit: Option<&str>) -> Result<()> {
+    pub(crate) fn check_guards(&self, span: &Span, culprit: Option<&str>) -> Result<()> {
         let (whole, guarded, info) = self.engine().inspect(span, |entry, whole| {
             // Nothing has written a spilled buffer since its guards were last looked at.
             let guarded = entry.extras.as_ref().is_some_and(|extras| extras.guarded)
@@ -97,7 +93,7 @@ impl Stream {
             return Ok(());
         }
         let (mut claim, address) =
-            self.engine().acquire(self.home(), |uses| uses.buffer(&whole, true))?;
+            self.engine().acquire(self.open(), |uses| uses.buffer(&whole, true))?;
         let zones = [address + whole.bytes as u64, address - GUARD_BYTES as u64];
         let mut found = [[0u8; GUARD_BYTES]; 2];
         let queued = zones.iter().zip(&mut found).try_for_each(|(&from, to)| {
@@ -115,7 +111,7 @@ impl Stream {
         let Some((reach, side)) = after.or(before) else { return claim.end() };
         for zone in zones {
             // SAFETY: the claim keeps the piece.
-            unsafe { claim.queue(paint(zone, GUARD_BYTES, GUARD)) }?;
+            unsafe { claim.queue(Op::fill_bytes(zone, GUARD_BYTES, GUARD)) }?;
         }
         claim.end()?;
         let culprit = culprit.unwrap_or("a foreign or undeclared kernel");
@@ -127,13 +123,16 @@ impl Stream {
         Err(Error::Overrun { report: format!("{culprit} wrote {amount} {side} of {info}") })
     }
 
-    /// Lists what was never freed, and looks at its guards a last time.
-    pub(super) fn audit(&self) -> Result<()> {
+    /// Lists what was left with the session and never freed, and looks at all guards a last time.
+    pub(crate) fn audit(&self) -> Result<()> {
         if self.core().check == Check::Off {
             return Ok(());
         }
-        let live = self.live()?;
-        live.iter().for_each(|(_, info)| report(format_args!("never freed: {info}")));
-        self.check_all(&live.into_iter().map(|(span, _)| span).collect::<Vec<_>>(), None)
+        let left = self.live(|entry| !entry.has_owner)?;
+        left.iter().for_each(|(_, info)| report(format_args!("never freed: {info}")));
+        self.check_all(
+            &self.live(|_| true)?.into_iter().map(|(span, _)| span).collect::<Vec<_>>(),
+            None,
+        )
     }
 }

@@ -1,46 +1,35 @@
-//! Checks a launch against the kernel's signature, finds what it touches, and queues it.
+//! Checks a launch against the kernel's signature, and finds what it touches.
 
-use super::arg::{Arg, Args, Given};
-use super::check::{Check, report};
-use super::module::{Kernel, Program, Signature};
-use super::recording::log::Log;
-use super::stream::Stream;
+use super::arg::{Arg, Given};
+use super::check::report;
+use super::module::{Kernel, Signature};
 use crate::backend::Op;
-use crate::engine::{Command, Uses};
-use crate::types::buffer::Span;
-use crate::types::grid::{Geometry, GridSync};
-use crate::types::limits::ARGUMENTS;
+use crate::engine::Uses;
+use crate::types::grid::Geometry;
 use crate::types::param::Param;
 use crate::types::shape::{Kind, Type};
-use crate::{Error, Grid, Result};
+use crate::{Error, Result};
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::fmt::Arguments;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-/// A launch with up to this many arguments keeps them on the stack.
-const MAX_ON_STACK: usize = 16;
-
-/// A launch whose number of arguments and whose grid have been checked.
-struct Launch<'a> {
-    program: &'a Program,
-    signature: &'a Signature,
-    geometry: Geometry,
-    args: &'a [Arg<'a>],
-    /// For each parameter: the address, if it is given a handle, and where its value is.
-    addresses: &'a [Cell<u64>],
-    values: &'a mut [*const c_void],
-    checking: bool,
-    /// The buffers whose guards to look at afterwards.
-    checked: Option<Vec<Span>>,
+/// A launch whose grid and whose number of arguments have been checked.
+pub(crate) struct Launch<'a> {
+    pub kernel: &'a Kernel,
+    pub geometry: Geometry,
+    pub args: &'a [Arg<'a>],
+    /// For each parameter, the address that it gets if it is given device memory.
+    pub(super) addresses: &'a [Cell<u64>],
+    /// For each parameter, where the driver finds its value.
+    pub(super) values: &'a [*const c_void],
 }
 
 impl Launch<'_> {
-    /// Checks the arguments, and declares all but what stored addresses lead to.
+    /// Checks the arguments, and declares what they and the module's variables use.
     #[inline(always)]
-    fn bind(&mut self, uses: &mut Uses<'_>) -> Result<()> {
-        let Signature { name, function, .. } = self.signature;
+    pub fn declare(&self, uses: &mut Uses<'_>) -> Result<Option<Op<'_>>> {
+        let (Signature { name, function, .. }, geometry) = (self.kernel.signature(), self.geometry);
         let mut index = 0;
         for arg in self.args {
             if let Given::Indirect { span, write } = &arg.0 {
@@ -48,140 +37,24 @@ impl Launch<'_> {
                 continue;
             }
             self.addresses[index].set(bind(uses, arg, &function.params[index], name, index)?);
-            self.values[index] = match &arg.0 {
-                Given::Value { bytes, .. } => bytes.start().cast(),
-                _ => self.addresses[index].as_ptr().cast_const().cast(),
-            };
             index += 1;
         }
-        self.program.declare(uses);
-        Ok(())
-    }
-
-    #[cold]
-    fn record(&mut self, log: &Log, kernel: &Kernel) -> Result<()> {
-        log.launch(kernel, self.geometry, self.args, |uses| self.bind(uses))
+        self.kernel.program.declare(uses);
+        let (function, arguments) = (function.raw, self.values);
+        Ok((!geometry.is_empty()).then_some(Op::Launch { function, geometry, arguments }))
     }
 }
 
-impl Command for Launch<'_> {
-    #[inline(always)]
-    fn declare(&mut self, uses: &mut Uses<'_>) -> Result<()> {
-        self.bind(uses)?;
-        uses.follow_links(self.checking);
-        if self.checking && !self.geometry.is_empty() && !uses.is_captured() {
-            self.checked = Some(uses.spans());
-        }
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn op(&self) -> Option<Op<'_>> {
-        let (function, geometry) = (self.signature.function.raw, self.geometry);
-        (!geometry.is_empty()).then_some(Op::Launch { function, geometry, arguments: self.values })
-    }
-
-    #[inline(always)]
-    fn kernel(&self) -> Option<&Arc<str>> {
-        Some(&self.signature.name)
-    }
-}
-
-impl Stream {
-    /// Queues a kernel, after checking the grid and each argument against its real signature. Does
-    /// not block. A kernel with a grid-wide barrier is launched cooperatively.
-    ///
-    /// A `const T*` parameter reads its buffer, and any other pointer may write it. The session
-    /// also sees the buffers behind `DevicePtr`s in arguments that are passed by value, the module's
-    /// variables, and addresses that [`store_address`](Self::store_address) stored. For other ways
-    /// to a buffer, see [`Arg::also_reads`].
-    ///
-    /// # Safety
-    /// The kernel must stay inside the memory that it is given, write nothing that counts as read,
-    /// and be free of data races. With several streams, every buffer that it touches must be one
-    /// that the session sees. In a session that spills, a buffer whose address a kernel stores for a
-    /// later one must be [kept resident](Self::keep_resident) meanwhile.
-    #[inline]
-    pub unsafe fn launch(&self, kernel: &Kernel, grid: Grid, args: impl Args) -> Result<()> {
-        // SAFETY: the caller's promise.
-        args.with_args(|args| unsafe { self.launch_list(kernel, &grid, args) })
-    }
-
-    /// # Safety
-    /// As for `launch`.
-    unsafe fn launch_list(&self, kernel: &Kernel, grid: &Grid, args: &[Arg<'_>]) -> Result<()> {
-        let (engine, program, signature) = (self.engine(), &*kernel.program, kernel.signature());
-        let Signature { name, function, .. } = signature;
-        let expected = function.params.len();
-        let given = args.iter().filter(|arg| !matches!(arg.0, Given::Indirect { .. })).count();
-        let geometry = grid.fit(function.max_threads, function.max_shared);
-        let fits =
-            engine.id() == program.engine.id() && args.len() <= ARGUMENTS.max && given == expected;
-        let Some(mut geometry) = geometry.filter(|_| fits) else {
-            return self.refuse_launch(kernel, grid, args.len(), given);
-        };
-
-        if function.grid_sync != GridSync::Never {
-            geometry.cooperative = kernel.is_cooperative(grid, &geometry)?;
-        }
-        let checking = self.core().check != Check::Off;
-        if checking {
-            warn_of_signs(signature, args);
-        }
-
-        let mut few = ([0; MAX_ON_STACK], [std::ptr::null(); MAX_ON_STACK]);
-        let mut many;
-        let (addresses, values) = if given <= MAX_ON_STACK {
-            (&mut few.0[..given], &mut few.1[..given])
-        } else {
-            many = (vec![0; given], vec![std::ptr::null(); given]);
-            (&mut many.0[..], &mut many.1[..])
-        };
-        let addresses = Cell::from_mut(addresses).as_slice_of_cells();
-        let mut launch = Launch {
-            program,
-            signature,
-            geometry,
-            args,
-            addresses,
-            values,
-            checking,
-            checked: None,
-        };
-        if let Some(log) = &self.log {
-            return launch.record(log, kernel);
-        }
-        // SAFETY: the arguments match the parameters, and the caller promises that the kernel
-        // touches no more than what was declared.
-        engine.making_way(|| unsafe { engine.submit(self.home(), &mut launch) })?;
-        match launch.checked {
-            Some(used) => self.check_work(&used, &format!("kernel `{name}`")),
-            None => Ok(()),
-        }
-    }
-
-    /// The first thing that is wrong with a launch of `args` arguments, `given` of them for
-    /// parameters.
-    #[cold]
-    fn refuse_launch(&self, kernel: &Kernel, grid: &Grid, args: usize, given: usize) -> Result<()> {
-        self.engine().check_open()?;
-        self.engine().id().admit(kernel.program.engine.id())?;
-        ARGUMENTS.check(args)?;
-        let function = &kernel.signature().function;
-        Err(match function.params.len() {
-            expected if given != expected => {
-                Error::ArgumentCount { kernel: kernel.name().into(), expected, given }
-            }
-            _ => kernel.bad_grid(grid, grid.misfit(function.max_threads, function.max_shared)),
-        })
-    }
+/// The arguments that match a parameter.
+#[inline(always)]
+pub(crate) fn passed<'a, 'b>(args: &'a [Arg<'b>]) -> impl Iterator<Item = &'a Arg<'b>> {
+    args.iter().filter(|arg| !matches!(arg.0, Given::Indirect { .. }))
 }
 
 /// Reports, once for a kernel, an integer that it will read as another number.
 #[cold]
-fn warn_of_signs(signature: &Signature, args: &[Arg<'_>]) {
-    let given = args.iter().filter(|arg| !matches!(arg.0, Given::Indirect { .. }));
-    for (position, (arg, param)) in (1..).zip(given.zip(&signature.function.params)) {
+pub(super) fn warn_of_signs(signature: &Signature, args: &[Arg<'_>]) {
+    for (position, (arg, param)) in (1..).zip(passed(args).zip(&signature.function.params)) {
         let Given::Value { bytes, of: Some(of), .. } = arg.0 else { continue };
         let (want, have) = (param.best_guess().shape(), of.shape());
         let differ = matches!(
@@ -214,7 +87,7 @@ fn mismatch(kernel: &str, index: usize, expected: Arguments<'_>, given: Argument
 }
 
 #[inline(always)]
-pub(super) fn check_type(
+pub(crate) fn check_type(
     arg: &Arg<'_>,
     declared: &Param,
     kernel: &str,

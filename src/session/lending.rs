@@ -1,49 +1,80 @@
 //! Lends buffers and streams to other code, whose work then counts as the session's own.
 
+use super::buffer::Buffer;
 use super::check::Check;
 use super::stream::Stream;
-use crate::types::buffer::Span;
-use crate::{DevicePtr, Error, Handle, Result};
+use crate::engine::OpenStream;
+use crate::types::handle::Span;
+use crate::{DeviceMemory, DevicePtr, Error, Result};
 use std::ffi::c_void;
 
-/// What [`lend`](Stream::lend) takes: a [`Handle`], a tuple of them, or a slice of them.
-pub trait Lend: Spans {
-    /// A [`DevicePtr`] for each handle, in the same shape.
+/// What [`lend`](Stream::lend) takes: any [`DeviceMemory`], that in a [`ReadOnly`], or a tuple or a slice
+/// of these.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` can't be lent",
+    note = "pass `&buffer` or a handle"
+)]
+pub trait Lend {
+    /// A [`DevicePtr`] for each, in the same shape.
     type Addresses;
+
+    /// Adds each span, with whether the borrower may write it.
+    #[doc(hidden)]
+    fn spans(&self, write: bool, spans: &mut Vec<(Span, bool)>);
 
     #[doc(hidden)]
     fn addresses(&self, stream: &Stream) -> Result<Self::Addresses>;
 }
 
-pub trait Spans {
-    fn spans(&self, spans: &mut Vec<Span>);
-}
+/// Memory that a borrower only reads. Any number of such loans, and other readers, run side by side.
+#[derive(Debug, Clone, Copy)]
+pub struct ReadOnly<L>(pub L);
 
-impl<H: Handle> Lend for H {
-    type Addresses = DevicePtr<H::Target>;
+impl<M: DeviceMemory> Lend for M {
+    type Addresses = DevicePtr<M::Target>;
+
+    fn spans(&self, write: bool, spans: &mut Vec<(Span, bool)>) {
+        spans.push((self.span(), write));
+    }
 
     fn addresses(&self, stream: &Stream) -> Result<Self::Addresses> {
-        stream.present_address(*self)
+        stream.present_address(self)
     }
 }
 
-impl<H: Handle> Spans for H {
-    fn spans(&self, spans: &mut Vec<Span>) {
-        spans.push(self.span());
-    }
-}
+impl<L: Lend> Lend for ReadOnly<L> {
+    type Addresses = L::Addresses;
 
-impl<H: Handle> Lend for &[H] {
-    type Addresses = Vec<DevicePtr<H::Target>>;
+    fn spans(&self, _: bool, spans: &mut Vec<(Span, bool)>) {
+        self.0.spans(false, spans);
+    }
 
     fn addresses(&self, stream: &Stream) -> Result<Self::Addresses> {
-        self.iter().map(|handle| handle.addresses(stream)).collect()
+        self.0.addresses(stream)
     }
 }
 
-impl<H: Handle> Spans for &[H] {
-    fn spans(&self, spans: &mut Vec<Span>) {
-        spans.extend(self.iter().map(H::span));
+impl<L: Lend> Lend for &[L] {
+    type Addresses = Vec<L::Addresses>;
+
+    fn spans(&self, write: bool, spans: &mut Vec<(Span, bool)>) {
+        self.iter().for_each(|one| one.spans(write, spans));
+    }
+
+    fn addresses(&self, stream: &Stream) -> Result<Self::Addresses> {
+        self.iter().map(|one| one.addresses(stream)).collect()
+    }
+}
+
+impl<T: crate::Element> Lend for &[Buffer<T>] {
+    type Addresses = Vec<DevicePtr<T>>;
+
+    fn spans(&self, write: bool, spans: &mut Vec<(Span, bool)>) {
+        self.iter().for_each(|one| one.spans(write, spans));
+    }
+
+    fn addresses(&self, stream: &Stream) -> Result<Self::Addresses> {
+        self.iter().map(|one| one.addresses(stream)).collect()
     }
 }
 
@@ -52,25 +83,25 @@ macro_rules! lend_tuple {
         impl<$($item: Lend),*> Lend for ($($item,)*) {
             type Addresses = ($($item::Addresses,)*);
 
+            fn spans(&self, write: bool, spans: &mut Vec<(Span, bool)>) {
+                $(self.$index.spans(write, spans);)*
+            }
+
             fn addresses(&self, stream: &Stream) -> Result<Self::Addresses> {
                 Ok(($(self.$index.addresses(stream)?,)*))
             }
         }
-
-        impl<$($item: Spans),*> Spans for ($($item,)*) {
-            fn spans(&self, spans: &mut Vec<Span>) {
-                $(self.$index.spans(spans);)*
-            }
-        }
     };
 }
+
 crate::types::tuples::for_each_tuple!(lend_tuple);
 
 impl Stream {
     /// Runs `work` with the addresses of one or several buffers and this stream's `CUstream`. What
-    /// it queues on that stream counts as one operation that may write all of them.
+    /// it queues on that stream counts as one operation that may write all of them, but those
+    /// in a [`ReadOnly`]. It does not block on a GPU, but in a checking mode.
     ///
-    /// `work` may call the session. Other threads' calls on the same bytes wait for it, but only for
+    /// `work` may call the session. Other threads' calls that conflict with the loan wait for it, but only for
     /// a second, in case it is waiting for them: they then count as made inside it. A buffer that is
     /// freed meanwhile keeps its memory until `work` returns.
     ///
@@ -87,38 +118,35 @@ impl Stream {
     /// # let session = devsession::Session::new()?;
     /// # fn saxpy(_: u64, _: u64, _: *mut std::ffi::c_void) {}
     /// let (x, y) = (session.zeros::<f32>(100)?, session.zeros::<f32>(100)?);
-    /// session.lend((x, y), |(x, y), stream| saxpy(x.address(), y.address(), stream))?;
+    /// session.lend((devsession::ReadOnly(&x), &y), |(x, y), stream| saxpy(x.address(), y.address(), stream))?;
     /// # devsession::Result::Ok(())
     /// ```
     pub fn lend<L: Lend, R>(
         &self,
-        handles: L,
+        memory: L,
         work: impl FnOnce(L::Addresses, *mut c_void) -> R,
     ) -> Result<R> {
-        let mut spans = vec![];
-        handles.spans(&mut spans);
+        let (mut lent, mut work, mut result) = (vec![], Some(work), None);
+        memory.spans(true, &mut lent);
+        let ended = self.lend_spans(&lent, &mut |raw| {
+            result = work.take().map(|work| Ok(work(memory.addresses(self)?, raw)));
+        });
+        result.transpose().and_then(|result| ended.map(|()| result.expect("the work has run")))
+    }
+
+    fn lend_spans(&self, lent: &[(Span, bool)], work: &mut dyn FnMut(*mut c_void)) -> Result<()> {
         self.check_device()?;
-        if let Some(log) = &self.log {
-            let (mut work, mut result) = (Some(work), None);
-            let loan = self.record_loan(log, &spans, &mut |raw| {
-                result = work.take().map(|work| Ok(work(handles.addresses(self)?, raw)));
-            });
-            return result
-                .transpose()
-                .and_then(|result| loan.map(|()| result.expect("the work has run")));
+        if let Some(recorder) = &self.recorder {
+            return recorder.record_loan(lent, work);
         }
-        let raw = self.raw()?;
-        let mut loan = self.engine().lend(self.place()?, &spans)?;
-        let addresses = handles.addresses(self)?;
-        let (mut call, mut result) = (Some(move || work(addresses, raw)), None);
-        self.driver()
-            .call(|backend| backend.in_context(&mut || result = call.take().map(|call| call())))?;
-        if let (Some(used), Check::Guards | Check::Separate) =
-            (loan.take_back()?, self.core().check)
-        {
-            self.check_work(&used, "the code that borrowed it")?;
+        let (raw, mut loan) = (self.raw()?, self.engine().lend(self.open(), lent)?);
+        self.driver().call(|backend| backend.in_context(&mut || work(raw)))?;
+        match (loan.take_back()?, self.core().check) {
+            (Some(used), Check::Guards | Check::Separate) => {
+                self.check_work(&used, "the code that borrowed it")
+            }
+            _ => Ok(()),
         }
-        Ok(result.expect("the backend has run the work"))
     }
 
     /// Lends a buffer for the rest of its life. Other code may use the address at any time, in work
@@ -129,24 +157,23 @@ impl Stream {
     ///
     /// Buffers share the driver's allocations, so `cudaIpcGetMemHandle` on this address fails, or shows
     /// another process a neighbour. For that, use [`alloc_shareable`](Self::alloc_shareable).
-    pub fn expose<H: Handle>(&self, handle: H) -> Result<DevicePtr<H::Target>> {
-        self.refuse_recording_foreign_work()?;
-        let address = self.device_ptr(handle)?;
+    pub fn expose<M: DeviceMemory>(&self, memory: M) -> Result<DevicePtr<M::Target>> {
+        let (stream, span) = (self.for_other_code()?, memory.span());
+        let address = self.device_ptr(memory)?;
         self.check_device()?;
-        self.engine().expose(self.place()?, &handle.span()).map(|()| address)
+        self.engine().expose(stream, &span).map(|()| address)
     }
 
-    /// The `CUstream`, which is also a `cudaStream_t`. It is null on the CPU backend.
+    /// The `CUstream`, which is also a `cudaStream_t`. It is null on the CPU backend. Does not block.
     pub fn raw(&self) -> Result<*mut c_void> {
-        self.refuse_recording_foreign_work()?;
-        let raw = self.engine().share_stream(self.place()?)?;
+        let raw = self.engine().share_stream(self.for_other_code()?)?;
         Ok(if self.device().is_gpu() { raw as *mut c_void } else { std::ptr::null_mut() })
     }
 
-    fn refuse_recording_foreign_work(&self) -> Result<()> {
+    fn for_other_code(&self) -> Result<&OpenStream> {
         let remedy =
             "the work that follows would run now, and not be recorded; queue it under `lend`";
-        self.refuse_recording("giving out a stream or a buffer for good in a recording", remedy)
+        self.unrecorded("giving out a stream or a buffer for good in a recording", remedy)
     }
 
     /// Fails if the calling thread's own launches would run on another GPU.

@@ -3,39 +3,48 @@
 use super::check::report;
 use super::stream::Stream;
 use crate::driver::queue::Queue;
+use crate::types::handle::Span;
 use crate::{Error, Result};
 use std::fmt;
+use std::sync::Arc;
 
-/// Owns buffers on one device, and lends out [`Buffer`](crate::Buffer) handles to them.
+/// Holds the memory on one device, and orders the work on it.
 ///
 /// It dereferences to its default [`Stream`], which has the operations: allocation, copies and
 /// launches. On a GPU that stream is ordered with CUDA's legacy stream, so a plain `<<<>>>` launch
 /// needs no synchronisation.
 ///
-/// Threads can share a session. Dropping it waits for its work and frees its buffers.
+/// Threads can share a session, and a clone is the same session. Dropping the last clone closes it, which
+/// blocks until its work is done, and frees all of its buffers.
+#[derive(Clone)]
 pub struct Session {
-    pub(super) default: Stream,
+    pub(crate) default: Stream,
+    _closer: Arc<Closer>,
 }
 
+/// Closes the session of this default stream when it is dropped.
+struct Closer(Stream);
+
 impl Session {
-    /// Makes another stream, whose work can overlap with that of the others.
+    pub(crate) fn over(default: Stream) -> Self {
+        Self { _closer: Arc::new(Closer(default.clone())), default }
+    }
+
+    /// Makes another stream, whose work can overlap with that of the others. Does not block.
     pub fn stream(&self) -> Result<Stream> {
-        if self.log.is_some() {
-            return Ok(self.share());
+        match self.recorder {
+            Some(_) => Ok(self.default.clone()),
+            None => self.open_another(Queue::new(self.driver(), false)?),
         }
-        self.open_another(Queue::new(self.driver(), false)?)
     }
 
     /// Blocks until the work on all of the session's streams has run. It also reports an error that
-    /// dropping a stream, a module or pinned memory could not.
+    /// dropping a buffer, a stream, a module or pinned memory could not.
     pub fn synchronize(&self) -> Result<()> {
-        if let Some(log) = &self.log {
-            return log.check_open();
+        match &self.recorder {
+            Some(recorder) => recorder.check_open(),
+            None => self.engine().synchronize().and_then(|()| self.driver().take_deferred()),
         }
-        let waited = self.engine().synchronize();
-        self.engine().flush_trace();
-        waited?;
-        self.driver().take_deferred()
     }
 
     /// Returns to the system the device, pinned and staging memory that nothing uses. If there is
@@ -44,11 +53,11 @@ impl Session {
         self.engine().check_open()?;
         self.core().transfer.retire_idle(self.engine());
         self.engine().trim()?;
-        self.engine().trace_memory();
         self.driver().take_deferred()
     }
 
-    /// Does what dropping the session does, and reports what went wrong.
+    /// Closes the session now, for all of its clones, and reports what went wrong. Blocks until its work
+    /// is done.
     pub fn close(self) -> Result<()> {
         let (outcome, driver) = (self.shut(), self.driver().clone());
         driver.process.check()?;
@@ -56,21 +65,23 @@ impl Session {
         driver.release_spare_events();
         outcome.and(driver.take_deferred())
     }
+}
 
+impl Stream {
     fn shut(&self) -> Result<()> {
         let (core, audit) = (self.core(), self.audit());
         if core.engine.has_exports() {
             // Its pool will outlast it, and should hold no more than it must.
-            let live = self.live().map(|live| live.into_iter().map(|(span, _)| span).collect());
+            let free_all =
+                |live: Vec<(Span, _)>| live.iter().for_each(|(span, _)| _ = self.free_span(span));
             self.driver()
-                .defer(live.and_then(|live| self.free_all(live)).and_then(|()| core.engine.trim()));
+                .defer(self.live(|_| true).map(free_all).and_then(|()| core.engine.trim()));
         }
-        if !core.engine.stop()? {
+        if !core.engine.stop(Box::new(self.default_stream()))? {
             return Ok(());
         }
         core.transfer.retire_idle(&core.engine);
         let closed = core.engine.close();
-        core.engine.flush_trace();
         let builtin = core.builtin.lock().take();
         let repeat_test = core.repeat_test.lock().take();
         let capture_queues = std::mem::take(&mut *core.capture_queues.lock());
@@ -80,16 +91,11 @@ impl Session {
     }
 }
 
-impl Drop for Session {
+impl Drop for Closer {
     fn drop(&mut self) {
-        // A scope's view of the session does not own it.
-        if self.scope.is_none() {
-            match self.shut() {
-                Ok(()) | Err(Error::Forked) => {}
-                Err(error) => {
-                    report(format_args!("while dropping {}: {error}", self.engine().id()))
-                }
-            }
+        match self.0.shut() {
+            Ok(()) | Err(Error::Forked) => {}
+            Err(error) => report(format_args!("while dropping {}: {error}", self.0.engine().id())),
         }
     }
 }

@@ -2,15 +2,15 @@
 
 use crate::backend::{Function, Resource};
 use crate::driver::owned::OwnedResource;
+use crate::engine::Key;
 use crate::engine::{Engine, Uses};
 use crate::source::image::{Image, VariableDecl};
 use crate::source::names;
-use crate::tracking::access::Key;
-use crate::types::buffer::Span;
 use crate::types::fork::Shared;
+use crate::types::handle::Span;
 use crate::types::limits::{ARGUMENT_BYTES, ARGUMENTS, NAME_BYTES};
 use crate::types::shape::{Kind, Type};
-use crate::{Buffer, Element, Error, Result};
+use crate::{Element, Error, Handle, Result};
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use std::sync::atomic::AtomicBool;
 /// How many of a template's launches an error shows.
 const MAX_NOTES: usize = 4;
 
-pub(super) struct Program {
+pub(crate) struct Program {
     /// The entry that stands for the module itself.
     key: Key,
     kernels: Vec<Signature>,
@@ -38,7 +38,7 @@ pub(super) struct Program {
     pub engine: Shared<Engine>,
 }
 
-pub(super) struct Signature {
+pub(crate) struct Signature {
     pub name: Arc<str>,
     symbol: String,
     pub function: Function,
@@ -56,7 +56,7 @@ pub struct Module(Arc<Program>);
 /// A `__global__` function, ready to [`launch`](crate::Stream::launch).
 #[derive(Clone)]
 pub struct Kernel {
-    pub(super) program: Arc<Program>,
+    pub(crate) program: Arc<Program>,
     index: usize,
 }
 
@@ -73,13 +73,14 @@ impl Program {
 }
 
 impl Module {
-    pub(super) fn load(engine: &Shared<Engine>, image: &Image) -> Result<Self> {
+    pub(crate) fn load(engine: &Shared<Engine>, image: &Image) -> Result<Self> {
         for params in image.kernels.iter().filter_map(|kernel| kernel.params.as_ref()) {
             ARGUMENTS.check(params.len())?;
             ARGUMENT_BYTES.check(params.iter().map(|param| param.size()).sum())?;
         }
         engine.wait_for_running_kernels()?;
-        let loaded = engine.making_way(|| engine.driver().call(|backend| backend.load(image)))?;
+        let loaded =
+            engine.retrying_with_room(|| engine.driver().call(|backend| backend.load(image)))?;
         // SAFETY: it was just made, and once it has been used, the engine decides when it is dropped.
         let module = unsafe { OwnedResource::new(engine.driver(), Resource::Module(loaded.raw)) };
         let kernels =
@@ -117,7 +118,7 @@ impl Module {
         Ok(Self(Arc::new(program)))
     }
 
-    pub(super) fn has(&self, kernel: &Kernel) -> bool {
+    pub(crate) fn has(&self, kernel: &Kernel) -> bool {
         Arc::ptr_eq(&self.0, &kernel.program)
     }
 
@@ -161,7 +162,7 @@ impl Module {
         }
     }
 
-    /// A `__device__` or `__constant__` variable as a buffer, to read and write like any other
+    /// A `__device__` or `__constant__` variable, to read and write like any buffer
     /// while the module is loaded. An array of any rank is a run of its elements; `u8` gives any
     /// variable's bytes.
     ///
@@ -173,7 +174,7 @@ impl Module {
     /// assert_eq!(session.download(weights)?, [1.0, 2.0, 0.5, 0.25]);
     /// # devsession::Result::Ok(())
     /// ```
-    pub fn symbol<T: Element>(&self, name: &str) -> Result<Buffer<T>> {
+    pub fn symbol<T: Element>(&self, name: &str) -> Result<Handle<T>> {
         NAME_BYTES.check(name.len())?;
         let variables = &self.0.variables;
         let wanted = name.split_whitespace().collect::<String>();
@@ -237,7 +238,7 @@ impl Kernel {
     }
 
     #[inline]
-    pub(super) fn signature(&self) -> &Signature {
+    pub(crate) fn signature(&self) -> &Signature {
         &self.program.kernels[self.index]
     }
 }

@@ -15,9 +15,9 @@ impl Kernel {
     /// let source = "__global__ void __launch_bounds__(128) clear(int* v, size_t len) {
     ///     size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
     ///     if (i < len) v[i] = 0; }";
-    /// let (clear, data) = (session.compile(source)?.kernel("clear")?, session.alloc::<i32>(5000)?);
-    /// unsafe { session.launch(&clear, clear.covering_grid(data.len())?, (data, data.len())) }?;
-    /// assert_eq!(session.download(data)?, [0; 5000]);
+    /// let (clear, data) = (session.compile(source)?.kernel("clear")?, session.zeros::<i32>(5000)?);
+    /// unsafe { session.launch(&clear, clear.covering_grid(data.len())?, (&data, data.len())) }?;
+    /// assert_eq!(session.download(&data)?, [0; 5000]);
     /// # devsession::Result::Ok(())
     /// ```
     pub fn covering_grid(&self, threads: usize) -> Result<Grid> {
@@ -69,7 +69,7 @@ impl Kernel {
 
     /// Whether to launch all of the blocks at once, as a grid-wide barrier needs.
     #[cold]
-    pub(super) fn is_cooperative(&self, grid: &Grid, geometry: &Geometry) -> Result<bool> {
+    pub(crate) fn is_cooperative(&self, grid: &Grid, geometry: &Geometry) -> Result<bool> {
         if geometry.is_empty() {
             return Ok(false);
         }
@@ -84,7 +84,7 @@ impl Kernel {
         Ok(grid.blocks() <= most)
     }
 
-    pub(super) fn bad_grid(&self, grid: &Grid, reason: String) -> Error {
+    pub(crate) fn bad_grid(&self, grid: &Grid, reason: String) -> Error {
         Error::BadGrid { kernel: self.name().into(), grid: Box::new(*grid), reason }
     }
 }

@@ -4,55 +4,41 @@ use super::done::Done;
 use super::stream::Stream;
 use crate::driver::pages::pin;
 use crate::engine::Engine;
-use crate::host::memcpy;
-use crate::tracking::access::{Access, Key};
-use crate::types::buffer::{element_size, resolve};
 use crate::types::fork::Shared;
+use crate::types::handle::{Span, element_size, resolve};
 use crate::types::limits::byte_size;
 use crate::{Element, Result};
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Range, RangeBounds};
-use std::sync::Arc;
+use std::ops::RangeBounds;
 
 /// Part of one pinned allocation.
 #[derive(Clone, Copy)]
-pub struct Region<'a> {
-    pub(super) engine: &'a Shared<Engine>,
-    pub(super) key: Key,
-    pub(super) entry: &'a Arc<PinnedEntry>,
+pub(crate) struct Region<'a> {
+    engine: &'a Shared<Engine>,
+    pub span: Span,
     /// The address of the whole allocation.
     base: usize,
-    offset: usize,
-    pub(super) bytes: usize,
 }
 
-impl<'a> Region<'a> {
-    pub(super) fn range(&self) -> Range<usize> {
-        self.offset..self.offset + self.bytes
+impl Region<'_> {
+    pub fn start(&self) -> *mut u8 {
+        (self.base + self.span.offset) as *mut u8
     }
 
-    fn access(&self, write: bool) -> Access {
-        Access { range: self.range(), write }
-    }
-
-    pub(super) fn start(&self) -> *mut u8 {
-        (self.base + self.offset) as *mut u8
-    }
-
-    pub(super) fn part<T>(self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let range = resolve(range, self.bytes / element_size::<T>(), "the pinned memory")?;
-        let offset = self.offset + range.start * size_of::<T>();
-        Ok(Self { offset, bytes: range.len() * size_of::<T>(), ..self })
+    pub fn part<T>(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let range = resolve(range, self.span.bytes / element_size::<T>(), "the pinned memory")?;
+        Ok(Self {
+            span: self.span.part(range.start * size_of::<T>()..range.end * size_of::<T>()),
+            ..self
+        })
     }
 
     /// Waits until the host may read the elements, or write them too.
-    pub(super) fn settled<T>(self, write: bool) -> Result<*mut [T]> {
-        self.engine.settle(self.key, &self.access(write))?;
-        Ok(std::ptr::slice_from_raw_parts_mut(
-            self.start().cast(),
-            self.bytes / element_size::<T>(),
-        ))
+    pub fn settled<T>(self, write: bool) -> Result<*mut [T]> {
+        self.engine.settle(&self.span, write)?;
+        let len = self.span.bytes / element_size::<T>();
+        Ok(std::ptr::slice_from_raw_parts_mut(self.start().cast(), len))
     }
 }
 
@@ -67,40 +53,27 @@ impl<'a> Region<'a> {
 /// let mut host = session.pinned::<i32>(4)?;
 /// host.as_mut_slice()?.copy_from_slice(&[1, 2, 0, 0]);
 /// let data = session.upload(host.slice(..2)?)?;
-/// session.download_into(data, host.slice_mut(2..)?)?;
+/// session.download_into(&data, host.slice_mut(2..)?)?;
 /// assert_eq!(host.as_slice()?, [1, 2, 1, 2]);
 /// # devsession::Result::Ok(())
 /// ```
 pub struct Pinned<T> {
-    entry: Arc<PinnedEntry>,
-    start: usize,
-    bytes: usize,
-    element: PhantomData<T>,
-}
-
-/// Frees the memory when neither its `Pinned` nor a recording is left.
-pub(super) struct PinnedEntry {
     engine: Shared<Engine>,
-    key: Key,
+    span: Span,
+    start: usize,
+    element: PhantomData<T>,
 }
 
 /// A range of [`Pinned`] memory that can be read and uploaded.
 #[derive(Clone, Copy)]
-pub struct PinnedSlice<'a, T>(pub(super) Region<'a>, PhantomData<&'a [T]>);
+pub struct PinnedSlice<'a, T>(Region<'a>, PhantomData<&'a [T]>);
 
 /// A range of pinned memory that can also be written and downloaded into.
 pub struct PinnedSliceMut<'a, T>(Region<'a>, PhantomData<&'a mut [T]>);
 
 impl<T> Pinned<T> {
-    pub(super) fn region(&self) -> Region<'_> {
-        Region {
-            engine: &self.entry.engine,
-            key: self.entry.key,
-            entry: &self.entry,
-            base: self.start,
-            offset: 0,
-            bytes: self.bytes,
-        }
+    pub(crate) fn region(&self) -> Region<'_> {
+        Region { engine: &self.engine, span: self.span, base: self.start }
     }
 }
 
@@ -112,20 +85,20 @@ impl<T> Pinned<T> {
     /// No other thread reads or writes the range through a slice while this one is used.
     pub(crate) unsafe fn slice_mut_unchecked(
         &self,
-        range: Range<usize>,
+        range: std::ops::Range<usize>,
     ) -> Result<PinnedSliceMut<'_, T>> {
         Ok(PinnedSliceMut(self.region().part::<T>(range)?, PhantomData))
     }
 }
 
 impl<'a, T> PinnedSlice<'a, T> {
-    fn region(&self) -> Region<'a> {
+    pub(crate) fn region(&self) -> Region<'a> {
         self.0
     }
 }
 
 impl<T> PinnedSliceMut<'_, T> {
-    pub(super) fn region(&self) -> Region<'_> {
+    pub(crate) fn region(&self) -> Region<'_> {
         self.0
     }
 }
@@ -135,7 +108,7 @@ macro_rules! readable {
         impl<$($declared,)? T: Element> $type {
             /// The number of elements.
             pub fn len(&self) -> usize {
-                self.region().bytes / element_size::<T>()
+                self.region().span.bytes / element_size::<T>()
             }
 
             /// Whether it has no elements.
@@ -152,13 +125,13 @@ macro_rules! readable {
             /// Whether the copies from and to it are done, so that no look would block. Does not block.
             pub fn is_done(&self) -> Result<bool> {
                 let region = self.region();
-                region.engine.are_copies_done(region.key, &region.access(true))
+                region.engine.are_copies_done(&region.span)
             }
 
             /// The end of the copies from and to it that are queued now. Does not block.
             pub fn done(&self) -> Done {
-                let region @ Region { engine, key, .. } = self.region();
-                Done::at(engine, engine.after_copies(key, &region.access(true)))
+                let Region { engine, span, .. } = self.region();
+                Done::at(engine, engine.after_copies(&span))
             }
 
             /// A range, to upload or to read by itself. Does not block.
@@ -169,7 +142,7 @@ macro_rules! readable {
 
         impl<$($declared,)? T> fmt::Debug for $type {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                write!(f, "{}({} bytes)", $name, self.region().bytes)
+                write!(f, "{}({} bytes)", $name, self.region().span.bytes)
             }
         }
     };
@@ -196,24 +169,22 @@ macro_rules! writable {
 }
 writable!(Pinned<T>, PinnedSliceMut<'_, T>);
 
-impl Drop for PinnedEntry {
+impl<T> Drop for Pinned<T> {
     fn drop(&mut self) {
-        self.engine.driver().defer(self.engine.free_pinned(self.key));
+        self.engine.driver().defer(self.engine.free_pinned(&self.span));
     }
 }
 
 impl Stream {
-    /// Allocates `len` elements of pinned host memory with unspecified contents. Pinning is slow,
+    /// Allocates `len` elements of pinned host memory whose bytes are all zero. Pinning is slow,
     /// so the session keeps what is dropped for reuse. Blocks if nothing that it kept fits.
     pub fn pinned<T: Element>(&self, len: usize) -> Result<Pinned<T>> {
         let bytes = byte_size(len, element_size::<T>())?;
-        let (key, start) = self.engine().allocate_pinned(bytes, self.core().transfer.crew())?;
-        // An earlier user may have left padding here.
-        memcpy::freeze(start);
+        let (span, start) = self.engine().allocate_pinned(bytes, self.core().transfer.crew())?;
         Ok(Pinned {
-            entry: Arc::new(PinnedEntry { engine: self.engine().clone(), key }),
+            engine: self.engine().clone(),
+            span,
             start: start as usize,
-            bytes,
             element: PhantomData,
         })
     }
@@ -224,7 +195,7 @@ impl Stream {
     /// ```
     /// # let session = devsession::Session::new()?;
     /// let (data, mut host) = (session.upload(&[7u8; 100])?, vec![0; 100]);
-    /// session.pin(&mut host, |pinned| session.download_into(data, pinned))??;
+    /// session.pin(&mut host, |pinned| session.download_into(&data, pinned))??;
     /// assert_eq!(host, [7; 100]);
     /// # devsession::Result::Ok(())
     /// ```
@@ -238,15 +209,15 @@ impl Stream {
         // SAFETY: the slice is borrowed until after the pin is dropped, and `owner`, which is
         // dropped before that, on a panic too, waits for the copies.
         let pin = (bytes > 0).then(|| unsafe { pin(engine.driver(), start, bytes) }).transpose()?;
-        let key = engine.register_pinned(start, bytes)?;
+        let span = engine.register_pinned(start, bytes)?;
         let owner = Pinned::<T> {
-            entry: Arc::new(PinnedEntry { engine: engine.clone(), key }),
+            engine: engine.clone(),
+            span,
             start: start as usize,
-            bytes,
             element: PhantomData,
         };
         let result = work(PinnedSliceMut(owner.region(), PhantomData));
-        engine.free_pinned(key)?;
+        engine.free_pinned(&span)?;
         if pin.is_some() {
             engine.wait_for_running_kernels()?;
         }

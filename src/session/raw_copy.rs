@@ -1,8 +1,8 @@
 //! C-style copies between addresses, whose direction follows from their types.
 
+use super::host_side::HostSide;
 use super::stream::Stream;
-use crate::host::bytes::Bytes;
-use crate::types::buffer::{Span, element_size};
+use crate::types::handle::{Span, element_size};
 use crate::types::limits::byte_size;
 use crate::{DevicePtr, Element, Error, HostPtr, Result};
 
@@ -13,55 +13,58 @@ use crate::{DevicePtr, Element, Error, HostPtr, Result};
     note = "one side must be a `DevicePtr` and the other a `DevicePtr` or `HostPtr` to the same type; \
             a `HeapPtr` can only be collected"
 )]
-pub trait CopyFrom<Source>: Direction<Source> {}
-
-pub trait Direction<Source> {
+pub trait CopyFrom<Source> {
     /// # Safety
     /// As for `Stream::copy_raw`.
+    #[doc(hidden)]
     unsafe fn copy(self, from: Source, len: usize, stream: &Stream) -> Result<()>;
 }
 
-impl<T: Element> CopyFrom<HostPtr<T>> for DevicePtr<T> {}
-impl<T: Element> Direction<HostPtr<T>> for DevicePtr<T> {
+impl<T: Element> CopyFrom<HostPtr<T>> for DevicePtr<T> {
     unsafe fn copy(self, from: HostPtr<T>, len: usize, stream: &Stream) -> Result<()> {
         let span = stream.locate(self, len)?;
         // SAFETY: the caller's promise.
-        unsafe { stream.upload_pageable(&span, &Bytes::from_raw(non_null(from)?, span.bytes)) }
+        unsafe { stream.write_rows::<T>(span.into(), HostSide::flat(non_null(from)?, len)) }
     }
 }
 
-impl<T: Element> CopyFrom<DevicePtr<T>> for HostPtr<T> {}
-impl<T: Element> Direction<DevicePtr<T>> for HostPtr<T> {
+impl<T: Element> CopyFrom<DevicePtr<T>> for HostPtr<T> {
     unsafe fn copy(self, from: DevicePtr<T>, len: usize, stream: &Stream) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { stream.download_pageable(&stream.locate(from, len)?, non_null(self)?) }
+        unsafe {
+            stream.read_rows(
+                stream.locate(from, len)?.into(),
+                HostSide::flat(non_null(self)?, len),
+                size_of::<T>(),
+            )
+        }
     }
 }
 
-impl<T: Element> CopyFrom<DevicePtr<T>> for DevicePtr<T> {}
-impl<T: Element> Direction<DevicePtr<T>> for DevicePtr<T> {
+impl<T: Element> CopyFrom<DevicePtr<T>> for DevicePtr<T> {
     unsafe fn copy(self, from: DevicePtr<T>, len: usize, stream: &Stream) -> Result<()> {
-        stream.copy_spans(&stream.locate(self, len)?, &stream.locate(from, len)?)
+        stream.copy_rows(
+            stream.locate(self, len)?.into(),
+            stream.locate(from, len)?.into(),
+            size_of::<T>(),
+        )
     }
 }
 
-fn non_null<T>(pointer: HostPtr<T>) -> Result<*mut u8> {
+fn non_null<T>(pointer: HostPtr<T>) -> Result<*mut T> {
     let pointer = pointer.as_ptr();
-    if pointer.is_null() {
-        Err(Error::invalid("host pointer", "it is null"))
-    } else {
-        Ok(pointer.cast())
-    }
+    if pointer.is_null() { Err(Error::invalid("host pointer", "it is null")) } else { Ok(pointer) }
 }
 
 impl Stream {
     /// Copies `len` elements, like `cudaMemcpy`. Each device range must lie inside one of the
-    /// session's live buffers. It returns when it is done with the host's memory.
+    /// session's live buffers. It blocks until it is done with the host's memory.
     ///
     /// ```
     /// # use devsession::HostPtr;
     /// # let session = devsession::Session::new()?;
-    /// let device = session.device_ptr(session.upload(&[1, 2, 3])?)?;
+    /// let data = session.upload(&[1, 2, 3])?;
+    /// let device = session.device_ptr(&data)?;
     /// let mut host = [0; 2];
     /// unsafe { session.copy_raw(HostPtr::new(host.as_mut_ptr()), device.wrapping_add(1), 2) }?;
     /// assert_eq!(host, [2, 3]);
@@ -71,7 +74,7 @@ impl Stream {
     /// # Safety
     /// A host pointer must be valid for `len` elements, which no other thread writes (or, for a
     /// destination, reads) meanwhile. It need not be aligned. A device pointer must not lead into
-    /// an [`Arena`](crate::Arena).
+    /// an [`Arena`](crate::Arena), or between the parts of [`Rows`](crate::Rows).
     pub unsafe fn copy_raw<Source>(
         &self,
         to: impl CopyFrom<Source>,
@@ -85,20 +88,12 @@ impl Stream {
         unsafe { to.copy(from, len, self) }
     }
 
-    /// The rest of the buffer that holds `address`. From its first byte, that is its own handle.
-    pub(crate) fn span_from(&self, address: u64) -> Result<Span> {
-        let (whole, offset) = self.engine().locate(address)?;
-        let owner = offset == 0 && self.engine().check_owner(&whole).is_ok();
-        Ok(Span { owner, ..whole.part(offset..whole.bytes) })
-    }
-
     fn locate<T>(&self, pointer: DevicePtr<T>, len: usize) -> Result<Span> {
         let (address, size) = (pointer.address(), element_size::<T>());
         let bytes = byte_size(len, size)?;
         let (whole, offset) = self.engine().locate(address)?;
         if offset + bytes > whole.bytes {
-            let (what, start) =
-                (self.engine().inspect(&whole, |entry, _| entry.name())?, offset.div_ceil(size));
+            let (what, start) = (self.buffer_name(&whole)?, offset.div_ceil(size));
             return Err(Error::OutOfBounds {
                 what,
                 start,

@@ -4,7 +4,8 @@ use super::buffer_info::BufferInfo;
 use super::lifecycle::Session;
 use super::stream::Stream;
 use crate::Result;
-use crate::types::buffer::Span;
+use crate::engine::Entry;
+use crate::types::handle::Span;
 
 /// A session's use of memory. Variables and adopted memory don't count.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -35,22 +36,23 @@ pub struct Stats {
 }
 
 impl Stream {
-    /// The allocations that have not been freed, oldest first.
-    pub(super) fn live(&self) -> Result<Vec<(Span, BufferInfo)>> {
-        let mut live = self.engine().inspect_all(|entry, span| (span, BufferInfo::of(entry)))?;
+    /// The allocations that have not been freed and that `wanted` accepts, oldest first.
+    pub(crate) fn live(&self, wanted: impl Fn(&Entry) -> bool) -> Result<Vec<(Span, BufferInfo)>> {
+        let describe = |entry: &Entry, span| wanted(entry).then(|| (span, BufferInfo::of(entry)));
+        let mut live = self.engine().inspect_all(describe)?;
         live.sort_by_key(|(span, _)| span.serial);
         Ok(live)
     }
 }
 
 impl Session {
-    /// How much memory the session holds.
+    /// How much memory the session holds. Does not block.
     pub fn stats(&self) -> Result<Stats> {
         let totals = self.engine().totals()?;
         Ok(Stats {
-            live_buffers: totals.live_buffers,
-            live_bytes: totals.live,
-            peak_bytes: totals.peak,
+            live_buffers: totals.live.buffers,
+            live_bytes: totals.live.bytes,
+            peak_bytes: totals.live.peak_bytes,
             reserved_bytes: totals.reserved,
             pinned_bytes: totals.pinned,
             staging_bytes: self.core().transfer.bytes(),
@@ -62,8 +64,8 @@ impl Session {
         })
     }
 
-    /// The allocations that have not been freed, oldest first.
+    /// The allocations that have not been freed, oldest first. Does not block.
     pub fn live_buffers(&self) -> Result<Vec<BufferInfo>> {
-        Ok(self.live()?.into_iter().map(|(_, info)| info).collect())
+        Ok(self.live(|_| true)?.into_iter().map(|(_, info)| info).collect())
     }
 }

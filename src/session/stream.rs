@@ -1,12 +1,12 @@
 //! A queue of work, through which every operation goes.
 
+use super::command::Recorder;
 use super::core::Core;
-use super::recording::log::Log;
 use crate::driver::Driver;
 use crate::driver::queue::Queue;
-use crate::engine::{Engine, OpenStream};
-use crate::tracking::registry::ScopeId;
+use crate::engine::{Claim, Engine, OpenStream, Reservation, Uses};
 use crate::types::fork::Shared;
+use crate::types::handle::Span;
 use crate::{Device, Error, Result};
 use std::fmt;
 use std::sync::Arc;
@@ -18,107 +18,131 @@ use std::sync::Arc;
 /// except where it touches the same memory: results are those of running the calls in the order in
 /// which they were made.
 ///
-/// Dropping a stream blocks until its work is done. Once its session is gone, every call fails with
-/// [`Error::Closed`](crate::Error::Closed).
+/// A method that "does not block" waits for no work on the device. Like any other, it waits while
+/// another thread is in a call on the same bytes, while a spilled buffer finds room, and while the
+/// driver's own queue is full.
+///
+/// A clone is the same stream, and can go to another thread. Dropping the last clone blocks until the
+/// stream's work is done. Once its session is gone, every call fails with [`Error::Closed`].
+#[derive(Clone)]
 pub struct Stream {
-    pub(super) inner: Arc<StreamInner>,
-    /// Where allocations through this handle are noted.
-    pub(super) scope: Option<ScopeId>,
-    /// Where calls through this handle are recorded, instead of being queued.
-    pub(super) log: Option<Shared<Log>>,
+    inner: Shared<StreamInner>,
+    /// Takes the calls that are made through this value, instead of the queue.
+    pub(crate) recorder: Option<Shared<dyn Recorder>>,
 }
 
-pub(super) struct StreamInner {
+pub(crate) struct StreamInner {
     open: OpenStream,
     core: Shared<Core>,
     /// The session's default stream, unless this is it.
-    default: Option<Arc<StreamInner>>,
+    default: Option<Shared<StreamInner>>,
+}
+
+impl StreamInner {
+    #[inline(always)]
+    pub fn engine(&self) -> &Shared<Engine> {
+        &self.core.engine
+    }
 }
 
 impl Stream {
     /// Opens a session's first stream.
-    pub(super) fn open_default(core: &Shared<Core>, queue: Queue) -> Result<Self> {
+    pub(crate) fn open_default(core: &Shared<Core>, queue: Queue) -> Result<Self> {
         let open = core.engine.open_stream(queue)?;
-        let inner = StreamInner { open, core: core.clone(), default: None };
-        Ok(Self { inner: Arc::new(inner), scope: None, log: None })
+        Ok(Self::direct_on(Shared::new(StreamInner { open, core: core.clone(), default: None })))
     }
 
-    /// Opens a stream in the same session and scope.
-    pub(super) fn open_another(&self, queue: Queue) -> Result<Self> {
-        let open = self.engine().open_stream(queue)?;
-        let default = Some(self.default_stream().inner);
-        let inner = StreamInner { open, core: self.core().clone(), default };
-        Ok(Self { inner: Arc::new(inner), scope: self.scope, log: None })
+    /// Opens another stream in the same session.
+    pub(crate) fn open_another(&self, queue: Queue) -> Result<Self> {
+        let (open, default) =
+            (self.engine().open_stream(queue)?, Some(self.default_inner().clone()));
+        Ok(Self::direct_on(Shared::new(StreamInner { open, core: self.core().clone(), default })))
     }
 
-    /// The session's default stream, in no scope. Holding it does not keep the session open.
-    #[inline]
-    pub(super) fn default_stream(&self) -> Self {
-        Self {
-            inner: self.inner.default.as_ref().unwrap_or(&self.inner).clone(),
-            scope: None,
-            log: None,
-        }
+    pub(crate) fn direct_on(inner: Shared<StreamInner>) -> Self {
+        Self { inner, recorder: None }
+    }
+
+    /// The same stream, whose calls are not recorded.
+    pub(crate) fn direct(&self) -> Self {
+        Self::direct_on(self.inner.clone())
     }
 
     #[inline(always)]
-    pub(super) fn core(&self) -> &Shared<Core> {
+    pub(crate) fn default_inner(&self) -> &Shared<StreamInner> {
+        self.inner.default.as_ref().unwrap_or(&self.inner)
+    }
+
+    /// The session's default stream, whose calls are not recorded.
+    pub(crate) fn default_stream(&self) -> Self {
+        Self::direct_on(self.default_inner().clone())
+    }
+
+    #[inline(always)]
+    pub(crate) fn core(&self) -> &Shared<Core> {
         &self.inner.core
     }
 
     #[inline(always)]
-    pub(super) fn engine(&self) -> &Shared<Engine> {
-        &self.core().engine
+    pub(crate) fn engine(&self) -> &Shared<Engine> {
+        self.inner.engine()
     }
 
     #[inline(always)]
-    pub(super) fn driver(&self) -> &Arc<Driver> {
+    pub(crate) fn driver(&self) -> &Arc<Driver> {
         self.engine().driver()
     }
 
-    /// Another handle that does the same.
-    pub(crate) fn share(&self) -> Self {
-        Self { inner: self.inner.clone(), scope: self.scope, log: self.log.clone() }
-    }
-
-    /// A handle in the same scope that records nothing.
-    pub(super) fn direct(&self) -> Self {
-        Self { inner: self.inner.clone(), scope: self.scope, log: None }
-    }
-
-    /// How the engine knows it, for what happens at once in a recording too, such as allocation.
+    /// The engine's name for this stream.
     #[inline(always)]
-    pub(super) fn home(&self) -> &OpenStream {
+    pub(crate) fn open(&self) -> &OpenStream {
         &self.inner.open
     }
 
-    /// How the engine knows it, for work. A call that has no recorded form is refused here.
+    /// Like `open`, for a call that can't be recorded. A recording refuses it with these words.
     #[inline(always)]
-    pub(super) fn place(&self) -> Result<&OpenStream> {
-        let remedy = "only launches, fills, copies within the session and `lend` can be replayed; \
-                      make it before the recording, or between replays";
-        self.refuse_recording("recording this call", remedy).map(|()| self.home())
-    }
-
-    #[inline(always)]
-    pub(super) fn refuse_recording(&self, what: &'static str, remedy: &str) -> Result<()> {
-        match &self.log {
-            Some(log) => log.check_open().and(Err(Error::unrecordable(what, remedy))),
-            None => Ok(()),
+    pub(crate) fn unrecorded(&self, what: &'static str, remedy: &str) -> Result<&OpenStream> {
+        match &self.recorder {
+            Some(recorder) => recorder.check_open().and(Err(Error::unrecordable(what, remedy))),
+            None => Ok(self.open()),
         }
     }
 
+    /// Like `unrecorded`, for a call whose result the host waits for.
     #[inline(always)]
-    pub(crate) fn refuse_recording_a_download(&self) -> Result<()> {
+    pub(crate) fn for_download(&self) -> Result<&OpenStream> {
         let remedy = "nothing has run yet, so the host can't have the data; record `download_into` \
                       `Pinned` memory and look at that after a replay, or let `replay_while` test a flag";
-        self.refuse_recording("recording a call that reads device memory on the host", remedy)
+        self.unrecorded("recording a call that reads device memory on the host", remedy)
     }
 
-    /// For pinned memory that the session can't tell when it is in use.
-    pub(super) fn refuse_recording_foreign_pinned(&self) -> Result<()> {
-        let remedy = "a recording can't keep it; use `Pinned` memory from this session";
-        self.refuse_recording("recording a copy with another session's pinned memory", remedy)
+    /// Like `unrecorded`, for any other call.
+    #[inline(always)]
+    pub(crate) fn for_work(&self) -> Result<&OpenStream> {
+        let remedy = "only launches, fills, copies within the session and `lend` can be replayed; \
+                      make it before the recording, or between replays";
+        self.unrecorded("recording this call", remedy)
+    }
+
+    /// Claims a span for work that is no `Command`, and returns its address.
+    #[inline(always)]
+    pub(crate) fn acquire(&self, span: &Span, write: bool) -> Result<(Claim<'_>, u64)> {
+        self.engine().acquire(self.for_work()?, |uses| uses.buffer(span, write))
+    }
+
+    /// Makes this thread's next calls count as one, until the result is dropped. They use only what
+    /// `declare` declares. Recorded calls need nothing, since a replay is one call.
+    pub(crate) fn as_one_call(
+        &self,
+        declare: impl FnMut(&mut Uses<'_>) -> Result<()>,
+    ) -> Result<Option<Reservation<'_>>> {
+        self.recorder.is_none().then(|| self.engine().reserve(false, declare)).transpose()
+    }
+
+    /// Keeps other threads from writing the span until the result is dropped, so that several reads
+    /// of it agree. Meanwhile the caller uses no other buffer but ones that it makes.
+    pub(crate) fn freeze(&self, span: &Span) -> Result<Reservation<'_>> {
+        self.engine().reserve(true, |uses| uses.buffer(span, false).map(drop))
     }
 
     /// The device that the work runs on.
@@ -128,26 +152,39 @@ impl Stream {
 
     /// Blocks until everything queued on this stream has run.
     pub fn synchronize(&self) -> Result<()> {
-        match &self.log {
-            Some(log) => log.check_open(),
-            None => {
-                let waited = self.engine().synchronize_stream(self.home());
-                self.engine().flush_trace();
-                waited
-            }
+        match &self.recorder {
+            Some(recorder) => recorder.check_open(),
+            None => self.engine().synchronize_stream(self.open()),
         }
+    }
+
+    /// Fails unless the handle is a good one.
+    pub(crate) fn check_handle(&self, span: &Span) -> Result<()> {
+        self.engine().inspect(span, |_, _| ())
+    }
+
+    /// How an error refers to a handle, if it is a good one.
+    pub(crate) fn name(&self, span: &Span) -> Result<String> {
+        self.engine().inspect(span, |entry, _| match span.bytes == entry.bytes {
+            true => entry.name(),
+            false => format!("a slice of {}", entry.name()),
+        })
+    }
+
+    /// Like `name`, for all of the handle's buffer.
+    pub(crate) fn buffer_name(&self, span: &Span) -> Result<String> {
+        self.engine().inspect(span, |entry, _| entry.name())
     }
 }
 
 impl Drop for StreamInner {
     fn drop(&mut self) {
-        let engine = &self.core.engine;
-        engine.driver().defer(engine.close_stream(&self.open));
+        self.engine().driver().defer(self.engine().close_stream(&self.open));
     }
 }
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Stream({} of {})", self.home().index(), self.engine().id())
+        write!(f, "Stream({} of {})", self.open().index(), self.engine().id())
     }
 }

@@ -2,115 +2,105 @@
 //!
 //! A view is checked when it is made, so every one lies inside its memory and no size of it overflows.
 
-use super::arg::{Arg, Argument, AsArg};
-use super::owned::Owned;
+use super::arg::{Arg, Argument, AsArg, device_memory};
+use super::buffer::Buffer;
+use super::host_side::{HostDestination, HostMemory, HostSide, HostSource};
 use super::pinned::{Pinned, PinnedSlice, PinnedSliceMut};
 use super::stream::Stream;
-use crate::types::buffer::{ALIGNMENT, Span, Spanned, element_size, resolve};
 use crate::types::error::dimensions;
+use crate::types::handle::{ALIGNMENT, DeviceRows, Shape, Span, element_size, resolve};
 use crate::types::limits::byte_size;
 use crate::types::pitched::Pitched;
-use crate::types::shape::Type;
-use crate::{AsHandle, Buffer, Element, Error, Handle, Keep, Keeper, Result};
+use crate::{AsHandle, DeviceMemory, DeviceView, Element, Error, Handle, Result};
 use std::fmt;
 use std::ops::{Range, RangeBounds};
+use std::sync::Arc;
 
 /// A rectangle or a box of elements, whose rows lie a pitch apart in a buffer or in host memory.
 ///
 /// Sizes start with the width, and they and the pitches count elements. The element at `x`, `y` and
 /// `z` is `x + y * pitch + z * plane_pitch` past the first.
 ///
-/// A view of a buffer is a [`Handle`]. A kernel gets the address of its first element, and one that
-/// [`alloc_2d`](Stream::alloc_2d) returned can be owned and freed.
+/// A view can be either side of a copy, and one of a buffer can be passed to a kernel, which gets the
+/// address of its first element. It holds its memory as it was given: a reference borrows, and a
+/// [`Handle`] is checked at each use. The `View<Buffer<T>>` from [`alloc_2d`](Stream::alloc_2d) owns its
+/// buffer, and so is passed by reference.
 ///
 /// ```
 /// use devsession::View;
 ///
 /// # let session = devsession::Session::new()?;
-/// let image = View::new_2d(session.upload(&[1, 2, 3, 4, 5, 6])?, [3, 2], 3)?;
-/// session.copy_view(image.part(..1, ..)?, image.part(2.., ..)?)?;
-/// assert_eq!(session.download_view(image)?, [3, 2, 3, 6, 5, 6]);
+/// let pixels = session.upload(&[1, 2, 3, 4, 5, 6])?;
+/// let image = View::new_2d(&pixels, [3, 2], 3)?;
+/// session.copy(image.part(..1, ..)?, image.part(2.., ..)?)?;
+/// assert_eq!(session.download(image)?, [3, 2, 3, 6, 5, 6]);
 /// # devsession::Result::Ok(())
 /// ```
 #[derive(Clone, Copy)]
 pub struct View<M> {
-    pub(super) memory: M,
-    /// Where a part starts. A view that is no part stands for all of its memory, as a handle.
+    memory: M,
+    /// Where a part starts. A view that is no part stands for all of its memory when it is passed or lent.
     start: Option<usize>,
-    pub(super) layout: Pitched,
+    layout: Pitched,
 }
 
-/// What a [`View`] can be made of: a [`Buffer`], a reference to an [`Owned`] one, or any host memory
-/// that a plain copy takes.
+/// What a [`View`] can be made of: whatever is [`AsHandle`], and host memory with no strides of its own.
 #[diagnostic::on_unimplemented(
-    message = "`{Self}` is neither a buffer nor a reference to host memory"
+    message = "`{Self}` is neither a handle nor a reference to a buffer or to host memory"
 )]
-pub trait Viewable: Measured {
-    /// What the view holds: a plain handle for a buffer, and otherwise `Self`.
-    type Memory;
-
+pub trait Viewable {
     #[doc(hidden)]
-    fn into_memory(self) -> Self::Memory;
+    fn measure(&self) -> Measure;
 }
 
-pub trait Measured {
-    const ELEMENT_BYTES: usize;
-    const NAME: &str;
-
-    fn elements(&self) -> usize;
+/// What a view needs to know of its memory.
+pub struct Measure {
+    pub(crate) len: usize,
+    pub(crate) element_bytes: usize,
+    /// What an error calls the memory.
+    pub(crate) name: &'static str,
 }
 
 macro_rules! viewable {
-    ($name:literal, $this:ident: $memory:ty = $value:expr; $($type:ty $(where $n:ident)?),*) => {$(
-        impl<T: Element $(, const $n: usize)?> Viewable for $type {
-            type Memory = $memory;
-
-            fn into_memory($this) -> $memory {
-                $value
-            }
-        }
-
-        impl<T: Element $(, const $n: usize)?> Measured for $type {
-            const ELEMENT_BYTES: usize = element_size::<T>();
-            const NAME: &'static str = $name;
-
-            fn elements(&self) -> usize {
-                self.len()
+    ($name:literal, $bound:path; $($type:ty $(where $n:ident)?),*) => {$(
+        impl<T: Element + $bound $(, const $n: usize)?> $crate::Viewable for $type {
+            fn measure(&self) -> $crate::session::view::Measure {
+                $crate::session::view::Measure { len: self.len(), element_bytes: element_size::<T>(), name: $name }
             }
         }
     )*};
 }
-viewable!("the buffer", self: Buffer<T> = self.handle(); Buffer<T>, &Owned<Buffer<T>>);
-viewable!("the host slice", self: Self = self; &[T], &[T; N] where N, &Vec<T>, &Box<[T]>);
-viewable!("the host slice", self: Self = self; &mut [T], &mut [T; N] where N, &mut Vec<T>, &mut Box<[T]>);
-viewable!("the pinned memory", self: Self = self; &Pinned<T>, PinnedSlice<'_, T>, &PinnedSlice<'_, T>, &PinnedSliceMut<'_, T>);
-viewable!("the pinned memory", self: Self = self; &mut Pinned<T>, PinnedSliceMut<'_, T>, &mut PinnedSliceMut<'_, T>);
+#[cfg(feature = "cuda")]
+pub(crate) use viewable;
 
-impl<M> View<M> {
+viewable!("the buffer", Copy; Handle<T>, &Buffer<T>, &mut Buffer<T>, &Arc<Buffer<T>>, &&Buffer<T>);
+viewable!("the host slice", Copy; &[T], &[T; N] where N, &Vec<T>, &Box<[T]>);
+viewable!("the host slice", Copy; &mut [T], &mut [T; N] where N, &mut Vec<T>, &mut Box<[T]>);
+viewable!("the pinned memory", Copy; &Pinned<T>, PinnedSlice<'_, T>, &PinnedSlice<'_, T>, &PinnedSliceMut<'_, T>);
+viewable!("the pinned memory", Copy; &mut Pinned<T>, PinnedSliceMut<'_, T>, &mut PinnedSliceMut<'_, T>);
+
+impl<M: Viewable> View<M> {
     /// `height` rows of `width` elements, from the start of `memory`, that are `pitch` apart. The
     /// memory may end with the last row's last element.
-    pub fn new_2d<V: Viewable<Memory = M>>(
-        memory: V,
-        [width, height]: [usize; 2],
-        pitch: usize,
-    ) -> Result<Self> {
+    pub fn new_2d(memory: M, [width, height]: [usize; 2], pitch: usize) -> Result<Self> {
         Self::new_3d(memory, [width, height, 1], [pitch, pitch.saturating_mul(height)])
     }
 
     /// `depth` planes like that of [`new_2d`](Self::new_2d), which are `plane_pitch` elements apart.
-    pub fn new_3d<V: Viewable<Memory = M>>(
-        memory: V,
+    pub fn new_3d(
+        memory: M,
         [width, height, depth]: [usize; 3],
         [pitch, plane_pitch]: [usize; 2],
     ) -> Result<Self> {
-        let layout = Pitched::new([width, height, depth], [pitch, plane_pitch], V::ELEMENT_BYTES)?;
-        let (end, len) = (layout.extent(), memory.elements());
+        let Measure { len, element_bytes, name } = memory.measure();
+        let layout = Pitched::new([width, height, depth], [pitch, plane_pitch], element_bytes)?;
+        let end = layout.extent();
         if end > len {
             let size = dimensions(layout.size);
-            let what = format!("{} under a view of {size} at {}", V::NAME, pitches(&layout));
+            let what = format!("{name} under a view of {size} at {}", pitches(&layout));
             return Err(Error::OutOfBounds { what, start: 0, end, len });
         }
-        Ok(Self { memory: memory.into_memory(), start: None, layout })
+        Ok(Self { memory, start: None, layout })
     }
 
     /// These columns and rows, of every plane.
@@ -138,7 +128,9 @@ impl<M> View<M> {
         let corner = if layout.is_empty() { [0; 3] } else { ranges.map(|range| range.start) };
         Self { start: Some(self.bounds().start + layout.offset(corner)), layout, ..self }
     }
+}
 
+impl<M> View<M> {
     /// The elements in a row.
     pub fn width(&self) -> usize {
         self.layout.size[0]
@@ -180,14 +172,26 @@ impl<M> View<M> {
 
     /// The memory's elements from the view's first to its last.
     #[inline]
-    pub(super) fn bounds(&self) -> Range<usize> {
+    fn bounds(&self) -> Range<usize> {
         let start = self.start.unwrap_or(0);
         start..start + self.layout.extent()
+    }
+
+    #[inline]
+    fn shape<T>(&self) -> Shape {
+        Shape { layout: self.layout.scaled(size_of::<T>()), is_view: true }
+    }
+
+    /// The part of `whole`, which is its buffer, from the view's first element to its last.
+    #[inline]
+    fn bounding<T>(&self, whole: Span) -> Span {
+        let bounds = self.bounds();
+        whole.part(bounds.start * size_of::<T>()..bounds.end * size_of::<T>())
     }
 }
 
 /// How an error gives a view's pitches.
-pub(super) fn pitches(layout: &Pitched) -> String {
+pub(crate) fn pitches(layout: &Pitched) -> String {
     match (layout.size[2], layout.pitches) {
         (1, [pitch, _]) => format!("a pitch of {pitch}"),
         (_, [pitch, plane_pitch]) => format!("pitches of {pitch} and {plane_pitch}"),
@@ -195,20 +199,45 @@ pub(super) fn pitches(layout: &Pitched) -> String {
 }
 
 impl<T: Element> View<Buffer<T>> {
-    /// The buffer that it was made of or, for a part, the slice from its first element to its last.
-    pub fn buffer(&self) -> Buffer<T> {
-        self.span().typed()
+    /// A `Copy` view of all of it, which dies with it.
+    pub fn handle(&self) -> View<Handle<T>> {
+        View { memory: self.memory.handle(), start: self.start, layout: self.layout }
     }
 
-    #[inline]
-    pub(super) fn bounding_span(&self) -> Span {
-        let bounds = self.bounds();
-        self.memory.span.part(bounds.start * size_of::<T>()..bounds.end * size_of::<T>())
+    /// These columns and rows, of every plane.
+    pub fn part(
+        &self,
+        columns: impl RangeBounds<usize>,
+        rows: impl RangeBounds<usize>,
+    ) -> Result<View<Handle<T>>> {
+        self.handle().part(columns, rows)
+    }
+
+    /// These planes.
+    pub fn planes(&self, planes: impl RangeBounds<usize>) -> Result<View<Handle<T>>> {
+        self.handle().planes(planes)
+    }
+
+    /// Its buffer, with the elements between the rows.
+    pub fn buffer(&self) -> &Buffer<T> {
+        &self.memory
+    }
+
+    /// Gives up the shape, and keeps the buffer.
+    pub fn into_buffer(self) -> Buffer<T> {
+        self.memory
+    }
+}
+
+impl<T: Element> View<Handle<T>> {
+    /// The handle that it was made of or, for a part, the slice from its first element to its last.
+    pub fn buffer(&self) -> Handle<T> {
+        self.span().typed()
     }
 }
 
 impl Stream {
-    /// Like `cudaMallocPitch`: allocates `height` rows of `width` elements with unspecified contents,
+    /// Like `cudaMallocPitch`: allocates `height` rows of `width` elements that are all zero,
     /// at the least pitch that starts each row at a multiple of 256 bytes. It blocks as
     /// [`alloc`](Self::alloc) does.
     #[track_caller]
@@ -219,46 +248,103 @@ impl Stream {
     /// Like `cudaMalloc3D`: `depth` planes like that of [`alloc_2d`](Self::alloc_2d), one after another.
     #[track_caller]
     pub fn alloc_3d<T: Element>(&self, size: [usize; 3]) -> Result<View<Buffer<T>>> {
-        let ([width, height, depth], element) = (size, element_size::<T>());
-        byte_size(width, element)?;
-        let pitch = width.next_multiple_of(ALIGNMENT >> (element | ALIGNMENT).trailing_zeros());
-        let layout = Pitched::new(size, [pitch, pitch.saturating_mul(height)], element)?;
-        Ok(View { memory: self.alloc(layout.pitches[1] * depth)?, start: None, layout })
+        let layout = padded_layout(size, element_size::<T>())?;
+        Ok(View { memory: self.zeros(layout.pitches[1] * size[2])?, start: None, layout })
     }
 }
 
-impl<T: Element> Handle for View<Buffer<T>> {
-    type Target = T;
+/// Rows of this size, at the least pitch that starts each at a multiple of `ALIGNMENT` bytes.
+pub(crate) fn padded_layout(size: [usize; 3], element_bytes: usize) -> Result<Pitched> {
+    let [width, height, _] = size;
+    byte_size(width, element_bytes)?;
+    let pitch = width.next_multiple_of(ALIGNMENT >> (element_bytes | ALIGNMENT).trailing_zeros());
+    Pitched::new(size, [pitch, pitch.saturating_mul(height)], element_bytes)
 }
 
-impl<T: Element> AsHandle<Self> for View<Buffer<T>> {
-    fn handle(self) -> Self {
-        self
-    }
-}
-
-impl<T: Element> Spanned for View<Buffer<T>> {
-    const PARAMETER: &'static Type = Buffer::<T>::PARAMETER;
+impl<M: DeviceMemory> DeviceMemory for View<M> {
+    type Target = M::Target;
 
     #[inline]
     fn span(&self) -> Span {
-        if self.start.is_some() { self.bounding_span() } else { self.memory.span }
+        let whole = self.memory.span();
+        if self.start.is_some() { self.bounding::<M::Target>(whole) } else { whole }
     }
 }
 
-impl<T: Element> Argument for View<Buffer<T>> {}
-impl<T: Element> AsArg for View<Buffer<T>> {
+impl<M: DeviceMemory> Argument for View<M> {}
+
+impl<M: DeviceMemory> AsArg for View<M> {
     #[inline]
     fn arg(&self) -> Arg<'_> {
         Arg::memory(self, false)
     }
 }
 
-impl<T> Keep for View<Buffer<T>> {
-    fn keep(&self, keeper: &mut Keeper) {
-        self.memory.keep(keeper);
+impl<T, M: AsHandle<T>> DeviceView<T> for View<M> {
+    #[inline]
+    fn rows(&self) -> DeviceRows {
+        DeviceRows { span: self.bounding::<T>(self.memory.elements()), shape: self.shape::<T>() }
     }
 }
+
+device_memory!([T: Element] View<Buffer<T>>, {
+    type Target = T;
+
+    fn span(&self) -> Span {
+        self.handle().span()
+    }
+});
+
+macro_rules! owning_views {
+    ($($reference:ty),*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<T: Element> DeviceView<T> for $reference {
+            fn rows(&self) -> DeviceRows {
+                self.handle().rows()
+            }
+        }
+    )*};
+}
+
+owning_views!(&View<Buffer<T>>, &mut View<Buffer<T>>, &Arc<View<Buffer<T>>>, &&View<Buffer<T>>);
+
+impl HostSide<'_> {
+    /// The view that has these bounds in this memory.
+    #[inline]
+    fn viewed<T>(mut self, bounds: Range<usize>, shape: Shape) -> Result<Self> {
+        match &mut self.memory {
+            HostMemory::Pageable(start) => {
+                *start = start.wrapping_add(bounds.start * size_of::<T>())
+            }
+            HostMemory::Pinned(region) => *region = region.part::<T>(bounds)?,
+            #[cfg(feature = "ndarray")]
+            HostMemory::Array(_) => {}
+        }
+        Ok(Self { shape, ..self })
+    }
+}
+
+macro_rules! host_views {
+    ($source:ty, $destination:ty) => {
+        impl<T: Element, M: HostSource<T>> HostSource<T> for $source {
+            #[inline]
+            fn source(&self) -> Result<HostSide<'_>> {
+                self.memory.source()?.viewed::<T>(self.bounds(), self.shape::<T>())
+            }
+        }
+
+        impl<T: Element, M: HostDestination<T>> HostDestination<T> for $destination {
+            #[inline]
+            fn destination(&mut self) -> Result<HostSide<'_>> {
+                let (bounds, shape) = (self.bounds(), self.shape::<T>());
+                self.memory.destination()?.viewed::<T>(bounds, shape)
+            }
+        }
+    };
+}
+
+host_views!(View<M>, View<M>);
+host_views!(&View<M>, &mut View<M>);
 
 impl<M> fmt::Debug for View<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

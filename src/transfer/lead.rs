@@ -30,7 +30,7 @@ const COUNTED_SHARES: usize = 32;
 pub(super) struct Lead<'a> {
     ring: &'a Ring<'a>,
     queue: &'a Queue,
-    device: &'a dyn DeviceSide,
+    device: &'a DeviceSide,
     max_piece: usize,
     /// How far a download may be queued past `moved`.
     ahead: usize,
@@ -50,7 +50,7 @@ impl<'a> Lead<'a> {
     pub fn new(
         ring: &'a Ring<'a>,
         queue: &'a Queue,
-        device: &'a dyn DeviceSide,
+        device: &'a DeviceSide,
         threads: usize,
     ) -> Self {
         let max_piece = device.bytes().saturating_mul(PIECE_COST).isqrt() / ring.unit_bytes;

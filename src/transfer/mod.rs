@@ -12,7 +12,6 @@ mod route;
 pub(crate) mod sides;
 mod slots;
 mod staging;
-pub(crate) mod strided;
 
 pub(crate) use pageable::Transfer;
 pub(crate) use staging::Settings;

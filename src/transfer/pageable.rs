@@ -3,7 +3,7 @@
 use super::pieces::in_pieces;
 use super::relay::{MAX_CACHED, Relay};
 use super::route::{self, Route};
-use super::sides::{DeviceSide, Packed, Sink, Source};
+use super::sides::{DeviceSide, Packed, Source};
 use super::slots::UploadSlots;
 use super::staging::{ChunkRequest, Settings, Staging};
 use crate::Result;
@@ -11,7 +11,8 @@ use crate::driver::Driver;
 use crate::engine::{Claim, Engine};
 use crate::host::crew::Crew;
 use crate::host::io::Stop;
-use crate::host::memcpy::{self};
+use crate::host::memcpy;
+use crate::host::strided::Strided;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -55,9 +56,10 @@ impl Transfer {
     pub fn in_pieces(
         &self,
         bytes: usize,
+        must_clear: bool,
         copy: impl FnMut(Range<usize>, &mut [u8]) -> Result<Option<Stop>>,
     ) -> Result<Option<Stop>> {
-        in_pieces(Some(&self.staging), bytes, copy)
+        in_pieces(Some(&self.staging), bytes, must_clear, copy)
     }
 
     /// Copies the source to the device, and ends the claim. It is done with the source on return.
@@ -67,7 +69,7 @@ impl Transfer {
     pub unsafe fn upload(
         &self,
         claim: &mut Claim<'_>,
-        device: &impl DeviceSide,
+        device: &DeviceSide,
         source: &dyn Source,
     ) -> Result<()> {
         let (bytes, flat) = (device.bytes(), source.flat());
@@ -116,7 +118,7 @@ impl Transfer {
         };
         match flat {
             Some(start) => upload(0..bytes, start),
-            None => in_pieces(None, bytes, |range, piece| {
+            None => in_pieces(None, bytes, false, |range, piece| {
                 // SAFETY: the range is inside the copy, and there is room for it.
                 unsafe { source.fill(range.clone(), piece.as_mut_ptr(), memcpy::cached) };
                 upload(range, piece.as_ptr()).map(|()| None)
@@ -133,16 +135,16 @@ impl Transfer {
     pub unsafe fn download(
         &self,
         claim: &mut Claim<'_>,
-        device: &impl DeviceSide,
-        sink: &dyn Sink,
+        device: &DeviceSide,
+        sink: &Strided,
     ) -> Result<()> {
-        let (bytes, flat) = (device.bytes(), sink.flat());
+        let (bytes, flat) = (device.bytes(), sink.as_flat());
         claim.describe("copy", "pageable download", bytes);
         let worth = worth(device, flat.is_some());
         // SAFETY: the caller's promise; the range fits where it lands, and is read after the wait.
         let bounce = |claim: &mut Claim<'_>, range: Range<usize>, landing| unsafe {
             queue(claim, device, range.clone(), Packed::To(landing)).and(claim.drain())?;
-            sink.drain(range, landing, memcpy::cached);
+            sink.scatter(range, landing, memcpy::cached);
             Ok(())
         };
         match route::download(bytes, self.staging.chunk) {
@@ -161,7 +163,7 @@ impl Transfer {
                     let copy = if bytes > MAX_CACHED { memcpy::streaming } else { memcpy::cached };
                     let drain = |range, staged: *mut u8| {
                         // SAFETY: a mover is given a range that no other has, and its bytes.
-                        unsafe { sink.drain(range, staged, copy) };
+                        unsafe { sink.scatter(range, staged, copy) };
                         None
                     };
                     // SAFETY: the caller's promise, and the wait above.
@@ -178,7 +180,7 @@ impl Transfer {
             Some(start) => unsafe {
                 queue(claim, device, 0..bytes, Packed::To(start)).and(claim.drain())
             },
-            None => in_pieces(None, bytes, |range, piece| {
+            None => in_pieces(None, bytes, false, |range, piece| {
                 bounce(claim, range, piece.as_mut_ptr()).map(|()| None)
             })
             .map(drop),
@@ -192,7 +194,7 @@ impl Transfer {
 }
 
 /// What a copy earns when it lacks staging memory.
-fn worth(device: &impl DeviceSide, is_flat_on_host: bool) -> usize {
+fn worth(device: &DeviceSide, is_flat_on_host: bool) -> usize {
     let is_flat = is_flat_on_host && device.row_bytes().is_none();
     device.bytes().saturating_mul(if is_flat { 1 } else { SCATTERED_WORTH })
 }
@@ -202,7 +204,7 @@ fn worth(device: &impl DeviceSide, is_flat_on_host: bool) -> usize {
 #[inline]
 pub(super) unsafe fn queue(
     claim: &mut Claim<'_>,
-    device: &impl DeviceSide,
+    device: &DeviceSide,
     range: Range<usize>,
     host: Packed,
 ) -> Result<()> {

@@ -3,7 +3,7 @@
 use super::pageable::{SCATTERED_WORTH, Transfer, queue};
 use super::pieces::in_pieces;
 use super::relay::Relay;
-use super::sides::{Flat, Packed};
+use super::sides::{DeviceSide, Packed};
 use crate::Result;
 use crate::engine::Claim;
 use crate::host::io::{self, FileAt, Stop};
@@ -23,18 +23,18 @@ impl Transfer {
     pub unsafe fn read_file(
         &self,
         claim: &mut Claim<'_>,
-        device: &Flat,
+        device: &DeviceSide,
         file: &File,
         offset: u64,
     ) -> Result<Option<Stop>> {
-        if device.bytes == 0 {
+        if device.bytes() == 0 {
             return claim.end().map(|()| None);
         }
         let read = |start: usize, place: &mut [u8]| {
             io::read_all(&mut FileAt { file, offset: offset + start as u64 }, place).err()
         };
         claim.wait()?;
-        let worth = device.bytes.saturating_mul(SCATTERED_WORTH);
+        let worth = device.bytes().saturating_mul(SCATTERED_WORTH);
         let stop = match Relay::up(&self.staging, device, worth, CHUNKS)? {
             Some(relay) => {
                 let mover = |range: Range<usize>, staged| {
@@ -45,7 +45,7 @@ impl Transfer {
                 // SAFETY: the caller's promise, and the wait above.
                 unsafe { relay.run(false, &mover) }
             }
-            None => in_pieces(None, device.bytes, |range, piece| {
+            None => in_pieces(None, device.bytes(), false, |range, piece| {
                 let stop = read(range.start, piece);
                 let end = stop.as_ref().map_or(range.end, |stop| range.start + stop.at);
                 if end > range.start {

@@ -33,7 +33,7 @@ pub(super) struct Relay<'a> {
     staging: &'a Staging,
     chunks: Borrowed<'a>,
     direction: Direction,
-    device: &'a dyn DeviceSide,
+    device: &'a DeviceSide,
     untouched: Option<Untouched>,
 }
 
@@ -41,7 +41,7 @@ impl<'a> Relay<'a> {
     /// An upload through up to `ring` chunks, or `None` if none is free. See [`ChunkRequest::worth`].
     pub fn up(
         staging: &'a Staging,
-        device: &'a dyn DeviceSide,
+        device: &'a DeviceSide,
         worth: usize,
         ring: usize,
     ) -> Result<Option<Self>> {
@@ -54,7 +54,7 @@ impl<'a> Relay<'a> {
     /// Like `up`, for a download. `flat` is the destination's start, unless the destination is strided.
     pub fn down(
         staging: &'a Staging,
-        device: &'a dyn DeviceSide,
+        device: &'a DeviceSide,
         worth: usize,
         flat: Option<*mut u8>,
     ) -> Result<Option<Self>> {

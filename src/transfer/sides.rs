@@ -1,9 +1,12 @@
 //! The two sides of a pageable copy. However their bytes lie, both count them as if packed, from 0.
 
-use crate::Result;
-use crate::backend::Op;
+use crate::backend::{Direction, Op};
 use crate::host::bytes::{self, Bytes};
-use crate::host::memcpy::Memcpy;
+use crate::host::memcpy::{self, Memcpy};
+use crate::host::strided::Strided;
+use crate::types::pitched::{Pitched, PitchedCopy};
+use crate::{Element, Result};
+use std::marker::PhantomData;
 use std::ops::Range;
 
 /// The host's side of an upload. Several threads read it at once.
@@ -20,21 +23,6 @@ pub(crate) trait Source: Sync {
     unsafe fn fill(&self, range: Range<usize>, staged: *mut u8, copy: Memcpy);
 }
 
-/// The host's side of a download. Several threads write it at once.
-pub(crate) trait Sink: Sync {
-    /// Where the bytes start, if they are in one stretch.
-    fn flat(&self) -> Option<*mut u8> {
-        None
-    }
-
-    /// Puts a range of the bytes, which are packed at `staged`, in their places.
-    ///
-    /// # Safety
-    /// The range is inside the copy and no other thread has any of it. `staged` is readable for its
-    /// length.
-    unsafe fn drain(&self, range: Range<usize>, staged: *const u8, copy: Memcpy);
-}
-
 /// Packed bytes on the host, and which way they go.
 #[derive(Clone, Copy)]
 pub(crate) enum Packed {
@@ -42,48 +30,56 @@ pub(crate) enum Packed {
     To(*mut u8),
 }
 
-pub(crate) trait DeviceSide {
-    fn bytes(&self) -> usize;
-
-    /// The length of a row, unless the bytes are in one stretch.
-    fn row_bytes(&self) -> Option<usize> {
-        None
-    }
-
-    /// Gives `queue` the operations that move a range of the bytes, which starts at `host`.
-    fn cut(
-        &self,
-        range: Range<usize>,
-        host: Packed,
-        queue: &mut dyn FnMut(Op<'_>) -> Result<()>,
-    ) -> Result<()>;
+/// The device's side: rows at an address. A flat copy has one row.
+pub(crate) struct DeviceSide {
+    address: u64,
+    layout: Pitched,
 }
 
-/// One stretch of device memory.
-pub(crate) struct Flat {
-    pub address: u64,
-    pub bytes: usize,
-}
-
-impl DeviceSide for Flat {
-    fn bytes(&self) -> usize {
-        self.bytes
+impl DeviceSide {
+    #[inline]
+    pub fn new(address: u64, layout: Pitched) -> Self {
+        Self { address, layout: if layout.is_flat() { layout } else { layout.simplified() } }
     }
 
     #[inline]
-    fn cut(
+    pub fn bytes(&self) -> usize {
+        self.layout.len()
+    }
+
+    /// The length of a row, unless the bytes are in one stretch.
+    #[inline]
+    pub fn row_bytes(&self) -> Option<usize> {
+        (!self.layout.is_flat()).then_some(self.layout.size[0])
+    }
+
+    /// Gives `queue` the operations that move a range of the bytes, which lie packed at `host`.
+    #[inline]
+    pub fn cut(
         &self,
         range: Range<usize>,
         host: Packed,
         queue: &mut dyn FnMut(Op<'_>) -> Result<()>,
     ) -> Result<()> {
-        let (address, bytes) = (self.address + range.start as u64, range.len());
-        queue(match host {
-            Packed::From { start, pinned } => {
-                Op::Upload { to: address, from: start, bytes, pinned }
+        let first = range.start;
+        let mut queue_box = |(start, offset, rows): (usize, usize, Pitched)| {
+            let (device, skipped) = (self.address + offset as u64, (start - first) as u64);
+            let packed = Pitched::packed(rows.size);
+            match host {
+                Packed::From { start, pinned } => {
+                    let (copy, up) = (PitchedCopy::new(rows, packed), Direction::Up { pinned });
+                    queue(Op::copy(device, start as u64 + skipped, &copy, up))
+                }
+                Packed::To(start) => {
+                    let copy = PitchedCopy::new(packed, rows);
+                    queue(Op::copy(start as u64 + skipped, device, &copy, Direction::Down))
+                }
             }
-            Packed::To(start) => Op::Download { to: start, from: address, bytes },
-        })
+        };
+        match self.layout.is_flat() && !range.is_empty() {
+            true => queue_box((first, first, Pitched::flat(range.len()))),
+            false => self.layout.boxes(range).try_for_each(queue_box),
+        }
     }
 }
 
@@ -98,6 +94,37 @@ impl Source for Bytes<'_> {
     }
 }
 
+/// A source whose first `bytes` are elements of `T`, with zeros in place of their padding.
+pub(crate) struct Unpadded<'a, T> {
+    source: &'a dyn Source,
+    bytes: usize,
+    element: PhantomData<T>,
+}
+
+impl<'a, T> Unpadded<'a, T> {
+    pub fn new(source: &'a dyn Source, bytes: usize) -> Self {
+        Self { source, bytes, element: PhantomData }
+    }
+}
+
+impl<T: Element> Source for Unpadded<'_, T> {
+    fn flat(&self) -> Option<*const u8> {
+        self.source.flat().filter(|_| !T::HAS_PADDING)
+    }
+
+    unsafe fn fill(&self, range: Range<usize>, staged: *mut u8, copy: Memcpy) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.source.fill(
+                range.clone(),
+                staged,
+                if T::HAS_PADDING { memcpy::cached } else { copy },
+            );
+            bytes::clear_padding::<T>(range.start..range.end.min(self.bytes), staged);
+        }
+    }
+}
+
 /// Stretches with their offsets, in rising order. What is uploaded between them is unspecified.
 pub(crate) struct Parts<'a>(pub &'a [(usize, Bytes<'a>)]);
 
@@ -108,19 +135,42 @@ impl Source for Parts<'_> {
     }
 }
 
-/// The start of one stretch of host memory.
-pub(crate) struct Landing(pub *mut u8);
-
-// SAFETY: it is written only through `drain`, whose callers keep their ranges apart.
-unsafe impl Sync for Landing {}
-
-impl Sink for Landing {
-    fn flat(&self) -> Option<*mut u8> {
-        Some(self.0)
+impl Source for Strided {
+    fn flat(&self) -> Option<*const u8> {
+        self.as_flat().map(<*mut u8>::cast_const)
     }
 
-    unsafe fn drain(&self, range: Range<usize>, staged: *const u8, copy: Memcpy) {
+    unsafe fn fill(&self, range: Range<usize>, staged: *mut u8, copy: Memcpy) {
         // SAFETY: the caller's promise.
-        unsafe { copy(self.0.add(range.start), staged, range.len()) }
+        unsafe { self.gather(range, staged, copy) }
+    }
+}
+
+/// Gives the sink what the rows have in a stretch of their extent, which is in host memory at `from`.
+///
+/// # Safety
+/// The stretch is readable, and the sink is writable for as many bytes as the rows have.
+pub(crate) unsafe fn drain_rows(
+    layout: Pitched,
+    stretch: Range<usize>,
+    from: *const u8,
+    sink: &Strided,
+) {
+    if layout.is_empty() {
+        return;
+    }
+    let packed = layout.len_before(stretch.start)..layout.len_before(stretch.end);
+    for (start, offset, part) in layout.boxes(packed) {
+        let width = part.size[0];
+        for (start, row) in (start..).step_by(width).zip(part.rows()) {
+            // SAFETY: the caller's promise; these bytes of the row are inside the stretch.
+            unsafe {
+                sink.scatter(
+                    start..start + width,
+                    from.add(offset + row - stretch.start),
+                    memcpy::cached,
+                )
+            };
+        }
     }
 }

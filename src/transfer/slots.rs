@@ -9,8 +9,8 @@ use super::route::{SLOT_BYTES, SLOTS};
 use super::staging::Staging;
 use crate::Result;
 use crate::driver::pages::PinnedPages;
+use crate::engine::Tick;
 use crate::engine::{Claim, Engine};
-use crate::tracking::timeline::Tick;
 use crate::types::lock::{Lock, Rank};
 use std::time::Duration;
 

@@ -1,8 +1,8 @@
 //! The types that may be stored in device memory.
 
-use crate::types::keep::keep_nothing;
 use crate::types::shape::{Kind, Type};
-use crate::{DevicePtr, HeapPtr, Keep, Keeper};
+use crate::{DevicePtr, HeapPtr};
+use std::ops::Range;
 
 /// A type that can live in device memory: the integers up to 64 bits, `f32`, `f64`,
 /// [`DevicePtr`], [`HeapPtr`], arrays of elements, structs declared with
@@ -17,7 +17,7 @@ use crate::{DevicePtr, HeapPtr, Keep, Keeper};
     message = "`{Self}` can't be stored in device memory",
     note = "elements are numbers, `DevicePtr`, `HeapPtr`, arrays of them, and `element!` structs"
 )]
-pub unsafe trait Element: Copy + Send + Sync + Keep + 'static {
+pub unsafe trait Element: Copy + Send + Sync + 'static {
     #[doc(hidden)]
     const TYPE: Type;
 
@@ -27,6 +27,13 @@ pub unsafe trait Element: Copy + Send + Sync + Keep + 'static {
     /// Reports the byte offset of each `DevicePtr` in a value that starts at `base`.
     #[doc(hidden)]
     fn pointers(_base: usize, _visit: &mut dyn FnMut(usize)) {}
+
+    #[doc(hidden)]
+    const HAS_PADDING: bool = false;
+
+    /// Reports the bytes that belong to no field, in a value that starts at `base`.
+    #[doc(hidden)]
+    fn padding(_base: usize, _visit: &mut impl FnMut(Range<usize>)) {}
 }
 
 #[doc(hidden)]
@@ -43,7 +50,6 @@ macro_rules! scalars {
         unsafe impl Element for $scalar {
             const TYPE: Type = Type::new(Kind::$kind, size_of::<Self>());
         }
-        keep_nothing!($scalar);
     )*};
 }
 
@@ -72,11 +78,12 @@ unsafe impl<T: Element> Element for num_complex::Complex<T> {
     fn pointers(base: usize, visit: &mut dyn FnMut(usize)) {
         <[T; 2]>::pointers(base, visit);
     }
-}
 
-#[cfg(feature = "num-complex")]
-impl<T: Element> Keep for num_complex::Complex<T> {
-    fn keep(&self, _: &mut Keeper) {}
+    const HAS_PADDING: bool = T::HAS_PADDING;
+
+    fn padding(base: usize, visit: &mut impl FnMut(Range<usize>)) {
+        <[T; 2]>::padding(base, visit);
+    }
 }
 
 // SAFETY: an array has its element's layout and validity.
@@ -87,6 +94,15 @@ unsafe impl<T: Element, const N: usize> Element for [T; N] {
     fn pointers(base: usize, visit: &mut dyn FnMut(usize)) {
         if T::HAS_POINTERS {
             (0..N).for_each(|index| T::pointers(base + index * size_of::<T>(), visit));
+        }
+    }
+
+    const HAS_PADDING: bool = T::HAS_PADDING;
+
+    #[inline]
+    fn padding(base: usize, visit: &mut impl FnMut(Range<usize>)) {
+        if T::HAS_PADDING {
+            (0..N).for_each(|index| T::padding(base + index * size_of::<T>(), visit));
         }
     }
 }
@@ -106,18 +122,10 @@ unsafe impl<T: Element> Element for HeapPtr<T> {
     const TYPE: Type = T::TYPE.behind(Kind::Pointer);
 }
 
-impl<T> Keep for DevicePtr<T> {
-    fn keep(&self, _: &mut Keeper) {}
-}
-
-impl<T> Keep for HeapPtr<T> {
-    fn keep(&self, _: &mut Keeper) {}
-}
-
 /// Declares structs that can be stored in buffers and passed to kernels by value.
 ///
 /// Each becomes `#[repr(C)]`, `Clone`, `Copy` and an [`Element`]. Its fields must be elements;
-/// padding between them is fine, and is copied with whatever bytes it happens to hold.
+/// padding between them is fine, and reaches the device as zeros.
 ///
 /// ```
 /// use devsession::{DevicePtr, element};
@@ -151,10 +159,6 @@ macro_rules! element {
             $($crate::__private::is_element(value.$field);)+
         };
 
-        impl $crate::Keep for $name {
-            fn keep(&self, _: &mut $crate::Keeper) {}
-        }
-
         // SAFETY: the struct is `repr(C)`, and every field is an `Element`.
         unsafe impl $crate::Element for $name {
             const TYPE: $crate::__private::Type = $crate::__private::Type::new(
@@ -175,6 +179,25 @@ macro_rules! element {
                     base + ::core::mem::offset_of!(Self, $field),
                     visit,
                 );)+
+            }
+
+            const HAS_PADDING: bool = ::core::mem::size_of::<Self>() > 0 $(+ ::core::mem::size_of::<$type>())+
+                $(|| <$type as $crate::Element>::HAS_PADDING)+;
+
+            #[inline]
+            fn padding(base: usize, visit: &mut impl FnMut(::core::ops::Range<usize>)) {
+                let mut end = base;
+                let fields = [
+                    $((::core::mem::offset_of!(Self, $field), ::core::mem::size_of::<$type>()),)+
+                    (::core::mem::size_of::<Self>(), 0),
+                ];
+                for (offset, size) in fields {
+                    if end < base + offset {
+                        visit(end..base + offset);
+                    }
+                    end = base + offset + size;
+                }
+                $(<$type as $crate::Element>::padding(base + ::core::mem::offset_of!(Self, $field), visit);)+
             }
         }
     )+};

@@ -16,14 +16,14 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     /// The handle's buffer is gone.
     #[error(
-        "the buffer was freed, resized, or dropped with its scope or module; \
-         its handle and slices can't be used or freed again"
+        "the buffer was dropped, freed or resized, or went with its scope or module; \
+         its handles can't be used or freed again. Keep the buffer for as long as they are used"
     )]
     Freed,
 
     /// A buffer that a [`Recording`](crate::Recording) uses is gone.
     #[error(
-        "the recording uses {what}, which has been freed, resized, or dropped with its scope or \
+        "the recording uses {what}, which has been dropped, freed or resized, or went with its scope or \
          module; record again or, if it is a plain buffer that was passed by its handle, `swap` \
          another in"
     )]
@@ -42,8 +42,11 @@ pub enum Error {
     #[error("the handle was not issued by this library; it is uninitialised or was overwritten")]
     ForgedHandle,
 
-    /// A slice or a module's variable was freed or resized.
-    #[error("{what} can't be freed or resized; only the handle that an allocation returned can")]
+    /// A slice, a module's variable, or the handle of a buffer that has an owner was freed or resized.
+    #[error(
+        "{what} can't be freed or resized; only the buffer itself can, or the handle that an allocation \
+         in C or `into_handle` returned"
+    )]
     #[non_exhaustive]
     NotOwner { what: String },
 
@@ -377,6 +380,10 @@ impl Error {
     /// Whether the driver found the device too full for something of its own.
     pub(crate) fn is_drivers_shortage(&self) -> bool {
         matches!(self, Self::Driver { call, code: 2, .. } if call.starts_with("cu"))
+    }
+
+    pub(crate) fn is_out_of_memory(&self) -> bool {
+        matches!(self, Self::OutOfMemory { .. } | Self::OutOfHostMemory { .. })
     }
 
     pub(crate) fn is_captured(&self) -> bool {

@@ -3,7 +3,9 @@
 //! A child has none of its parent's threads, and may have inherited locks that they held. So it
 //! must neither lock nor join nor call the driver through anything that its parent made.
 
+use super::pointer::copy_for_any;
 use crate::{Error, Result};
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::sync::{Arc, Once, Weak};
 
@@ -74,9 +76,51 @@ impl<T: Sync> PerProcess<T> {
 }
 
 /// An `Arc` whose value a forked child leaks, since dropping it would lock and join.
-pub(crate) struct Shared<T>(Arc<T>, Process);
+pub(crate) struct Shared<T: ?Sized>(Arc<T>, Process);
+
+impl<T: ?Sized> From<Arc<T>> for Shared<T> {
+    fn from(value: Arc<T>) -> Self {
+        Self(value, Process::current())
+    }
+}
+
+/// A pointer to a `Shared` value that does not keep the value alive.
+pub(crate) struct Uncounted<T>(NonNull<T>, Process);
+
+copy_for_any!(Uncounted<T>);
+
+// SAFETY: it gives only what an `Arc` does.
+unsafe impl<T: Send + Sync> Send for Uncounted<T> {}
+// SAFETY: as above.
+unsafe impl<T: Send + Sync> Sync for Uncounted<T> {}
+
+impl<T> Uncounted<T> {
+    /// # Safety
+    /// Some `Shared` keeps the value for as long as the reference is used.
+    #[inline(always)]
+    pub unsafe fn get(&self) -> &T {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.as_ref() }
+    }
+
+    /// # Safety
+    /// Some `Shared` keeps the value during the call.
+    pub unsafe fn share(self) -> Shared<T> {
+        // SAFETY: the caller's promise, and the pointer is an `Arc`'s own.
+        unsafe {
+            Arc::increment_strong_count(self.0.as_ptr());
+            Shared(Arc::from_raw(self.0.as_ptr()), self.1)
+        }
+    }
+}
 
 impl<T> Shared<T> {
+    #[inline(always)]
+    pub fn uncounted(this: &Self) -> Uncounted<T> {
+        // SAFETY: an `Arc` is never null.
+        Uncounted(unsafe { NonNull::new_unchecked(Arc::as_ptr(&this.0).cast_mut()) }, this.1)
+    }
+
     pub fn new(value: T) -> Self {
         Self(Arc::new(value), Process::current())
     }
@@ -87,13 +131,13 @@ impl<T> Shared<T> {
     }
 }
 
-impl<T> Clone for Shared<T> {
+impl<T: ?Sized> Clone for Shared<T> {
     fn clone(&self) -> Self {
         Self(self.0.clone(), self.1)
     }
 }
 
-impl<T> std::ops::Deref for Shared<T> {
+impl<T: ?Sized> std::ops::Deref for Shared<T> {
     type Target = T;
 
     #[inline(always)]
@@ -102,7 +146,7 @@ impl<T> std::ops::Deref for Shared<T> {
     }
 }
 
-impl<T> Drop for Shared<T> {
+impl<T: ?Sized> Drop for Shared<T> {
     fn drop(&mut self) {
         if self.1.has_forked() {
             std::mem::forget(self.0.clone());

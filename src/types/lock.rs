@@ -21,6 +21,8 @@ pub(crate) enum Rank {
     Replays,
     /// The ids that C has for one module's kernels.
     CKernels,
+    /// What belongs to one of C's scopes.
+    CScope,
     CObjects,
     CThreads,
     /// Held through each call of NCCL.

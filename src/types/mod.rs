@@ -1,15 +1,15 @@
 //! The words that every other folder uses: handles, elements, pointers, grids, limits and errors.
 
-pub(crate) mod buffer;
+pub(crate) mod capture;
 pub(crate) mod device;
 pub(crate) mod element;
 pub(crate) mod error;
 pub(crate) mod fork;
 pub(crate) mod grid;
-pub(crate) mod hold;
-pub(crate) mod keep;
+pub(crate) mod handle;
 pub(crate) mod limits;
 pub(crate) mod lock;
+#[cfg(feature = "capi")]
 pub(crate) mod number;
 pub(crate) mod overlap;
 pub(crate) mod param;

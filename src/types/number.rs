@@ -4,9 +4,7 @@ use super::shape::{Kind, Type};
 
 /// The type of a number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "they are named as Rust and the `half` crate name them")]
-pub enum Number {
+pub(crate) enum Number {
     I8,
     I16,
     I32,
@@ -42,11 +40,6 @@ static POINTERS: [(Number, Type); 12] = [
 ];
 
 impl Number {
-    /// Its size in bytes.
-    pub fn size(self) -> usize {
-        self.pointer().pointee().size
-    }
-
     pub(crate) fn pointer(self) -> &'static Type {
         &POINTERS[self as usize].1
     }

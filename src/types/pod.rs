@@ -1,7 +1,7 @@
 //! Lets any `bytemuck::Pod` type be stored in device memory.
 
+use crate::Element;
 use crate::types::shape::{Kind, Type};
-use crate::{Element, Keep, Keeper};
 
 /// A [`bytemuck::Pod`] type as an [`Element`], which matches a struct or a vector of its size.
 ///
@@ -44,8 +44,4 @@ unsafe impl<T: bytemuck::Pod> bytemuck::Pod for Pod<T> {}
 // SAFETY: a `Pod` has a fixed layout, accepts every bit pattern, and holds no pointer.
 unsafe impl<T: bytemuck::Pod + Send + Sync> Element for Pod<T> {
     const TYPE: Type = Type::new(Kind::Struct, size_of::<T>());
-}
-
-impl<T: bytemuck::Pod> Keep for Pod<T> {
-    fn keep(&self, _: &mut Keeper) {}
 }

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 /// A device address, for struct fields, symbols and foreign launches. The host can't follow it.
 ///
-/// Unlike a [`Buffer`](crate::Buffer), it does not notice when its memory is freed.
+/// Unlike a [`Handle`](crate::Handle), it does not notice when its memory is freed.
 #[repr(transparent)]
 pub struct DevicePtr<T>(u64, PhantomData<fn() -> T>);
 

@@ -66,7 +66,7 @@ pub struct Span {
     pub(crate) bytes: usize,
     /// The allocation's address modulo `ALIGNMENT`: not zero for some variables and foreign memory.
     pub(crate) skew: u8,
-    /// Whether this is the handle that the allocation returned, or a cast of it.
+    /// Whether it may free the buffer: it is an owner's own, or came from `into_handle`.
     pub(crate) owner: bool,
 }
 

@@ -6,7 +6,7 @@
 
 use crate::backend::Raw;
 use crate::host::pages::{Pages, ask_for_huge_pages};
-use crate::types::buffer::GRANULE;
+use crate::types::handle::GRANULE;
 use crate::{Error, Result};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use std::collections::HashMap;

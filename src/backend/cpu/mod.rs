@@ -19,7 +19,7 @@ use crate::host::pages;
 use crate::host::{cores, memcpy};
 use crate::source::Source;
 use crate::source::image::Image;
-use crate::types::hold::Hold;
+use crate::types::capture::Capture;
 use crate::types::lock::{Lock, Rank};
 use crate::types::pitched::Pitched;
 use crate::{Device, Error, Result};
@@ -248,7 +248,7 @@ impl Backend for Cpu {
         self.health().map(|()| reached)
     }
 
-    unsafe fn capture(&self, _: Raw) -> Result<Option<Hold>> {
+    unsafe fn capture(&self, _: Raw) -> Result<Option<Capture>> {
         Ok(None)
     }
 

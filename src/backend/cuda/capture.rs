@@ -2,7 +2,7 @@
 
 use super::api::{self, call};
 use super::api::{CUgraph, CUstream};
-use crate::types::hold::Hold;
+use crate::types::capture::Capture;
 use crate::types::lock::{Lock, Rank};
 use crate::{Error, Result};
 use std::collections::HashMap;
@@ -16,7 +16,7 @@ const NO_DESTRUCTOR_SYNC: c_uint = 1;
 const MOVE_REFERENCE: c_uint = 1;
 
 /// The graphs that have been seen, by the id of their capture.
-pub(super) struct Captures(Lock<HashMap<u64, Hold>>);
+pub(super) struct Captures(Lock<HashMap<u64, Capture>>);
 
 impl Captures {
     pub fn new() -> Self {
@@ -25,7 +25,7 @@ impl Captures {
 
     /// # Safety
     /// The stream is live.
-    pub unsafe fn of(&self, stream: CUstream) -> Result<Option<Hold>> {
+    pub unsafe fn of(&self, stream: CUstream) -> Result<Option<Capture>> {
         let (mut status, mut id, mut graph) = (NOT_CAPTURING, 0, null_mut());
         // SAFETY: the caller's promise; the outputs are locals, or null where that is allowed.
         let asked = unsafe {
@@ -55,7 +55,7 @@ impl Captures {
                 Ok(Some(seen.entry(id).or_insert(watched).clone()))
             }
             // The capture was spoilt, so it will give no graph.
-            _ => Ok(Some(Hold::default())),
+            _ => Ok(Some(Capture::default())),
         }
     }
 }
@@ -64,13 +64,13 @@ impl Captures {
 ///
 /// # Safety
 /// The graph is live.
-unsafe fn watch(graph: CUgraph) -> Result<Hold> {
+unsafe fn watch(graph: CUgraph) -> Result<Capture> {
     unsafe extern "C" fn destroy(life: *const ()) {
         // SAFETY: it came from `into_raw`, and the driver calls this once.
         drop(unsafe { Arc::from_raw(life) });
     }
     let (life, mut object) = (Arc::new(()), null_mut());
-    let watched = Hold(Arc::downgrade(&life));
+    let watched = Capture(Arc::downgrade(&life));
     // SAFETY: the caller's promise; the output is a local.
     unsafe {
         call!(cuUserObjectCreate(

@@ -23,8 +23,8 @@ use super::{
 };
 use crate::source::Source;
 use crate::source::image::Image;
+use crate::types::capture::Capture;
 use crate::types::grid::Geometry;
-use crate::types::hold::Hold;
 use crate::types::limits;
 use crate::{Device, Error, Result};
 use api::{CUevent, CUstream};
@@ -337,7 +337,7 @@ impl Backend for Cuda {
         if code == api::NOT_READY { Ok(false) } else { api::check(call, code).map(|()| true) }
     }
 
-    unsafe fn capture(&self, stream: Raw) -> Result<Option<Hold>> {
+    unsafe fn capture(&self, stream: Raw) -> Result<Option<Capture>> {
         // Only the legacy stream's name needs a context to mean something.
         let _context = match stream > PER_THREAD_STREAM {
             true => self.context.check().map(|()| None),

@@ -4,7 +4,7 @@
 use super::api::{self, AccessRule, ChunkProperties, Location, call};
 use super::context;
 use crate::backend::Raw;
-use crate::types::buffer::GRANULE;
+use crate::types::handle::GRANULE;
 use crate::{Error, Result};
 use std::ffi::c_int;
 

@@ -4,7 +4,7 @@
 use crate::backend::{Backend, Change, Foreign, Goal, Loaded, Node, Op, Raw, Repeat, Resource};
 use crate::source::Source;
 use crate::source::image::Image;
-use crate::types::hold::Hold;
+use crate::types::capture::Capture;
 use crate::{Builder, Device, Error, Result, Session};
 
 use std::collections::{HashMap, HashSet};
@@ -210,7 +210,7 @@ impl Backend for Probe {
         self.note("is_reached").and_then(|()| unsafe { self.inner.is_reached(goal) })
     }
 
-    unsafe fn capture(&self, stream: Raw) -> Result<Option<Hold>> {
+    unsafe fn capture(&self, stream: Raw) -> Result<Option<Capture>> {
         self.note("capture").and_then(|()| unsafe { self.inner.capture(stream) })
     }
 

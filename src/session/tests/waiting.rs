@@ -3,7 +3,7 @@
 use super::WRAPPERS;
 use super::probe::{Log, Mutex, Probe, while_held};
 use crate::backend::cpu::Cpu;
-use crate::tracking::registry::Tag;
+use crate::engine::Tag;
 use crate::*;
 use std::sync::Arc;
 
@@ -217,7 +217,7 @@ fn a_producer_that_runs_ahead_of_its_consumers_grows_the_pool_only_so_far() -> R
 #[test]
 fn a_buffer_whose_guards_are_not_yet_painted_has_no_overrun() -> Result<()> {
     let session = Session::builder().check(Check::Guards).cpu().open()?;
-    let unpainted = || session.engine().allocate(session.home(), 64, Tag::BYTES, None, None);
+    let unpainted = || session.engine().allocate(session.open(), 64, Tag::BYTES, None, None);
     session.free(unpainted()?.typed::<u8>())?;
     unpainted()?;
     session.close()

@@ -1,0 +1,102 @@
+//! Leases, which keep an entry's memory after it has been freed.
+//!
+//! A loan, a captured graph, an export and a recording each count one lease on the entry. Freeing kills
+//! the handles at once, but the entry stays, and goes on noting the work on it, until its last lease has
+//! ended. Most leases also keep the buffer at its address. A recording's leases on its temporaries do not,
+//! since each replay looks the addresses up.
+
+use super::order::access::Key;
+use super::order::recorders::{RecorderId, Temporary};
+use super::order::schedule::OpenStream;
+use super::state::{Engine, State};
+use crate::Result;
+use crate::types::fork::Shared;
+use crate::types::handle::Span;
+
+/// A lease that ends when it is dropped, which blocks as freeing the buffer would.
+pub(crate) struct Lease {
+    engine: Shared<Engine>,
+    key: Key,
+    in_place: bool,
+}
+
+impl Lease {
+    /// On memory that never moves, or may.
+    pub fn new(engine: &Shared<Engine>, span: &Span) -> Result<Self> {
+        let mut state = engine.lock()?;
+        let key = state.buffers.resolve(span)?;
+        state.add_lease(key, false);
+        Ok(Self { engine: engine.clone(), key, in_place: false })
+    }
+
+    /// Brings the buffer back if it is spilled, and keeps it at that address.
+    pub fn in_place(engine: &Shared<Engine>, stream: &OpenStream, span: &Span) -> Result<Self> {
+        let key = engine.with_resident(stream, span, |state, key| {
+            state.add_lease(key, true);
+            Ok(key)
+        })?;
+        Ok(Self { engine: engine.clone(), key, in_place: true })
+    }
+
+    /// Makes a new buffer a temporary of the recording that gets the lease.
+    pub fn on_temporary(engine: &Shared<Engine>, span: &Span) -> Result<(Temporary, Self)> {
+        let mut state = engine.lock()?;
+        let key = state.buffers.resolve(span)?;
+        state.add_lease(key, false);
+        let temporary = Temporary {
+            span: state.buffers.make_temporary(key),
+            key,
+            is_plain: true,
+            has_data: false,
+        };
+        Ok((temporary, Self { engine: engine.clone(), key, in_place: false }))
+    }
+
+    /// The buffers that have been left to a recording under way since it last asked, each with the lease
+    /// that freeing it counted. After the last time, none is left to that recording any more.
+    pub fn on_freed(
+        engine: &Shared<Engine>,
+        recorder: RecorderId,
+        is_last: bool,
+    ) -> Result<Vec<(Temporary, Self)>> {
+        let freed = engine.lock_anyway()?.recorders.take_freed(recorder, is_last);
+        let with_lease = |temporary: Temporary| {
+            (temporary, Self { engine: engine.clone(), key: temporary.key, in_place: false })
+        };
+        Ok(freed.into_iter().map(with_lease).collect())
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Ok(mut state) = self.engine.lock_anyway() {
+            state.end_lease(self.key, self.in_place);
+            self.engine.driver.defer(self.engine.release_unleased(&mut state));
+        }
+    }
+}
+
+impl State {
+    pub(super) fn add_lease(&mut self, key: Key, in_place: bool) {
+        self.buffers[key].extras().leases += 1;
+        if in_place {
+            self.spiller.count_lease(key, true);
+        }
+    }
+
+    /// The caller goes on to `Engine::release_unleased`, or to `collect_unleased` if it can't block.
+    pub(super) fn end_lease(&mut self, key: Key, in_place: bool) {
+        // Closing removes entries whatever their leases.
+        let Some(entry) = self.buffers.entry_mut(key) else { return };
+        entry.extras().leases -= 1;
+        self.unleased.extend(entry.is_unwanted().then_some(key));
+        if in_place {
+            self.spiller.count_lease(key, false);
+        }
+    }
+
+    /// Ends the leases of the graphs that are gone. The driver says so on a thread that may not call it.
+    pub(super) fn end_graph_leases(&mut self) {
+        self.graph_leases.take_ended().into_iter().for_each(|key| self.end_lease(key, true));
+    }
+}

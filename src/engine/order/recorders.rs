@@ -1,0 +1,131 @@
+//! What each recording that is under way has used.
+//!
+//! Its steps have not run, so a buffer that they use must outlast a `free`, and the host must not look
+//! at pinned memory as if they had.
+
+use super::access::{Access, Key, Use};
+use crate::types::handle::Span;
+use std::collections::HashSet;
+use std::ops::Range;
+use std::thread::{self, ThreadId};
+
+/// Names a recording that is under way, and is never reused in a session.
+pub(crate) type RecorderId = u64;
+
+/// A buffer whose handles are dead, and that now belongs to a recording.
+#[derive(Clone, Copy)]
+pub(crate) struct Temporary {
+    /// Its only live handle.
+    pub span: Span,
+    pub key: Key,
+    /// Whether it holds no address and none leads to it.
+    pub is_plain: bool,
+    /// Whether any call that was not recorded has written it since the recording first met it.
+    pub has_data: bool,
+}
+
+#[derive(Default)]
+struct Recorder {
+    id: RecorderId,
+    buffers: HashSet<Key>,
+    /// Those of the buffers that a call which was not recorded has written.
+    written: HashSet<Key>,
+    /// The threads that have recorded a step which may follow any pointer, and so use any buffer.
+    followers: HashSet<ThreadId>,
+    pinned: Vec<Use>,
+    /// The parts of tables whose targets are among the buffers, and the count of link changes then.
+    followed: (HashSet<(Key, Range<usize>)>, u64),
+    /// The temporaries that the recording has not been told of yet. Each has a lease for it.
+    freed: Vec<Temporary>,
+}
+
+#[derive(Default)]
+pub(crate) struct Recorders {
+    open: Vec<Recorder>,
+    last_id: RecorderId,
+}
+
+impl Recorders {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    pub fn begin(&mut self) -> RecorderId {
+        self.last_id += 1;
+        self.open.push(Recorder { id: self.last_id, ..Recorder::default() });
+        self.last_id
+    }
+
+    fn get(&mut self, id: RecorderId) -> Option<&mut Recorder> {
+        self.open.iter_mut().find(|recorder| recorder.id == id)
+    }
+
+    /// The temporaries since the last call. If `ends`, the recording is forgotten.
+    pub fn take_freed(&mut self, id: RecorderId, ends: bool) -> Vec<Temporary> {
+        let freed = self.get(id).map(|recorder| std::mem::take(&mut recorder.freed));
+        self.open.retain(|recorder| !ends || recorder.id != id);
+        freed.unwrap_or_default()
+    }
+
+    pub fn note_use(&mut self, id: RecorderId, used: &Use, is_pinned: bool) {
+        if let Some(recorder) = self.get(id) {
+            recorder.buffers.insert(used.key);
+            recorder.pinned.extend(is_pinned.then(|| used.clone()));
+        }
+    }
+
+    /// Whether the targets of this use of a table have yet to be noted. The caller then notes them.
+    pub fn must_follow(&mut self, id: RecorderId, used: &Use, link_changes: u64) -> bool {
+        let Some(Recorder { followed: (tables, changes), .. }) = self.get(id) else { return false };
+        if std::mem::replace(changes, link_changes) != link_changes {
+            tables.clear();
+        }
+        tables.insert((used.key, used.access.range.clone()))
+    }
+
+    /// Notes that the calling thread has recorded a step which may follow any pointer.
+    pub fn note_follower(&mut self, id: RecorderId) {
+        self.get(id).map(|recorder| recorder.followers.insert(thread::current().id()));
+    }
+
+    pub fn have_used(&self, key: Key) -> bool {
+        self.open.iter().any(|recorder| recorder.buffers.contains(&key))
+    }
+
+    /// Gives a buffer that the calling thread is freeing to each recording that may use it. `span` makes
+    /// its new handle, and is not called if there is none. Returns how many leases that takes.
+    pub fn leave_to_users(
+        &mut self,
+        key: Key,
+        is_plain: bool,
+        span: impl FnOnce() -> Span,
+    ) -> usize {
+        let thread = thread::current().id();
+        let may_use = |recorder: &&mut Recorder| {
+            recorder.buffers.contains(&key) || recorder.followers.contains(&thread)
+        };
+        let mut users: Vec<_> = self.open.iter_mut().filter(may_use).collect();
+        let Some(span) = (!users.is_empty()).then(span) else { return 0 };
+        for recorder in &mut users {
+            let (is_plain, has_data) =
+                (recorder.buffers.remove(&key) && is_plain, recorder.written.remove(&key));
+            recorder.freed.push(Temporary { span, key, is_plain, has_data });
+        }
+        users.len()
+    }
+
+    /// Notes the uses of a call that is not recorded.
+    #[cold]
+    pub fn note_direct(&mut self, uses: &[Use]) {
+        for Recorder { buffers, written, .. } in &mut self.open {
+            let keys = uses.iter().filter(|used| used.access.write).map(|used| used.key);
+            written.extend(keys.filter(|key| buffers.contains(key)));
+        }
+    }
+
+    pub fn conflict_with(&self, pinned: Key, access: &Access) -> bool {
+        let mut uses = self.open.iter().flat_map(|recorder| &recorder.pinned);
+        uses.any(|used| used.key == pinned && used.access.conflicts(access))
+    }
+}

@@ -1,0 +1,96 @@
+//! The start and the end of a recording.
+
+use super::log::Log;
+use super::recording::Recording;
+use crate::session::command::Recorder;
+use crate::types::fork::Shared;
+use crate::{Error, Result, Session, Stream};
+use std::sync::Arc;
+
+/// A recording that is under way. Dropping it forgets the calls.
+pub(crate) struct OpenRecording {
+    /// The stream whose calls are recorded.
+    pub stream: Stream,
+    log: Shared<Log>,
+}
+
+impl OpenRecording {
+    /// Starts a recording, whose allocations are made on this stream.
+    pub fn begin(stream: &Stream) -> Result<Self> {
+        stream
+            .unrecorded("a recording inside another", "call the same wrappers on the outer one")?;
+        let (log, mut stream) = (Arc::new(Log::begin(stream.clone())?), stream.clone());
+        stream.recorder = Some(Shared::from(log.clone() as Arc<dyn Recorder>));
+        Ok(Self { stream, log: log.into() })
+    }
+
+    pub fn end(self) -> Result<Recording> {
+        Recording::new(&self.stream.direct(), self.log.end()?.unwrap_or_default())
+    }
+}
+
+impl Drop for OpenRecording {
+    fn drop(&mut self) {
+        // The caller is already getting an error or a panic, or has no use for it.
+        _ = self.log.end();
+    }
+}
+
+impl Stream {
+    /// Runs `work` on a stream that records its launches, fills and copies instead of queueing them.
+    /// Returns those, for [`replay`](Self::replay), and what `work` returned.
+    ///
+    /// Allocation happens now, once. A buffer that is dropped inside belongs to the recording from then
+    /// on. A slice that is uploaded is read now, and [`Pinned`](crate::Pinned) memory in each replay.
+    /// `synchronize` does nothing, and a call that needs results on the host is refused. It blocks as
+    /// the allocations and uploads inside do.
+    ///
+    /// ```
+    /// # use devsession::Grid;
+    /// # let session = devsession::Session::new()?;
+    /// let add = session.compile("__global__ void add(int* x, int y) { *x += y; }")?.kernel("add")?;
+    /// let total = session.zeros::<i32>(1)?;
+    /// let (mut twice, ()) = session.recording(|session| unsafe {
+    ///     session.launch(&add, Grid::new(1, 1), (&total, 1))?;
+    ///     session.launch(&add, Grid::new(1, 1), (&total, 10))
+    /// })?;
+    /// unsafe { session.replay(&twice) }?;
+    /// twice.set_argument(1, 1, 100)?;
+    /// unsafe { session.replay(&twice) }?;
+    /// assert_eq!(session.get(&total, 0)?, 112);
+    /// # devsession::Result::Ok(())
+    /// ```
+    pub fn recording<R>(&self, work: impl FnOnce(&Stream) -> Result<R>) -> Result<(Recording, R)> {
+        self.try_recording(work)
+    }
+
+    /// As [`recording`](Self::recording), with the caller's own type of error.
+    pub fn try_recording<R, E: From<Error>>(
+        &self,
+        work: impl FnOnce(&Stream) -> std::result::Result<R, E>,
+    ) -> std::result::Result<(Recording, R), E> {
+        let open = OpenRecording::begin(self)?;
+        let result = work(&open.stream)?;
+        Ok((open.end()?, result))
+    }
+}
+
+impl Session {
+    /// As [`Stream::recording`], for wrappers that take a `&Session`. Calls on streams that are made
+    /// from the session that `work` is given are recorded too.
+    pub fn recording<R>(&self, work: impl FnOnce(&Session) -> Result<R>) -> Result<(Recording, R)> {
+        self.try_recording(work)
+    }
+
+    /// As [`recording`](Self::recording), with the caller's own type of error.
+    pub fn try_recording<R, E: From<Error>>(
+        &self,
+        work: impl FnOnce(&Session) -> std::result::Result<R, E>,
+    ) -> std::result::Result<(Recording, R), E> {
+        self.default.try_recording(|stream| {
+            let mut recorded = self.clone();
+            recorded.default = stream.clone();
+            work(&recorded)
+        })
+    }
+}

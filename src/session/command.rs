@@ -1,0 +1,94 @@
+//! An operation as a value, and what takes such values during a recording.
+
+use super::launch::Launch;
+use crate::Result;
+use crate::backend::{Direction, Op, Raw};
+use crate::engine::{Tag, Uses};
+use crate::transfer::sides::Source;
+use crate::types::handle::Span;
+use crate::types::pitched::{Pitched, PitchedCopy};
+use std::ffi::c_void;
+
+/// One operation on spans, which may be of pinned memory. A launch that is about to be queued borrows
+/// its arguments and a recorded one owns them, so `L` is either form.
+pub(crate) enum Command<L> {
+    Launch(L),
+    /// The rows fill each span from end to end, and no byte is on both sides.
+    Copy {
+        to: Span,
+        from: Span,
+        rows: PitchedCopy,
+        direction: Direction,
+    },
+    /// As `Op::fill` takes them.
+    Fill {
+        to: Span,
+        rows: Pitched,
+        pattern: u32,
+        width: usize,
+    },
+    /// A graph of what a borrower queued.
+    Foreign(Raw),
+}
+
+impl<L> Command<L> {
+    /// The same command, with another form of its launch.
+    pub fn map_launch<M>(&self, convert: impl FnOnce(&L) -> M) -> Command<M> {
+        match *self {
+            Self::Launch(ref launch) => Command::Launch(convert(launch)),
+            Self::Copy { to, from, rows, direction } => Command::Copy { to, from, rows, direction },
+            Self::Fill { to, rows, pattern, width } => Command::Fill { to, rows, pattern, width },
+            Self::Foreign(graph) => Command::Foreign(graph),
+        }
+    }
+}
+
+impl Command<Launch<'_>> {
+    /// Declares what it uses, but for what stored addresses lead to. Returns the operation on the present
+    /// addresses, unless there is nothing to do.
+    #[inline(always)]
+    pub fn declare(&self, uses: &mut Uses<'_>) -> Result<Option<Op<'_>>> {
+        Ok(match *self {
+            Self::Launch(ref launch) => launch.declare(uses)?,
+            Self::Copy { ref to, ref from, ref rows, direction } => {
+                let (target, source) = match direction {
+                    Direction::Across => uses.copy(to, from, !rows.to.is_flat())?,
+                    _ => (uses.buffer(to, true)?, uses.buffer(from, false)?),
+                };
+                (!rows.to.is_empty()).then(|| Op::copy(target, source, rows, direction))
+            }
+            Self::Fill { ref to, ref rows, pattern, width } => {
+                let target = uses.buffer(to, true)?;
+                (!rows.is_empty()).then(|| Op::fill(target, rows, pattern, width))
+            }
+            Self::Foreign(graph) => Some(Op::Graph(graph)),
+        })
+    }
+}
+
+/// What a stream hands its calls to while they are being recorded.
+pub(crate) trait Recorder: Send + Sync {
+    /// Fails once the recording has ended, or its session.
+    fn check_open(&self) -> Result<()>;
+
+    fn record(&self, command: &Command<Launch<'_>>) -> Result<()>;
+
+    /// Reads the source now, and records a copy of those bytes.
+    ///
+    /// # Safety
+    /// The source has as many bytes as the rows, which fill the span from end to end.
+    unsafe fn record_upload(&self, to: &Span, rows: Pitched, source: &dyn Source) -> Result<()>;
+
+    /// Records what `work` queues on the stream that it is given. Each span comes with whether that may
+    /// write it.
+    fn record_loan(&self, lent: &[(Span, bool)], work: &mut dyn FnMut(*mut c_void)) -> Result<()>;
+
+    /// Allocates now, for all replays.
+    fn allocate(&self, bytes: usize, tag: Tag) -> Result<Span>;
+
+    /// Notes that a step may find the span's buffer by its address.
+    fn point_to(&self, span: &Span) -> Result<()>;
+
+    /// Keeps the span's buffer at its address for as long as the recording lives.
+    fn keep_in_place(&self, span: &Span) -> Result<()>;
+}

@@ -1,0 +1,143 @@
+//! The one function that queues or records a command, and the public way to it for a launch.
+
+use super::arg::{Arg, Args, Given};
+use super::check::Check;
+use super::command::Command;
+use super::launch::{Launch, passed, warn_of_signs};
+use super::module::Kernel;
+use super::stream::Stream;
+use crate::backend::Direction;
+use crate::engine::Uses;
+use crate::types::grid::GridSync;
+use crate::types::handle::Span;
+use crate::types::limits::ARGUMENTS;
+use crate::types::pitched::PitchedCopy;
+use crate::{Error, Grid, Result};
+use std::cell::Cell;
+
+/// A launch with up to this many arguments keeps them on the stack.
+const MAX_ON_STACK: usize = 16;
+
+impl Stream {
+    /// Records the command, or else queues it in order with its uses and, in a checking mode, looks at
+    /// what a kernel has done.
+    ///
+    /// # Safety
+    /// A kernel touches nothing but what its launch declares, in the way that it says.
+    #[inline(always)]
+    pub(crate) unsafe fn run(&self, command: &Command<Launch<'_>>) -> Result<()> {
+        if let Some(recorder) = &self.recorder {
+            return recorder.record(command);
+        }
+        let kernel = match command {
+            Command::Launch(launch) => Some(&launch.kernel.signature().name),
+            _ => None,
+        };
+        let (engine, checking, mut to_check) =
+            (self.engine(), self.core().check != Check::Off, None);
+        let mut declare = |uses: &mut Uses<'_>| {
+            let op = command.declare(uses)?;
+            if kernel.is_some() {
+                uses.follow_links(checking);
+                if checking && op.is_some() && !uses.is_captured() {
+                    to_check = Some(uses.spans());
+                }
+            }
+            Ok(op)
+        };
+        // SAFETY: the caller's promise. The host touches pinned memory only after waiting for its uses.
+        let submit = || unsafe { engine.submit(self.open(), kernel, &mut declare) };
+        engine.retrying_with_room(submit)?;
+        match (to_check, kernel) {
+            (Some(used), Some(name)) => self.check_work(&used, &format!("kernel `{name}`")),
+            _ => Ok(()),
+        }
+    }
+
+    /// Runs a `Command::Copy`.
+    #[inline]
+    pub(crate) fn run_copy(
+        &self,
+        [to, from]: [Span; 2],
+        rows: PitchedCopy,
+        direction: Direction,
+    ) -> Result<()> {
+        // SAFETY: it is no launch.
+        unsafe { self.run(&Command::Copy { to, from, rows, direction }) }
+    }
+
+    /// Queues a kernel, after checking the grid and each argument against its real signature. Does
+    /// not block, but in a checking mode. A kernel with a grid-wide barrier is launched cooperatively.
+    ///
+    /// A `const T*` parameter reads its buffer, and any other pointer may write it. The session
+    /// also sees the buffers behind `DevicePtr`s in arguments that are passed by value, the module's
+    /// variables, and addresses that [`store_address`](Self::store_address) stored. For other ways
+    /// to a buffer, see [`Arg::also_reads`].
+    ///
+    /// # Safety
+    /// The kernel must stay inside the memory that it is given, write nothing that counts as read,
+    /// and be free of data races. With several streams, every buffer that it touches must be one
+    /// that the session sees. In a session that spills, a buffer whose address a kernel stores for a
+    /// later one must be [kept resident](Self::keep_resident) meanwhile.
+    #[inline]
+    pub unsafe fn launch(&self, kernel: &Kernel, grid: Grid, args: impl Args) -> Result<()> {
+        // SAFETY: the caller's promise.
+        args.with_args(|args| unsafe { self.launch_list(kernel, &grid, args) })
+    }
+
+    /// # Safety
+    /// As for `launch`.
+    unsafe fn launch_list(&self, kernel: &Kernel, grid: &Grid, args: &[Arg<'_>]) -> Result<()> {
+        let (engine, program, signature) = (self.engine(), &*kernel.program, kernel.signature());
+        let function = &signature.function;
+        let expected = function.params.len();
+        let given = passed(args).count();
+        let geometry = grid.fit(function.max_threads, function.max_shared);
+        let fits =
+            engine.id() == program.engine.id() && args.len() <= ARGUMENTS.max && given == expected;
+        let Some(mut geometry) = geometry.filter(|_| fits) else {
+            return self.refuse_launch(kernel, grid, args.len(), given);
+        };
+
+        if function.grid_sync != GridSync::Never {
+            geometry.cooperative = kernel.is_cooperative(grid, &geometry)?;
+        }
+        if self.core().check != Check::Off {
+            warn_of_signs(signature, args);
+        }
+
+        let mut few = ([0; MAX_ON_STACK], [std::ptr::null(); MAX_ON_STACK]);
+        let mut many;
+        let (addresses, values) = if given <= MAX_ON_STACK {
+            (&mut few.0[..given], &mut few.1[..given])
+        } else {
+            many = (vec![0; given], vec![std::ptr::null(); given]);
+            (&mut many.0[..], &mut many.1[..])
+        };
+        let addresses = Cell::from_mut(addresses).as_slice_of_cells();
+        for ((value, address), arg) in values.iter_mut().zip(addresses).zip(passed(args)) {
+            *value = match &arg.0 {
+                Given::Value { bytes, .. } => bytes.start().cast(),
+                _ => address.as_ptr().cast_const().cast(),
+            };
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.run(&Command::Launch(Launch { kernel, geometry, args, addresses, values })) }
+    }
+
+    /// The first thing that is wrong with a launch of `args` arguments, `given` of them for
+    /// parameters.
+    #[cold]
+    fn refuse_launch(&self, kernel: &Kernel, grid: &Grid, args: usize, given: usize) -> Result<()> {
+        self.engine().check_open()?;
+        self.engine().id().admit(kernel.program.engine.id())?;
+        ARGUMENTS.check(args)?;
+        let function = &kernel.signature().function;
+        Err(match function.params.len() {
+            expected if given != expected => {
+                Error::ArgumentCount { kernel: kernel.name().into(), expected, given }
+            }
+            _ => kernel.bad_grid(grid, grid.misfit(function.max_threads, function.max_shared)),
+        })
+    }
+}
