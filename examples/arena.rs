@@ -22,7 +22,6 @@ fn main() -> Result<()> {
         // SAFETY: each thread writes only the row that it was given.
         unsafe { session.launch(&divisors, Grid::covering(count), (arena, count as i32)) }
     })?;
-    let rows = session.own(rows)?;
 
     let host = session.download_rows(&rows)?;
     println!("{} divisors in {runs} runs; those of 28 are {:?}", host.values().len(), &host[28]);

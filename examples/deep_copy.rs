@@ -37,10 +37,9 @@ fn main() -> Result<()> {
         ];
         [Scene { meshes: packer.add(&meshes), mesh_count: 2 }]
     })?;
-    let scene = session.own(scene)?;
 
-    let heights = session.own(session.upload(&[0.5, 2.0])?)?;
-    let moved = session.own(session.zeros(1)?)?;
+    let heights = session.upload(&[0.5, 2.0])?;
+    let moved = session.zeros(1)?;
     let by = Lift { heights: session.device_ptr(&heights)?, moved: session.device_ptr(&moved)? };
     // SAFETY: there is a thread and a height for each mesh.
     unsafe {

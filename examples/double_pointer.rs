@@ -13,7 +13,7 @@ const SOURCE: &str = "
 fn main() -> Result<()> {
     let session = Session::new()?;
     let module = session.compile(SOURCE)?;
-    let matrix = session.own(session.upload_rows(&vec![vec![100; 4]; 3])?)?;
+    let matrix = session.upload_rows(&vec![vec![100; 4]; 3])?;
     // SAFETY: the matrix has 3 rows of 4.
     unsafe {
         session.launch(&module.kernel("add_place")?, Grid::new(3, 4), (&matrix,))?;

@@ -34,13 +34,13 @@ element! {
 /// Ten structs behind a `__device__` pointer, with rows of a constant length.
 fn pairs(session: &Session, module: &Module) -> Result<()> {
     let pairs = session.zeros::<Pair>(10)?;
-    session.store_address(module.symbol("pairs")?, pairs)?;
+    session.store_address(module.symbol("pairs")?, &pairs)?;
     // SAFETY: each of ten threads fills its own struct with a `malloc` of ten ints.
     let rows = unsafe {
         session.launch(&module.kernel("make_pairs")?, Grid::new(1, 10), ())?;
-        session.collect(pairs, RowLayout::new(|pair: &Pair| &pair.a).constant_length(10))?
+        session.collect(&pairs, RowLayout::new(|pair: &Pair| &pair.a).constant_length(10))?
     };
-    let b = session.get(pairs, 8)?.b;
+    let b = session.get(&pairs, 8)?.b;
     println!("(a) row 8 has b = {b} and a[8] = {}", rows[8][8]);
     assert!(b == 8 && (0..10).all(|t| rows[t].iter().copied().eq(t as i32..t as i32 + 10)));
     Ok(())
@@ -51,10 +51,10 @@ fn one(session: &Session, module: &Module) -> Result<()> {
     let one = session.zeros::<One>(1)?;
     // SAFETY: the kernel fills the struct with a `malloc` of `num` ints.
     let rows = unsafe {
-        session.launch(&module.kernel("make_one")?, Grid::new(1, 1), (one,))?;
-        session.collect(one, RowLayout::new(|one: &One| &one.p).length_field(|one| &one.num))?
+        session.launch(&module.kernel("make_one")?, Grid::new(1, 1), (&one,))?;
+        session.collect(&one, RowLayout::new(|one: &One| &one.p).length_field(|one| &one.num))?
     };
-    println!("(b) {:?}", (session.get(one, 0)?.num, rows[0][0]));
+    println!("(b) {:?}", (session.get(&one, 0)?.num, rows[0][0]));
     assert_eq!(rows[0], [5]);
     Ok(())
 }
@@ -64,14 +64,14 @@ fn matrices(session: &Session, module: &Module) -> Result<()> {
     let matrices = session.zeros::<Matrix>(64)?;
     // SAFETY: each of 64 threads fills its own struct with a `malloc` of `size` ints.
     let rows = unsafe {
-        session.launch(&module.kernel("make_matrices")?, Grid::new(1, 64), (matrices,))?;
+        session.launch(&module.kernel("make_matrices")?, Grid::new(1, 64), (&matrices,))?;
         session.collect(
-            matrices,
+            &matrices,
             RowLayout::new(|one: &Matrix| &one.matrix).length_field(|one| &one.size),
         )?
     };
     println!("(c) {} rows with {} values in all", rows.len(), rows.values().len());
-    for (row, Matrix { size, .. }) in rows.iter().zip(session.download(matrices)?) {
+    for (row, Matrix { size, .. }) in rows.iter().zip(session.download(&matrices)?) {
         assert!(row.iter().copied().eq((1..=size).rev()));
     }
     Ok(())
@@ -80,7 +80,7 @@ fn matrices(session: &Session, module: &Module) -> Result<()> {
 fn main() -> Result<()> {
     let session = Session::builder().heap_size(16 << 20).open()?;
     let module = session.compile(SOURCE)?;
-    [pairs, one, matrices]
-        .iter()
-        .try_for_each(|case| session.scope(|session| case(session, &module)))
+    pairs(&session, &module)?;
+    one(&session, &module)?;
+    matrices(&session, &module)
 }

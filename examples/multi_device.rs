@@ -1,18 +1,18 @@
 //! A thread for each session runs both wrappers on its share. There is a session on every GPU, and
 //! with fewer than four GPUs some have several.
 
-use devsession::{Buffer, Error, Grid, Owned, Result, Session};
+use devsession::{Buffer, Error, Grid, Result, Session};
 
-fn apply(session: &Session, name: &str, data: Buffer<i32>) -> Result<()> {
+fn apply(session: &Session, name: &str, data: &Buffer<i32>) -> Result<()> {
     let kernel = session.compile(include_str!("../kernels/wrappers.cu"))?.kernel(name)?;
     // SAFETY: both kernels change `len` values and touch nothing else.
     unsafe { session.launch(&kernel, Grid::covering(data.len().div_ceil(4)), (data, data.len())) }
 }
 
-fn both_wrappers(session: &Session, share: &mut [i32]) -> Result<Owned<Buffer<i32>>> {
-    let data = session.own(session.upload(&*share)?)?;
-    apply(session, "add5", *data)?;
-    apply(session, "mul5", *data)?;
+fn both_wrappers(session: &Session, share: &mut [i32]) -> Result<Buffer<i32>> {
+    let data = session.upload(&*share)?;
+    apply(session, "add5", &data)?;
+    apply(session, "mul5", &data)?;
     session.download_into(&data, share).map(|()| data)
 }
 
@@ -34,8 +34,8 @@ fn main() -> Result<()> {
     assert!((0..).zip(&values).all(|(index, &value)| value == (index + 5) * 5));
     sessions.iter().for_each(|session| println!("{session:?} on {}: right", session.device()));
 
-    // A handle works only in its own session, and a copy between two is explicit.
-    let mistake = sessions[0].download(&results[1]).expect_err("the handle is another session's");
+    // A buffer works only in its own session, and a copy between two is explicit.
+    let mistake = sessions[0].download(&results[1]).expect_err("the buffer is another session's");
     println!("A mistake gives: {mistake}");
     assert!(matches!(mistake, Error::WrongSession { .. }));
     sessions[0].copy_from_session(&results[0], &sessions[1], &results[1])?;

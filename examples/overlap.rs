@@ -13,7 +13,7 @@ fn main() -> Result<()> {
     let (mut input, mut output) =
         (session.pinned::<i32>(CHUNKS * CHUNK)?, session.pinned::<i32>(CHUNKS * CHUNK)?);
     (0..).zip(input.as_mut_slice()?).for_each(|(index, value)| *value = index);
-    let data = session.own(session.zeros::<i32>(CHUNKS * CHUNK)?)?;
+    let data = session.zeros::<i32>(CHUNKS * CHUNK)?;
     session.label(&data, "data")?;
 
     let mut run = |[up, work, down]: [&Stream; 3]| -> Result<_> {

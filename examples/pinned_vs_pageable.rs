@@ -61,7 +61,7 @@ fn measure(session: &Session, from: &[u8]) -> Outcome<Row> {
     let [driver_up, driver_down] = driver(session, from, &mut to)?;
     assert!(to == from);
 
-    let device = session.own(session.zeros::<u8>(bytes)?)?;
+    let device = session.zeros::<u8>(bytes)?;
     // A session pins its staging memory only once its copies have earned that.
     for _ in 0..((128 << 20) / bytes).clamp(1, 256) {
         session.write(&device, from)?;
@@ -97,10 +97,10 @@ fn mapped_kernel(session: &Session, bytes: usize) -> Outcome {
     let mut pinned = session.pinned::<i32>(bytes / 4)?;
     pinned.as_mut_slice()?.fill(0);
     let address = DevicePtr::from_address(pinned.as_mut_slice()?.as_mut_ptr() as u64);
-    // SAFETY: the memory is not touched or dropped until the buffer has been freed.
-    let mapped = session.own(unsafe { session.adopt::<i32>(address, pinned.len()) }?)?;
+    // SAFETY: the memory is not touched or dropped until the buffer has been dropped.
+    let mapped = unsafe { session.adopt::<i32>(address, pinned.len()) }?;
     for (place, data) in
-        [("device memory", session.own(session.zeros(bytes / 4)?)?), ("mapped host memory", mapped)]
+        [("device memory", session.zeros(bytes / 4)?), ("mapped host memory", mapped)]
     {
         let mut added = 0;
         let time = median(bytes, || {

@@ -1,6 +1,6 @@
 //! A process for each rank runs both wrappers on its share, and then all of them add up a checksum.
 //!
-//! `cargo run --release --features cuda,nccl --example ranks [RANKS]`
+//! `cargo run --release --features nccl --example ranks [RANKS]`
 //!
 //! Ranks that must share a GPU pose as separate machines and talk over the loopback interface. That
 //! shows that the calls are right, and says nothing of their speed.
@@ -23,8 +23,7 @@ fn run_rank(id: &UniqueId, rank: usize, ranks: usize) -> Result<()> {
     let communicator = Communicator::new(&session, id, rank, ranks)?;
 
     let share: Vec<_> = (rank * SHARE..(rank + 1) * SHARE).map(|value| value as i32).collect();
-    let (data, sum) =
-        (session.own(session.upload(&share)?)?, session.own(session.zeros::<u64>(1)?)?);
+    let (data, sum) = (session.upload(&share)?, session.zeros::<u64>(1)?);
     // SAFETY: each kernel touches `len` values, and the last one sum.
     unsafe {
         session.launch(&module.kernel("add5")?, Grid::covering(SHARE / 4), (&data, SHARE))?;

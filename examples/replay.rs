@@ -1,7 +1,7 @@
 //! A breadth-first search through a maze, whose loop stays on the device, timed beside the same wrapper
 //! called from a loop on the host.
 //!
-//! `cargo run --release --features cuda --example replay [SIDE] [GRAPHVIZ_FILE]`
+//! `cargo run --release --example replay [SIDE] [GRAPHVIZ_FILE]`
 
 use anyhow::{Result, ensure};
 use devsession::{Buffer, Grid, Module, Session, Stream};
@@ -31,15 +31,15 @@ struct Search {
 
 impl Search {
     fn start(&self, stream: &Stream) -> devsession::Result<()> {
-        stream.fill(self.distances, -1)?;
-        stream.set(self.distances, 0, 0)?;
-        stream.fill(self.level, 0)?;
-        stream.fill(self.grew, 1)
+        stream.fill(&self.distances, -1)?;
+        stream.set(&self.distances, 0, 0)?;
+        stream.fill(&self.level, 0)?;
+        stream.fill(&self.grew, 1)
     }
 
     /// One level. It is the same function whether its stream runs it or records it.
     fn step(&self, stream: &Stream) -> devsession::Result<()> {
-        let Self { side, open, distances, level, grew, .. } = *self;
+        let Self { side, open, distances, level, grew, .. } = self;
         let (expand, next_level) =
             (self.module.kernel("expand")?, self.module.kernel("next_level")?);
         stream.fill(grew, 0)?;
@@ -48,7 +48,7 @@ impl Search {
             stream.launch(
                 &expand,
                 Grid::covering(side * side),
-                (open, distances, level, grew, side as i32),
+                (open, distances, level, grew, *side as i32),
             )?;
             stream.launch(&next_level, Grid::new(1, 1), (level,))
         }
@@ -81,39 +81,32 @@ fn main() -> Result<()> {
         module: session.compile(SOURCE)?,
         side,
         open: session.upload(&maze)?,
-        distances: session.alloc(maze.len())?,
-        level: session.alloc(1)?,
-        grew: session.alloc(1)?,
+        distances: session.zeros(maze.len())?,
+        level: session.zeros(1)?,
+        grew: session.zeros(1)?,
     };
-    let buffers = [
-        search.open.cast()?,
-        search.distances.cast()?,
-        search.level.cast()?,
-        search.grew.cast::<u8>()?,
-    ];
-    let mut freed_at_the_end = vec![];
-    for (buffer, label) in buffers.into_iter().zip(["open", "distances", "level", "grew"]) {
-        session.label(buffer, label)?;
-        freed_at_the_end.push(session.own(buffer)?);
-    }
+    session.label(&search.open, "open")?;
+    session.label(&search.distances, "distances")?;
+    session.label(&search.level, "level")?;
+    session.label(&search.grew, "grew")?;
     let (step, ()) = session.recording(|session| search.step(session))?;
 
     let plain = || {
         let mut levels = 0;
-        while session.get(search.grew, 0)? != 0 {
+        while session.get(&search.grew, 0)? != 0 {
             search.step(&session)?;
             levels += 1;
         }
         Ok(levels)
     };
     // SAFETY: each round is as sound as `step` is.
-    let replayed = || unsafe { session.replay_while(&step, search.grew, maze.len()) };
+    let replayed = || unsafe { session.replay_while(&step, &search.grew, maze.len()) };
     let time = |run: &dyn Fn() -> devsession::Result<usize>| {
         search.start(&session)?;
         session.synchronize()?;
         let start = Instant::now();
         let (levels, time) = (run()?, start.elapsed());
-        ensure!(session.download(search.distances)? == expected, "a distance is wrong");
+        ensure!(session.download(&search.distances)? == expected, "a distance is wrong");
         Ok((levels, time))
     };
     time(&replayed)?; // Builds the graph.

@@ -3,7 +3,7 @@
 //!
 //! `cargo run --release --example service -- [REQUESTS] [THREADS]`
 
-use devsession::{Buffer, Error, Grid, Kernel, Owned, Result, Session, Stream};
+use devsession::{Buffer, Error, Grid, Kernel, Result, Session, Stream};
 use std::collections::VecDeque;
 
 const BUDGET: usize = 256 << 20;
@@ -27,21 +27,21 @@ struct Worker<'a> {
     stream: Stream,
     kernels: &'a [Kernel; 2],
     random: fastrand::Rng,
-    kept: VecDeque<Owned<Buffer<i32>>>,
+    kept: VecDeque<Buffer<i32>>,
     refused: usize,
 }
 
 impl Worker<'_> {
-    /// Any `?` here leaves with buffers half made, and their guards free them.
+    /// Any `?` here leaves with buffers half made, and dropping them frees them.
     fn serve(&mut self, input: &[i32], flaw: Option<Flaw>) -> Result<Vec<i32>> {
         let (stream, len) = (&self.stream, input.len());
-        let data = stream.own(stream.upload(input)?)?;
+        let data = stream.upload(input)?;
         let result_len = match flaw {
             Some(Flaw::TooLarge) => BUDGET,
             Some(Flaw::WrongLength) => len + 1,
             _ => len,
         };
-        let result = stream.own(stream.alloc::<i32>(result_len)?)?;
+        let result = stream.zeros::<i32>(result_len)?;
         stream.copy(&result, &data)?;
         let threads = if flaw == Some(Flaw::BadGrid) { 5000 } else { 256 };
         for kernel in self.kernels {

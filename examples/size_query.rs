@@ -17,7 +17,8 @@ const SOURCE: &str = "
     __global__ void count(int* counts) { counts[threadIdx.x] = count_digits(); }
     __global__ void fill(char** rows) { write_digits(rows[threadIdx.x]); }";
 
-fn run(session: &Session) -> Result<()> {
+fn main() -> Result<()> {
+    let session = Session::new()?;
     let (module, grid) = (session.compile(SOURCE)?, Grid::new(1, 100));
 
     // SAFETY: each thread writes only the row that it was given.
@@ -25,14 +26,14 @@ fn run(session: &Session) -> Result<()> {
         session.launch(&module.kernel("digits")?, grid, (arena,))
     })?;
 
-    let counts = session.alloc::<i32>(100)?;
+    let counts = session.zeros::<i32>(100)?;
     // SAFETY: there is a count for each thread.
-    unsafe { session.launch(&module.kernel("count")?, grid, (counts,)) }?;
-    let unchecked = session.rows_from_counts::<u8, _>(counts)?;
+    unsafe { session.launch(&module.kernel("count")?, grid, (&counts,)) }?;
+    let unchecked = session.rows_from_counts::<u8, _>(&counts)?;
     // SAFETY: each thread writes as many digits as it counted.
-    unsafe { session.launch(&module.kernel("fill")?, grid, (unchecked,)) }?;
+    unsafe { session.launch(&module.kernel("fill")?, grid, (&unchecked,)) }?;
 
-    for rows in [checked, unchecked] {
+    for rows in [&checked, &unchecked] {
         let host = session.download_rows(rows)?;
         println!(
             "{} digits; 99 cubed is {}",
@@ -42,9 +43,4 @@ fn run(session: &Session) -> Result<()> {
         assert!((0u32..).zip(host.iter()).all(|(n, row)| row == n.pow(3).to_string().as_bytes()));
     }
     Ok(())
-}
-
-fn main() -> Result<()> {
-    // The scope frees all that `run` allocates, however it ends.
-    Session::new()?.scope(run)
 }

@@ -3,22 +3,22 @@
 //!
 //! `cargo run --release --example spill -- [BUDGET_IN_MIB]`
 
-use devsession::{Buffer, Grid, Kernel, Owned, Result, Session};
+use devsession::{Buffer, Grid, Kernel, Result, Session};
 
 const BUFFERS: usize = 16;
 
-fn apply(session: &Session, kernel: &Kernel, data: &Owned<Buffer<i32>>) -> Result<()> {
+fn apply(session: &Session, kernel: &Kernel, data: &Buffer<i32>) -> Result<()> {
     // SAFETY: both kernels change `len` values and touch nothing else.
     unsafe { session.launch(kernel, Grid::covering(data.len().div_ceil(4)), (data, data.len())) }
 }
 
-fn wrapper_1(session: &Session, add5: &Kernel, input: &[i32]) -> Result<Owned<Buffer<i32>>> {
-    let data = session.own(session.upload(input)?)?;
+fn wrapper_1(session: &Session, add5: &Kernel, input: &[i32]) -> Result<Buffer<i32>> {
+    let data = session.upload(input)?;
     apply(session, add5, &data)?;
     Ok(data)
 }
 
-fn wrapper_2(session: &Session, mul5: &Kernel, data: Owned<Buffer<i32>>) -> Result<Vec<i32>> {
+fn wrapper_2(session: &Session, mul5: &Kernel, data: Buffer<i32>) -> Result<Vec<i32>> {
     apply(session, mul5, &data)?;
     session.download(&data)
 }

@@ -12,7 +12,7 @@ fn main() -> Result<()> {
     let session = Session::new()?;
     let module = session.compile(SOURCE)?;
     session.write(module.symbol::<i32>("weights")?.slice(2..)?, &[10, 100])?;
-    let values = session.own(session.upload(&[1, 2, 3, 4])?)?;
+    let values = session.upload(&[1, 2, 3, 4])?;
     session.store_address(module.symbol("values")?, &values)?;
     // SAFETY: `values` points to one element for each thread.
     unsafe { session.launch(&module.kernel("weigh")?, Grid::new(1, 4), ()) }?;

@@ -21,12 +21,12 @@ fn exchange_halos(session: &Session, tiles: &[Tile], side: usize) -> Result<()> 
     let column = |tile: usize, x| tiles[tile].part(x..=x, 1..=side);
     let row = |tile: usize, y| tiles[tile].part(1..=side, y..=y);
     for (left, right) in [(0, 1), (2, 3)] {
-        session.copy_view(column(left, side + 1)?, column(right, 1)?)?;
-        session.copy_view(column(right, 0)?, column(left, side)?)?;
+        session.copy(column(left, side + 1)?, column(right, 1)?)?;
+        session.copy(column(right, 0)?, column(left, side)?)?;
     }
     for (upper, lower) in [(0, 2), (1, 3)] {
-        session.copy_view(row(upper, side + 1)?, row(lower, 1)?)?;
-        session.copy_view(row(lower, 0)?, row(upper, side)?)?;
+        session.copy(row(upper, side + 1)?, row(lower, 1)?)?;
+        session.copy(row(lower, 0)?, row(upper, side)?)?;
     }
     Ok(())
 }
@@ -52,38 +52,33 @@ fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
     let rows = |tile: usize| tile / 2 * side..(tile / 2 + 1) * side;
 
     let (mut result, mut fastest) = (vec![0.0; start.len()], Duration::MAX);
-    session.scope(|session_in_scope| {
-        let new_tile = |_| {
-            let tile = session_in_scope.alloc_2d([side + 2, side + 2])?;
-            session.fill_view(tile, 0.0).map(|()| tile)
-        };
-        let mut tiles = (0..4).map(new_tile).collect::<Result<Vec<Tile>>>()?;
-        let mut next = (0..4).map(new_tile).collect::<Result<Vec<Tile>>>()?;
-        for (index, tile) in tiles.iter().enumerate() {
-            let cells =
-                View::new_2d(&start, [width, width], width)?.part(columns(index), rows(index))?;
-            session.write_view(tile.part(1..=side, 1..=side)?, cells)?;
+    // A new tile holds zeros, and the halo keeps them at the grid's outer edges.
+    let new_tile = |_| session.alloc_2d([side + 2, side + 2]);
+    let mut tiles = (0..4).map(new_tile).collect::<Result<Vec<Tile>>>()?;
+    let mut next = (0..4).map(new_tile).collect::<Result<Vec<Tile>>>()?;
+    for (index, tile) in tiles.iter().enumerate() {
+        let cells =
+            View::new_2d(&start, [width, width], width)?.part(columns(index), rows(index))?;
+        session.write(tile.part(1..=side, 1..=side)?, cells)?;
+    }
+    let grid = Grid::new((side.div_ceil(32), side.div_ceil(8)), (32, 8));
+    for _ in 0..STEPS {
+        session.synchronize()?;
+        let begun = Instant::now();
+        exchange_halos(&session, &tiles, side)?;
+        session.synchronize()?;
+        fastest = fastest.min(begun.elapsed());
+        for (to, from) in next.iter().zip(&tiles) {
+            // SAFETY: both tiles have that pitch, and a halo around the cells that it visits.
+            unsafe { session.launch(&relax, grid, (to, from, to.pitch(), side)) }?;
         }
-        let grid = Grid::new((side.div_ceil(32), side.div_ceil(8)), (32, 8));
-        for _ in 0..STEPS {
-            session.synchronize()?;
-            let begun = Instant::now();
-            exchange_halos(&session, &tiles, side)?;
-            session.synchronize()?;
-            fastest = fastest.min(begun.elapsed());
-            for (&to, &from) in next.iter().zip(&tiles) {
-                // SAFETY: both tiles have that pitch, and a halo around the cells that it visits.
-                unsafe { session.launch(&relax, grid, (to, from, to.pitch(), side)) }?;
-            }
-            std::mem::swap(&mut tiles, &mut next);
-        }
-        for (index, tile) in tiles.iter().enumerate() {
-            let cells = View::new_2d(&mut result, [width, width], width)?
-                .part(columns(index), rows(index))?;
-            session.download_view_into(tile.part(1..=side, 1..=side)?, cells)?;
-        }
-        Ok(())
-    })?;
+        std::mem::swap(&mut tiles, &mut next);
+    }
+    for (index, tile) in tiles.iter().enumerate() {
+        let cells =
+            View::new_2d(&mut result, [width, width], width)?.part(columns(index), rows(index))?;
+        session.download_into(tile.part(1..=side, 1..=side)?, cells)?;
+    }
 
     assert!(result == (0..STEPS).fold(start, |cells, _| relax_on_host(&cells, width)));
     println!("{}", session.device());

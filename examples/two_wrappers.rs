@@ -3,27 +3,23 @@
 //!
 //! `cargo run --release --example two_wrappers -- [LENGTH] [pageable|pinned]`
 
-use devsession::{Buffer, Grid, HostSource, Kernel, Owned, Pinned, Result, Session};
+use devsession::{Buffer, Grid, HostSource, Kernel, Pinned, Result, Session};
 use std::time::Instant;
 
 /// The kernels handle four values in each thread.
-fn apply(session: &Session, kernel: &Kernel, data: Buffer<i32>) -> Result<()> {
+fn apply(session: &Session, kernel: &Kernel, data: &Buffer<i32>) -> Result<()> {
     // SAFETY: both kernels change `len` values and touch nothing else.
     unsafe { session.launch(kernel, Grid::covering(data.len().div_ceil(4)), (data, data.len())) }
 }
 
-fn wrapper_1(
-    session: &Session,
-    add5: &Kernel,
-    input: impl HostSource<i32>,
-) -> Result<Owned<Buffer<i32>>> {
-    let data = session.own(session.upload(input)?)?;
-    apply(session, add5, *data)?;
+fn wrapper_1(session: &Session, add5: &Kernel, input: impl HostSource<i32>) -> Result<Buffer<i32>> {
+    let data = session.upload(input)?;
+    apply(session, add5, &data)?;
     Ok(data) // Stays on the device.
 }
 
-fn wrapper_2(session: &Session, mul5: &Kernel, data: Owned<Buffer<i32>>) -> Result<Vec<i32>> {
-    apply(session, mul5, *data)?;
+fn wrapper_2(session: &Session, mul5: &Kernel, data: Buffer<i32>) -> Result<Vec<i32>> {
+    apply(session, mul5, &data)?;
     session.download(&data) // Dropping `data` frees it.
 }
 
@@ -31,10 +27,10 @@ fn wrapper_2(session: &Session, mul5: &Kernel, data: Owned<Buffer<i32>>) -> Resu
 fn wrapper_2_pinned(
     session: &Session,
     mul5: &Kernel,
-    data: Owned<Buffer<i32>>,
+    data: Buffer<i32>,
     output: &mut Pinned<i32>,
 ) -> Result<()> {
-    apply(session, mul5, *data)?;
+    apply(session, mul5, &data)?;
     session.download_into(&data, output)
 }
 

@@ -51,7 +51,8 @@ fn main() -> Result<()> {
     for (name, info) in infos {
         let (first, end) = info.data_offsets;
         let offset = size_of::<u64>() + header_bytes + first;
-        let tensor = session.own(session.alloc::<u8>(end - first)?)?;
+        // SAFETY: `read_file` writes each byte of the tensor before anything reads it.
+        let tensor = unsafe { session.alloc::<u8>(end - first) }?;
         session.label(&tensor, &name)?;
         for from in (0..tensor.len()).step_by(STEP) {
             let to = tensor.len().min(from + STEP);

@@ -46,7 +46,7 @@ fn main() -> Result<()> {
     report("cust's buffer, our launch", &session.download(&data)?)?;
 
     // The buffer is ours now. The first wrapper keeps its `launch!`, and needs no wait.
-    let data = session.own(session.upload(&input)?)?;
+    let data = session.upload(&input)?;
     // SAFETY: see above.
     unsafe {
         session.lend_to_cust(
@@ -57,7 +57,7 @@ fn main() -> Result<()> {
     }
     report("Our buffer, cust's launch", &session.download(&data)?)?;
 
-    let data = session.own(session.upload(&input)?)?;
+    let data = session.upload(&input)?;
     for name in ["add5", "mul5"] {
         // SAFETY: see above.
         unsafe { session.launch(&ours.kernel(name)?, Grid::covering(LEN), (&data, LEN)) }?;
