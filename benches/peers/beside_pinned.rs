@@ -61,7 +61,7 @@ fn race(
 ) -> Outcome<[[f64; 2]; 2]> {
     let (Rig { session, cust, .. }, bytes) = (rig, 4 * len);
     let (repeats, rounds) = ((64 * MIB / bytes).max(1), 7);
-    let ours = session.own(session.zeros::<i32>(values.len())?)?;
+    let ours = session.zeros::<i32>(values.len())?;
     let theirs = unsafe { DeviceBuffer::<i32>::uninitialized(len) }?;
     let (address, stream) = (theirs.as_device_ptr().as_raw(), rig.raw_stream());
     let mut locked = LockedBuffer::from_slice(&values[..len])?;

@@ -46,7 +46,7 @@ fn sweep(note: &str) -> Outcome {
 /// The downloads check what the uploads wrote.
 fn race(rig: &Rig, values: &[i32], host: &mut [i32], note: &str) -> Outcome {
     let (session, bytes, host) = (&rig.session, size_of_val(values), RefCell::new(host));
-    let ours = session.own(session.zeros::<i32>(values.len())?)?;
+    let ours = session.zeros::<i32>(values.len())?;
     let theirs = RefCell::new(unsafe { DeviceBuffer::<i32>::uninitialized(values.len()) }?);
     // A sample spans several of the scheduler's time slices.
     let (repeats, rounds) = ((64 * MIB / bytes).clamp(1, 800), (2 * GIB / bytes).clamp(2, 12));

@@ -41,7 +41,10 @@ fn overhead() -> Outcome {
     let c_alloc = |bytes| output(|out| unsafe { alloc(c.stream, bytes, out) });
 
     let times = Race::new("Allocate and free, from Rust and from C", |clock| {
-        repeat(clock, || Ok(rust.free(black_box(rust.alloc::<u8>(black_box(MIB))?))?))
+        repeat(clock, || {
+            drop(black_box(unsafe { rust.alloc::<u8>(black_box(MIB)) }?));
+            Ok(())
+        })
     })
     .beside("devsession, through C", None, |clock| {
         repeat(clock, || ok(free(c.stream, c_alloc(MIB)?)))
@@ -51,10 +54,9 @@ fn overhead() -> Outcome {
     limit("What C adds to each of the two calls", (times[1] - times[0]) / 2.0 * 1e9, 30.0, " ns");
 
     // An empty grid is checked like any other, and leaves out the driver's time, which would drown this.
-    let (kernel, buffers) = (
-        rust.compile(SOURCE.to_str()?)?.kernel("add")?,
-        (rust.alloc::<i32>(1)?, rust.alloc::<i32>(1)?, rust.alloc::<i32>(1)?),
-    );
+    let (kernel, (a, b, sum)) = (rust.compile(SOURCE.to_str()?)?.kernel("add")?, unsafe {
+        (rust.alloc::<i32>(1)?, rust.alloc::<i32>(1)?, rust.alloc::<i32>(1)?)
+    });
     let module = output(|out| unsafe { ds_compile(c, SOURCE.as_ptr(), std::ptr::null(), out) })?;
     let c_kernel = output(|out| unsafe { ds_module_kernel(module, c"add".as_ptr(), out) })?;
     let args = [c_alloc(4)?, c_alloc(4)?, c_alloc(4)?]
@@ -63,7 +65,7 @@ fn overhead() -> Outcome {
     let times =
         Race::new("The checks of a launch with three buffers, from Rust and from C", |clock| {
             repeat(clock, || {
-                Ok(unsafe { rust.launch(&kernel, black_box(Grid::new(0, 1)), buffers) }?)
+                Ok(unsafe { rust.launch(&kernel, black_box(Grid::new(0, 1)), (&a, &b, &sum)) }?)
             })
         })
         .beside("devsession, through C", None, |clock| {

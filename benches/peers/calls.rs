@@ -26,7 +26,7 @@ pub fn run() -> Outcome {
         5.0,
         " ms",
     );
-    check(session.download(first)? == [1, 2, 3])?;
+    check(session.download(&first)? == [1, 2, 3])?;
 
     let rig = Rig::new(session)?;
     recompiling(&rig)?;
@@ -35,7 +35,8 @@ pub fn run() -> Outcome {
     allocation(&rig)?;
     churn(&rig)?;
 
-    rig.session.download(rig.session.upload(&random_ints(64 * MIB))?)?;
+    let large = rig.session.upload(&random_ints(64 * MIB))?;
+    rig.session.download(&large)?;
     std::thread::sleep(Duration::from_millis(10));
     let before = our_threads_cpu()?;
     std::thread::sleep(Duration::from_secs(1));
@@ -83,7 +84,11 @@ fn launches(rig @ Rig { session, cust, cudarc, .. }: &Rig) -> Outcome {
     let checked = |clock: &mut Clock| {
         launching(
             clock,
-            &mut || Ok(unsafe { session.launch(&kernel, Grid::new(1, 1), ours) }?),
+            &mut || {
+                Ok(unsafe {
+                    session.launch(&kernel, Grid::new(1, 1), (&ours.0, &ours.1, &ours.2))
+                }?)
+            },
             &|| Ok(session.synchronize()?),
         )
     };
@@ -135,7 +140,7 @@ fn launches(rig @ Rig { session, cust, cudarc, .. }: &Rig) -> Outcome {
         .run(ROUNDS)?;
     let each = (3 * REPEATS * (ROUNDS + 1)) as i32;
     check(
-        [session.get(ours.2, 0)?, boxes[2].as_host_value()?, own.clone_dtoh(&z)?[0]]
+        [session.get(&ours.2, 0)?, boxes[2].as_host_value()?, own.clone_dtoh(&z)?[0]]
             == [2 * each, 2 * each, each],
     )
 }
@@ -158,9 +163,9 @@ fn flag_loop(Rig { session, cust, .. }: &Rig) -> Outcome {
     let (module, mut theirs) = (cust_module(SOURCE)?, DeviceBox::new(&0)?);
     let function = module.get_function("search")?;
     let step = |level| {
-        session.set(ours, 0, level)?;
-        unsafe { session.launch(&kernel, Grid::new(1, 1), (ours,)) }?;
-        check(session.get(ours, 0)? == level + 1)
+        session.set(&ours, 0, level)?;
+        unsafe { session.launch(&kernel, Grid::new(1, 1), (&ours,)) }?;
+        check(session.get(&ours, 0)? == level + 1)
     };
     // cust's stream is a blocking one, so its plain copies are in order with it.
     let mut cust_step = |level: i32| {
@@ -188,7 +193,10 @@ fn allocation(rig @ Rig { session, cudarc, .. }: &Rig) -> Outcome {
         rig.raw_stream(),
     );
     Race::new("Allocate and free 1 MiB", |clock| {
-        pairs(clock, &|| Ok(session.free(black_box(session.alloc::<u8>(black_box(MIB))?))?))
+        pairs(clock, &|| {
+            drop(black_box(unsafe { session.alloc::<u8>(black_box(MIB)) }?));
+            Ok(())
+        })
     })
     .beside("cudarc", 15.0, |clock| {
         pairs(clock, &|| check(unsafe { plain.alloc::<u8>(MIB) }?.len() == MIB))
@@ -209,35 +217,40 @@ fn allocation(rig @ Rig { session, cudarc, .. }: &Rig) -> Outcome {
 fn churn(rig: &Rig) -> Outcome {
     const LIVE: usize = 10_000;
     const REPEATS: usize = 100_000;
-    /// Both contenders get the same sizes and the same victims.
+    /// Both contenders get the same sizes and the same victims, and free before they allocate.
     fn contender<H>(
         alloc: impl Fn(usize) -> Outcome<H>,
         free: impl Fn(H) -> Outcome,
-    ) -> Outcome<impl FnMut(&mut Clock) -> Outcome>
-    where
-        H: Copy,
-    {
+    ) -> Outcome<impl FnMut(&mut Clock) -> Outcome> {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut live =
-            (0..LIVE).map(|_| alloc(random.usize(256..=MIB))).collect::<Outcome<Vec<_>>>()?;
+        let mut live = (0..LIVE)
+            .map(|_| alloc(random.usize(256..=MIB)).map(Some))
+            .collect::<Outcome<Vec<_>>>()?;
         Ok(move |clock: &mut Clock| {
             let steps: Vec<_> =
                 (0..REPEATS).map(|_| (random.usize(..LIVE), random.usize(256..=MIB))).collect();
             clock.time(|| {
                 steps.iter().try_for_each(|&(victim, bytes)| {
-                    free(live[victim]).and_then(|()| alloc(bytes)).map(|new| live[victim] = new)
+                    live[victim].take().map_or(Ok(()), &free)?;
+                    alloc(bytes).map(|new| live[victim] = Some(new))
                 })
             })
         })
     }
     let (session, stream) = (Session::cuda(0)?, rig.raw_stream());
-    let ours =
-        contender(|bytes| Ok(session.alloc::<u8>(bytes)?), |buffer| Ok(session.free(buffer)?))?;
+    // The race only borrows this closure, so that its buffers are still live for the statistics.
+    let mut ours = contender(
+        |bytes| Ok(unsafe { session.alloc::<u8>(bytes) }?),
+        |buffer| {
+            drop(buffer);
+            Ok(())
+        },
+    )?;
     let theirs = contender(
         |bytes| Ok(unsafe { driver::malloc_async(stream, bytes) }?),
         |address| Ok(unsafe { driver::free_async(address, stream) }?),
     )?;
-    Race::new("Free and allocate among 10,000 buffers of 256 B to 1 MiB", ours)
+    Race::new("Free and allocate among 10,000 buffers of 256 B to 1 MiB", &mut ours)
         .beside("cuMemAllocAsync", 20.0, theirs)
         .repeats(REPEATS)
         .run(9)?;

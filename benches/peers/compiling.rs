@@ -43,7 +43,8 @@ fn ours(session: &Session, clock: &mut Clock, kernels: usize, groups: bool, seed
             .map(|index| module.kernel(&format!("k{index}")))
             .collect::<Result<Vec<_>, _>>()?)
     })?;
-    let mark = session.zeros::<u32>(1)?;
+    // A child process times this whole function, so the mark is left for the session to free.
+    let mark = session.zeros::<u32>(1)?.into_handle();
     unsafe {
         session.launch(&all[kernels - 1], Grid::new(1, 32), (mark, devsession::Arg::NULL, 0))
     }?;

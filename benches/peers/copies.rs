@@ -71,7 +71,7 @@ fn pageable(rig: &Rig, values: &[i32], note: &str) -> Outcome {
     let idle = || Ok(driver::ctx::synchronize()?);
 
     let mut race = Race::new(format!("Pageable upload, {}{note}", size_name(bytes)), |clock| {
-        copying(clock, bytes, || Ok(session.write(ours, values)?), || Ok(session.synchronize()?))
+        copying(clock, bytes, || Ok(session.write(&ours, values)?), || Ok(session.synchronize()?))
     });
     race = race
         .beside("cust", up, |clock| copying(clock, bytes, || Ok(theirs.copy_from(values)?), idle));
@@ -84,7 +84,7 @@ fn pageable(rig: &Rig, values: &[i32], note: &str) -> Outcome {
 
     // Above, uploads may overlap. Here each is waited for.
     if bytes <= MIB {
-        let write = || Ok(session.write(ours, values).and_then(|()| session.synchronize())?);
+        let write = || Ok(session.write(&ours, values).and_then(|()| session.synchronize())?);
         Race::new(format!("Pageable upload and wait, {}{note}", size_name(bytes)), |clock| {
             copying(clock, bytes, write, || Ok(()))
         })
@@ -97,12 +97,11 @@ fn pageable(rig: &Rig, values: &[i32], note: &str) -> Outcome {
     }
 
     let host = std::cell::RefCell::new(vec![1; len]);
-    let mut race =
-        Race::new(format!("Pageable download, {}{note}", size_name(bytes)), |clock| {
-            filling(clock, &mut host.borrow_mut(), values, |host| {
-                Ok(session.download_into(ours, host)?)
-            })
-        });
+    let mut race = Race::new(format!("Pageable download, {}{note}", size_name(bytes)), |clock| {
+        filling(clock, &mut host.borrow_mut(), values, |host| {
+            Ok(session.download_into(&ours, host)?)
+        })
+    });
     race = race.beside("cust", down, |clock| {
         filling(clock, &mut host.borrow_mut(), values, |host| Ok(theirs.copy_to(host)?))
     });
@@ -114,7 +113,7 @@ fn pageable(rig: &Rig, values: &[i32], note: &str) -> Outcome {
         });
     }
     race.bytes(bytes).repeats(repeats).run(rounds)?;
-    Ok(session.free(ours)?)
+    Ok(())
 }
 
 /// Each copy is waited for.
@@ -127,7 +126,7 @@ fn pinned(rig: &Rig, values: &[i32]) -> Outcome {
     let (address, stream, (repeats, rounds)) =
         (theirs.as_device_ptr().as_raw(), rig.raw_stream(), repeats_and_rounds(bytes));
 
-    let upload = || Ok(session.write(ours, &pinned).and_then(|()| session.synchronize())?);
+    let upload = || Ok(session.write(&ours, &pinned).and_then(|()| session.synchronize())?);
     let bare = || {
         Ok(unsafe { driver::memcpy_htod_async(address, &locked, stream) }
             .map(|()| cust.synchronize())??)
@@ -149,7 +148,11 @@ fn pinned(rig: &Rig, values: &[i32]) -> Outcome {
         copying(
             clock,
             bytes,
-            || Ok(session.download_into(ours, &mut pinned).and_then(|()| session.synchronize())?),
+            || {
+                Ok(session
+                    .download_into(&ours, &mut pinned)
+                    .and_then(|()| session.synchronize())?)
+            },
             || Ok(()),
         )?;
         check(pinned.as_slice()? == values)
@@ -158,7 +161,7 @@ fn pinned(rig: &Rig, values: &[i32]) -> Outcome {
     .bytes(bytes)
     .repeats(repeats)
     .run(2 * rounds)?;
-    Ok(session.free(ours)?)
+    Ok(())
 }
 
 /// The work that page faults bound.
@@ -168,7 +171,7 @@ pub fn large() -> Outcome {
     let (ours, theirs, arcs) =
         (session.upload(&values)?, DeviceBuffer::from_slice(&values)?, cudarc.clone_htod(&values)?);
     Race::new("Download into a new Vec, 1 GiB", |clock| {
-        check(clock.time(|| Ok(session.download(ours)?))? == values)
+        check(clock.time(|| Ok(session.download(&ours)?))? == values)
     })
     .beside("cust", 8.0, |clock| check(clock.time(|| Ok(theirs.as_host_vec()?))? == values))
     .beside("cudarc", None, |clock| check(clock.time(|| Ok(cudarc.clone_dtoh(&arcs)?))? == values))

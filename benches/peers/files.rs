@@ -3,7 +3,7 @@
 use crate::race::{Clock, Outcome, Race};
 use crate::rig::*;
 use cust::prelude::*;
-use devsession::Session;
+use devsession::{Buffer, Session};
 use rustix::fs::{Advice, fadvise};
 use std::fs::File;
 use std::io::Write;
@@ -24,21 +24,22 @@ pub fn run() -> Outcome {
             }
             Ok(file)
         };
-        let ours = |clock: &mut Clock, read: &dyn Fn(_, File) -> devsession::Result<()>| {
+        let ours = |clock: &mut Clock,
+                    read: &dyn Fn(&Buffer<u8>, File) -> devsession::Result<()>| {
             let (file, stale) = (open()?, session.zeros::<u8>(GIB)?);
-            session.free(stale).and_then(|()| session.synchronize())?;
+            drop(stale);
+            session.synchronize()?;
             let buffer = clock.time(|| {
-                let buffer = session.alloc::<u8>(GIB)?;
-                read(buffer, file).and_then(|()| session.synchronize())?;
-                Ok(session.own(buffer)?)
+                let buffer = unsafe { session.alloc::<u8>(GIB) }?;
+                read(&buffer, file).and_then(|()| session.synchronize())?;
+                Ok(buffer)
             })?;
             check(session.download(&buffer)? == bytes)
         };
         let theirs = |clock: &mut Clock, read: &dyn Fn(File) -> Outcome<DeviceBuffer<u8>>| {
             let file = open()?;
             let buffer = clock.time(|| read(file))?;
-            let adopted =
-                session.own(unsafe { session.adopt(buffer.as_device_ptr().into(), GIB) }?)?;
+            let adopted = unsafe { session.adopt(buffer.as_device_ptr().into(), GIB) }?;
             check(session.download::<u8>(&adopted)? == bytes)
         };
         let mut race = Race::new(format!("A file of 1 GiB to the device, {note}"), |clock| {
@@ -68,7 +69,7 @@ pub fn run() -> Outcome {
         check(*unsafe { memmap2::Mmap::map(&file) }? == *bytes)
     };
     Race::new("1 GiB from the device to a new file", |clock| {
-        write(clock, &|file| Ok(session.write_file(ours, file, 0)?))
+        write(clock, &|file| Ok(session.write_file(&ours, file, 0)?))
     })
     .beside("copy with cust, and write", 1.0, |clock| {
         write(clock, &|mut file| Ok(file.write_all(&theirs.as_host_vec()?)?))

@@ -37,8 +37,8 @@ fn race(values: &[i32], pairs: usize) -> Outcome {
         host.fill(1);
         clock.time(|| {
             (0..pairs).try_for_each(|_| {
-                session.write(ours, values)?;
-                Ok(session.download_into(ours, &mut *host)?)
+                session.write(&ours, values)?;
+                Ok(session.download_into(&ours, &mut *host)?)
             })
         })?;
         check(host == values)

@@ -48,9 +48,7 @@ pub fn rows() -> Outcome {
         random_ints(count * 400).chunks(100).map(<[i32]>::to_vec).collect::<Vec<_>>()
     };
     let ours = |clock: &mut Clock, rows: &[Vec<i32>]| {
-        let back = clock.time(|| {
-            Ok(session.scope(|session| session.download_rows(session.upload_rows(rows)?))?)
-        })?;
+        let back = clock.time(|| Ok(session.download_rows(&session.upload_rows(rows)?)?))?;
         check(back.iter().eq(rows))
     };
     let rows = table(10_000);
@@ -93,20 +91,15 @@ pub fn arena() -> Outcome {
         session.compile(&format!("{HEAP}{ARENA}"))?.kernel("short_rows_in")?,
         session.zeros::<Item>(ROWS)?,
     );
-    let (module, table) = (cust_module(HEAP)?, session.device_ptr(items)?);
+    let (module, table) = (cust_module(HEAP)?, session.device_ptr(&items)?);
     Race::new("A kernel that makes 2^20 rows of 1 to 32 ints", |clock| {
         let arena = session.arena::<i32>(ROWS, 17 * ROWS)?;
         session.synchronize()?;
         clock.time(|| {
-            Ok(unsafe { session.launch(&kernel, Grid::covering(ROWS), (arena,)) }
+            Ok(unsafe { session.launch(&kernel, Grid::covering(ROWS), (&arena,)) }
                 .and_then(|()| session.synchronize())?)
         })?;
-        check_rows(
-            &session.scope(|session| session.download_rows(session.arena_rows(arena)?))?,
-            ROWS,
-            len,
-        )?;
-        Ok(session.free(arena)?)
+        check_rows(&session.download_rows(&session.arena_rows(&arena)?)?, ROWS, len)
     })
     .beside("cust, malloc on a 1 GiB heap", 600.0, |clock| {
         session.synchronize()?;
@@ -114,7 +107,7 @@ pub fn arena() -> Outcome {
             Ok(unsafe { launch!(module.short_rows<<<ROWS as u32 / 256, 256, 0, cust>>>(table)) }
                 .and_then(|()| cust.synchronize())?)
         })?;
-        check_rows(&unsafe { session.collect(items, layout()) }?, ROWS, len)
+        check_rows(&unsafe { session.collect(&items, layout()) }?, ROWS, len)
     })
     .run(3)?;
     Ok(())
@@ -143,7 +136,9 @@ pub fn gather() -> Outcome {
                 )
             }?;
         }
-        unsafe { session.launch(&module.kernel("write_rows")?, Grid::new(count, 1024), (items,)) }?;
+        unsafe {
+            session.launch(&module.kernel("write_rows")?, Grid::new(count, 1024), (&items,))
+        }?;
         let copy = || unsafe {
             driver::memcpy_dtod_async(
                 to.as_device_ptr().as_raw(),
@@ -154,15 +149,14 @@ pub fn gather() -> Outcome {
         };
         Race::new(format!("Measure and gather 1 GiB from the heap, {shape}"), |clock| {
             let rows = clock.time(|| {
-                Ok(unsafe { session.gather_rows(items, layout()) }
+                Ok(unsafe { session.gather_rows(&items, layout()) }
                     .and_then(|rows| session.synchronize().map(|()| rows))?)
             })?;
             check_rows(
-                &session.download_rows(rows)?,
+                &session.download_rows(&rows)?,
                 count,
                 |row| if row == 0 { first } else { 1024 },
-            )?;
-            Ok(session.free(rows)?)
+            )
         })
         .beside("a device copy", 0.5, |clock| {
             clock.time(|| Ok(copy().map(|()| cust.synchronize())??))

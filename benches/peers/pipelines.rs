@@ -40,10 +40,9 @@ fn main_job(Rig { session, cust, cudarc, .. }: &Rig) -> Outcome {
     let with_devsession = || {
         let data = session.upload(&values)?;
         for name in names {
-            unsafe { session.launch(&ours.kernel(name)?, Grid::new(blocks, 256), (data, len)) }?;
+            unsafe { session.launch(&ours.kernel(name)?, Grid::new(blocks, 256), (&data, len)) }?;
         }
-        let result = session.download(data)?;
-        Ok(session.free(data).map(|()| result)?)
+        Ok(session.download(&data)?)
     };
     let with_cust = || {
         let data = DeviceBuffer::from_slice(&values)?;
@@ -119,7 +118,6 @@ fn bandwidth(rig @ Rig { session, cust, .. }: &Rig) -> Outcome {
             .iter()
             .map(|value| value.wrapping_mul(one.wrapping_sub(zero)).wrapping_add(zero));
         check(session.download(data)?.into_iter().eq(expected.take(data.len())))?;
-        session.free(whole)?;
     }
     Ok(())
 }
@@ -134,8 +132,10 @@ fn overlap(Rig { session, .. }: &Rig) -> Outcome {
     let (mut input, output) =
         (session.pinned::<i32>(values.len())?, RefCell::new(session.pinned::<i32>(values.len())?));
     input.as_mut_slice()?.copy_from_slice(&values);
-    let (data, kernel) =
-        (session.alloc::<i32>(values.len())?, session.compile(SLOW)?.kernel("slow_add5")?);
+    let (data, kernel) = (
+        unsafe { session.alloc::<i32>(values.len()) }?,
+        session.compile(SLOW)?.kernel("slow_add5")?,
+    );
     let (blocks, streams) = (
         session.device().processors() as u32,
         [session.stream()?, session.stream()?, session.stream()?],
@@ -150,7 +150,7 @@ fn overlap(Rig { session, .. }: &Rig) -> Outcome {
         let start = Instant::now();
         work().and_then(|()| session.synchronize()).map(|()| start.elapsed().as_secs_f64())
     };
-    let one_copy = seconds(&|| session.write(data, &input))? / CHUNKS as f64;
+    let one_copy = seconds(&|| session.write(&data, &input))? / CHUNKS as f64;
     let cycles = (1e7 * one_copy / seconds(&|| launch(session, 0, 10_000_000))?) as i64;
 
     // `order` lists the calls as (stage, chunk).

@@ -91,18 +91,22 @@ fn our_peak(trace: &Trace) -> Outcome<(usize, usize)> {
     for &(buffer, bytes) in trace {
         let (old, new) = match live.remove(&buffer) {
             Some(old) if bytes == 0 => {
-                session.free(old)?;
+                drop(old);
                 continue;
             }
-            Some(old) => (old.len(), session.resize(old, bytes)?),
-            None => (0, session.alloc(bytes)?),
+            Some(mut data) => {
+                let old = data.len();
+                unsafe { data.realloc(bytes) }?;
+                (old, data)
+            }
+            None => (0, unsafe { session.alloc(bytes) }?),
         };
         session.fill(new.slice(old..)?, mark(buffer))?;
         live.insert(buffer, new);
         peak = peak.max(session.stats()?.reserved_bytes);
     }
     for (buffer, data) in live {
-        check([session.get(data, 0)?, session.get(data, data.len() - 1)?] == [mark(buffer); 2])?;
+        check([session.get(&data, 0)?, session.get(&data, data.len() - 1)?] == [mark(buffer); 2])?;
     }
     Ok((session.stats()?.peak_bytes, peak))
 }
@@ -159,16 +163,15 @@ fn growth(Rig { cudarc, .. }: &Rig) -> Outcome {
     let (cold, warm, peak) = (Session::cuda(0)?, Session::cuda(0)?, std::cell::Cell::new(0));
     let ours = |session: &Session, clock: &mut Clock| {
         let grown = clock.time(|| {
-            let mut buffer = session.alloc::<u8>(0)?;
+            let mut buffer = unsafe { session.alloc::<u8>(0) }?;
             for step in 0..1024 {
-                buffer = session.resize(buffer, (step + 1) * MIB)?;
+                unsafe { buffer.realloc((step + 1) * MIB) }?;
                 session.fill(buffer.slice(step * MIB..=step * MIB)?, mark(step))?;
                 peak.set(peak.get().max(session.stats()?.reserved_bytes));
             }
             Ok(session.synchronize().map(|()| buffer)?)
         })?;
-        is_right(session.download(grown)?)?;
-        Ok(session.free(grown)?)
+        is_right(session.download(&grown)?)
     };
     Race::new("Grow a buffer to 1 GiB in steps of 1 MiB, from an empty pool", |clock| {
         cold.trim()?;
@@ -196,14 +199,19 @@ fn growth(Rig { cudarc, .. }: &Rig) -> Outcome {
 fn owned(session: &Session) -> Outcome {
     const REPEATS: usize = 10_000;
     let pairs = |clock: &mut Clock, pair: &dyn Fn(Buffer<u8>) -> devsession::Result<()>| {
-        clock.time(|| Ok((0..REPEATS).try_for_each(|_| pair(session.alloc(black_box(MIB))?))?))?;
+        clock.time(|| {
+            Ok((0..REPEATS).try_for_each(|_| pair(unsafe { session.alloc(black_box(MIB)) }?))?)
+        })?;
         check(session.stats()?.live_buffers == 0)
     };
     let medians = Race::new("Allocate and drop an owned buffer", |clock| {
-        pairs(clock, &|buffer| session.own(buffer).map(|owned| drop(black_box(owned))))
+        pairs(clock, &|buffer| {
+            drop(black_box(buffer));
+            Ok(())
+        })
     })
     .beside("a handle and `free`", None, |clock| {
-        pairs(clock, &|buffer| session.free(black_box(buffer)))
+        pairs(clock, &|buffer| session.free(black_box(buffer.into_handle())))
     })
     .repeats(REPEATS)
     .run(21)?;
@@ -226,11 +234,10 @@ fn chunk_costs() -> Outcome {
     };
     race("Allocate 256 MiB from an empty pool", &|session, clock| {
         session.trim()?;
-        Ok(session.free(clock.time(|| Ok(session.alloc::<u8>(BYTES)?))?)?)
+        clock.time(|| Ok(unsafe { session.alloc::<u8>(BYTES) }?)).map(drop)
     })?;
     race("Fill 256 MiB and copy it on the device", &|session, clock| {
-        let (from, to) =
-            (session.own(session.alloc::<u8>(BYTES)?)?, session.own(session.zeros::<u8>(BYTES)?)?);
+        let (from, to) = (unsafe { session.alloc::<u8>(BYTES) }?, session.zeros::<u8>(BYTES)?);
         session.synchronize()?;
         clock.time(|| {
             Ok(session.fill(&from, 7).and(session.copy(&to, &from)).and(session.synchronize())?)

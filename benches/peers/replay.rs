@@ -5,7 +5,7 @@ use crate::rig::*;
 use cudarc::driver::sys;
 use cust::memory::{AsyncCopyDestination, LockedBuffer};
 use cust::prelude::*;
-use devsession::{Buffer, Grid, Kernel, Session};
+use devsession::{Element, Grid, Handle, Kernel, Session};
 use std::ptr::null_mut;
 use std::time::Instant;
 
@@ -34,10 +34,15 @@ pub fn run() -> Outcome {
     waiting(&rig.session, &ours.kernel("one_second")?)
 }
 
+/// A value that is left with the session, so that no later row gets its address.
+fn lasting_zero<T: Element>(session: &Session) -> devsession::Result<Handle<T>> {
+    Ok(session.zeros(1)?.into_handle())
+}
+
 fn chain(
     stream: &devsession::Stream,
     step: &Kernel,
-    value: Buffer<u32>,
+    value: Handle<u32>,
     len: usize,
 ) -> devsession::Result<()> {
     (0..len as u32)
@@ -95,7 +100,7 @@ fn chains(
     [count, len]: [usize; 2],
     targets: (f64, Option<f64>),
 ) -> Outcome {
-    let ours = (0..count).map(|_| session.zeros::<u32>(1)).collect::<Result<Vec<_>, _>>()?;
+    let ours = (0..count).map(|_| lasting_zero::<u32>(session)).collect::<Result<Vec<_>, _>>()?;
     let (recording, ()) = session
         .recording(|stream| ours.iter().try_for_each(|&value| chain(stream, step, value, len)))?;
     let function = module.get_function("step")?;
@@ -144,7 +149,7 @@ fn flag_loop(
     count: usize,
     target: Option<f64>,
 ) -> Outcome {
-    let (ours, mut theirs) = (session.zeros::<i32>(1)?, DeviceBuffer::from_slice(&[0])?);
+    let (ours, mut theirs) = (lasting_zero::<i32>(session)?, DeviceBuffer::from_slice(&[0])?);
     let (round, ()) = session
         .recording(|stream| unsafe { stream.launch(count_down, Grid::new(1, 1), (ours,)) })?;
     let (function, mut flag) = (module.get_function("count_down")?, LockedBuffer::new(&0, 1)?);
@@ -178,8 +183,9 @@ fn flag_loop(
 fn building(session: &Session, step: &Kernel) -> Outcome {
     let mut times = vec![];
     for _ in 0..21 {
-        let (value, start) = (session.own(session.zeros::<u32>(1)?)?, Instant::now());
-        let (recording, ()) = session.recording(|stream| chain(stream, step, *value, 100))?;
+        let (value, start) = (session.zeros::<u32>(1)?, Instant::now());
+        let (recording, ()) =
+            session.recording(|stream| chain(stream, step, value.handle(), 100))?;
         unsafe { session.replay(&recording) }?;
         times.push(start.elapsed());
         check(session.get(&value, 0)? == expected(100, 1))?;

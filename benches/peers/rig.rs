@@ -57,7 +57,7 @@ pub fn cust_module(source: &str) -> Outcome<Module> {
 
 /// Makes the copies after which a session has all of its staging memory.
 pub fn warm_up(session: &Session, values: &[i32]) -> Outcome {
-    let large = session.own(session.upload(&values[..64 * MIB])?)?;
+    let large = session.upload(&values[..64 * MIB])?;
     check(session.download(&large)? == values[..64 * MIB])?;
     let small = &values[..MIB / 16];
     (0..200).try_for_each(|_| Ok(session.write(large.slice(..small.len())?, small)?))

@@ -66,7 +66,7 @@ fn threads(rig: &Rig) -> Outcome {
     Race::new("A launch from each of 16 threads, on its own stream", |clock| {
         together(clock, &|thread| {
             let (stream, sum) = &ours[thread];
-            (0..REPEATS).for_each(|_| unsafe { stream.launch(&kernel, one(), (*sum,)) }.unwrap());
+            (0..REPEATS).for_each(|_| unsafe { stream.launch(&kernel, one(), (sum,)) }.unwrap());
             stream.synchronize().unwrap();
         })
     })
@@ -85,7 +85,7 @@ fn threads(rig: &Rig) -> Outcome {
     .repeats(THREADS * REPEATS)
     .run(ROUNDS)?;
     for ((_, ours), theirs) in ours.iter().zip(&sums) {
-        check([session.get(*ours, 0)?, theirs.as_host_value()?] == [TOTAL; 2])?;
+        check([session.get(ours, 0)?, theirs.as_host_value()?] == [TOTAL; 2])?;
     }
     Ok(())
 }
@@ -114,7 +114,10 @@ fn pointers() -> Outcome {
     let among = |session, buffers| -> Outcome<_> {
         let session: &Session = session;
         let kernel = session.compile(SOURCE)?.kernel("by_pointer")?;
-        let all = (0..buffers).map(|_| session.alloc::<i32>(1)).collect::<Result<Vec<_>>>()?;
+        // The buffers are left with the session, so that those that are not chosen stay live too.
+        let all = (0..buffers)
+            .map(|_| unsafe { session.alloc::<i32>(1) }.map(Buffer::into_handle))
+            .collect::<Result<Vec<_>>>()?;
         let mut random = fastrand::Rng::with_seed(1);
         let used: Vec<_> = random.choose_multiple(all, REPEATS);
         used.iter().try_for_each(|&sum| session.fill(sum, 0))?;
@@ -138,10 +141,10 @@ fn readers() -> Outcome {
         let (kernel, weight) = (session.compile(SOURCE)?.kernel("weigh")?, session.upload(&[1])?);
         let lanes = (0..streams).map(|_| Ok((session.stream()?, session.zeros::<i32>(1)?)));
         let lanes: Vec<(Stream, Buffer<i32>)> = lanes.collect::<Result<_>>()?;
-        let sums: Vec<_> = lanes.iter().map(|&(_, sum)| sum).collect();
+        let sums: Vec<_> = lanes.iter().map(|(_, sum)| sum.handle()).collect();
         let launch = move |index: usize| {
             let (stream, sum) = &lanes[index % lanes.len()];
-            unsafe { stream.launch(&kernel, one(), (weight, *sum)) }
+            unsafe { stream.launch(&kernel, one(), (&weight, sum)) }
         };
         Ok(contender(session, launch, move || sums.iter().map(|&sum| session.get(sum, 0)).sum()))
     };
@@ -156,12 +159,14 @@ fn tables() -> Outcome {
     let with = |session, addresses| -> Outcome<_> {
         let session: &Session = session;
         let kernel = session.compile(SOURCE)?.kernel("by_table")?;
-        let (table, sum) = (session.alloc(addresses)?, session.zeros::<i32>(1)?);
+        // The table's targets are left with the session, since an address keeps no buffer alive.
+        let (table, sum) =
+            (unsafe { session.alloc(addresses) }?, session.zeros::<i32>(1)?.into_handle());
         for slot in 0..addresses {
-            let target = if slot == 0 { sum } else { session.alloc(1)? };
+            let target = if slot == 0 { sum } else { unsafe { session.alloc(1) }?.into_handle() };
             session.store_address(table.slice(slot..=slot)?, target)?;
         }
-        let launch = move |_| unsafe { session.launch(&kernel, one(), (table,)) };
+        let launch = move |_| unsafe { session.launch(&kernel, one(), (&table,)) };
         Ok(contender(session, launch, move || session.get(sum, 0)))
     };
     stays_flat(

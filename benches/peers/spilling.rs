@@ -46,12 +46,12 @@ pub fn run() -> Outcome {
         Race::new(format!("A pass {work} 8 GiB in 32 buffers, under a budget of 4 GiB"), |clock| {
             count(0);
             clock.time(|| {
-                for &buffer in &ours {
+                for buffer in &ours {
                     unsafe {
                         session.launch(
                             &kernel,
                             Grid::new(BLOCKS as usize, 256),
-                            (buffer, LEN, our_sum),
+                            (buffer, LEN, &our_sum),
                         )
                     }?;
                 }
@@ -86,11 +86,11 @@ pub fn run() -> Outcome {
         )
     };
     for index in [0, 13, BUFFERS - 1] {
-        is_right(&session.download(ours[index])?, 0)?;
+        is_right(&session.download(&ours[index])?, 0)?;
         is_right(&pinned[index], 1).and(is_right(&vectors[index], 2))?;
     }
     // Both peers add to one sum.
-    let our_sum = session.get(our_sum, 0)?;
+    let our_sum = session.get(&our_sum, 0)?;
     check(our_sum != 0 && sum.as_host_vec()? == [our_sum.wrapping_mul(2)])
 }
 

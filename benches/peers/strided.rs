@@ -5,7 +5,7 @@ use crate::rig::*;
 use cudarc::driver::sys;
 use cust::memory::LockedBuffer;
 use cust::prelude::*;
-use devsession::{Buffer, Session, View};
+use devsession::{Handle, Session, View};
 use std::ptr::{null, null_mut};
 use sys::CUmemorytype::{CU_MEMORYTYPE_DEVICE as DEVICE, CU_MEMORYTYPE_HOST as HOST};
 
@@ -39,7 +39,7 @@ impl Case {
         (256 * 1024 / self.bytes()).max(1)
     }
 
-    fn view<V: devsession::Viewable>(self, memory: V) -> Outcome<View<V::Memory>> {
+    fn view<V: devsession::Viewable>(self, memory: V) -> Outcome<View<V>> {
         Ok(View::new_3d(memory, self.size, self.pitches)?)
     }
 
@@ -115,7 +115,7 @@ struct Field<'a> {
     values: Vec<i32>,
     /// The values, with zeros between the rows.
     expected: Vec<i32>,
-    ours: View<Buffer<i32>>,
+    ours: View<Handle<i32>>,
     theirs: DeviceBuffer<i32>,
 }
 
@@ -127,14 +127,14 @@ pub fn run() -> Outcome {
     let rows = [(4, MIB), (64, 16 * MIB), (1024, 64 * MIB), (16 << 10, 64 * MIB)];
     for case in rows.map(|(row, bytes)| Case::rows(row, bytes)).into_iter().chain([halo, volume]) {
         let values = random_ints(4 * case.len());
-        let ours = case.view(rig.session.zeros::<i32>(case.len())?)?;
+        let buffer = rig.session.zeros::<i32>(case.len())?;
+        let ours = case.view(buffer.handle())?;
         let (expected, theirs) = (case.masked(&values, 0), DeviceBuffer::zeroed(case.len())?);
         cudarc::driver::result::ctx::synchronize()?;
         let field = Field { rig, case, values, expected, ours, theirs };
         field.pageable()?;
         field.pinned()?;
         field.on_device()?;
-        rig.session.free(ours)?;
     }
     transposed(rig)
 }
@@ -168,11 +168,11 @@ impl Field<'_> {
         let (&Self { rig, case, ours, .. }, session) = (self, &self.rig.session);
         let is_wide = 4 * case.size[0] >= 1024;
         let (of_flat, up) = if is_wide { (Some(0.8), 3.0) } else { (None, NO_SLOWER) };
-        let flat = session.own(session.alloc::<i32>(case.bytes() / 4)?)?;
+        let flat = unsafe { session.alloc::<i32>(case.bytes() / 4) }?;
         let (source, packed) = (case.view(&self.values)?, &self.values[..flat.len()]);
         let host = (HOST, self.values.as_ptr() as u64);
         case.race("pageable upload", |clock| {
-            case.time(clock, || self.waited(session.write_view(ours, source)))
+            case.time(clock, || self.waited(session.write(ours, source)))
         })
         .beside("driver", up, |clock| case.time(clock, || case.bare(rig, self.device(), host)))
         .beside("our flat copy", of_flat, |clock| {
@@ -183,7 +183,7 @@ impl Field<'_> {
         let [mut landed, mut theirs] = [(); 2].map(|()| vec![0; case.len()]);
         let (mut flat_landed, host) = (vec![0; flat.len()], (HOST, theirs.as_mut_ptr() as u64));
         case.race("pageable download", |clock| {
-            case.time(clock, || Ok(session.download_view_into(ours, case.view(&mut landed)?)?))
+            case.time(clock, || Ok(session.download_into(ours, case.view(&mut landed)?)?))
         })
         .beside("driver", NO_SLOWER, |clock| {
             case.time(clock, || case.bare(rig, host, self.device()))
@@ -203,7 +203,7 @@ impl Field<'_> {
         pinned.as_mut_slice()?.copy_from_slice(&self.values);
         let host = (HOST, locked.as_mut_ptr() as u64);
         case.race("pinned upload", |clock| {
-            case.time(clock, || self.waited(session.write_view(ours, case.view(&pinned)?)))
+            case.time(clock, || self.waited(session.write(ours, case.view(&pinned)?)))
         })
         .beside("driver", NO_SLOWER, |clock| {
             case.time(clock, || case.bare(rig, self.device(), host))
@@ -213,9 +213,7 @@ impl Field<'_> {
         pinned.as_mut_slice()?.fill(0);
         locked.fill(0);
         case.race("pinned download", |clock| {
-            case.time(clock, || {
-                self.waited(session.download_view_into(ours, case.view(&mut pinned)?))
-            })
+            case.time(clock, || self.waited(session.download_into(ours, case.view(&mut pinned)?)))
         })
         .beside("driver", NO_SLOWER, |clock| {
             case.time(clock, || case.bare(rig, host, self.device()))
@@ -227,12 +225,13 @@ impl Field<'_> {
 
     fn on_device(&self) -> Outcome {
         let (&Self { rig, case, ours, .. }, session) = (self, &self.rig.session);
-        let source = session.own(case.view(session.upload(&self.values)?)?)?;
+        let uploaded = session.upload(&self.values)?;
+        let source = case.view(&uploaded)?;
         let theirs = DeviceBuffer::from_slice(&self.values)?;
         let from = (DEVICE, theirs.as_device_ptr().as_raw());
         cudarc::driver::result::ctx::synchronize()?;
         case.race("device copy", |clock| {
-            case.time(clock, || self.waited(session.copy_view(ours, &source)))
+            case.time(clock, || self.waited(session.copy(ours, source)))
         })
         .beside("driver", NO_SLOWER, |clock| {
             case.time(clock, || case.bare(rig, self.device(), from))
@@ -251,7 +250,7 @@ impl Field<'_> {
             }
             Ok(rig.cust.synchronize()?)
         };
-        case.race("fill", |clock| case.time(clock, || self.waited(session.fill_view(ours, 7))))
+        case.race("fill", |clock| case.time(clock, || self.waited(session.fill(ours, 7))))
             .beside("driver", NO_SLOWER, |clock| case.time(clock, bare))
             .run(10 * ROUNDS)?;
         self.check_buffers(&case.masked(&vec![7; case.len()], 0), false)
@@ -264,9 +263,7 @@ fn transposed(Rig { session, .. }: &Rig) -> Outcome {
     let matrix = ndarray::ArrayView2::from_shape((SIDE, SIDE), &values).map_err(|_| "no square")?;
     let (ours, mut theirs) = (session.zeros(values.len())?, DeviceBuffer::zeroed(values.len())?);
     Race::new("Upload of a transposed ndarray, 64 MiB", |clock| {
-        clock.time(|| {
-            Ok(session.write_view(ours, matrix.t()).and_then(|()| session.synchronize())?)
-        })
+        clock.time(|| Ok(session.write(&ours, matrix.t()).and_then(|()| session.synchronize())?))
     })
     .beside("as_standard_layout, then cust", NO_SLOWER, |clock| {
         clock.time(|| {
@@ -276,6 +273,6 @@ fn transposed(Rig { session, .. }: &Rig) -> Outcome {
     })
     .bytes(4 * values.len())
     .run(3)?;
-    let uploaded = session.download(ours)?;
+    let uploaded = session.download(&ours)?;
     check(uploaded.iter().eq(matrix.t()) && theirs.as_host_vec()? == uploaded)
 }
