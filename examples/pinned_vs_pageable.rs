@@ -48,7 +48,9 @@ fn driver(session: &Session, from: &[u8], to: &mut [u8]) -> Outcome<[f64; 2]> {
         })?;
         return Ok([up, median(bytes, || Ok(device.copy_to(to)?))?]);
     }
-    assert!(!session.device().is_gpu());
+    if session.device().is_gpu() {
+        return Err("the driver's copies are timed through cust; add `--features cuda`".into());
+    }
     let copy = || {
         to.copy_from_slice(std::hint::black_box(from));
         Ok(())

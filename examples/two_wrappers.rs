@@ -3,7 +3,7 @@
 //!
 //! `cargo run --release --example two_wrappers -- [LENGTH] [pageable|pinned]`
 
-use devsession::{Buffer, Grid, HostSource, Kernel, Pinned, Result, Session};
+use devsession::{Buffer, Error, Grid, HostSource, Kernel, Pinned, Result, Session};
 use std::time::Instant;
 
 /// The kernels handle four values in each thread.
@@ -43,7 +43,11 @@ fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
         }
     }
     let session = Session::new()?;
-    let module = session.compile(include_str!("../kernels/wrappers.cu"))?;
+    let module = match session.compile(include_str!("../kernels/wrappers.cu")) {
+        // A machine with a driver but no toolkit can't compile, but it can load PTX.
+        Err(Error::NoNvrtc { .. }) => session.load(include_str!("../kernels/wrappers.ptx"))?,
+        compiled => compiled?,
+    };
     let (add5, mul5) = (module.kernel("add5")?, module.kernel("mul5")?);
     println!("{}", session.device());
 

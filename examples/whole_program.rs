@@ -6,7 +6,7 @@
 use devsession::{CompileOptions, Result, Session};
 
 fn main() -> Result<()> {
-    let session = Session::new()?;
+    let session = Session::builder().gpu_or_cpu().open()?;
     let module = match std::env::args_os().nth(1) {
         Some(path) => session.compile_file(path, &CompileOptions::new())?,
         None => session.compile(include_str!("whole_program.cu"))?,
