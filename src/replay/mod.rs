@@ -19,5 +19,5 @@ mod step;
 mod temporaries;
 
 pub use recording::Recording;
-#[cfg(feature = "capi")]
+#[cfg(any(test, feature = "capi"))]
 pub(crate) use start::OpenRecording;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 const LARGE: usize = 3000;
 
-type Step<'a> = &'a dyn Fn(&Session, Buffer<i32>) -> Result<()>;
+type Step<'a> = &'a dyn Fn(&Session, Handle<i32>) -> Result<()>;
 
 fn launch(
     session: &Session,
@@ -21,121 +21,128 @@ fn launch(
     unsafe { stream.launch(&session.compile(source)?.kernel(name)?, Grid::new(1, 4), args) }
 }
 
-/// Each step only reads the buffer that it is given, and leaves its temporaries to a scope.
+/// Each step only reads the buffer that it is given, and frees all that it makes.
 const STEPS: &[Step<'static>] = &[
-    &|session, kept| session.copy(session.zeros(LARGE)?, kept),
-    &|session, kept| session.write(session.alloc(LARGE)?, &session.download(kept)?),
+    &|session, kept| session.copy(&session.zeros(LARGE)?, kept),
+    &|session, kept| session.write(&session.zeros(LARGE)?, &session.download(kept)?),
     &|session, kept| {
-        session.set(session.resize(session.upload(&[1, 2])?, 9)?, 0, session.get(kept, 1)?)
+        let mut grown = session.upload(&[1, 2])?;
+        grown.resize(9)?;
+        session.set(&grown, 0, session.get(kept, 1)?)
     },
-    &|session, _| (0..10).try_for_each(|_| session.upload(&[7u8; 2000]).map(drop)),
-    &|session, _| session.fill(session.alloc(LARGE)?, [1u16, 2, 3]),
+    &|session, _| {
+        (0..10).map(|_| session.upload(&[7u8; 2000])).collect::<Result<Vec<_>>>().map(drop)
+    },
+    &|session, _| session.fill(&session.zeros(LARGE)?, [1u16, 2, 3]),
     &|session, _| {
         session.zeros::<u8>(9).and_then(|bytes| session.copy(bytes.slice(1..)?, bytes.slice(..8)?))
     },
     &|session, _| {
         session
-            .free(session.alloc::<u8>(5 << 20)?)
-            .and_then(|()| session.free(session.alloc::<u8>(7 << 20)?))
+            .free(session.blank::<u8>(5 << 20)?)
+            .and_then(|()| session.free(session.blank::<u8>(7 << 20)?))
     },
     &|session, kept| {
         let (stream, mut pinned) = (session.stream()?, session.pinned(LARGE)?);
         let start = stream.record()?;
         stream.download_into(kept, &mut pinned)?;
         let copy = session.upload(&pinned)?;
-        launch(session, &stream, WRAPPERS, "add5", (copy, 4usize))?;
-        assert_eq!((pinned.as_mut_slice()?[1], session.get(copy, 1)?), (1, 6));
+        launch(session, &stream, WRAPPERS, "add5", (&copy, 4usize))?;
+        assert_eq!((pinned.as_mut_slice()?[1], session.get(&copy, 1)?), (1, 6));
         stream.record()?.since(&start).map(drop)
     },
     &|session, kept| {
         let mut host = [0; 2];
         session.pin(&mut host, |pinned| session.download_into(kept.slice(..2)?, pinned))??;
         let adopted =
-            unsafe { session.adopt(DevicePtr::<i32>::from_address(host.as_mut_ptr() as u64), 2) }?;
+            unsafe { session.adopt(DevicePtr::<i32>::from_address(host.as_mut_ptr() as u64), 2) }?
+                .into_handle();
         let read = session.stream().and_then(|stream| stream.get(adopted, 1));
         session.free(adopted).and(read).map(|value| assert_eq!(value, 1))
     },
     &|session, kept| {
-        let (stream, copy) = (session.stream()?, session.alloc(2)?);
+        let (stream, copy) = (session.stream()?, session.zeros(2)?);
         stream
-            .lend(kept, |from, _| unsafe { stream.copy_raw(session.expose(copy)?, from, 2) })??;
+            .lend(kept, |from, _| unsafe { stream.copy_raw(session.expose(&copy)?, from, 2) })??;
         let other = Session::cpu()?;
-        session.copy_from_session(copy, &other, other.upload(&[1, 2])?)
+        session.copy_from_session(&copy, &other, &other.upload(&[1, 2])?)
     },
     &|session, kept| {
         let module = session.compile(MAKERS)?;
         session.copy(module.symbol("variable")?, kept.slice(..2)?)?;
-        session.store_address(session.alloc(1)?, kept)
+        session.store_address(&session.zeros(1)?, kept)
     },
     &|session, _| {
         let rows = session.upload_rows(&[vec![1; LARGE], vec![]])?;
         session.row(
-            session.rows_as(rows, RowLayout::<_, [DevicePtr<i32>; 2]>::new(|pair| &pair[1]))?,
+            &session.rows_as(&rows, RowLayout::<_, [DevicePtr<i32>; 2]>::new(|pair| &pair[1]))?,
             1,
         )?;
-        session.download_rows(rows)?;
-        session.download_deep(session.upload_deep(|packer| [packer.add(&[1])])?).map(drop)
+        session.download_rows(&rows)?;
+        session.download_deep(&session.upload_deep(|packer| [packer.add(&[1])])?).map(drop)
     },
     &|session, _| {
         let table = session.zeros::<HeapPtr<i32>>(4)?;
-        launch(session, session, MAKERS, "on_heap", (table, 4usize))?;
-        unsafe { session.collect(table, RowLayout::new(|pointer| pointer).constant_length(1)) }
+        launch(session, session, MAKERS, "on_heap", (&table, 4usize))?;
+        unsafe { session.collect(&table, RowLayout::new(|pointer| pointer).constant_length(1)) }
             .map(|rows| assert_eq!(rows[3], [3]))
     },
     &|session, _| {
         let make =
-            |arena: Arena<i32>| launch(session, session, MAKERS, "in_arena", (arena, 4usize));
+            |arena: &Arena<i32>| launch(session, session, MAKERS, "in_arena", (arena, 4usize));
         for rows in [session.with_arena(4, 1, make)?, session.size_query(4, make)?] {
             assert_eq!(session.download(rows.values())?, [1, 2, 2, 3, 3, 3]);
         }
         Ok(())
     },
     &|session, _| {
-        let grown = session.resize(session.upload(&[1])?, 1 << 20)?;
-        assert_eq!(session.get(session.resize(grown, 9)?, 0)?, 1);
+        let mut grown = session.upload(&[1])?;
+        grown.resize(1 << 20).and_then(|()| grown.resize(9))?;
+        assert_eq!(session.get(&grown, 0)?, 1);
         Ok(())
     },
     &|session, _| {
-        let [first, _] = [session.zeros::<u8>(4 << 20)?, session.alloc::<u8>(1)?];
-        session.free(first)?;
-        session.free(session.zeros::<u8>(5 << 20)?).and_then(|()| session.synchronize())
+        let [first, _wall] = [session.zeros::<u8>(4 << 20)?, session.zeros::<u8>(1)?];
+        drop(first);
+        drop(session.zeros::<u8>(5 << 20)?);
+        session.synchronize()
     },
     &|session, kept| {
         let (image, mut host) = (session.alloc_2d([50, 50])?, vec![0; LARGE]);
-        session.copy_view(image, View::new_2d(kept, [50, 50], 60)?)?;
-        session.download_view_into(image, View::new_2d(&mut host, [50, 50], 51)?)?;
-        session.write_view(image, View::new_2d(&host, [50, 50], 51)?)?;
+        session.copy(&image, View::new_2d(kept, [50, 50], 60)?)?;
+        session.download_into(&image, View::new_2d(&mut host, [50, 50], 51)?)?;
+        session.write(&image, View::new_2d(&host, [50, 50], 51)?)?;
         let corner = image.part(1..3, 1..3)?;
-        session.write_view(image.part(..2, ..2)?, &session.download_view(corner)?)?;
+        session.write(image.part(..2, ..2)?, &session.download(corner)?)?;
         session.get(image.buffer(), 0).map(|value| assert_eq!(value, 61))
     },
     &|session, _| {
         let (volume, mut pinned) = (session.alloc_3d::<u64>([3, 3, 3])?, session.pinned(27)?);
-        session.fill_view(volume, 0).and_then(|()| session.fill_view(volume.part(1.., 1..)?, 7))?;
-        session.stream()?.download_view_into(volume, &mut pinned)?;
-        session.write_view(volume, &pinned)?;
+        session.fill(&volume, 0).and_then(|()| session.fill(volume.part(1.., 1..)?, 7))?;
+        session.stream()?.download_into(&volume, &mut pinned)?;
+        session.write(&volume, &pinned)?;
         pinned.as_slice().map(|values| assert_eq!(values[21..], [0, 7, 7, 0, 7, 7]))
     },
     &|session, kept| {
         let (file, copy, mut bytes) =
-            (tempfile::tempfile().unwrap(), session.alloc::<i32>(LARGE)?, vec![]);
+            (tempfile::tempfile().unwrap(), session.zeros::<i32>(LARGE)?, vec![]);
         session.write_file(kept, &file, 3)?;
-        session.read_file(copy, &file, 3)?;
-        session.write_to(copy, &mut bytes)?;
-        session.read_from(copy, &bytes[..])?;
-        session.get(copy, 9).map(|value| assert_eq!(value, 9))
+        session.read_file(&copy, &file, 3)?;
+        session.write_to(&copy, &mut bytes)?;
+        session.read_from(&copy, &bytes[..])?;
+        session.get(&copy, 9).map(|value| assert_eq!(value, 9))
     },
     &|session, kept| {
         let (total, mut pinned) = (session.upload(&[1])?, session.pinned::<i32>(1)?);
         let (mut recording, ()) = session.recording(|session| {
-            session.copy(total, kept.slice(1..2)?)?;
-            let between = session.own(session.upload(&[0])?)?;
+            session.copy(&total, kept.slice(1..2)?)?;
+            let between = session.upload(&[0])?;
             launch(session, session, WRAPPERS, "add5", (&between, 0usize))?;
             session.download_into(&between, &mut pinned)
         })?;
         unsafe { session.stream()?.replay(&recording) }?;
         recording.set_argument(0, 1, 1usize)?;
-        assert_eq!(unsafe { session.replay_while(&recording, total, 2) }?, 2);
+        assert_eq!(unsafe { session.replay_while(&recording, &total, 2) }?, 2);
         pinned.done().wait().and_then(|()| pinned.as_slice()).map(|seen| assert_eq!(seen, [5]))
     },
     &|session, _| session.trim(),
@@ -146,8 +153,8 @@ const SPILLING_STEPS: &[Step<'static>] = &[
     &|session, kept| {
         let (first, second) = (session.zeros::<i32>(6 << 18)?, session.zeros::<i32>(6 << 18)?);
         session.copy(first.slice(..LARGE)?, kept)?;
-        launch(session, &session.stream()?, WRAPPERS, "add5", (second, 4usize))?;
-        assert_eq!((session.get(first, 1)?, session.get(second, 1)?), (1, 5));
+        launch(session, &session.stream()?, WRAPPERS, "add5", (&second, 4usize))?;
+        assert_eq!((session.get(&first, 1)?, session.get(&second, 1)?), (1, 5));
         Ok(())
     },
     &|session, kept| {
@@ -158,9 +165,10 @@ const SPILLING_STEPS: &[Step<'static>] = &[
     },
     &|session, _| {
         let stranded = session.zeros::<u8>(6 << 20)?;
-        session.device_ptr(session.zeros::<u8>(6 << 20)?)?;
-        assert_eq!(session.download_view(View::new_2d(stranded, [1, 2], 5 << 20)?)?, [0, 0]);
-        session.get(stranded, 0).map(|value| assert_eq!(value, 0))
+        let fixed = session.zeros::<u8>(6 << 20)?;
+        session.device_ptr(&fixed)?;
+        assert_eq!(session.download(View::new_2d(&stranded, [1, 2], 5 << 20)?)?, [0, 0]);
+        session.get(&stranded, 0).map(|value| assert_eq!(value, 0))
     },
 ];
 
@@ -173,9 +181,9 @@ fn run(step: Step<'_>, builder: &Builder, log: &Arc<Mutex<Log>>) -> Vec<Error> {
         Err(error) => return vec![error],
     };
     let (values, mut errors) = ((0..LARGE as i32).collect::<Vec<_>>(), vec![]);
-    match session.upload(&values) {
+    match session.upload(&values).map(Buffer::into_handle) {
         Ok(kept) => {
-            errors.extend(session.scope(|session| step(session, kept)).err());
+            errors.extend(step(&session, kept).err());
             let read = session
                 .download(kept)
                 .or_else(|error| (errors.push(error), session.download(kept)).1);
@@ -245,10 +253,10 @@ fn a_failed_compile_is_not_remembered() {
 fn an_address_is_refused_to_a_thread_on_another_gpu() {
     let session = Session::builder().open_on(Box::new(Cpu::posing_as_gpu(1))).unwrap();
     let data = session.zeros::<u8>(1).unwrap();
-    for error in [session.expose(data).unwrap_err(), session.lend(data, |_, _| ()).unwrap_err()] {
+    for error in [session.expose(&data).unwrap_err(), session.lend(&data, |_, _| ()).unwrap_err()] {
         assert_eq!(error, Error::WrongDevice { current: 0, session: 1 });
         assert!(error.to_string().contains("cudaSetDevice(1)"));
     }
     let session = Session::builder().open_on(Box::new(Cpu::posing_as_gpu(0))).unwrap();
-    assert!(session.expose(session.zeros::<u8>(1).unwrap()).is_ok());
+    assert!(session.expose(&session.zeros::<u8>(1).unwrap()).is_ok());
 }

@@ -1,7 +1,7 @@
 //! Memory that the session uses without owning or adopting it, on a backend that poses as a GPU.
 
 use crate::backend::cpu::Cpu;
-use crate::types::buffer::Span;
+use crate::types::handle::Span;
 use crate::*;
 
 #[test]
@@ -12,11 +12,10 @@ fn foreign_memory_is_ordered_by_its_addresses_and_never_owned() -> Result<()> {
     let (first, second, ours) = (session.stream()?, session.stream()?, session.zeros::<i32>(4)?);
     first.copy(theirs.slice(1..)?, theirs.slice(..3)?)?;
     second.fill(theirs.slice(3..)?, 9)?;
-    first.copy(ours, theirs)?;
-    assert_eq!(second.download(ours)?, [1, 1, 2, 9]);
+    first.copy(&ours, theirs)?;
+    assert_eq!(second.download(&ours)?, [1, 1, 2, 9]);
 
     assert!(matches!(session.free(theirs), Err(Error::NotOwner { .. })));
-    assert!(matches!(session.own(theirs), Err(Error::NotOwner { .. })));
     assert!(
         session.label(theirs, "theirs").is_err_and(|error| error.to_string().contains("adopt"))
     );
@@ -38,8 +37,8 @@ fn lazy_gpu() -> Result<Session> {
     Session::builder().open_on(Box::new(Cpu::posing_as_gpu(0)))
 }
 
-fn foreign_form(session: &Session, buffer: Buffer<i32>) -> Result<Buffer<i32>> {
-    Ok(Span::foreign(session.device_ptr(buffer)?.address(), buffer.span.bytes).typed())
+fn foreign_form(session: &Session, buffer: &Buffer<i32>) -> Result<Handle<i32>> {
+    Ok(Span::foreign(session.device_ptr(buffer)?.address(), 4 * buffer.len()).typed())
 }
 
 #[test]
@@ -47,11 +46,11 @@ fn a_foreign_handle_to_a_buffers_memory_is_in_order_with_that_buffer() -> Result
     let session = lazy_gpu()?;
     let (first, second) = (session.stream()?, session.stream()?);
     let ours = first.zeros::<i32>(4)?;
-    let theirs = foreign_form(&session, ours)?;
+    let theirs = foreign_form(&session, &ours)?;
     first.fill(ours.slice(2..)?, 1)?;
     assert_eq!(second.download(theirs.slice(1..)?)?, [0, 1, 1]);
     second.fill(theirs.slice(..3)?, 2)?;
-    assert_eq!(first.download(ours)?, [2, 2, 2, 1]);
+    assert_eq!(first.download(&ours)?, [2, 2, 2, 1]);
     Ok(())
 }
 
@@ -62,7 +61,7 @@ fn a_foreign_handle_over_several_adopted_buffers_is_in_order_with_each() -> Resu
     for (index, stream) in (0..).zip(&streams) {
         let start = DevicePtr::from_address(address + 12 * index);
         // SAFETY: the array outlives the session.
-        stream.fill(unsafe { stream.adopt(start, 2) }?, index as i32 + 1)?;
+        stream.fill(unsafe { stream.adopt(start, 2) }?.into_handle(), index as i32 + 1)?;
     }
     let middle = Span::foreign(address + 4, 12).typed::<i32>();
     assert_eq!(session.stream()?.download(middle)?, [1, 0, 2]);
@@ -73,17 +72,17 @@ fn a_foreign_handle_over_several_adopted_buffers_is_in_order_with_each() -> Resu
 fn an_overlap_is_found_between_a_buffer_and_a_foreign_handle_to_it() -> Result<()> {
     let session = lazy_gpu()?;
     let ours = session.upload(&[1, 2, 3, 4])?;
-    let theirs = foreign_form(&session, ours)?;
+    let theirs = foreign_form(&session, &ours)?;
     let peak = || session.stats().map(|stats| stats.peak_bytes);
-    session.copy(ours, theirs).and(session.copy(ours.slice(..2)?, theirs.slice(2..)?))?;
-    assert_eq!((session.download(ours)?, peak()?), (vec![3, 4, 3, 4], 16));
+    session.copy(&ours, theirs).and(session.copy(ours.slice(..2)?, theirs.slice(2..)?))?;
+    assert_eq!((session.download(&ours)?, peak()?), (vec![3, 4, 3, 4], 16));
     session.copy(ours.slice(1..)?, theirs.slice(..3)?)?;
-    assert_eq!((session.download(ours)?, peak()?), (vec![3, 3, 4, 3], 28), "it had no temporary");
+    assert_eq!((session.download(&ours)?, peak()?), (vec![3, 3, 4, 3], 28), "it had no temporary");
 
-    let [to, from] = [ours, theirs].map(|buffer| View::new_2d(buffer, [2, 2], 2));
+    let [to, from] = [ours.handle(), theirs].map(|buffer| View::new_2d(buffer, [2, 2], 2));
     let (to, from) = (to?, from?);
-    assert!(matches!(session.copy_view(to, from), Err(Error::Overlap { .. })));
-    session.copy_view(to.part(1.., ..)?, from.part(..1, ..)?)?;
-    assert_eq!(session.download(ours)?, [3, 3, 4, 4]);
+    assert!(matches!(session.copy(to, from), Err(Error::Overlap { .. })));
+    session.copy(to.part(1.., ..)?, from.part(..1, ..)?)?;
+    assert_eq!(session.download(&ours)?, [3, 3, 4, 4]);
     Ok(())
 }

@@ -31,14 +31,14 @@ fn a_full_device_takes_the_idle_memory_of_other_sessions() -> Result<()> {
         let [second, budgeted] = [builder.clone(), builder.budget(MIB)]
             .map(|builder| Probe::open(builder, gpu(), &log).unwrap());
         let (kept, stream) = (first.upload(&[7])?, first.stream()?);
-        let idle = stream.alloc::<u8>(600 * MIB)?;
+        let idle = stream.blank::<u8>(600 * MIB)?;
         stream.fill(idle.slice(..1)?, 1).and(stream.free(idle))?;
         assert!(
-            budgeted.alloc::<u8>(2 * MIB).is_err() && first.stats()?.reserved_bytes > 600 * MIB
+            budgeted.blank::<u8>(2 * MIB).is_err() && first.stats()?.reserved_bytes > 600 * MIB
         );
-        second.alloc::<u8>(900 * MIB)?;
-        assert_eq!((first.get(kept, 0)?, first.stats()?.reserved_bytes), (7, 2 * MIB));
-        let refusal = first.alloc::<u8>(200 * MIB).unwrap_err().to_string();
+        second.blank::<u8>(900 * MIB)?;
+        assert_eq!((first.get(&kept, 0)?, first.stats()?.reserved_bytes), (7, 2 * MIB));
+        let refusal = first.blank::<u8>(200 * MIB).unwrap_err().to_string();
         assert!(refusal.contains("other sessions have 943718400 bytes"), "{refusal}");
         assert!(refusal.contains("the device has 102760448 free"), "{refusal}");
     }
@@ -50,14 +50,14 @@ fn idle_memory_makes_way_for_what_the_driver_itself_needs() -> Result<()> {
     let gpu = || Cpu::posing_as_gpu(8);
     let (session, log) = open(builder(), gpu(), Log { capacity: Some(64 * MIB), ..Log::default() });
     let data = session.upload(&[1])?;
-    let fill_the_pool = || session.free(session.alloc::<u8>(62 * MIB)?);
+    let fill_the_pool = || session.free(session.blank::<u8>(62 * MIB)?);
     fill_the_pool()?;
     let add5 = session.compile(super::WRAPPERS)?.kernel("add5")?;
-    let launch = || unsafe { session.launch(&add5, Grid::new(1, 1), (data, 1usize)) };
+    let launch = || unsafe { session.launch(&add5, Grid::new(1, 1), (&data, 1usize)) };
     fill_the_pool().and_then(|()| launch())?;
     fill_the_pool().and_then(|()| Probe::open(builder().heap_size(1), gpu(), &log))?;
-    session.alloc::<u8>(62 * MIB)?;
-    assert!(matches!(launch(), Err(Error::Driver { code: 2, .. })) && session.get(data, 0)? == 6);
+    session.blank::<u8>(62 * MIB)?;
+    assert!(matches!(launch(), Err(Error::Driver { code: 2, .. })) && session.get(&data, 0)? == 6);
     Ok(())
 }
 
@@ -66,7 +66,7 @@ fn a_full_device_turns_large_idle_chunks_into_small_ones_and_back() -> Result<()
     let (session, _) =
         open(builder(), Cpu::lazy(), Log { capacity: Some(256 * MIB), ..Log::default() });
     for bytes in [256 * MIB, MIB, 128 * MIB, 3 * MIB, 256 * MIB] {
-        let all: Vec<_> = std::iter::from_fn(|| session.alloc::<u8>(bytes).ok()).collect();
+        let all: Vec<_> = std::iter::from_fn(|| session.blank::<u8>(bytes).ok()).collect();
         assert_eq!(all.len(), 256 * MIB / bytes);
         all.into_iter()
             .try_for_each(|buffer| session.fill(buffer.slice(..1)?, 1).and(session.free(buffer)))?;
@@ -81,7 +81,7 @@ fn a_full_device_spills_with_no_budget() -> Result<()> {
     let upload = |value: u8| session.upload(&vec![value; usize::from(value) * MIB + 1]);
     let buffers = (0..20).map(upload).collect::<Result<Vec<_>>>()?;
     for (value, buffer) in (0..).zip(buffers) {
-        assert!(session.download(buffer)?.iter().all(|&found| found == value));
+        assert!(session.download(&buffer)?.iter().all(|&found| found == value));
     }
     assert!(session.stats()?.copied_back_bytes > 126 << 20);
     Ok(())
@@ -90,11 +90,11 @@ fn a_full_device_spills_with_no_budget() -> Result<()> {
 /// A GPU would show the old work's writes through the new mapping; this backend's chunks hold nothing.
 #[test]
 fn moving_chunks_waits_for_nothing_and_the_new_buffer_follows_their_work() -> Result<()> {
-    let (session, log) = open(builder().budget(64 * MIB), Cpu::lazy(), Log::default());
+    let (session, log) = open(builder().budget(64 * MIB), Cpu::posing_as_gpu(9), Log::default());
     let (stream, [old, _wall]) =
-        (session.stream()?, [32, 8].map(|mib| session.alloc::<u8>(mib * MIB).unwrap()));
+        (session.stream()?, [32, 8].map(|mib| session.blank::<u8>(mib * MIB).unwrap()));
     session.fill(old, 1).and(session.free(old))?;
-    let new = stream.alloc::<u8>(56 * MIB)?;
+    let new = stream.blank::<u8>(56 * MIB)?;
     assert_eq!(
         (count(&log, "wait"), count(&log, "release"), count(&log, "create_chunk")),
         (0, 0, 32)
@@ -111,11 +111,11 @@ fn a_loop_that_needs_chunks_moved_soon_runs_without_the_driver() -> Result<()> {
     let (session, log) = open(builder(), Cpu::new(), Log::default());
     let round = || {
         log.lock().calls.clear();
-        session
-            .scope(|session| (0..100).try_for_each(|_| session.alloc::<u8>(3 * MIB).map(drop)))?;
-        let [first, wall] = [100, 10].map(|mib| session.alloc::<u8>(mib * MIB).unwrap());
+        let all = (0..100).map(|_| unsafe { session.alloc::<u8>(3 * MIB) });
+        drop(all.collect::<Result<Vec<_>>>()?);
+        let [first, wall] = [100, 10].map(|mib| session.blank::<u8>(mib * MIB).unwrap());
         session.free(first)?;
-        session.free(session.alloc::<u8>(290 * MIB)?).and(session.free(wall))?;
+        session.free(session.blank::<u8>(290 * MIB)?).and(session.free(wall))?;
         Result::Ok(log.lock().calls.len())
     };
     let calls = (0..8).map(|_| round()).collect::<Result<Vec<_>>>()?;
@@ -128,15 +128,15 @@ fn growing_in_small_steps_copies_and_maps_in_proportion_to_the_size() -> Result<
     for virtual_memory in [true, false] {
         let (session, log) =
             open(builder().virtual_memory(virtual_memory), Cpu::new(), Log::default());
-        let (mut buffers, mut copied) = ([session.alloc::<u8>(1)?, session.alloc(1)?], 0);
+        let (mut buffers, mut copied) = ([session.zeros::<u8>(1)?, session.zeros(1)?], 0);
         for step in 1..=512 {
             for buffer in &mut buffers {
                 let (before, len) = (count(&log, "copy"), buffer.len());
-                *buffer = session.resize(*buffer, step << 16)?;
+                unsafe { buffer.realloc(step << 16) }?;
                 copied += (count(&log, "copy") - before) * len;
             }
             // Something else takes whatever is behind them.
-            session.alloc::<u8>([256, 5 * MIB][step % 2])?;
+            session.blank::<u8>([256, 5 * MIB][step % 2])?;
         }
         // A copy at every step would come to 256 times their size.
         assert!(copied <= 18 * 64 * MIB, "{copied}");
@@ -163,10 +163,10 @@ fn where_pinning_is_refused_copies_and_spilling_still_work() -> Result<()> {
     let lens = [1, 20_000, 100_000, 2 * MIB, 2 * MIB - 1];
     let buffers = lens.map(|len| session.upload(&values[..len]));
     for (buffer, len) in buffers.into_iter().zip(lens) {
-        assert!(session.download(buffer?)? == values[..len]);
+        assert!(session.download(&buffer?)? == values[..len]);
     }
     let rows = [&values[..MIB], &values[..3]];
-    assert!(session.download_rows(session.upload_rows(&rows)?)?.to_vecs() == rows);
+    assert!(session.download_rows(&session.upload_rows(&rows)?)?.to_vecs() == rows);
     assert!(session.stats()?.staging_bytes == 0 && session.stats()?.copied_back_bytes > 0);
     Ok(())
 }

@@ -11,6 +11,16 @@ mod probe;
 mod tables;
 mod waiting;
 
+use crate::{Element, Handle, Result, Stream};
+
+impl Stream {
+    /// Allocates without queueing any work, and leaves the buffer with the session, so that each test
+    /// says exactly when memory is freed.
+    fn blank<T: Element>(&self, len: usize) -> Result<Handle<T>> {
+        Ok(unsafe { self.alloc(len) }?.into_handle())
+    }
+}
+
 const WRAPPERS: &str = include_str!("../../../kernels/wrappers.cu");
 
 /// Kernels that make row `i` of `i % 4` values `i`.

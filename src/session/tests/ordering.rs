@@ -69,10 +69,11 @@ fn outcome(
     let (module, one) = (session.compile(&format!("{WRAPPERS}{SOURCE}"))?, Grid::new(1, 1));
     let (mut model, mut host_model, mut agreed) = (vec![vec![0; LEN]; BUFFERS], vec![0; LEN], true);
     let (mut buffers, mut host) = (
-        (0..BUFFERS).map(|_| session.zeros::<i32>(LEN)).collect::<Result<Vec<_>>>()?,
+        (0..BUFFERS)
+            .map(|_| session.zeros::<i32>(LEN).map(Buffer::into_handle))
+            .collect::<Result<Vec<_>>>()?,
         session.pinned::<i32>(LEN)?,
     );
-    host.as_mut_slice()?.fill(0);
     for &Call { action, stream, buffer, starts, len, value } in program {
         let (stream, other) = (streams.get(stream).unwrap_or(session), (buffer + 1) % BUFFERS);
         let [here, there] = starts.map(|start| start..start + len);
@@ -84,8 +85,8 @@ fn outcome(
         let column = View::new_2d(part, size, 2)?;
         // Some calls are recorded, replayed, and dropped while the replay waits to run.
         let is_recorded = matches!(action, 0..=4 | 7..=9 | 14..) && value % 4 == 0;
-        let recorder = is_recorded.then(|| untyped::Recorder::begin(stream)).transpose()?;
-        let (direct, stream) = (stream, recorder.as_deref().unwrap_or(stream));
+        let recorder = is_recorded.then(|| replay::OpenRecording::begin(stream)).transpose()?;
+        let (direct, stream) = (stream, recorder.as_ref().map_or(stream, |open| &open.stream));
         match action {
             0 => stream.fill(part, value).map(|()| expected.fill(value))?,
             1 => stream.write(part, &vec![value; len]).map(|()| expected.fill(value))?,
@@ -112,7 +113,7 @@ fn outcome(
                 expected.iter_mut().zip(read).for_each(|(value, read)| *value ^= read >> 1);
             }
             10 => {
-                let table = stream.alloc(1)?;
+                let table = stream.blank(1)?;
                 stream.store_address(table, part)?;
                 unsafe { stream.launch(&module.kernel("through")?, one, (table, len)) }?;
                 stream.free(table).map(|()| expected.iter_mut().for_each(|value| *value ^= 9))?;
@@ -124,20 +125,20 @@ fn outcome(
             // It is refused if the session does not spill, or the buffer's address was stored.
             13 => assert!(matches!(stream.evict(part), Ok(()) | Err(Error::Invalid { .. }))),
             14 => {
-                stream.fill_view(column, value)?;
+                stream.fill(column, value)?;
                 evens.for_each(|at| expected[at] = value);
             }
             15 => {
-                stream.copy_view(column, View::new_2d(source, size, 2)?)?;
+                stream.copy(column, View::new_2d(source, size, 2)?)?;
                 evens.for_each(|at| expected[at] = read[at]);
             }
             16 => {
-                stream.write_view(column, View::new_2d(host.slice(there.clone())?, size, 2)?)?;
+                stream.write(column, View::new_2d(host.slice(there.clone())?, size, 2)?)?;
                 evens.for_each(|at| expected[at] = host_model[there.start + at]);
             }
             17 => {
                 let to = View::new_2d(host.slice_mut(there.clone())?, size, 2)?;
-                stream.download_view_into(column, to)?;
+                stream.download_into(column, to)?;
                 evens.for_each(|at| host_model[there.start + at] = expected[at]);
             }
             _ => session.synchronize()?,
@@ -204,7 +205,7 @@ fn uploads_that_outrun_their_streams_keep_their_own_data() -> Result<()> {
     // The first stream takes every slot, and the second must do without.
     let uploads = (0..40).map(|index| streams[usize::from(index / 8 % 2)].upload(&[index; 2000]));
     for (index, buffer) in (0u8..).zip(uploads.collect::<Result<Vec<_>>>()?) {
-        assert_eq!(session.download(buffer)?, [index; 2000]);
+        assert_eq!(session.download(&buffer)?, [index; 2000]);
     }
     Ok(())
 }

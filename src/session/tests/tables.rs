@@ -6,7 +6,7 @@ use crate::*;
 const SOURCE: &str = "__global__ void step(unsigned* const* table, size_t len) {
     for (size_t i = 0; i < len; ++i) *table[i] = *table[i] * 3 + 1; }";
 
-type Table = Buffer<DevicePtr<u32>>;
+type Table = Handle<DevicePtr<u32>>;
 
 /// How many uses a launch on the table has.
 fn uses_of(session: &Session, table: Table) -> Result<usize> {
@@ -22,9 +22,9 @@ fn uses_of(session: &Session, table: Table) -> Result<usize> {
 fn a_launch_on_a_large_table_or_its_slice_or_its_copy_has_a_few_uses() -> Result<()> {
     let session = Session::builder().cpu().check(Check::Off).open()?;
     let step = session.compile(SOURCE)?.kernel("step")?;
-    let (table, copy): (Table, Table) = (session.alloc(5000)?, session.alloc(5000)?);
+    let (table, copy): (Table, Table) = (session.blank(5000)?, session.blank(5000)?);
     for slot in 0..table.len() {
-        session.store_address(table.slice(slot..=slot)?, session.zeros::<u32>(1)?)?;
+        session.store_address(table.slice(slot..=slot)?, session.zeros::<u32>(1)?.into_handle())?;
     }
     session.copy(copy, table)?;
     assert!(uses_of(&session, table)? > 5000);
@@ -44,9 +44,10 @@ fn random_programs_on_tables_equal_running_their_calls_one_by_one() -> Result<()
         let step = session.compile(SOURCE)?.kernel("step")?;
         let streams = [session.stream()?, session.stream()?, session.stream()?];
         let len = if seed % 2 == 0 { 6 } else { 150 };
-        let mut targets =
-            (0..len + 3).map(|_| session.zeros::<u32>(1)).collect::<Result<Vec<_>>>()?;
-        let mut tables: [Table; 2] = [session.alloc(len)?, session.alloc(len)?];
+        let mut targets = (0..len + 3)
+            .map(|_| session.zeros::<u32>(1).map(Buffer::into_handle))
+            .collect::<Result<Vec<_>>>()?;
+        let mut tables: [Table; 2] = [session.blank(len)?, session.blank(len)?];
         let (mut values, mut slots) =
             (vec![0u32; targets.len()], [(); 2].map(|()| Vec::from_iter(0..len)));
         for (slot, &target) in targets[..len].iter().enumerate() {
@@ -109,14 +110,14 @@ fn random_programs_on_tables_equal_running_their_calls_one_by_one() -> Result<()
 fn a_copy_of_a_table_of_rows_leads_to_the_rows() -> Result<()> {
     let session = Session::builder().check(Check::Off).open_on(Box::new(Cpu::lazy()))?;
     let (step, stream) = (session.compile(SOURCE)?.kernel("step")?, session.stream()?);
-    let (rows, copy) = (session.upload_rows(&[[1u32], [2]])?, session.alloc(2)?);
+    let (rows, copy) = (session.upload_rows(&[[1u32], [2]])?, session.blank(2)?);
     let deep = session.upload_deep(|packer| [packer.add(&[3u32])])?;
     session.copy(copy.slice(..1)?, rows.table().slice(1..)?)?;
     session.copy(copy.slice(1..)?, deep.root())?;
     unsafe { stream.launch(&step, Grid::new(1, 1), (copy, 2usize)) }?;
     assert_eq!(session.download(rows.values())?, [1, 7]);
     unsafe { stream.launch(&step, Grid::new(1, 1), (copy, 2usize)) }?;
-    let host = session.download_deep(deep)?;
+    let host = session.download_deep(&deep)?;
     assert_eq!(host.follow(host.root()[0], 1)?, [31]);
     Ok(())
 }

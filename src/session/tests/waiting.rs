@@ -32,15 +32,15 @@ fn no_backend_call_holds_up_a_thread_that_has_its_own_stream_and_bytes() -> Resu
         ("copy", &|| theirs.fill(their_half, 1)),
         ("event", &|| session.get(their_half, 0).map(drop)),
         ("wait", &|| theirs.get(their_half, 0).map(drop)),
-        ("create_chunk", &|| theirs.free(theirs.alloc::<u8>(30 << 20)?)),
-        ("map", &|| theirs.free(theirs.alloc::<u8>(40 << 20)?)),
+        ("create_chunk", &|| theirs.free(theirs.blank::<u8>(30 << 20)?)),
+        ("map", &|| theirs.free(theirs.blank::<u8>(40 << 20)?)),
         ("release", &|| session.trim()),
         ("pin", &|| theirs.pinned::<u8>(8 << 20).map(drop)),
         ("load", &|| session.compile(WRAPPERS).map(drop)),
     ];
     for (round, (call, held)) in (1..).zip(calls) {
         while_held(&log, call, held, |_| {
-            ours.alloc::<u8>(2 << 20)?;
+            ours.blank::<u8>(2 << 20)?;
             unsafe { ours.launch(&add5, one, (our_half, 1usize)) }?;
             assert_eq!(ours.get(our_half, 0)?, 5 * round, "beside {call}");
             Ok(())
@@ -52,7 +52,7 @@ fn no_backend_call_holds_up_a_thread_that_has_its_own_stream_and_bytes() -> Resu
 #[test]
 fn calls_on_the_same_bytes_are_served_in_the_order_in_which_they_came() -> Result<()> {
     let (session, log) = open(Session::builder(), Cpu::new());
-    let data = session.upload(&[1])?;
+    let data = session.upload(&[1])?.into_handle();
     let first = while_held(
         &log,
         "wait",
@@ -83,7 +83,7 @@ fn calls_on_the_same_bytes_are_served_in_the_order_in_which_they_came() -> Resul
 #[test]
 fn no_write_comes_between_the_steps_of_one_call() -> Result<()> {
     let (session, log) = open(Session::builder(), Cpu::new());
-    type Call<'a> = &'a (dyn Fn(Buffer<u32>) -> Result<Vec<u32>> + Sync);
+    type Call<'a> = &'a (dyn Fn(Handle<u32>) -> Result<Vec<u32>> + Sync);
     let calls: [(_, Call<'_>, _); 3] = [
         ("launch", &|data| Ok(vec![session.exclusive_scan(data)?.1 as u32]), (vec![6], Ok(()))),
         (
@@ -98,7 +98,7 @@ fn no_write_comes_between_the_steps_of_one_call() -> Result<()> {
         ),
     ];
     for (held, call, expected) in calls {
-        let (data, mut filled) = (session.upload(&[1, 2, 3])?, Ok(()));
+        let (data, mut filled) = (session.upload(&[1, 2, 3])?.into_handle(), Ok(()));
         let result = while_held(
             &log,
             held,
@@ -123,8 +123,10 @@ fn no_write_comes_between_the_steps_of_one_call() -> Result<()> {
 #[test]
 fn memory_is_kept_for_as_long_as_waits_fail() -> Result<()> {
     let (session, log) = open(Session::builder(), Cpu::lazy());
-    let (data, mut dropped, mut host) = (session.upload(&[7; 64])?, session.pinned(64)?, [0; 64]);
-    let adopted = unsafe { session.adopt(DevicePtr::from_address(host.as_mut_ptr() as u64), 64) }?;
+    let (data, mut dropped, mut host) =
+        (session.upload(&[7; 64])?.into_handle(), session.pinned(64)?, [0; 64]);
+    let adopted = unsafe { session.adopt(DevicePtr::from_address(host.as_mut_ptr() as u64), 64) }?
+        .into_handle();
     let (stream, module) = (session.stream()?, session.compile("__device__ int v[64];")?);
     stream.download_into(data, &mut dropped)?;
     stream.copy(adopted, data)?;
@@ -154,7 +156,7 @@ fn memory_is_kept_for_as_long_as_waits_fail() -> Result<()> {
 #[test]
 fn a_session_that_can_never_wait_leaks_what_its_work_uses() -> Result<()> {
     let (session, log) = open(Session::builder(), Cpu::lazy());
-    session.zeros::<u8>(1)?;
+    let _data = session.zeros::<u8>(1)?;
     log.lock().waits_fail = true;
     assert!(session.close().is_err());
     assert!(log.lock().live.iter().any(|left| matches!(left, backend::Resource::Mapping { .. })));
@@ -166,7 +168,7 @@ fn borrowed_memory_is_not_handed_back_after_a_failed_wait() -> Result<()> {
     let (session, log) = open(Session::builder(), Cpu::lazy());
     let (data, mut host) = (session.upload(&[7])?, [0]);
     let outcome = session.pin(&mut host, |pinned| {
-        session.download_into(data, pinned).unwrap();
+        session.download_into(&data, pinned).unwrap();
         let mut log = log.lock();
         log.failing = Some(log.calls.len());
     });
@@ -178,7 +180,7 @@ fn borrowed_memory_is_not_handed_back_after_a_failed_wait() -> Result<()> {
 fn a_stream_reuses_its_own_unfinished_memory_and_no_others() -> Result<()> {
     let (session, log) = open(Session::builder(), Cpu::lazy());
     let freed = |stream: &Stream| {
-        let buffer = stream.zeros::<u8>(1000)?;
+        let buffer = stream.zeros::<u8>(1000)?.into_handle();
         stream.address_of(&buffer.span).and_then(|address| stream.free(buffer).map(|()| address))
     };
     let first = freed(&session)?;
@@ -197,10 +199,10 @@ fn a_stream_reuses_its_own_unfinished_memory_and_no_others() -> Result<()> {
 fn a_producer_that_runs_ahead_of_its_consumers_grows_the_pool_only_so_far() -> Result<()> {
     for consumers in [1, 2] {
         let (session, _) = open(Session::builder(), Cpu::lazy());
-        let streams = (0..consumers).map(|_| Ok((session.stream()?, session.alloc::<u8>(1)?)));
+        let streams = (0..consumers).map(|_| Ok((session.stream()?, session.blank::<u8>(1)?)));
         let streams = streams.collect::<Result<Vec<_>>>()?;
         for round in 0..3000 {
-            let data = session.alloc::<u8>(1 << 20)?;
+            let data = session.blank::<u8>(1 << 20)?;
             streams.iter().try_for_each(|(stream, out)| stream.copy(*out, data.slice(..1)?))?;
             session.free(data)?;
             if round % 700 == 0 {
@@ -213,11 +215,11 @@ fn a_producer_that_runs_ahead_of_its_consumers_grows_the_pool_only_so_far() -> R
     Ok(())
 }
 
-/// As when another thread ends the buffer's scope, or closes the session, in the middle of `alloc`.
+/// As when another thread closes the session in the middle of `alloc`.
 #[test]
 fn a_buffer_whose_guards_are_not_yet_painted_has_no_overrun() -> Result<()> {
     let session = Session::builder().check(Check::Guards).cpu().open()?;
-    let unpainted = || session.engine().allocate(session.open(), 64, Tag::BYTES, None, None);
+    let unpainted = || session.engine().allocate(session.open(), 64, Tag::BYTES, None);
     session.free(unpainted()?.typed::<u8>())?;
     unpainted()?;
     session.close()
@@ -232,7 +234,7 @@ fn the_last_export_releases_a_closed_sessions_memory_but_not_under_a_call() -> R
         let log = Arc::new(Mutex::new(Log::default()));
         let session = Probe::open(Session::builder().check(Check::Off), Cpu::new(), &log)?;
         let (data, stream) = (session.zeros::<u8>(9)?, session.stream()?);
-        let managed = unsafe { session.export_dlpack(&dlpack::Tensor::new(data, &[9])?, -1) }?;
+        let managed = unsafe { session.export_dlpack(&dlpack::Tensor::new(&data, &[9])?, -1) }?;
         let has_memory = || !log.lock().sizes.is_empty();
         if is_closed_first {
             session.close()?;
@@ -241,7 +243,8 @@ fn the_last_export_releases_a_closed_sessions_memory_but_not_under_a_call() -> R
         } else {
             let stopping = |let_go: &dyn Fn()| {
                 std::thread::scope(|scope| {
-                    let stop = scope.spawn(|| session.engine().stop());
+                    let stop =
+                        scope.spawn(|| session.engine().stop(Box::new(session.default_stream())));
                     while session.engine().check_open().is_ok() {}
                     release(managed);
                     let was_kept = has_memory();
@@ -250,7 +253,7 @@ fn the_last_export_releases_a_closed_sessions_memory_but_not_under_a_call() -> R
                     stop.join().unwrap().map(drop)
                 })
             };
-            while_held(&log, "copy", || stream.fill(data, 1), stopping)??;
+            while_held(&log, "copy", || stream.fill(&data, 1), stopping)??;
             session.engine().close()?;
         }
         assert!(!has_memory());
