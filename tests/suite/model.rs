@@ -1,6 +1,9 @@
 //! Random programs over the whole API, valid and invalid calls alike, against a model of plain
 //! vectors.
 
+mod steps;
+mod threads;
+
 use crate::support::*;
 use devsession::*;
 use proptest::prelude::*;
@@ -18,7 +21,7 @@ const HEAP: &str = "
     }";
 
 /// A handle that was once issued, and its contents while it lives.
-struct Known(Buffer<i32>, Option<Vec<i32>>);
+struct Known(Handle<i32>, Option<Vec<i32>>);
 
 struct World {
     session: Session,
@@ -65,7 +68,7 @@ impl World {
             };
             let buffer =
                 if step.action == 0 { stream.zeros(step.len)? } else { stream.upload(&values)? };
-            self.known.push(Known(buffer, Some(values)));
+            self.known.push(Known(buffer.into_handle(), Some(values)));
             return Ok(());
         }
         let [index, second] = step.buffers.map(|pick| pick.index(self.known.len()));
@@ -113,10 +116,8 @@ impl World {
             }
             9 => {
                 let far = self.other.upload(&fresh)?;
-                assert!(matches!(stream.download(far), Err(Error::WrongSession { .. })));
-                let copied = agree(stream.copy_from_session(part, &self.other, far), freed);
-                self.other.free(far)?;
-                copied.map(|()| fresh)
+                assert!(matches!(stream.download(&far), Err(Error::WrongSession { .. })));
+                agree(stream.copy_from_session(part, &self.other, &far), freed).map(|()| fresh)
             }
             10 => {
                 let outside =
@@ -140,8 +141,7 @@ impl World {
             12 => {
                 if let Some(resized) = agree(stream.resize(whole, step.len), freed) {
                     let mut values = self.known[index].1.take().unwrap();
-                    stream.fill(resized.slice(values.len().min(step.len)..)?, step.value)?;
-                    values.resize(step.len, step.value);
+                    values.resize(step.len, 0);
                     self.known.push(Known(resized, Some(values)));
                 }
                 None
@@ -155,17 +155,17 @@ impl World {
                 let beside = before.iter().flat_map(|old| places.clone().map(|at| old[at + width]));
                 let (beside, fresh) = (beside.collect::<Vec<_>>(), &fresh[..left.len()]);
                 let (outcome, values) = match step.action {
-                    26 => (stream.write_view(left, fresh), fresh.to_vec()),
-                    27 => (stream.fill_view(left, step.value), vec![step.value; left.len()]),
-                    28 => (stream.copy_view(left, right), beside),
+                    26 => (stream.write(left, fresh), fresh.to_vec()),
+                    27 => (stream.fill(left, step.value), vec![step.value; left.len()]),
+                    28 => (stream.copy(left, right), beside),
                     29 => {
-                        let read = stream.download_view(right);
-                        (read.and_then(|read| stream.write_view(left, &read)), beside)
+                        let read = stream.download(right);
+                        (read.and_then(|read| stream.write(left, &read)), beside)
                     }
                     _ => {
                         let mut pinned = stream.pinned(left.len())?;
-                        let read = stream.download_view_into(right, &mut pinned);
-                        (read.and_then(|()| self.session.write_view(left, &pinned)), beside)
+                        let read = stream.download_into(right, &mut pinned);
+                        (read.and_then(|()| self.session.write(left, &pinned)), beside)
                     }
                 };
                 agree(outcome, freed).and(before.clone()).map(|mut after| {
@@ -190,104 +190,103 @@ impl World {
             }
             action => {
                 let spills = self.spills;
-                reads(stream.scope(|stream| {
-                    match action {
-                        13 => stream
-                            .download(part.cast::<[u8; 4]>()?)
-                            .map(|all| all.into_iter().map(i32::from_ne_bytes).collect()),
-                        14 => {
-                            let mut host = fresh;
-                            stream
-                                .pin(&mut host, |pinned| stream.download_into(part, pinned))?
-                                .map(|()| host)
-                        }
-                        15 => {
-                            let rows = stream.alloc_rows::<i32>(&[
-                                part.len() / 2,
-                                0,
-                                part.len().div_ceil(2),
-                            ])?;
-                            stream.copy(rows.values(), part)?;
-                            Ok(stream.download_rows(rows)?.to_vecs().concat())
-                        }
-                        16 => {
-                            let values = stream.download(part)?;
-                            let host = stream.download_deep(
-                                stream.upload_deep(|packer| [packer.add(&values)])?,
-                            )?;
-                            Ok(host.follow(host.root()[0], part.len())?.to_vec())
-                        }
-                        17 => unsafe {
-                            let slot = stream.zeros::<HeapPtr<i32>>(1)?;
-                            stream.launch(
-                                &self.module.kernel("to_heap")?,
-                                one,
-                                (slot, part, part.len()),
-                            )?;
-                            Ok(stream.collect(
-                                slot,
-                                RowLayout::new(|pointer| pointer).constant_length(part.len()),
-                            )?[0]
-                                .to_vec())
-                        },
-                        18 | 19 => {
-                            let launch = |arena| unsafe {
-                                stream.launch(
-                                    &self.module.kernel("to_arena")?,
-                                    one,
-                                    (arena, part, part.len()),
-                                )
-                            };
-                            let rows = if action == 18 {
-                                stream.with_arena(1, step.len, launch)
-                            } else {
-                                stream.size_query(1, launch)
-                            };
-                            stream.download(stream.row(rows?, 0)?)
-                        }
-                        20 => {
-                            let (variable, shared) =
-                                (self.module.symbol::<i32>("variable")?, part.len().min(8));
-                            stream.copy(variable.slice(..shared)?, part.slice(..shared)?)?;
-                            Ok([
-                                self.session.download(variable.slice(..shared)?)?,
-                                stream.download(part.slice(shared..)?)?,
-                            ]
-                            .concat())
-                        }
-                        21 => {
-                            let mut host = fresh;
-                            stream.lend(part, |from, _| unsafe {
-                                stream.copy_raw(HostPtr::new(host.as_mut_ptr()), from, part.len())
-                            })??;
-                            Ok(host)
-                        }
-                        22 | 23 => {
-                            match stream.evict(part) {
-                                Err(Error::Invalid { .. }) if !spills => {}
-                                evicted => evicted?,
-                            }
-                            (action == 23).then(|| stream.prefetch(part)).transpose()?;
-                            stream.download(part)
-                        }
-                        24 => {
-                            stream.keep_resident(part, true)?;
-                            stream
-                                .download(part)
-                                .and_then(|read| stream.keep_resident(part, false).map(|()| read))
-                        }
-                        _ => {
-                            assert!(matches!(
-                                stream.alloc::<i32>(1 << 40),
-                                Err(Error::OutOfMemory { .. })
-                            ));
-                            self.session
-                                .trim()
-                                .and_then(|()| stream.label(part, "label"))
-                                .and_then(|()| stream.download(part))
-                        }
+                let read = || match action {
+                    13 => stream
+                        .download(part.cast::<[u8; 4]>()?)
+                        .map(|all| all.into_iter().map(i32::from_ne_bytes).collect()),
+                    14 => {
+                        let mut host = fresh;
+                        stream
+                            .pin(&mut host, |pinned| stream.download_into(part, pinned))?
+                            .map(|()| host)
                     }
-                }));
+                    15 => {
+                        let rows = stream.alloc_rows::<i32>(&[
+                            part.len() / 2,
+                            0,
+                            part.len().div_ceil(2),
+                        ])?;
+                        stream.copy(rows.values(), part)?;
+                        Ok(stream.download_rows(&rows)?.to_vecs().concat())
+                    }
+                    16 => {
+                        let values = stream.download(part)?;
+                        let host = stream
+                            .download_deep(&stream.upload_deep(|packer| [packer.add(&values)])?)?;
+                        Ok(host.follow(host.root()[0], part.len())?.to_vec())
+                    }
+                    17 => unsafe {
+                        let slot = stream.zeros::<HeapPtr<i32>>(1)?;
+                        stream.launch(
+                            &self.module.kernel("to_heap")?,
+                            one,
+                            (&slot, part, part.len()),
+                        )?;
+                        Ok(stream.collect(
+                            &slot,
+                            RowLayout::new(|pointer| pointer).constant_length(part.len()),
+                        )?[0]
+                            .to_vec())
+                    },
+                    18 | 19 => {
+                        let launch = |arena: &Arena<i32>| unsafe {
+                            stream.launch(
+                                &self.module.kernel("to_arena")?,
+                                one,
+                                (arena, part, part.len()),
+                            )
+                        };
+                        let rows = if action == 18 {
+                            stream.with_arena(1, step.len, launch)
+                        } else {
+                            stream.size_query(1, launch)
+                        };
+                        let rows = rows?;
+                        stream.download(stream.row(&rows, 0)?)
+                    }
+                    20 => {
+                        let (variable, shared) =
+                            (self.module.symbol::<i32>("variable")?, part.len().min(8));
+                        stream.copy(variable.slice(..shared)?, part.slice(..shared)?)?;
+                        Ok([
+                            self.session.download(variable.slice(..shared)?)?,
+                            stream.download(part.slice(shared..)?)?,
+                        ]
+                        .concat())
+                    }
+                    21 => {
+                        let mut host = fresh;
+                        stream.lend(part, |from, _| unsafe {
+                            stream.copy_raw(HostPtr::new(host.as_mut_ptr()), from, part.len())
+                        })??;
+                        Ok(host)
+                    }
+                    22 | 23 => {
+                        match stream.evict(part) {
+                            Err(Error::Invalid { .. }) if !spills => {}
+                            evicted => evicted?,
+                        }
+                        (action == 23).then(|| stream.prefetch(part)).transpose()?;
+                        stream.download(part)
+                    }
+                    24 => {
+                        stream.keep_resident(part, true)?;
+                        stream
+                            .download(part)
+                            .and_then(|read| stream.keep_resident(part, false).map(|()| read))
+                    }
+                    _ => {
+                        assert!(matches!(
+                            stream.zeros::<i32>(1 << 40),
+                            Err(Error::OutOfMemory { .. })
+                        ));
+                        self.session
+                            .trim()
+                            .and_then(|()| stream.label(part, "label"))
+                            .and_then(|()| stream.download(part))
+                    }
+                };
+                reads(read());
                 None
             }
         };
