@@ -130,12 +130,14 @@ mod tests {
 
     #[test]
     fn the_ptx_was_built_from_this_source_for_every_cuda_12_driver() {
-        let hash = format!("{:x}", Sha256::digest(super::SOURCE));
-        assert!(super::PTX.lines().next().unwrap().ends_with(&hash), "run kernels/build-ptx");
-        let version = super::PTX.lines().find_map(|line| line.strip_prefix(".version ")).unwrap();
-        assert!(
-            version.trim().parse::<f32>().unwrap() <= 8.0,
-            "PTX ISA {version} needs a newer driver"
-        );
+        let wrappers =
+            (include_str!("../../kernels/wrappers.cu"), include_str!("../../kernels/wrappers.ptx"));
+        for (source, ptx) in [(super::SOURCE, super::PTX), wrappers] {
+            let hash = format!("{:x}", Sha256::digest(source));
+            assert!(ptx.lines().next().unwrap().ends_with(&hash), "run kernels/build-ptx");
+            let version = ptx.lines().find_map(|line| line.strip_prefix(".version ")).unwrap();
+            let is_old_enough = version.trim().parse::<f32>().unwrap() <= 8.0;
+            assert!(is_old_enough, "PTX ISA {version} needs a newer driver");
+        }
     }
 }
