@@ -332,6 +332,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         heap_size: 0,
         staging_threads: 1,
         staging_chunk: 4096,
+        compile_cache: std::ptr::null(),
+        trace: std::ptr::null(),
     };
     // The input's length chooses how the first session manages its memory.
     let memory = ds_memory_options {
