@@ -198,7 +198,7 @@ fn allocation(rig @ Rig { session, cudarc, .. }: &Rig) -> Outcome {
             Ok(())
         })
     })
-    .beside("cudarc", 15.0, |clock| {
+    .beside("cudarc", 18.0, |clock| {
         pairs(clock, &|| check(unsafe { plain.alloc::<u8>(MIB) }?.len() == MIB))
     })
     .beside("cuMemAllocAsync", None, |clock| {
