@@ -18,6 +18,7 @@ mod compiling;
 mod copies;
 mod files;
 mod first_copies;
+mod lending;
 mod nested;
 mod pipelines;
 mod pool;
@@ -50,6 +51,7 @@ const GROUPS: &[Group] = &[
     ("calls", calls::run),
     ("replay", replay::run),
     ("scaling", scaling::run),
+    ("lending", lending::run),
     ("pool", pool::run),
     ("spilling", spilling::run),
     ("c", c_calls::run),

@@ -1,6 +1,8 @@
 //! Times contenders in turn, and reports each result as one line of JSON.
 
 use serde_json::json;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
@@ -25,6 +27,27 @@ impl Clock {
         let result = work()?;
         self.add(wall.elapsed().as_secs_f64(), (cpu_time() - cpu).as_secs_f64());
         Ok(result)
+    }
+
+    /// Times `work` on `threads` threads at once, each of which gets its index.
+    pub fn time_threads(&mut self, threads: usize, work: &(dyn Fn(usize) + Sync)) -> Outcome {
+        let (start, end) = (&Barrier::new(threads + 1), &Barrier::new(threads + 1));
+        std::thread::scope(|scope| {
+            for thread in 0..threads {
+                scope.spawn(move || {
+                    start.wait();
+                    // A thread that panics must still reach the barrier, or the others would wait for ever.
+                    let outcome = catch_unwind(AssertUnwindSafe(|| work(thread)));
+                    end.wait();
+                    outcome.unwrap_or_else(|panic| resume_unwind(panic))
+                });
+            }
+            self.time(|| {
+                start.wait();
+                end.wait();
+                Ok(())
+            })
+        })
     }
 
     pub fn add(&mut self, wall: f64, cpu: f64) {

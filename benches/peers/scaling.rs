@@ -5,7 +5,6 @@ use crate::rig::*;
 use cudarc::driver::result as driver;
 use cust::memory::DeviceBox;
 use devsession::{Buffer, DevicePtr, Grid, Result, Session, Stream, element};
-use std::sync::Barrier;
 
 const SOURCE: &str = "
     struct Holder { int* sum; };
@@ -34,20 +33,6 @@ fn one() -> Grid {
 
 fn threads(rig: &Rig) -> Outcome {
     const THREADS: usize = 16;
-    /// Times `work` on all threads at once.
-    fn together(clock: &mut Clock, work: &(dyn Fn(usize) + Sync)) -> Outcome {
-        let (start, end) = (&Barrier::new(THREADS + 1), &Barrier::new(THREADS + 1));
-        std::thread::scope(|scope| {
-            for thread in 0..THREADS {
-                scope.spawn(move || (start.wait(), work(thread), end.wait()));
-            }
-            clock.time(|| {
-                start.wait();
-                end.wait();
-                Ok(())
-            })
-        })
-    }
     let session = &rig.session;
     let kernel = session.compile(SOURCE)?.kernel("bump")?;
     let ours = (0..THREADS).map(|_| Ok((session.stream()?, session.zeros::<i32>(1)?)));
@@ -64,14 +49,14 @@ fn threads(rig: &Rig) -> Outcome {
     let theirs = theirs.collect::<Outcome<Vec<_>>>()?;
 
     Race::new("A launch from each of 16 threads, on its own stream", |clock| {
-        together(clock, &|thread| {
+        clock.time_threads(THREADS, &|thread| {
             let (stream, sum) = &ours[thread];
             (0..REPEATS).for_each(|_| unsafe { stream.launch(&kernel, one(), (sum,)) }.unwrap());
             stream.synchronize().unwrap();
         })
     })
     .beside("driver", 0.85, |clock| {
-        together(clock, &|thread| unsafe {
+        clock.time_threads(THREADS, &|thread| unsafe {
             let (stream, mut sum) = theirs[thread];
             let (mut args, shape) = ([(&raw mut sum).cast()], (1, 1, 1));
             context.bind_to_thread().unwrap();
