@@ -21,7 +21,6 @@ fn a_wrong_rank_and_the_cpu_backend_are_refused() -> Outcome {
     Ok(())
 }
 
-#[cfg(feature = "cuda")]
 mod pair {
     use super::*;
     pub use devsession::Check;
@@ -75,45 +74,48 @@ mod pair {
         let slow_set = kernel(session, crate::streams::SOURCE, "slow_set")?;
         let (data, out) = (session.upload(&[0, 2, 3, 4 + rank as i32])?, session.zeros::<i32>(4)?);
         unsafe {
-            session.launch(&slow_set, devsession::Grid::new(1, 1), (data, 10 + rank as i32))
+            session.launch(&slow_set, devsession::Grid::new(1, 1), (&data, 10 + rank as i32))
         }?;
-        ranks.all_reduce(&stream, out, data, Reduction::Sum)?;
-        assert_eq!(session.download(out)?, [21, 4, 6, 9]);
-        ranks.reduce_scatter(session, out.slice(2 * rank..2 * rank + 2)?, data, Reduction::Min)?;
-        ranks.all_gather(&stream, out, out.slice(2 * rank..2 * rank + 2)?)?;
-        assert_eq!(session.download(out)?, [10, 2, 3, 4]);
-        ranks.broadcast(session, data, 1)?;
+        ranks.all_reduce(&stream, &out, &data, Reduction::Sum)?;
+        assert_eq!(session.download(&out)?, [21, 4, 6, 9]);
+        ranks.reduce_scatter(session, out.slice(2 * rank..2 * rank + 2)?, &data, Reduction::Min)?;
+        ranks.all_gather(&stream, &out, out.slice(2 * rank..2 * rank + 2)?)?;
+        assert_eq!(session.download(&out)?, [10, 2, 3, 4]);
+        ranks.broadcast(session, &data, 1)?;
         ranks.all_reduce(session, out.slice(..0)?, out.slice(..0)?, Reduction::Max)?;
         let mean = session.upload(&[rank as f64])?;
-        ranks.all_reduce(session, mean, mean, Reduction::Average)?;
-        assert_eq!((session.download(data)?, session.get(mean, 0)?), (vec![11, 2, 3, 5], 0.5));
+        ranks.all_reduce(session, &mean, &mean, Reduction::Average)?;
+        assert_eq!((session.download(&data)?, session.get(&mean, 0)?), (vec![11, 2, 3, 5], 0.5));
 
         let (sent, received) =
-            (session.upload(&random::<u16>(rank as u64, 1 << 20))?, session.alloc::<u16>(1 << 20)?);
-        ranks
-            .exchange(&stream, &[Transfer::receive(received, peer), Transfer::send(sent, peer)])?;
-        ranks.exchange(session, &[Transfer::send(data, rank), Transfer::receive(out, rank)])?;
+            (session.upload(&random::<u16>(rank as u64, 1 << 20))?, session.zeros::<u16>(1 << 20)?);
+        ranks.exchange(
+            &stream,
+            &[Transfer::receive(&received, peer), Transfer::send(&sent, peer)],
+        )?;
+        ranks.exchange(session, &[Transfer::send(&data, rank), Transfer::receive(&out, rank)])?;
         assert!(
-            session.download(received)? == random::<u16>(peer as u64, 1 << 20)
-                && session.get(out, 0)? == 11
+            session.download(&received)? == random::<u16>(peer as u64, 1 << 20)
+                && session.get(&out, 0)? == 11
         );
 
         assert_error!(
-            ranks.all_reduce(session, out, data.slice(1..)?, Reduction::Sum),
+            ranks.all_reduce(session, &out, data.slice(1..)?, Reduction::Sum),
             LengthMismatch
         );
         assert_error!(
-            ranks.all_gather(session, out, data),
+            ranks.all_gather(session, &out, &data),
             LengthMismatch,
             "times the number of ranks"
         );
-        assert_error!(ranks.all_gather(session, out, out.slice(1..3)?), Invalid, "overlap");
-        assert_error!(ranks.broadcast(session, out, 2), Invalid, "root");
-        assert_error!(ranks.exchange(session, &[Transfer::send(out, rank)]), Invalid, "itself");
-        assert_error!(ranks.exchange(session, &[Transfer::send(out, 2)]), Invalid, "peer");
-        assert_error!(session.recording(|stream| ranks.broadcast(stream, out, 0)), Unsupported);
-        session.free(out)?;
-        assert_error!(ranks.broadcast(session, out, 0), Freed);
+        assert_error!(ranks.all_gather(session, &out, out.slice(1..3)?), Invalid, "overlap");
+        assert_error!(ranks.broadcast(session, &out, 2), Invalid, "root");
+        assert_error!(ranks.exchange(session, &[Transfer::send(&out, rank)]), Invalid, "itself");
+        assert_error!(ranks.exchange(session, &[Transfer::send(&out, 2)]), Invalid, "peer");
+        assert_error!(session.recording(|stream| ranks.broadcast(stream, &out, 0)), Unsupported);
+        let stale = out.handle();
+        drop(out);
+        assert_error!(ranks.broadcast(session, stale, 0), Freed);
         Ok(session.synchronize()?)
     }
 }
@@ -124,8 +126,8 @@ gpu_tests! {
         with_two(Check::Off, 60, |session, ranks| {
             every_call(session, ranks)?;
             let total = session.upload(&[1u64])?;
-            (0..300).try_for_each(|_| ranks.all_reduce(session, total, total, Reduction::Max))?;
-            assert_eq!(session.get(total, 0)?, 1);
+            (0..300).try_for_each(|_| ranks.all_reduce(session, &total, &total, Reduction::Max))?;
+            assert_eq!(session.get(&total, 0)?, 1);
             Ok(())
         })
     }
@@ -135,15 +137,15 @@ gpu_tests! {
         with_two(Check::Guards, 60, |session, ranks| {
             let (rank, data) = (ranks.rank(), session.zeros::<i32>(2)?);
             assert_error!(ranks.broadcast(session, data.slice(rank..)?, 0), Invalid, "4", "8");
-            assert_error!(ranks.broadcast(session, data, rank), Invalid, "root");
-            let transfer = if rank == 0 { Transfer::send(data, 1) } else { Transfer::receive(data.slice(1..)?, 0) };
+            assert_error!(ranks.broadcast(session, &data, rank), Invalid, "root");
+            let transfer = if rank == 0 { Transfer::send(&data, 1) } else { Transfer::receive(data.slice(1..)?, 0) };
             assert_error!(ranks.exchange(session, &[transfer]), Invalid, "sends 8 bytes", "receives 4 bytes");
-            let [send, receive] = [Transfer::send(data, 1 - rank), Transfer::receive(data, 1 - rank)];
+            let [send, receive] = [Transfer::send(&data, 1 - rank), Transfer::receive(&data, 1 - rank)];
             for lists in [[&[send][..], &[send]], [&[receive], &[receive]], [&[send, send], &[receive]]] {
                 assert_error!(ranks.exchange(session, lists[rank]), Invalid, "which receives");
             }
             ranks.exchange(session, &[])?;
-            assert_eq!(session.download(data)?, [0, 0]);
+            assert_eq!(session.download(&data)?, [0, 0]);
             every_call(session, ranks)
         })
     }
@@ -152,18 +154,18 @@ gpu_tests! {
         use pair::*;
         with_two(Check::Off, 10, |session, ranks| {
             let data = session.upload(&[1])?;
-            ranks.all_reduce(session, data, data, Reduction::Sum)?;
-            assert_eq!(session.get(data, 0)?, 2);
+            ranks.all_reduce(session, &data, &data, Reduction::Sum)?;
+            assert_eq!(session.get(&data, 0)?, 2);
             if ranks.rank() == 1 {
                 std::thread::sleep(Duration::from_millis(200));
                 unsafe { libc::_exit(0) };
             }
-            let outcome = (0..5000).try_for_each(|_| ranks.all_reduce(session, data, data, Reduction::Sum));
-            assert_error!(outcome.and_then(|()| session.get(data, 0)), Fault, "the communicator failed in `all_reduce`");
+            let outcome = (0..5000).try_for_each(|_| ranks.all_reduce(session, &data, &data, Reduction::Sum));
+            assert_error!(outcome.and_then(|()| session.get(&data, 0)), Fault, "the communicator failed in `all_reduce`");
             let fresh = Session::cuda(0)?;
             let (alone, data) = (Communicator::new(&fresh, &UniqueId::new()?, 0, 1)?, fresh.upload(&[3])?);
-            alone.all_reduce(&fresh, data, data, Reduction::Sum)?;
-            assert_eq!(fresh.download(data)?, [3]);
+            alone.all_reduce(&fresh, &data, &data, Reduction::Sum)?;
+            assert_eq!(fresh.download(&data)?, [3]);
             Ok(())
         })
     }

@@ -85,8 +85,8 @@ impl World {
         let buffers = (0..BUFFERS)
             .map(|seed| session.upload(&random(seed as u64, LEN)))
             .collect::<Result<Vec<_>>>()?;
-        let (table, mut pinned) = (session.alloc(1)?, session.pinned(LEN)?);
-        session.store_address(table, buffers[BUFFERS - 1])?;
+        let (table, mut pinned) = (session.zeros(1)?, session.pinned(LEN)?);
+        session.store_address(&table, &buffers[BUFFERS - 1])?;
         pinned.as_mut_slice()?.copy_from_slice(&random(9, LEN));
         Ok(Self { buffers, table, pinned, kernels: kernels.clone() })
     }
@@ -99,104 +99,98 @@ impl World {
         match kind {
             Kind::Fill => stream.fill(target, salt),
             Kind::WideFill => stream.fill(target.slice(..len / 3 * 3)?.cast()?, [salt, 1, 2]),
-            Kind::FillView => stream.fill_view(View::new_2d(target, size, 3)?, salt),
+            Kind::FillView => stream.fill(View::new_2d(target, size, 3)?, salt),
             Kind::Copy => stream.copy(target, source),
             Kind::CopyView if to.0 == from.0 => Ok(()),
             Kind::CopyView => {
-                stream.copy_view(View::new_2d(target, size, 3)?, View::new_2d(source, size, 2)?)
+                stream.copy(View::new_2d(target, size, 3)?, View::new_2d(source, size, 2)?)
             }
             Kind::Write => stream.write(target, &random(salt.into(), len)),
             Kind::Upload => stream.write(target, self.pinned.slice(host)?),
             Kind::Download => stream.download_into(target, self.pinned.slice_mut(host)?),
             Kind::DownloadView => {
                 let host = View::new_2d(self.pinned.slice_mut(host)?, size, 3)?;
-                stream.download_view_into(View::new_2d(target, size, 2)?, host)
+                stream.download_into(View::new_2d(target, size, 2)?, host)
             }
             Kind::Mix => unsafe { stream.launch(mix, one, (target, source, len, salt)) },
-            Kind::MixThroughTemporary => stream.scope(|stream| {
-                let between = stream.alloc(len)?;
-                stream.copy(between, source)?;
-                unsafe { stream.launch(mix, one, (target, between, len, salt)) }
-            }),
-            Kind::Stir => unsafe { stream.launch(stir, one, (self.table, at, salt)) },
+            Kind::MixThroughTemporary => {
+                let between = unsafe { stream.alloc(len) }?;
+                stream.copy(&between, source)?;
+                unsafe { stream.launch(mix, one, (target, &between, len, salt)) }
+            }
+            Kind::Stir => unsafe { stream.launch(stir, one, (&self.table, at, salt)) },
         }
     }
 
     fn contents(&self, session: &Session) -> Result<Vec<Vec<u32>>> {
-        let on_device = self.buffers.iter().map(|&buffer| session.download(buffer));
+        let on_device = self.buffers.iter().map(|buffer| session.download(buffer));
         on_device.chain([self.pinned.as_slice().map(Vec::from)]).collect()
     }
 }
 
 fn replays_equal_calls(builder: devsession::Builder, spills: bool, cases: u32) -> Outcome {
-    let session = builder.open()?;
+    let session = &builder.open()?;
     let (module, streams) = (session.compile(SOURCE)?, [session.stream()?, session.stream()?]);
     let (kernels, always) =
-        ([module.kernel("mix")?, module.kernel("stir")?], session.own(session.upload(&[1])?)?);
+        ([module.kernel("mix")?, module.kernel("stir")?], session.upload(&[1])?);
     let (program, events) =
         (prop::collection::vec(call(), 0..25), prop::collection::vec((event(), 0..3usize), 1..25));
     for_all(cases, (program, events), |(mut program, events)| {
-        session.try_scope(|session| -> Outcome {
-            let (mut ours, mut plain) =
-                (World::new(session, &kernels)?, World::new(session, &kernels)?);
-            let (mut recording, ()) = session
-                .recording(|stream| program.iter().try_for_each(|&call| ours.make(stream, call)))?;
-            for (event, stream) in events {
-                let (stream, mut rounds) = (streams.get(stream).unwrap_or(session), 0);
-                match event {
-                    Event::Call(call) => ours.make(stream, call).and(plain.make(session, call))?,
-                    Event::Replay => rounds = unsafe { stream.replay(&recording) }.map(|()| 1)?,
-                    Event::Loop(bound) => {
-                        rounds = unsafe { stream.replay_while(&recording, &always, bound) }?;
-                        assert_eq!(rounds, bound);
-                    }
-                    Event::SetSalt(launch, salt) => {
-                        let is_launch = |call: &&mut Call| {
-                            matches!(call.kind, Kind::Mix | Kind::MixThroughTemporary | Kind::Stir)
-                        };
-                        let mut launches: Vec<_> = program.iter_mut().filter(is_launch).collect();
-                        let Some(launch) =
-                            (!launches.is_empty()).then(|| launch.index(launches.len()))
-                        else {
-                            continue;
-                        };
-                        let parameter =
-                            if matches!(launches[launch].kind, Kind::Stir) { 2 } else { 3 };
-                        recording.set_argument(launch, parameter, salt)?;
-                        launches[launch].salt = salt;
-                    }
-                    Event::Swap(one, other) => {
-                        match recording.swap(ours.buffers[one], ours.buffers[other]) {
-                            Err(unused) if unused.to_string().contains("neither") => {}
-                            swapped => swapped?,
-                        }
-                        for (buffer, _) in
-                            program.iter_mut().flat_map(|call| [&mut call.to, &mut call.from])
-                        {
-                            *buffer = if *buffer == one {
-                                other
-                            } else if *buffer == other {
-                                one
-                            } else {
-                                *buffer
-                            };
-                        }
-                    }
-                    Event::Evict(buffer) if spills => stream.evict(ours.buffers[buffer])?,
-                    Event::Evict(_) => {}
-                    Event::Look(at) => assert_eq!(
-                        ours.pinned.slice(at..)?.as_slice()?,
-                        plain.pinned.slice(at..)?.as_slice()?
-                    ),
+        let (mut ours, mut plain) =
+            (World::new(session, &kernels)?, World::new(session, &kernels)?);
+        let (mut recording, ()) = session
+            .recording(|stream| program.iter().try_for_each(|&call| ours.make(stream, call)))?;
+        for (event, stream) in events {
+            let (stream, mut rounds) = (streams.get(stream).unwrap_or(session), 0);
+            match event {
+                Event::Call(call) => ours.make(stream, call).and(plain.make(session, call))?,
+                Event::Replay => rounds = unsafe { stream.replay(&recording) }.map(|()| 1)?,
+                Event::Loop(bound) => {
+                    rounds = unsafe { stream.replay_while(&recording, &always, bound) }?;
+                    assert_eq!(rounds, bound);
                 }
-                (0..rounds)
-                    .flat_map(|_| &program)
-                    .try_for_each(|&call| plain.make(session, call))?;
+                Event::SetSalt(launch, salt) => {
+                    let is_launch = |call: &&mut Call| {
+                        matches!(call.kind, Kind::Mix | Kind::MixThroughTemporary | Kind::Stir)
+                    };
+                    let mut launches: Vec<_> = program.iter_mut().filter(is_launch).collect();
+                    let Some(launch) = (!launches.is_empty()).then(|| launch.index(launches.len()))
+                    else {
+                        continue;
+                    };
+                    let parameter = if matches!(launches[launch].kind, Kind::Stir) { 2 } else { 3 };
+                    recording.set_argument(launch, parameter, salt)?;
+                    launches[launch].salt = salt;
+                }
+                Event::Swap(one, other) => {
+                    match recording.swap(&ours.buffers[one], &ours.buffers[other]) {
+                        Err(unused) if unused.to_string().contains("neither") => {}
+                        swapped => swapped?,
+                    }
+                    for (buffer, _) in
+                        program.iter_mut().flat_map(|call| [&mut call.to, &mut call.from])
+                    {
+                        *buffer = if *buffer == one {
+                            other
+                        } else if *buffer == other {
+                            one
+                        } else {
+                            *buffer
+                        };
+                    }
+                }
+                Event::Evict(buffer) if spills => stream.evict(&ours.buffers[buffer])?,
+                Event::Evict(_) => {}
+                Event::Look(at) => assert_eq!(
+                    ours.pinned.slice(at..)?.as_slice()?,
+                    plain.pinned.slice(at..)?.as_slice()?
+                ),
             }
-            assert_eq!(ours.contents(session)?, plain.contents(session)?);
-            assert!(!format!("{recording:?}").contains("refused"), "{recording:?}");
-            Ok(())
-        })
+            (0..rounds).flat_map(|_| &program).try_for_each(|&call| plain.make(session, call))?;
+        }
+        assert_eq!(ours.contents(session)?, plain.contents(session)?);
+        assert!(!format!("{recording:?}").contains("refused"), "{recording:?}");
+        Ok(())
     });
     assert_eq!(session.stats()?.live_buffers, 1);
     Ok(())

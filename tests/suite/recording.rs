@@ -59,10 +59,10 @@ fn unchanged_wrappers_run_only_when_they_are_replayed() -> Outcome {
         output.as_mut_slice()?.fill(-1);
         let (recording, data) = session.recording(|session| {
             let (data, other) = (session.upload(&input)?, session.stream()?);
-            wrappers.run(session, "add5", data)?;
+            wrappers.run(session, "add5", &data)?;
             session.synchronize()?;
-            wrappers.run(&other, "mul5", data)?;
-            other.download_into(data, &mut output)?;
+            wrappers.run(&other, "mul5", &data)?;
+            other.download_into(&data, &mut output)?;
             other.synchronize().map(|()| data)
         })?;
         assert_eq!(output.as_slice()?, [-1; 3]);
@@ -71,7 +71,7 @@ fn unchanged_wrappers_run_only_when_they_are_replayed() -> Outcome {
             replay(&session.stream()?, &recording)?;
             assert_eq!(output.as_slice()?, [5 * round + 25, 30, 35]);
         }
-        assert_eq!(session.download(data)?, [35, 30, 35]);
+        assert_eq!(session.download(&data)?, [35, 30, 35]);
         Ok(())
     })
 }
@@ -81,22 +81,22 @@ fn slices_are_read_once_and_rows_and_wide_fills_come_back_in_each_replay() -> Ou
     in_each_mode(|session, _| {
         let (mut host, volume) = (vec![1, 2, 3, 4, 5, 6], session.alloc_3d::<u64>([3000, 3, 2])?);
         let (recording, (corner, rows)) = session.recording(|session| {
-            session.fill_view(volume, 1 << 40 | 7)?;
+            session.fill(&volume, 1 << 40 | 7)?;
             Ok((
-                session.upload_view(View::new_2d(&host, [2, 2], 3)?)?,
+                session.upload(View::new_2d(&host, [2, 2], 3)?)?,
                 session.upload_rows(&[&host[..1], &host[1..]])?,
             ))
         })?;
         host.fill(0);
         for _ in 0..2 {
             replay(session, &recording)?;
-            assert_eq!(session.download(corner)?, [1, 2, 4, 5]);
-            assert_eq!(session.download_rows(rows)?[1], [2, 3, 4, 5, 6]);
-            assert_eq!(session.download_view(volume)?, vec![1 << 40 | 7; 18000]);
+            assert_eq!(session.download(&corner)?, [1, 2, 4, 5]);
+            assert_eq!(session.download_rows(&rows)?[1], [2, 3, 4, 5, 6]);
+            assert_eq!(session.download(&volume)?, vec![1 << 40 | 7; 18000]);
             session
-                .fill(corner, 0)
+                .fill(&corner, 0)
                 .and(session.fill(rows.values(), 0))
-                .and(session.fill_view(volume, 0))?;
+                .and(session.fill(&volume, 0))?;
         }
         Ok(())
     })
@@ -113,22 +113,22 @@ fn edges_come_from_the_uses_and_a_step_that_may_follow_pointers_runs_alone() -> 
         kernels.run(stream, "add_from", (b, c))?;
         kernels.run(stream, "with_plain", (a, Plain { scale: 0.0, offset: 1 }))?;
         kernels.run(stream, "add_from", (a, c))?;
-        kernels.run(stream, "through_table", (table,))?;
+        kernels.run(stream, "through_table", (&table,))?;
         kernels.run(stream, "add_from", (a, c))?;
         kernels.run(stream, "add_from", (b, c))
     })?;
     assert_eq!(edges(&recording), ["0>2", "2>3", "1>4", "3>4", "4>5", "4>6"]);
     replay(&session, &recording)?;
-    assert_eq!(session.download(data)?, [14, 11, 6]);
+    assert_eq!(session.download(&data)?, [14, 11, 6]);
     Ok(())
 }
 
 #[test]
 fn labels_stay_text_in_the_graph() -> Outcome {
     let session = Session::new()?;
-    let data = session.alloc::<u8>(3)?;
-    session.label(data, "a\"]; x -> y \\N &lt;\n\0é")?;
-    let graph = session.recording(|stream| stream.fill(data, 1))?.0.graphviz();
+    let data = session.zeros::<u8>(3)?;
+    session.label(&data, "a\"]; x -> y \\N &lt;\n\0é")?;
+    let graph = session.recording(|stream| stream.fill(&data, 1))?.0.graphviz();
     let step = r#"step0 [label="fill 3 bytes\nwrites a\"]; x -> y \\N &amp;lt;\\n\\u{0}é"];"#;
     assert_eq!(graph, format!("digraph recording {{\n    node [shape=box];\n    {step}\n}}\n"));
     Ok(())
@@ -140,39 +140,40 @@ fn a_call_that_needs_the_host_is_refused_with_a_remedy_and_the_recording_goes_on
     let (data, mut pinned, file) =
         (session.upload(&[1, 2])?, session.pinned::<i32>(2)?, tempfile::tempfile()?);
     let (empty, ()) = session.recording(|_| Ok(()))?;
+    let unowned = session.zeros::<i32>(2)?.into_handle();
     let (rows, mut escaped) = (session.upload_rows(&[[1]])?, None);
     let (recording, ()) = session.try_recording(|recorder| -> Outcome {
-        assert_error!(recorder.download(data), Unsupported, "`Pinned`", "`replay_while`");
-        assert_error!(recorder.get(data, 0), Unsupported, "`Pinned`");
-        assert_error!(recorder.download_view(data), Unsupported, "`Pinned`");
-        assert_error!(recorder.write_to(data, vec![]), Unsupported, "`Pinned`");
-        assert_error!(recorder.write_file(data, &file, 0), Unsupported, "`Pinned`");
-        assert_error!(recorder.read_file(data, &file, 0), Unsupported, "between replays");
-        assert_error!(recorder.read_from(data, &[0; 8][..]), Unsupported, "between replays");
-        assert_error!(recorder.resize(data, 3), Unsupported, "`copy` and `free`");
-        assert_error!(recorder.exclusive_scan(data), Unsupported, "`Pinned`");
+        assert_error!(recorder.download(&data), Unsupported, "`Pinned`", "`replay_while`");
+        assert_error!(recorder.get(&data, 0), Unsupported, "`Pinned`");
+        assert_error!(recorder.download(View::new_2d(&data, [1, 2], 1)?), Unsupported, "`Pinned`");
+        assert_error!(recorder.write_to(&data, vec![]), Unsupported, "`Pinned`");
+        assert_error!(recorder.write_file(&data, &file, 0), Unsupported, "`Pinned`");
+        assert_error!(recorder.read_file(&data, &file, 0), Unsupported, "between replays");
+        assert_error!(recorder.read_from(&data, &[0; 8][..]), Unsupported, "between replays");
+        assert_error!(recorder.resize(unowned, 3), Unsupported, "the new length, and `copy`");
+        assert_error!(recorder.exclusive_scan(&data), Unsupported, "`Pinned`");
         assert_error!(
             recorder.with_arena::<u8>(1, 1, |_| panic!("it ran")),
             Unsupported,
             "`Pinned`"
         );
         assert_error!(recorder.size_query::<u8>(1, |_| panic!("it ran")), Unsupported, "`Pinned`");
-        assert_error!(recorder.fill_rows(rows, |_| panic!("it ran")), Unsupported, "`Pinned`");
+        assert_error!(recorder.fill_rows(&rows, |_| panic!("it ran")), Unsupported, "`Pinned`");
         assert_error!(recorder.record(), Unsupported, "before a replay");
         assert_error!(recorder.is_done().and(recorder.done().wait()), Unsupported);
         assert_error!(recorder.raw(), Unsupported, "`lend`");
-        assert_error!(recorder.expose(data), Unsupported, "`lend`");
+        assert_error!(recorder.expose(&data), Unsupported, "`lend`");
         assert_error!(replay(recorder, &empty), Unsupported, "wrappers");
         assert_error!(recorder.recording(|_| Ok(())), Unsupported, "wrappers");
-        assert_error!(recorder.write(data, &other.pinned(2)?), Unsupported, "this session");
-        assert_error!(recorder.copy_from_session(data, &other, other.zeros(2)?), Unsupported);
+        assert_error!(recorder.write(&data, &other.pinned(2)?), Unsupported, "this session");
+        assert_error!(recorder.copy_from_session(&data, &other, &other.zeros(2)?), Unsupported);
         assert_error!(
-            recorder.pin(&mut [0, 0], |host| recorder.write(data, host))?,
+            recorder.pin(&mut [0, 0], |host| recorder.write(&data, host))?,
             Unsupported,
             "`pin`"
         );
-        assert_error!(recorder.fill(other.zeros(1)?, 1), WrongSession);
-        assert_error!(recorder.write(data, &[1]), LengthMismatch);
+        assert_error!(recorder.fill(&other.zeros(1)?, 1), WrongSession);
+        assert_error!(recorder.write(&data, &[1]), LengthMismatch);
 
         pinned.as_mut_slice()?.fill(7);
         recorder.write(data.slice(..1)?, pinned.slice(..1)?)?;
@@ -185,13 +186,14 @@ fn a_call_that_needs_the_host_is_refused_with_a_remedy_and_the_recording_goes_on
         Ok(())
     })?;
     let escaped = escaped.unwrap();
-    for outcome in [escaped.fill(data, 0), escaped.get(data, 0).map(drop), escaped.synchronize()] {
+    for outcome in [escaped.fill(&data, 0), escaped.get(&data, 0).map(drop), escaped.synchronize()]
+    {
         assert_error!(outcome, Invalid, "has ended");
     }
     assert!(recording.launches().is_empty() && recording.graphviz().matches("label").count() == 2);
-    assert_eq!(session.download(data)?, [1, 2]);
+    assert_eq!(session.download(&data)?, [1, 2]);
     replay(&session, &empty).and(replay(&session, &recording))?;
-    assert_eq!((session.download(data)?, pinned.as_slice()?), (vec![7, 2], &[7, 2][..]));
+    assert_eq!((session.download(&data)?, pinned.as_slice()?), (vec![7, 2], &[7, 2][..]));
     assert_error!(replay(&other, &recording), WrongSession);
     Ok(())
 }
@@ -201,19 +203,19 @@ fn a_recording_that_fails_or_panics_leaves_nothing_behind() -> Outcome {
     in_each_mode(|session, kernels| {
         let (data, mut pinned) = (session.upload(&[1])?, session.pinned::<i32>(1)?);
         let mut start = |stream: &Stream| -> Result<Buffer<i32>> {
-            let (kept, freed) = (stream.upload(&[2])?, stream.own(stream.zeros::<i32>(1)?)?);
-            kernels.run(stream, "add_from", (data, &freed))?;
-            stream.download_into(kept, &mut pinned).map(|()| kept)
+            let (kept, freed) = (stream.upload(&[2])?, stream.zeros::<i32>(1)?);
+            kernels.run(stream, "add_from", (&data, &freed))?;
+            stream.download_into(&kept, &mut pinned).map(|()| kept)
         };
-        assert_error!(session.recording(|stream| stream.get(start(stream)?, 0)), Unsupported);
+        assert_error!(session.recording(|stream| stream.get(&start(stream)?, 0)), Unsupported);
         let panics =
             || session.recording(|stream| start(stream).map(|_| panic!("midway"))).map(drop);
         assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(panics)).is_err());
-        let resized = session.recording(|stream| stream.own(start(stream)?)?.resize(1000));
-        assert_error!(resized, Unsupported, "`copy` and `free`");
-        assert_eq!((session.stats()?.live_buffers, session.get(data, 0)?), (1, 1));
+        let resized = session.recording(|stream| start(stream)?.resize(1000));
+        assert_error!(resized, Unsupported, "the new length, and `copy`");
+        assert_eq!((session.stats()?.live_buffers, session.get(&data, 0)?), (1, 1));
         pinned.as_mut_slice()?;
-        session.free(data)?;
+        drop(data);
         assert_eq!(session.stats()?.live_buffers, 0);
         Ok(())
     })
@@ -225,9 +227,9 @@ fn a_recorded_copy_of_a_table_takes_its_links_along() -> Outcome {
     let module =
         session.compile("__global__ void stray(int* const* table) { table[0][1] = 1; }")?;
     let (target, [table, copy]) =
-        (session.zeros::<i32>(1)?, [session.alloc(1)?, session.alloc(1)?]);
-    let (recording, ()) = session.recording(|stream| stream.copy(copy, table))?;
-    session.store_address(table, target)?;
+        (session.zeros::<i32>(1)?, [session.zeros(1)?, session.zeros(1)?]);
+    let (recording, ()) = session.recording(|stream| stream.copy(&copy, &table))?;
+    session.store_address(&table, &target)?;
     replay(&session, &recording)?;
     let args = [Arg::new(&copy)];
     assert_error!(
@@ -242,37 +244,37 @@ fn a_recorded_copy_of_a_table_takes_its_links_along() -> Outcome {
 fn on_the_cpu_backend_a_loan_is_refused_before_the_borrower_runs() -> Outcome {
     let session = Session::cpu()?;
     let data = session.zeros::<i32>(1)?;
-    let recorded = session.recording(|stream| stream.lend(data, |_, _| panic!("it ran")));
+    let recorded = session.recording(|stream| stream.lend(&data, |_, _| panic!("it ran")));
     assert_error!(recorded, Unsupported, "CPU backend", "between two replays");
     Ok(())
 }
 
-gpu_tests! {
+cust_tests! {
     fn a_borrowers_work_is_recorded_in_order_with_ours() -> Outcome {
         use crate::other_libraries::peers;
         let _context = (Session::cuda(0)?, peers::Context::new(peers::Device::get_device(0)?)?);
         let module = peers::Module::from_ptx(peers::ptx(), &[])?;
         in_each_mode(|session, kernels| {
             let (data, spare) = (session.zeros::<i32>(1)?, session.zeros::<i32>(1)?);
-            let set = |stream: &Stream, to| stream.lend(data, |at, raw| unsafe { peers::slow_set(&module, raw, at, to) });
+            let set = |stream: &Stream, to| stream.lend(&data, |at, raw| unsafe { peers::slow_set(&module, raw, at, to) });
             let (mut recording, ()) = session.try_recording(|stream| -> Outcome {
-                assert_error!(stream.lend(data, |_, _| ()), Unsupported, "queues nothing");
+                assert_error!(stream.lend(&data, |_, _| ()), Unsupported, "queues nothing");
                 let waits = |_, raw: *mut std::ffi::c_void| unsafe { cudarc::driver::result::stream::synchronize(raw.cast()) };
-                assert_error!(stream.lend(data, waits), Unsupported, "only queue work");
-                assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| stream.lend(data, |_, _| panic!()))).is_err());
+                assert_error!(stream.lend(&data, waits), Unsupported, "only queue work");
+                assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| stream.lend(&data, |_, _| panic!()))).is_err());
                 set(stream, 1)?;
-                stream.lend(data, |at, raw| {
-                    assert_error!(stream.fill(data, 0), Unsupported, "inside `lend`");
+                stream.lend(&data, |at, raw| {
+                    assert_error!(stream.fill(&data, 0), Unsupported, "inside `lend`");
                     unsafe { peers::slow_set(&module, raw, at, 7) }
                 })?;
-                Ok(kernels.run(stream, "add", (data, 1))?)
+                Ok(kernels.run(stream, "add", (&data, 1))?)
             })?;
-            assert_eq!(session.get(data, 0)?, 0);
+            assert_eq!(session.get(&data, 0)?, 0);
             replay(&session.stream()?, &recording)?;
-            assert_eq!(session.get(data, 0)?, 8);
-            assert_eq!(unsafe { session.replay_while(&recording, data, 2) }?, 2);
+            assert_eq!(session.get(&data, 0)?, 8);
+            assert_eq!(unsafe { session.replay_while(&recording, &data, 2) }?, 2);
             assert!(!format!("{recording:?}").contains("refused"), "{recording:?}");
-            assert_error!(recording.swap(data, spare), Invalid, "loan");
+            assert_error!(recording.swap(&data, &spare), Invalid, "loan");
             Ok(())
         })
     }

@@ -1,7 +1,7 @@
 //! Bit-exact copies, there and back, by every way.
 
 use crate::support::*;
-use devsession::{Buffer, Element, HostPtr, Session, element};
+use devsession::{Element, Handle, HostPtr, Session, element};
 use proptest::prelude::*;
 
 element! {
@@ -35,7 +35,7 @@ impl Rig {
     /// Each way puts `skew` elements, or bytes, before the values.
     fn send<T: Element>(
         &self,
-        to: Buffer<T>,
+        to: Handle<T>,
         values: &[T],
         memory: Memory,
         skew: usize,
@@ -62,7 +62,7 @@ impl Rig {
 
     fn fetch<T: Element>(
         &self,
-        from: Buffer<T>,
+        from: Handle<T>,
         memory: Memory,
         skew: usize,
     ) -> devsession::Result<Vec<u8>> {
@@ -114,10 +114,10 @@ impl Rig {
         );
         expected[offset..offset + len].copy_from_slice(&values);
         assert!(
-            bits(&self.session.download(whole)?) == bits(&expected),
+            bits(&self.session.download(&whole)?) == bits(&expected),
             "the values around them changed"
         );
-        Ok(self.session.free(whole)?)
+        Ok(())
     }
 }
 
@@ -169,11 +169,11 @@ fn nan_payloads_survive_copies_fills_and_single_elements() -> Outcome {
     let session = Session::new()?;
     let nans = [0x7fa0_0001, 0xffc1_2345, 0x7f80_0001].map(f32::from_bits);
     let buffer = session.upload(&nans)?;
-    assert_eq!(bits(&session.download(buffer)?), bits(&nans));
-    session.fill(buffer, nans[0])?;
-    session.set(buffer, 1, nans[2])?;
+    assert_eq!(bits(&session.download(&buffer)?), bits(&nans));
+    session.fill(&buffer, nans[0])?;
+    session.set(&buffer, 1, nans[2])?;
     assert_eq!(
-        [0, 1].map(|index| session.get(buffer, index).map(f32::to_bits)),
+        [0, 1].map(|index| session.get(&buffer, index).map(f32::to_bits)),
         [Ok(0x7fa0_0001), Ok(0x7f80_0001)]
     );
     Ok(())
@@ -184,7 +184,7 @@ fn padded_structs_come_back() -> Outcome {
     let session = Session::new()?;
     let values: Vec<_> =
         (0..100_000).map(|index| Padded { wide: index.into(), narrow: index as u8 }).collect();
-    assert!(session.download(session.upload(&values)?)? == values);
+    assert!(session.download(&session.upload(&values)?)? == values);
     Ok(())
 }
 
@@ -196,7 +196,7 @@ fn an_upload_by_many_threads_arrives_whatever_its_size_and_the_chunks() -> Outco
         let session = Session::builder().staging_threads(16).staging_chunk(chunk).open()?;
         let (data, values) = (session.zeros::<u8>(len + 2)?, &values[3..3 + len]);
         session.write(data.slice(1..=len)?, values)?;
-        assert!(session.download(data)? == [&[0], values, &[0]].concat());
+        assert!(session.download(&data)? == [&[0], values, &[0]].concat());
     }
     Ok(())
 }
@@ -208,7 +208,7 @@ fn staging_memory_is_bounded_and_can_be_trimmed() -> Outcome {
     let buffer = session.upload(&values)?;
     std::thread::scope(|scope| {
         (0..3)
-            .for_each(|_| _ = scope.spawn(|| assert!(session.download(buffer).unwrap() == values)))
+            .for_each(|_| _ = scope.spawn(|| assert!(session.download(&buffer).unwrap() == values)))
     });
     assert!((1..=64 << 20).contains(&session.stats()?.staging_bytes));
     session.trim()?;
@@ -236,8 +236,8 @@ fn chains_of_wrappers_equal_the_same_sums_on_the_host() -> Outcome {
                 *value = if add { value.wrapping_add(5) } else { value.wrapping_mul(5) }
             });
         }
-        assert_eq!(session.download(data)?, expected);
-        Ok(session.free(data)?)
+        assert_eq!(session.download(&data)?, expected);
+        Ok(())
     });
     Ok(())
 }
@@ -259,10 +259,10 @@ fn the_wrappers_kernels_are_right_at_any_alignment_and_on_any_grid() -> Outcome 
                 )
             }?;
             assert_eq!(
-                session.download(whole)?,
+                session.download(&whole)?,
                 [vec![0; skew], vec![5; len], vec![0; 8 - skew]].concat()
             );
-            Ok(session.free(whole)?)
+            Ok(())
         },
     );
     Ok(())
@@ -276,7 +276,7 @@ gpu_tests! {
         slice.copy_from_slice(&values);
         let data = session.upload(&*slice)?;
         slice.fill(0);
-        session.download_into(data, &mut *slice)?;
+        session.download_into(&data, &mut *slice)?;
         assert!(*slice == values && session.stats()?.staging_bytes == 0);
         Ok(())
     }

@@ -38,7 +38,7 @@ fn come_back<T: Element + PartialEq + Debug>() -> Outcome {
     for_all(25, row_lengths(), |lengths| {
         let expected = random_rows::<T>(&lengths);
         let rows = session.upload_rows(&expected)?;
-        let host = session.download_rows(rows)?;
+        let host = session.download_rows(&rows)?;
         assert!(
             host.to_vecs() == expected
                 && host.values() == expected.concat()
@@ -46,11 +46,11 @@ fn come_back<T: Element + PartialEq + Debug>() -> Outcome {
         );
         for index in (0..lengths.len()).step_by(17) {
             assert!(
-                session.download(session.row(rows, index)?)? == expected[index]
+                session.download(session.row(&rows, index)?)? == expected[index]
                     && host[index] == expected[index]
             );
         }
-        Ok(session.free(rows)?)
+        Ok(())
     });
     assert_eq!(session.stats()?.live_buffers, 0);
     Ok(())
@@ -74,25 +74,25 @@ fn kernels_take_rows_as_pointers_as_structs_or_by_offsets() -> Outcome {
             (session.upload_rows(&expected)?, session.alloc_rows::<i32>(&lengths)?);
         session.write(second.values(), &expected.concat())?;
         let (third, fourth) =
-            (session.upload_rows_as(&expected, layout())?, session.rows_as(first, layout())?);
+            (session.upload_rows_as(&expected, layout())?, session.rows_as(&first, layout())?);
         unsafe {
-            session.launch(&module.kernel("by_pointers")?, grid, (first, first.offsets()))?;
+            session.launch(&module.kernel("by_pointers")?, grid, (&first, first.offsets()))?;
             session.launch(
                 &module.kernel("by_offsets")?,
                 grid,
                 (second.values(), second.offsets()),
             )?;
-            session.launch(&module.kernel("by_structs")?, grid, (third,))?;
+            session.launch(&module.kernel("by_structs")?, grid, (&third,))?;
             session.launch(&module.kernel("by_structs")?, grid, (fourth.table(),))?;
         }
         (0..)
             .zip(&mut expected)
             .for_each(|(row, values)| values.iter_mut().for_each(|value| *value ^= row));
         let results = [
-            session.download_rows(first)?,
-            session.download_rows(second)?,
-            session.download_rows(third)?,
-            session.download_rows(fourth)?,
+            session.download_rows(&first)?,
+            session.download_rows(&second)?,
+            session.download_rows(&third)?,
+            session.download_rows(&fourth)?,
         ];
         assert!(results.iter().all(|rows| rows.to_vecs() == expected));
         Ok(())
@@ -112,22 +112,22 @@ fn permuted_pointers_and_shortened_lengths_come_back_as_they_were_left() -> Outc
             session.launch(
                 &module.kernel("reverse_pointers")?,
                 Grid::new(1, 1),
-                (pointers, lengths.len()),
+                (&pointers, lengths.len()),
             )
         }?;
         unsafe {
             session.launch(
                 &module.kernel("reverse_and_halve")?,
                 Grid::new(1, 1),
-                (structs, lengths.len()),
+                (&structs, lengths.len()),
             )
         }?;
         expected.reverse();
-        assert!(session.download_rows(pointers)?.to_vecs() == expected);
+        assert!(session.download_rows(&pointers)?.to_vecs() == expected);
         expected.iter_mut().for_each(|row| row.truncate(row.len() / 2));
-        assert!(session.download_rows(structs)?.to_vecs() == expected);
+        assert!(session.download_rows(&structs)?.to_vecs() == expected);
         for index in (0..lengths.len()).step_by(23) {
-            assert!(session.download(session.row(structs, index)?)? == expected[index]);
+            assert!(session.download(session.row(&structs, index)?)? == expected[index]);
         }
         Ok(())
     });
@@ -142,32 +142,32 @@ fn a_stray_pointer_or_a_length_that_grew_names_its_row() -> Outcome {
         session.set(rows.table(), row, change(session.get(rows.table(), row)?)).map(|()| rows)
     };
     let inside = damaged(2, &|row| Row { values: row.values.wrapping_add(1), len: 1, ..row })?;
-    assert_error!(session.download_rows(inside), BadRow, "row 2 points to");
-    assert_error!(session.row(inside, 2), BadRow, "row 2");
-    assert_error!(session.row(inside, 3), OutOfBounds);
+    assert_error!(session.download_rows(&inside), BadRow, "row 2 points to");
+    assert_error!(session.row(&inside, 2), BadRow, "row 2");
+    assert_error!(session.row(&inside, 3), OutOfBounds);
     assert_error!(
-        session.download_rows(damaged(1, &|row| Row { values: DevicePtr::NULL, ..row })?),
+        session.download_rows(&damaged(1, &|row| Row { values: DevicePtr::NULL, ..row })?),
         BadRow,
         "row 1"
     );
     assert_error!(
-        session.download_rows(damaged(0, &|row| Row { len: 3, ..row })?),
+        session.download_rows(&damaged(0, &|row| Row { len: 3, ..row })?),
         BadRow,
         "row 0 has the length 3"
     );
     assert_error!(
-        session.download_rows(damaged(1, &|row| Row { len: 1, ..row })?),
+        session.download_rows(&damaged(1, &|row| Row { len: 1, ..row })?),
         BadRow,
         "row 1"
     );
     assert_error!(
-        session.download_rows(damaged(2, &|row| Row { len: -1, ..row })?),
+        session.download_rows(&damaged(2, &|row| Row { len: -1, ..row })?),
         BadRow,
         "row 2 has the length -1"
     );
     let rows = damaged(0, &|row| row)?;
     session.set(rows.offsets(), 2, u64::MAX)?;
-    assert_error!(session.download_rows(rows), BadRow, "row 1", "offset");
+    assert_error!(session.download_rows(&rows), BadRow, "row 1", "offset");
     Ok(())
 }
 
@@ -175,29 +175,13 @@ fn a_stray_pointer_or_a_length_that_grew_names_its_row() -> Outcome {
 fn a_layout_that_cannot_hold_the_rows_is_refused() -> Outcome {
     let session = Session::new()?;
     let short = RowLayout::new(|row: &Short| &row.values).length_field(|row| &row.len);
-    session.free(session.alloc_rows_as(&[255], short)?)?;
+    drop(session.alloc_rows_as(&[255], short)?);
     assert_error!(session.alloc_rows_as(&[255, 256], short), BadRow, "row 1", "255");
     let rows = session.alloc_rows::<i32>(&[255, 1, 256])?;
-    assert_error!(session.rows_as(rows, short), BadRow, "row 2", "255");
+    assert_error!(session.rows_as(&rows, short), BadRow, "row 2", "255");
     assert_error!(session.alloc_rows_as(&[1], layout().length_field(|_| &7)), Invalid, "layout");
     assert_error!(session.free(rows.values()), NotOwner);
     assert_eq!(session.stats()?.live_buffers, 1);
-    Ok(())
-}
-
-#[test]
-fn a_row_of_untyped_elements_is_a_whole_number_of_its_values() -> Outcome {
-    let session = Session::new()?;
-    let layout = |size| devsession::untyped::row_layout::<DevicePtr<[u8; 4]>>(size, 8, 0);
-    for size in [1, 3, 4095] {
-        assert_error!(session.alloc_rows_as(&[1], layout(size)), Invalid, "4-byte values");
-        assert_error!(session.upload_rows_as(&[[[0; 4]; 3]], layout(size)), Invalid);
-        let on_the_heap = devsession::untyped::row_layout::<devsession::HeapPtr<u32>>(size, 8, 0);
-        let table = session.zeros::<u8>(8)?;
-        assert_error!(unsafe { session.collect(table, on_the_heap.constant_length(0)) }, Invalid);
-    }
-    let rows = session.upload_rows_as(&[[[1; 4], [2; 4]]], layout(8))?;
-    assert_eq!(session.download(session.row(rows, 0)?)?, [[1; 4], [2; 4]]);
     Ok(())
 }
 
@@ -210,9 +194,9 @@ fn any_one_of_many_moved_rows_is_found() -> Outcome {
     for length in shapes {
         let expected: Vec<_> = (0..20_000).map(|row| vec![row as i32; length(row)]).collect();
         let rows = session.upload_rows(&expected)?;
-        unsafe { session.launch(&reverse, Grid::new(1, 1), (rows, rows.len())) }?;
+        unsafe { session.launch(&reverse, Grid::new(1, 1), (&rows, rows.len())) }?;
         for row in (0..20_000).step_by(61).chain([19_992, 19_999]) {
-            assert!(session.download(session.row(rows, row)?)? == expected[19_999 - row], "{row}");
+            assert!(session.download(session.row(&rows, row)?)? == expected[19_999 - row], "{row}");
         }
     }
     Ok(())

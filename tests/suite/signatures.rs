@@ -1,7 +1,7 @@
 //! Structs' fields, optional handles, and the element types of other crates, at a launch.
 
 use crate::support::*;
-use devsession::{Buffer, Check, DevicePtr, Element, Grid, Pod, Session, element};
+use devsession::{Check, DevicePtr, Element, Grid, Handle, Pod, Session, element};
 use half::{bf16, f16};
 use num_complex::Complex;
 
@@ -12,9 +12,9 @@ fn pass<T: Element>(session: &Session, declaration: &str) -> devsession::Result<
     );
     let (module, buffer, grid) =
         (session.compile(&source)?, session.zeros::<T>(1)?, Grid::new(1, 1));
-    let by_pointer = unsafe { session.launch(&module.kernel("p")?, grid, (buffer,)) };
+    let by_pointer = unsafe { session.launch(&module.kernel("p")?, grid, (&buffer,)) };
     let by_value =
-        unsafe { session.launch(&module.kernel("v")?, grid, (session.get(buffer, 0)?,)) };
+        unsafe { session.launch(&module.kernel("v")?, grid, (session.get(&buffer, 0)?,)) };
     assert_eq!(
         [by_value.is_ok(), module.symbol::<T>("one").is_ok()],
         [by_pointer.is_ok(); 2],
@@ -120,10 +120,10 @@ fn a_parameter_is_copied_bit_by_bit_whatever_its_constructors() -> Outcome {
         session.launch(
             &kernel(&session, source, "k")?,
             Grid::new(1, 3),
-            (out, Ints { x: 10, y: 1 }),
+            (&out, Ints { x: 10, y: 1 }),
         )
     }?;
-    assert_eq!(session.download(out)?, [11, 12, 13]);
+    assert_eq!(session.download(&out)?, [11, 12, 13]);
     Ok(())
 }
 
@@ -133,11 +133,11 @@ fn an_optional_handle_is_null_or_its_buffer() -> Outcome {
     let session = Session::new()?;
     let (k, out) = (kernel(&session, source, "k")?, session.zeros::<i32>(1)?);
     for (bias, expected) in [(Some(session.upload(&[7])?), 7), (None, -1)] {
-        unsafe { session.launch(&k, Grid::new(1, 1), (out, bias)) }?;
-        assert_eq!(session.get(out, 0)?, expected);
+        unsafe { session.launch(&k, Grid::new(1, 1), (&out, bias.as_ref())) }?;
+        assert_eq!(session.get(&out, 0)?, expected);
     }
-    let other: Option<Buffer<f32>> = Some(out.cast()?);
-    assert_error!(unsafe { session.launch(&k, Grid::new(1, 1), (out, other)) }, ArgumentType);
+    let other: Option<Handle<f32>> = Some(out.cast()?);
+    assert_error!(unsafe { session.launch(&k, Grid::new(1, 1), (&out, other)) }, ArgumentType);
     Ok(())
 }
 
@@ -160,24 +160,27 @@ fn other_crates_types_match_the_toolkits() -> Outcome {
     let b = session.upload(&[bf16::from_f32(1.5)])?;
     let h = session.upload(&[[f16::ONE, f16::from_f32(2.0)]])?;
     let z = session.upload(&[Complex::new(1.0, 2.0)])?;
-    unsafe { session.launch(&k, grid, (b, h, z, scale)) }?;
-    assert_eq!((session.get(b, 0)?.to_f32(), session.get(z, 0)?), (12.0, Complex::new(-3.0, 4.0)));
+    unsafe { session.launch(&k, grid, (&b, &h, &z, scale)) }?;
+    assert_eq!(
+        (session.get(&b, 0)?.to_f32(), session.get(&z, 0)?),
+        (12.0, Complex::new(-3.0, 4.0))
+    );
 
     assert_error!(
-        unsafe { session.launch(&k, grid, (b.cast::<f16>()?, h, z, scale)) },
+        unsafe { session.launch(&k, grid, (b.cast::<f16>()?, &h, &z, scale)) },
         ArgumentType,
         "bf16"
     );
     assert_error!(
-        unsafe { session.launch(&k, grid, (b, h.cast::<[bf16; 2]>()?, z, scale)) },
+        unsafe { session.launch(&k, grid, (&b, h.cast::<[bf16; 2]>()?, &z, scale)) },
         ArgumentType,
         "2 × f16"
     );
     assert_error!(
-        unsafe { session.launch(&k, grid, (b, h, z.cast::<Complex<f32>>()?, scale)) },
+        unsafe { session.launch(&k, grid, (&b, &h, z.cast::<Complex<f32>>()?, scale)) },
         ArgumentType
     );
-    unsafe { session.launch(&k, grid, (b.cast::<[u8; 2]>()?, h.cast::<[u16; 2]>()?, z, scale)) }?;
+    unsafe { session.launch(&k, grid, (b.cast::<[u8; 2]>()?, h.cast::<[u16; 2]>()?, &z, scale)) }?;
     Ok(())
 }
 

@@ -33,11 +33,11 @@ fn rig() -> Result<(Session, Module, [Stream; 2])> {
 fn a_reader_waits_for_a_writer_and_a_writer_for_every_reader() -> Outcome {
     let (session, module, [one, two]) = rig()?;
     let (value, copies) = (session.zeros::<i32>(1)?, session.zeros::<i32>(2)?);
-    once(&session, &module, "slow_set", (value, 1))?;
-    once(&one, &module, "slow_copy", (copies.slice(..1)?, value))?;
-    once(&two, &module, "slow_copy", (copies.slice(1..)?, value))?;
-    session.fill(value, 2)?;
-    assert_eq!((session.download(copies)?, two.get(value, 0)?), (vec![1, 1], 2));
+    once(&session, &module, "slow_set", (&value, 1))?;
+    once(&one, &module, "slow_copy", (copies.slice(..1)?, &value))?;
+    once(&two, &module, "slow_copy", (copies.slice(1..)?, &value))?;
+    session.fill(&value, 2)?;
+    assert_eq!((session.download(&copies)?, two.get(&value, 0)?), (vec![1, 1], 2));
     Ok(())
 }
 
@@ -45,38 +45,35 @@ fn a_reader_waits_for_a_writer_and_a_writer_for_every_reader() -> Outcome {
 fn buffers_behind_tables_structs_rows_and_symbols_are_ordered() -> Outcome {
     let (session, module, [one, two]) = rig()?;
     let [declared, linked, held, stored] = [(); 4].map(|()| session.zeros::<i32>(1).unwrap());
-    once(
-        &one,
-        &module,
-        "slow_table",
-        (session.upload(&[session.device_ptr(declared)?])?, Arg::also_writes(declared)),
-    )?;
-    assert_eq!(two.get(declared, 0)?, 1);
+    let uploaded = session.upload(&[session.device_ptr(&declared)?])?;
+    once(&one, &module, "slow_table", (&uploaded, Arg::also_writes(&declared)))?;
+    assert_eq!(two.get(&declared, 0)?, 1);
 
-    let table = session.alloc(1)?;
-    session.store_address(table, linked)?;
-    once(&one, &module, "slow_table", (table,))?;
-    assert_eq!(two.get(linked, 0)?, 1);
+    let table = session.zeros(1)?;
+    session.store_address(&table, &linked)?;
+    once(&one, &module, "slow_table", (&table,))?;
+    assert_eq!(two.get(&linked, 0)?, 1);
 
-    let copy = session.alloc(1)?;
-    session.copy(copy, table)?;
-    two.set(linked, 0, 0)?;
-    once(&one, &module, "slow_table", (session.resize(copy, 2)?,))?;
-    assert_eq!(two.get(linked, 0)?, 1);
+    let mut copy = session.zeros(1)?;
+    session.copy(&copy, &table)?;
+    two.set(&linked, 0, 0)?;
+    copy.resize(2)?;
+    once(&one, &module, "slow_table", (&copy,))?;
+    assert_eq!(two.get(&linked, 0)?, 1);
 
-    once(&one, &module, "slow_struct", (Holder { value: session.device_ptr(held)? },))?;
-    assert_eq!(two.get(held, 0)?, 1);
+    once(&one, &module, "slow_struct", (Holder { value: session.device_ptr(&held)? },))?;
+    assert_eq!(two.get(&held, 0)?, 1);
 
     let rows = session.upload_rows(&[[0]])?;
     once(&one, &module, "slow_table", (rows.table(),))?;
     assert_eq!(two.download(rows.values())?, [1]);
 
     let module = session.compile(&format!("{SOURCE}{WITH_VARIABLES}"))?;
-    two.store_address(module.symbol("stored")?, stored)?;
+    two.store_address(module.symbol("stored")?, &stored)?;
     two.set(module.symbol("amount")?, 0, 5)?;
     once(&one, &module, "slow_stored", ())?;
     session.set(module.symbol("amount")?, 0, 6)?;
-    assert_eq!(two.get(stored, 0)?, 5);
+    assert_eq!(two.get(&stored, 0)?, 5);
     Ok(())
 }
 
@@ -99,8 +96,8 @@ fn variables_that_have_no_handle_are_ordered_too() -> Outcome {
         let options = CompileOptions::new().instance("put<int>").instance("take<int>");
         let (module, out) = (session.compile_with(&source, &options)?, two.zeros::<i32>(1)?);
         once(&one, &module, "put<int>", ())?;
-        once(&two, &module, "take<int>", (out,))?;
-        assert_eq!(two.get(out, 0)?, 7, "{declaration}");
+        once(&two, &module, "take<int>", (&out,))?;
+        assert_eq!(two.get(&out, 0)?, 7, "{declaration}");
     }
     Ok(())
 }
@@ -111,15 +108,14 @@ fn memory_that_was_freed_on_one_stream_is_reused_in_order_on_another() -> Outcom
     let session = Session::builder().budget(2 << 20).check(devsession::Check::Off).open()?;
     let (module, stream) = (session.compile(SOURCE)?, session.stream()?);
     for (first, second) in [(&*session, &stream), (&stream, &*session)] {
-        let old = first.alloc::<i32>(1 << 19)?;
-        let address = first.device_ptr(old)?;
-        once(first, &module, "slow_set", (old, 1))?;
-        first.free(old)?;
+        let old = unsafe { first.alloc::<i32>(1 << 19) }?;
+        let address = first.device_ptr(&old)?;
+        once(first, &module, "slow_set", (&old, 1))?;
+        drop(old);
         let new = second.upload(&[2])?;
-        assert_eq!(second.device_ptr(new)?, address);
+        assert_eq!(second.device_ptr(&new)?, address);
         session.synchronize()?;
-        assert_eq!(second.get(new, 0)?, 2);
-        second.free(new)?;
+        assert_eq!(second.get(&new, 0)?, 2);
     }
     Ok(())
 }
@@ -129,11 +125,11 @@ fn pinned_memory_is_ordered_between_streams_and_with_the_host() -> Outcome {
     let (session, module, [one, two]) = rig()?;
     let (first, second, mut host) =
         (session.zeros::<i32>(1)?, session.zeros::<i32>(1)?, session.pinned::<i32>(1)?);
-    once(&one, &module, "slow_set", (first, 1))?;
-    one.download_into(first, &mut host)?;
-    two.write(second, &host)?;
+    once(&one, &module, "slow_set", (&first, 1))?;
+    one.download_into(&first, &mut host)?;
+    two.write(&second, &host)?;
     host.as_mut_slice()?[0] += 10;
-    assert_eq!((session.get(second, 0)?, host.as_slice()?[0]), (1, 11));
+    assert_eq!((session.get(&second, 0)?, host.as_slice()?[0]), (1, 11));
     Ok(())
 }
 
@@ -141,11 +137,11 @@ fn pinned_memory_is_ordered_between_streams_and_with_the_host() -> Outcome {
 fn a_large_pageable_copy_waits_for_the_kernel_before_it() -> Outcome {
     let (session, module, [one, _]) = rig()?;
     let (data, seen) = (session.zeros::<i32>(2 << 20)?, session.zeros::<i32>(1)?);
-    once(&one, &module, "slow_set", (data, 1))?;
-    assert_eq!(session.download(data)?[0], 1);
-    once(&one, &module, "slow_copy", (seen, data))?;
-    session.write(data, &vec![2; 2 << 20])?;
-    assert_eq!(session.get(seen, 0)?, 1);
+    once(&one, &module, "slow_set", (&data, 1))?;
+    assert_eq!(session.download(&data)?[0], 1);
+    once(&one, &module, "slow_copy", (&seen, &data))?;
+    session.write(&data, &vec![2; 2 << 20])?;
+    assert_eq!(session.get(&seen, 0)?, 1);
     Ok(())
 }
 
@@ -153,7 +149,7 @@ fn a_large_pageable_copy_waits_for_the_kernel_before_it() -> Outcome {
 fn events_measure_from_the_first_to_the_second() -> Outcome {
     let (session, module, [one, _]) = rig()?;
     let (value, start) = (session.zeros::<i32>(1)?, one.record()?);
-    once(&one, &module, "slow_set", (value, 1))?;
+    once(&one, &module, "slow_set", (&value, 1))?;
     let end = one.record()?;
     assert!(!end.since(&start)?.is_zero() && start.since(&end)?.is_zero());
     Ok(())

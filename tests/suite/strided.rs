@@ -1,7 +1,7 @@
 //! Strided copies and fills, against plain loops.
 
 use crate::support::*;
-use devsession::{Buffer, Check, DevicePtr, Element, Error, Grid, Result, Session, View};
+use devsession::{Buffer, Check, DevicePtr, Element, Error, Grid, Handle, Result, Session, View};
 use ndarray::{ArcArray, Array, Array2, ArrayD, Axis, IxDyn, Slice, s};
 use proptest::prelude::*;
 
@@ -26,7 +26,7 @@ impl Place {
         self.indices().last().map_or(self.start, |last| last + 1)
     }
 
-    fn of<T: Element>(self, buffer: Buffer<T>) -> Result<View<Buffer<T>>> {
+    fn of<T: Element>(self, buffer: &Buffer<T>) -> Result<View<Handle<T>>> {
         View::new_3d(buffer.slice(self.start..)?, self.size, self.pitches)
     }
 
@@ -64,8 +64,8 @@ fn places() -> impl Strategy<Value = [Place; 2]> {
 fn every_way<T: Element>(session: &Session, other: &Session, [here, there]: [Place; 2]) -> Outcome {
     let (size, pitches) = (there.size, there.pitches);
     let (old, host) = (random::<T>(1, here.end()), random::<T>(2, there.end()));
-    let (buffer, far) = (session.own(session.upload(&old)?)?, session.own(session.upload(&host)?)?);
-    let (view, packed) = (here.of(*buffer)?, there.read(&host));
+    let (buffer, far) = (session.upload(&old)?, session.upload(&host)?);
+    let (view, packed) = (here.of(&buffer)?, there.read(&host));
     let changes_to = |expected: &[T], way: &str| {
         assert!(bits(&session.download(&buffer)?) == bits(expected), "{way}");
         session.write(&buffer, &old)
@@ -73,41 +73,41 @@ fn every_way<T: Element>(session: &Session, other: &Session, [here, there]: [Pla
 
     let uploaded = here.written(&old, packed.iter().copied());
     let downloaded = there.written(&host, here.read(&old));
-    session.write_view(view, View::new_3d(&host[there.start..], size, pitches)?)?;
+    session.write(view, View::new_3d(&host[there.start..], size, pitches)?)?;
     changes_to(&uploaded, "up")?;
-    session.write_view(view, &packed)?;
+    session.write(view, &packed)?;
     changes_to(&uploaded, "up from packed rows")?;
     let mut landed = host.clone();
-    session.download_view_into(view, View::new_3d(&mut landed[there.start..], size, pitches)?)?;
+    session.download_into(view, View::new_3d(&mut landed[there.start..], size, pitches)?)?;
     assert!(bits(&landed) == bits(&downloaded), "down");
-    assert!(bits(&session.download_view(view)?) == bits(&here.read(&old)), "down to packed rows");
+    assert!(bits(&session.download(view)?) == bits(&here.read(&old)), "down to packed rows");
 
     for owner in [session, other] {
         let mut pinned = owner.pinned::<T>(host.len())?;
         pinned.as_mut_slice()?.copy_from_slice(&host);
-        session.write_view(view, View::new_3d(pinned.slice(there.start..)?, size, pitches)?)?;
+        session.write(view, View::new_3d(pinned.slice(there.start..)?, size, pitches)?)?;
         changes_to(&uploaded, "up from pinned memory")?;
         let rows = View::new_3d(pinned.slice_mut(there.start..)?, size, pitches)?;
-        session.download_view_into(view, rows)?;
+        session.download_into(view, rows)?;
         assert!(bits(pinned.as_slice()?) == bits(&downloaded), "down to pinned memory");
     }
 
-    session.copy_view(view, there.of(*far)?)?;
+    session.copy(view, there.of(&far)?)?;
     changes_to(&uploaded, "across")?;
-    let flat = session.upload_view(View::new_3d(&host[there.start..], size, pitches)?)?;
-    let flat = session.own(flat)?;
+    let flat = session.upload(View::new_3d(&host[there.start..], size, pitches)?)?;
+
     assert!(bits(&session.download(&flat)?) == bits(&packed), "up to a new buffer");
-    session.copy_view(view, &flat)?;
+    session.copy(view, &flat)?;
     changes_to(&uploaded, "across from packed rows")?;
-    session.copy_view(&flat, view)?;
-    session.download_view_into(&flat, View::new_3d(&mut landed[there.start..], size, pitches)?)?;
+    session.copy(&flat, view)?;
+    session.download_into(&flat, View::new_3d(&mut landed[there.start..], size, pitches)?)?;
     assert!(bits(&landed) == bits(&downloaded), "across to packed rows, and down from them");
 
     // Values that repeat every 1, 2 and 4 bytes, and one that does not.
     for period in [1, 2, 4, 255] {
         let bytes: Vec<_> = (0..size_of::<T>()).map(|byte| 1 + (byte % period) as u8).collect();
         let value = unsafe { bytes.as_ptr().cast::<T>().read_unaligned() };
-        session.fill_view(view, value)?;
+        session.fill(view, value)?;
         changes_to(&here.written(&old, std::iter::repeat(value)), "fill")?;
     }
     Ok(())
@@ -164,17 +164,17 @@ fn a_pitch_may_be_over_2_gib() -> Outcome {
     const PITCH: usize = (1 << 31) + 8;
     // The checking mode would fill all of it.
     let session = Session::builder().check(Check::Off).open()?;
-    let buffer = session.alloc::<u8>(PITCH + 64)?;
-    let rows = View::new_2d(buffer, [8, 2], PITCH)?;
-    let planes = View::new_3d(buffer, [8, 2, 2], [16, PITCH])?;
+    let buffer = unsafe { session.alloc::<u8>(PITCH + 64) }?;
+    let rows = View::new_2d(&buffer, [8, 2], PITCH)?;
+    let planes = View::new_3d(&buffer, [8, 2, 2], [16, PITCH])?;
     for view in [rows, planes] {
         let (left, right) = (view.part(..4, ..)?, view.part(4.., ..)?);
         let values = random::<u8>(1, left.len());
-        session.write_view(left, &values)?;
-        session.copy_view(right, left)?;
-        session.fill_view(left, 7)?;
+        session.write(left, &values)?;
+        session.copy(right, left)?;
+        session.fill(left, 7)?;
         let expected: Vec<_> = values.chunks(4).flat_map(|row| [&[7; 4], row].concat()).collect();
-        assert_eq!(session.download_view(view)?, expected);
+        assert_eq!(session.download(view)?, expected);
         assert_eq!(
             session.download(buffer.slice(PITCH..PITCH + 8)?)?,
             expected[view.len() / 2..][..8]
@@ -189,9 +189,9 @@ fn a_copy_within_a_buffer_is_refused_only_if_it_shares_an_element() -> Outcome {
     let pairs = [1..4usize, 1..5, 1..4].prop_flat_map(|size| [place(size), place(size)]);
     for_all(600, pairs, |[to, from]| {
         let old = random::<i16>(1, to.end().max(from.end()));
-        let buffer = session.own(session.upload(&old)?)?;
+        let buffer = session.upload(&old)?;
         let shares = to.indices().any(|index| from.indices().any(|other| other == index));
-        let copied = session.copy_view(to.of(*buffer)?, from.of(*buffer)?);
+        let copied = session.copy(to.of(&buffer)?, from.of(&buffer)?);
         assert_eq!(matches!(copied, Err(Error::Overlap { .. })), shares);
         let expected = if shares { old.clone() } else { to.written(&old, from.read(&old)) };
         assert_eq!(session.download(&buffer)?, expected);
@@ -208,29 +208,30 @@ fn a_copy_within_a_buffer_is_refused_only_if_it_shares_an_element() -> Outcome {
 fn parts_and_planes_select_what_ranges_would() -> Outcome {
     let session = Session::new()?;
     let values: Vec<i32> = (0..60).collect();
-    let whole = View::new_3d(session.upload(&values)?, [4, 3, 3], [5, 20])?;
+    let buffer = session.upload(&values)?;
+    let whole = View::new_3d(buffer.handle(), [4, 3, 3], [5, 20])?;
     let part = whole.planes(1..)?.part(1.., 1..)?.part(1..=2, ..1)?;
     assert_eq!([part.width(), part.height(), part.depth(), part.len()], [2, 1, 2, 4]);
     assert_eq!([part.pitch(), part.plane_pitch()], [5, 20]);
-    assert_eq!(session.download_view(part)?, [27, 28, 47, 48]);
+    assert_eq!(session.download(part)?, [27, 28, 47, 48]);
     assert_eq!(session.download(part.buffer())?, values[27..49]);
-    assert!(session.download_view(whole.planes(3..)?.part(4.., 3..)?)?.is_empty());
+    assert!(session.download(whole.planes(3..)?.part(4.., 3..)?)?.is_empty());
 
     let mut host = [0; 12];
     let mut rows = View::new_3d(&mut host, [3, 2, 2], [3, 6])?.part(1.., 1..)?;
-    session.download_view_into(part, &mut rows)?;
+    session.download_into(part, &mut rows)?;
     assert_eq!(host, [0, 0, 0, 0, 27, 28, 0, 0, 0, 0, 47, 48]);
     let mut pinned = session.pinned::<i32>(12)?;
     pinned.as_mut_slice()?.copy_from_slice(&host);
     let column = View::new_2d(&pinned, [6, 2], 6)?.part(5.., ..)?;
-    assert_eq!(session.download(session.upload_view(column)?)?, [28, 48]);
+    assert_eq!(session.download(&session.upload(column)?)?, [28, 48]);
     Ok(())
 }
 
 #[test]
-fn a_pitched_allocation_aligns_its_rows_and_is_a_handle() -> Outcome {
+fn a_pitched_allocation_aligns_its_rows_and_owns_its_buffer() -> Outcome {
     fn pitch<T: Element>(session: &Session, width: usize) -> Result<usize> {
-        let view = session.own(session.alloc_3d::<T>([width, 3, 2])?)?;
+        let view = session.alloc_3d::<T>([width, 3, 2])?;
         assert_eq!([view.plane_pitch(), view.buffer().len()], [3 * view.pitch(), 6 * view.pitch()]);
         for row in (0..3).filter(|_| width > 0) {
             assert_eq!(session.device_ptr(view.planes(1..)?.part(.., row..)?)?.address() % 256, 0);
@@ -244,16 +245,16 @@ fn a_pitched_allocation_aligns_its_rows_and_is_a_handle() -> Outcome {
     assert_eq!(session.stats()?.live_buffers, 0);
 
     let mark = "__global__ void mark(int* at, size_t pitch) { at[0] = 1, at[pitch] = 2; }";
-    let image = session.scope(|session| session.alloc_2d::<i32>([2, 3]))?;
+    let image = session.alloc_2d::<i32>([2, 3])?;
     let corner = image.part(1.., 1..)?;
-    session.fill_view(image, 0)?;
+    session.fill(&image, 0)?;
     unsafe {
         session.launch(&kernel(&session, mark, "mark")?, Grid::new(1, 1), (corner, image.pitch()))
     }?;
-    assert_eq!(session.download_view(image)?, [0, 0, 0, 1, 0, 2]);
-    assert_error!(session.free(corner), NotOwner);
-    session.free(image)?;
-    assert_error!(session.download_view(corner), Freed);
+    assert_eq!(session.download(&image)?, [0, 0, 0, 1, 0, 2]);
+    assert_error!(session.free(corner.buffer()), NotOwner);
+    drop(image);
+    assert_error!(session.download(corner), Freed);
     Ok(())
 }
 
@@ -261,54 +262,58 @@ fn a_pitched_allocation_aligns_its_rows_and_is_a_handle() -> Outcome {
 fn each_mistake_is_an_error_with_its_numbers() -> Outcome {
     let session = Session::new()?;
     let (buffer, mut host) = (session.zeros::<i32>(100)?, [0; 99]);
-    session.label(buffer, "field")?;
-    assert_error!(View::new_2d(buffer, [8, 2], 7), Invalid, "pitch: 7 is less than the width of 8");
+    session.label(&buffer, "field")?;
     assert_error!(
-        View::new_3d(buffer, [3, 4, 2], [5, 17]),
+        View::new_2d(&buffer, [8, 2], 7),
+        Invalid,
+        "pitch: 7 is less than the width of 8"
+    );
+    assert_error!(
+        View::new_3d(&buffer, [3, 4, 2], [5, 17]),
         Invalid,
         "17 is less than the 18",
         "20"
     );
-    assert_error!(View::new_2d(buffer, [5, 9], 12), OutOfBounds, "0..101", "5 × 9", "12", "100");
+    assert_error!(View::new_2d(&buffer, [5, 9], 12), OutOfBounds, "0..101", "5 × 9", "12", "100");
     assert_error!(View::new_3d(&host, [2, 2, 2], [8, 90]), OutOfBounds, "host", "8 and 90", "99");
     let huge = usize::MAX.to_string();
-    assert_error!(View::new_2d(buffer, [1, usize::MAX], 2), SizeOverflow, huge, "8 bytes");
-    assert_error!(View::new_2d(buffer, [1, 2], usize::MAX), SizeOverflow, huge);
-    assert_error!(View::new_3d(buffer, [1, 1, 1 << 32], [1, 1 << 32]), SizeOverflow, "4294967296");
+    assert_error!(View::new_2d(&buffer, [1, usize::MAX], 2), SizeOverflow, huge, "8 bytes");
+    assert_error!(View::new_2d(&buffer, [1, 2], usize::MAX), SizeOverflow, huge);
+    assert_error!(View::new_3d(&buffer, [1, 1, 1 << 32], [1, 1 << 32]), SizeOverflow, "4294967296");
     assert_error!(session.alloc_2d::<u8>([usize::MAX, 1]), SizeOverflow, huge);
     assert_error!(session.alloc_3d::<u8>([1 << 22; 3]), SizeOverflow, "4194304");
 
-    let view = View::new_2d(buffer, [10, 10], 10)?;
+    let view = View::new_2d(buffer.handle(), [10, 10], 10)?;
     assert_error!(view.part(3..11, ..), OutOfBounds, "3..11", "width", "10");
     assert_error!(view.part(.., 11..), OutOfBounds, "height");
     assert_error!(view.planes(..2), OutOfBounds, "depth");
     let (wide, tall) = (view.part(..3, ..2)?, view.part(5..7, 5..8)?);
-    assert_error!(session.copy_view(wide, tall), ShapeMismatch, "field", "is 3 × 2", "is 2 × 3");
+    assert_error!(session.copy(wide, tall), ShapeMismatch, "field", "is 3 × 2", "is 2 × 3");
     let planes = View::new_3d(&mut host, [3, 1, 2], [3, 3])?;
-    assert_error!(session.download_view_into(wide, planes), ShapeMismatch, "3 × 1 × 2");
-    assert_error!(session.write_view(wide, &host), LengthMismatch, "field", "6 elements", "99");
-    assert_error!(session.copy_view(buffer, wide), LengthMismatch, "100 elements", "has 6");
-    assert_error!(session.copy_view(wide, wide), Overlap);
+    assert_error!(session.download_into(wide, planes), ShapeMismatch, "3 × 1 × 2");
+    assert_error!(session.write(wide, &host), LengthMismatch, "field", "6 elements", "99");
+    assert_error!(session.copy(&buffer, wide), LengthMismatch, "100 elements", "has 6");
+    assert_error!(session.copy(wide, wide), Overlap);
     assert_error!(
-        session.copy_view(view.part(2..5, 1..3)?, wide),
+        session.copy(view.part(2..5, 1..3)?, wide),
         Overlap,
         "field",
         "3 × 2 elements from element 0 at a pitch of 10 to element 12 at a pitch of 10"
     );
 
     let other = Session::new()?;
-    assert_error!(other.fill_view(wide, 1), WrongSession);
-    assert_error!(other.copy_view(other.zeros(5)?, wide), WrongSession);
+    assert_error!(other.fill(wide, 1), WrongSession);
+    assert_error!(other.copy(&other.zeros(5)?, wide), WrongSession);
     let module = session.compile("__constant__ const int fixed[4] = {1, 2, 3, 4};")?;
     let fixed = View::new_2d(module.symbol::<i32>("fixed")?, [1, 2], 2)?;
-    assert_eq!(session.download_view(fixed)?, [1, 3]);
-    assert_error!(session.write_view(fixed, &[0, 0]), ReadOnly);
-    assert_error!(session.fill_view(fixed, 0), ReadOnly);
-    assert_error!(session.copy_view(fixed, buffer.slice(..2)?), ReadOnly);
-    assert_eq!(session.download(buffer)?, [0; 100]);
-    session.free(buffer)?;
-    assert_error!(session.copy_view(wide, wide), Freed);
-    assert_error!(session.fill_view(wide.part(..0, ..)?, 0), Freed);
+    assert_eq!(session.download(fixed)?, [1, 3]);
+    assert_error!(session.write(fixed, &[0, 0]), ReadOnly);
+    assert_error!(session.fill(fixed, 0), ReadOnly);
+    assert_error!(session.copy(fixed, buffer.slice(..2)?), ReadOnly);
+    assert_eq!(session.download(&buffer)?, [0; 100]);
+    drop(buffer);
+    assert_error!(session.copy(wide, wide), Freed);
+    assert_error!(session.fill(wide.part(..0, ..)?, 0), Freed);
     Ok(())
 }
 
@@ -316,10 +321,10 @@ fn each_mistake_is_an_error_with_its_numbers() -> Outcome {
 fn an_empty_view_may_have_any_number_of_rows() -> Outcome {
     let session = Session::new()?;
     let view = session.alloc_3d::<f64>([0, usize::MAX, usize::MAX])?;
-    session.fill_view(view, 0.1)?;
-    session.copy_view(view, view)?;
-    session.write_view(view, &[])?;
-    assert!(view.is_empty() && session.download_view(view.part(.., 5..)?)?.is_empty());
+    session.fill(&view, 0.1)?;
+    session.copy(&view, &view)?;
+    session.write(&view, &[])?;
+    assert!(view.is_empty() && session.download(view.part(.., 5..)?)?.is_empty());
     Ok(())
 }
 
@@ -332,17 +337,17 @@ fn copies_on_other_streams_wait_for_a_slow_kernel_and_for_each_other() -> Outcom
     let session = Session::new()?;
     let (slow, buffer) = (kernel(&session, source, "slow")?, session.zeros::<i32>(12)?);
     let streams = [session.stream()?, session.stream()?, session.stream()?];
-    let (view, mut pinned) = (View::new_2d(buffer, [4, 3], 4)?, session.pinned::<i32>(6)?);
+    let (view, mut pinned) = (View::new_2d(&buffer, [4, 3], 4)?, session.pinned::<i32>(6)?);
     let column = |x| view.part(x..=x, ..);
-    unsafe { session.launch(&slow, Grid::new(1, 1), (buffer, 12, 100)) }?;
-    streams[0].copy_view(column(0)?, column(3)?)?;
-    streams[1].download_view_into(column(0)?, View::new_2d(&mut pinned, [1, 3], 2)?)?;
-    streams[2].fill_view(column(0)?, -1)?;
-    streams[2].download_view_into(column(1)?, View::new_2d(pinned.slice_mut(1..)?, [1, 3], 2)?)?;
-    streams[0].write_view(view.part(2.., ..)?, &pinned)?;
-    streams[1].write_view(column(1)?, &[7, 8, 9])?;
+    unsafe { session.launch(&slow, Grid::new(1, 1), (&buffer, 12, 100)) }?;
+    streams[0].copy(column(0)?, column(3)?)?;
+    streams[1].download_into(column(0)?, View::new_2d(&mut pinned, [1, 3], 2)?)?;
+    streams[2].fill(column(0)?, -1)?;
+    streams[2].download_into(column(1)?, View::new_2d(pinned.slice_mut(1..)?, [1, 3], 2)?)?;
+    streams[0].write(view.part(2.., ..)?, &pinned)?;
+    streams[1].write(column(1)?, &[7, 8, 9])?;
     assert_eq!(pinned.as_slice()?, [103, 101, 107, 105, 111, 109]);
-    assert_eq!(session.download(buffer)?, [-1, 7, 103, 101, -1, 8, 107, 105, -1, 9, 111, 109]);
+    assert_eq!(session.download(&buffer)?, [-1, 7, 103, 101, -1, 8, 107, 105, -1, 9, 111, 109]);
     Ok(())
 }
 
@@ -357,11 +362,11 @@ fn stored_addresses_are_still_followed_after_a_strided_copy() -> Outcome {
     let (from, to) = (session.zeros::<DevicePtr<i32>>(3)?, session.zeros::<DevicePtr<i32>>(4)?);
     let targets = [session.zeros::<i32>(1)?, session.zeros(1)?, session.zeros(1)?];
     // The first address moves to another offset. The other two lie between the rows, and stay.
-    session.store_address(from.slice(2..)?, targets[0])?;
-    session.store_address(to.slice(1..2)?, targets[1])?;
-    session.store_address(from.slice(1..2)?, targets[2])?;
-    session.copy_view(View::new_2d(to, [1, 2], 3)?, View::new_2d(from, [1, 2], 2)?)?;
-    for (slot, target) in [(3, targets[0]), (1, targets[1])] {
+    session.store_address(from.slice(2..)?, &targets[0])?;
+    session.store_address(to.slice(1..2)?, &targets[1])?;
+    session.store_address(from.slice(1..2)?, &targets[2])?;
+    session.copy(View::new_2d(&to, [1, 2], 3)?, View::new_2d(&from, [1, 2], 2)?)?;
+    for (slot, target) in [(3, &targets[0]), (1, &targets[1])] {
         unsafe { stream.launch(&bump, Grid::new(1, 1), (to.slice(slot..=slot)?,)) }?;
         assert_eq!(session.get(target, 0)?, 1);
     }
@@ -376,18 +381,18 @@ fn a_spilled_buffer_keeps_its_gaps_and_is_read_even_if_it_cannot_come_back() -> 
         let (session, old) = (builder.clone().check(check).open()?, random::<i32>(1, LEN));
         let place = Place { size: [333, 50, 60], start: 7, pitches: [400, 26_001] };
         let (buffer, values) = (session.upload(&old)?, random::<i32>(2, 333 * 50 * 60));
-        let view = place.of(buffer)?;
-        session.evict(buffer)?;
-        session.write_view(view, &values)?;
-        session.evict(buffer)?;
-        assert!(session.download(buffer)? == place.written(&old, values.iter().copied()));
+        let view = place.of(&buffer)?;
+        session.evict(&buffer)?;
+        session.write(view, &values)?;
+        session.evict(&buffer)?;
+        assert!(session.download(&buffer)? == place.written(&old, values.iter().copied()));
 
-        session.device_ptr(session.zeros::<i32>(LEN)?)?;
-        assert_error!(session.fill_view(view, 0), OutOfMemory);
-        assert!(session.download_view(view)? == values);
+        let squatter = session.zeros::<i32>(LEN)?;
+        session.device_ptr(&squatter)?;
+        assert_error!(session.fill(view, 0), OutOfMemory);
+        assert!(session.download(view)? == values);
         let mut host = vec![0; LEN];
-        session
-            .download_view_into(view, View::new_3d(&mut host[7..], place.size, place.pitches)?)?;
+        session.download_into(view, View::new_3d(&mut host[7..], place.size, place.pitches)?)?;
         assert!(host == place.written(&vec![0; LEN], values));
     }
     Ok(())
@@ -405,12 +410,12 @@ fn arrays_with_any_strides_go_up_and_down_in_their_logical_order() -> Outcome {
         fastrand::Rng::with_seed(seed).shuffle(&mut order);
         let stepped = |axis: ndarray::AxisDescription| Slice::new(0, None, axes[axis.axis.0].1);
         let view = array.slice_each_axis(stepped).permuted_axes(&order[..]);
-        let buffer = session.own(session.upload_view(view.view())?)?;
+        let buffer = session.upload(view.view())?;
         assert!(session.download(&buffer)?.iter().eq(&view));
 
         let [mut landed, mut expected] = [(); 2].map(|()| ArrayD::zeros(IxDyn(&shape)));
         let to = landed.slice_each_axis_mut(stepped).permuted_axes(&order[..]);
-        session.download_view_into(&buffer, to)?;
+        session.download_into(&buffer, to)?;
         expected.slice_each_axis_mut(stepped).permuted_axes(&order[..]).assign(&view);
         assert!(landed == expected);
         Ok(())
@@ -423,27 +428,27 @@ fn an_arrays_last_axis_is_the_width() -> Outcome {
     let session = Session::new()?;
     let matrix = Array2::from_shape_fn((700, 900), |(y, x)| (1000 * y + x) as f32);
     let image = session.alloc_2d::<f32>([700, 900])?;
-    assert_error!(session.write_view(image, &matrix), ShapeMismatch, "700 × 900", "900 × 700");
-    session.write_view(image, matrix.t())?;
+    assert_error!(session.write(&image, &matrix), ShapeMismatch, "700 × 900", "900 × 700");
+    session.write(&image, matrix.t())?;
     let mut back = Array2::zeros((900, 700));
-    session.download_view_into(image, &mut back)?;
+    session.download_into(&image, &mut back)?;
     assert!(back == matrix.t());
 
     let corner = image.part(..3, ..2)?;
-    session.write_view(corner, matrix.slice(s![1, ..3]).broadcast((2, 3)).unwrap())?;
-    session.write_view(corner.part(..1, ..)?, matrix.slice(s![2..4, 5]))?;
+    session.write(corner, matrix.slice(s![1, ..3]).broadcast((2, 3)).unwrap())?;
+    session.write(corner.part(..1, ..)?, matrix.slice(s![2..4, 5]))?;
     let mut shared = ArcArray::<f32, _>::zeros((2, 3));
     let sibling = shared.clone();
-    session.download_view_into(corner, &mut shared)?;
+    session.download_into(corner, &mut shared)?;
     assert_eq!(shared, ndarray::array![[2005., 1001., 1002.], [3005., 1001., 1002.]]);
     assert_eq!(sibling.sum(), 0.0);
 
     let volume = Array::from_shape_fn((2, 3, 4), |(z, y, x)| (100 * z + 10 * y + x) as u8);
     let planes = session.alloc_3d::<u8>([4, 3, 2])?;
-    session.write_view(planes, volume.view().insert_axis(Axis(0)))?;
-    assert_eq!(session.download_view(planes.part(3.., 1..)?)?, [13, 23, 113, 123]);
+    session.write(&planes, volume.view().insert_axis(Axis(0)))?;
+    assert_eq!(session.download(planes.part(3.., 1..)?)?, [13, 23, 113, 123]);
     let one = ndarray::arr0(0f64);
-    assert_error!(session.upload_view(one.broadcast((1 << 31, 1 << 31)).unwrap()), SizeOverflow);
+    assert_error!(session.upload(one.broadcast((1 << 31, 1 << 31)).unwrap()), SizeOverflow);
     Ok(())
 }
 
@@ -454,9 +459,9 @@ gpu_tests! {
         let (values, mut pinned) = (random::<i32>(1, place.end()), other.pinned::<i32>(place.end())?);
         let (host, image) = (pinned.as_mut_slice()?, session.alloc_2d::<i32>([1000, 2000])?);
         host.copy_from_slice(&values);
-        session.write_view(image, View::new_3d(&*host, place.size, place.pitches)?)?;
+        session.write(&image, View::new_3d(&*host, place.size, place.pitches)?)?;
         host.fill(0);
-        session.download_view_into(image, View::new_3d(&mut *host, place.size, place.pitches)?)?;
+        session.download_into(&image, View::new_3d(&mut *host, place.size, place.pitches)?)?;
         assert!(*host == place.written(&vec![0; place.end()], place.read(&values)));
         assert_eq!(session.stats()?.staging_bytes, 0);
         Ok(())

@@ -23,7 +23,7 @@ fn variables_are_read_and_written_whole_and_in_part() -> Outcome {
     session.set(module.symbol("tuning::settings")?, 0, Settings { scale: 2, offset: 0.0 })?;
     session.store_address(module.symbol::<DevicePtr<i32>>("target")?, out.slice(1..)?)?;
     unsafe { session.launch(&module.kernel("apply")?, Grid::new(1, 1), ()) }?;
-    assert_eq!(session.download(out)?, [0, 136]);
+    assert_eq!(session.download(&out)?, [0, 136]);
     assert_eq!(session.download(module.symbol::<u8>("total")?)?, [136, 0, 0, 0]);
     assert_eq!(
         session.download(module.symbol::<[f32; 3]>("weights")?)?,

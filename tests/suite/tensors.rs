@@ -2,7 +2,7 @@
 
 use crate::support::*;
 use devsession::dlpack::{DLManagedTensorVersioned as Managed, DataType, Scalar, Tensor};
-use devsession::{Arg, Buffer, Check, DevicePtr, Grid, Result, Session};
+use devsession::{Arg, Check, DevicePtr, Grid, Handle, Result, Session, View};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 fn export(session: &Session, tensor: &Tensor) -> Result<*mut Managed> {
@@ -30,7 +30,8 @@ fn counted(managed: *mut Managed) -> &'static AtomicUsize {
 #[test]
 fn any_layout_comes_back_with_the_same_elements() -> Outcome {
     let (ours, theirs) = (Session::new()?, Session::new()?);
-    let data = ours.upload(&(0..24).collect::<Vec<i32>>())?.cast()?;
+    let values = ours.upload(&(0..24).collect::<Vec<i32>>())?;
+    let data = values.cast()?;
     let layouts: [(&[usize], &[isize], _, _); 6] = [
         (&[2, 3, 4], &[12, 4, 1], 0, 0..24),
         (&[2, 2], &[1, 8], 3, 3..13),
@@ -59,7 +60,8 @@ fn any_layout_comes_back_with_the_same_elements() -> Outcome {
 #[test]
 fn a_negative_stride_as_cupy_gives_it_is_read_as_negative() -> Outcome {
     let (ours, theirs) = (Session::new()?, Session::new()?);
-    let data = ours.upload(&[1, 2, 3])?.cast()?;
+    let values = ours.upload(&[1, 2, 3])?;
+    let data = values.cast()?;
     let managed = export(&ours, &Tensor::strided(data, i32::DATA_TYPE, &[3], &[-1], 2)?)?;
     unsafe { *(*managed).dl_tensor.strides = (-4i64 as u64 / 4) as i64 };
     let seen = unsafe { theirs.import_dlpack(managed) }?;
@@ -73,15 +75,17 @@ fn an_export_outlives_its_buffer_and_its_session() -> Outcome {
     for check in [Check::Off, Check::Guards, Check::Separate] {
         let (ours, theirs) =
             (Session::builder().check(check).spill(1 << 30).open()?, Session::new()?);
-        let [freed, kept] = [ours.upload(&[1, 2])?, ours.upload(&[3, 4])?];
-        let [first, second] = [freed, kept]
+        let [freed, mut kept] = [ours.upload(&[1, 2])?, ours.upload(&[3, 4])?];
+        let [first, second] = [&freed, &kept]
             .map(|buffer| Tensor::new(buffer, &[2]).and_then(|tensor| export(&ours, &tensor)));
         let [first, second] =
             unsafe { [theirs.import_dlpack(first?)?, theirs.import_dlpack(second?)?] };
-        assert_error!(ours.evict(kept), Invalid);
-        ours.free(freed).and(ours.trim())?;
-        let grown = ours.resize(kept, 1000)?;
-        ours.fill(grown, -1).and(ours.upload(&[-1, -1]))?;
+        assert_error!(ours.evict(&kept), Invalid);
+        drop(freed);
+        ours.trim()?;
+        kept.resize(1000)?;
+        ours.fill(&kept, -1)?;
+        let _squatter = ours.upload(&[-1, -1])?;
         ours.close()?;
         assert_eq!(theirs.download(first.buffer::<i32>()?)?, [1, 2]);
         drop(first);
@@ -93,13 +97,68 @@ fn an_export_outlives_its_buffer_and_its_session() -> Outcome {
 #[test]
 fn memory_goes_back_to_the_pool_when_its_last_consumer_lets_go() -> Outcome {
     let session = Session::builder().check(Check::Off).budget(4 << 20).open()?;
-    let tensor = Tensor::new(session.zeros::<u8>(3 << 20)?, &[3 << 20])?;
+    let data = session.zeros::<u8>(3 << 20)?;
+    let tensor = Tensor::new(&data, &[3 << 20])?;
     let [first, second] = [export(&session, &tensor)?, export(&session, &tensor)?];
-    session.free(tensor.bytes())?;
+    drop(data);
     release(first);
-    assert_error!(session.alloc::<u8>(3 << 20), OutOfMemory);
+    assert_error!(session.zeros::<u8>(3 << 20), OutOfMemory);
     release(second);
-    session.alloc::<u8>(3 << 20)?;
+    let _fits = session.zeros::<u8>(3 << 20)?;
+    Ok(())
+}
+
+/// Exports a new buffer and drops it, so that only the consumer keeps its memory.
+fn handed_over(session: &Session, bytes: usize, value: u8) -> Result<*mut Managed> {
+    let data = session.zeros::<u8>(bytes)?;
+    session.fill(&data, value)?;
+    let tensor = Tensor::new(&data, &[bytes])?;
+    unsafe { session.export_dlpack(&tensor, -1) }.map(|managed| managed.as_ptr())
+}
+
+#[test]
+fn exports_that_come_and_go_beside_many_that_stay_do_not_grow_the_pool() -> Outcome {
+    const BYTES: usize = 16 << 10;
+    let (session, consumer) = (Session::builder().check(Check::Off).open()?, Session::new()?);
+    let kept = (0..1000).map(|index| handed_over(&session, BYTES, index as u8));
+    let kept = kept.collect::<Result<Vec<_>>>()?;
+
+    let reserved = session.stats()?.reserved_bytes;
+    (0..5000).try_for_each(|_| handed_over(&session, BYTES, 0).map(release))?;
+    assert!(session.stats()?.reserved_bytes <= reserved + reserved / 4, "{:?}", session.stats());
+    session.synchronize()?;
+    for (index, managed) in kept.into_iter().enumerate() {
+        let seen = unsafe { consumer.import_dlpack(managed) }?;
+        assert!(consumer.download(seen.bytes())? == [index as u8; BYTES]);
+    }
+    session.trim()?;
+    assert_eq!(session.stats()?.reserved_bytes, 0);
+    Ok(())
+}
+
+#[test]
+fn memory_that_an_export_keeps_is_not_counted_as_idle() -> Outcome {
+    const MIB: usize = 1 << 20;
+    let builder = Session::builder().check(Check::Off).virtual_memory(true);
+    let session = builder.clone().max_idle(16 * MIB).open()?;
+    let kept = handed_over(&session, 64 * MIB, 1)?;
+    let scratch = session.zeros::<u8>(8 * MIB)?;
+    let reserved = session.stats()?.reserved_bytes;
+    drop(scratch);
+    session.synchronize()?;
+    assert_eq!(session.stats()?.reserved_bytes, reserved, "the scratch is within `max_idle`");
+    release(kept);
+    session.synchronize()?;
+    assert!(session.stats()?.reserved_bytes <= 16 * MIB, "{:?}", session.stats());
+
+    let session = builder.budget(8 * MIB).open()?;
+    let pairs = (0..4).map(|_| Ok((session.zeros::<u8>(MIB)?, handed_over(&session, MIB, 1)?)));
+    let (between, kept): (Vec<_>, Vec<_>) = pairs.collect::<Result<_>>()?;
+    drop(between);
+    let holders = "4194304 bytes in 4 buffers that were freed, but are kept";
+    assert_error!(session.zeros::<u8>(3 * MIB), OutOfMemory, holders, "4194304 bytes are idle");
+    kept.into_iter().for_each(release);
+    let _whole_budget = session.zeros::<u8>(8 * MIB)?;
     Ok(())
 }
 
@@ -107,13 +166,11 @@ fn memory_goes_back_to_the_pool_when_its_last_consumer_lets_go() -> Outcome {
 fn an_import_is_released_once_when_nothing_uses_it() -> Outcome {
     let (producer, session) = (Session::new()?, Session::new()?);
     let data = producer.upload(&[1, 2, 3, 4])?;
-    let [whole, part] = [data, data.slice(2..)?]
+    let [whole, part] = [data.handle(), data.slice(2..)?]
         .map(|buffer| export(&producer, &Tensor::new(buffer, &[buffer.len()]).unwrap()).unwrap());
     let counts = [counted(whole), counted(part)];
     let released = || counts.map(|count| count.load(SeqCst));
-    let [whole, part] = session.scope(|session| unsafe {
-        Ok([session.import_dlpack(whole)?, session.import_dlpack(part)?])
-    })?;
+    let [whole, part] = unsafe { [session.import_dlpack(whole)?, session.import_dlpack(part)?] };
     assert_error!(session.free(whole.bytes()), NotOwner, "imported tensor");
     let (onward, [first, second]) =
         (export(&session, &whole)?, [session.stream()?, session.stream()?]);
@@ -141,7 +198,7 @@ fn an_import_is_not_released_under_a_borrower_or_while_its_session_closes() {
             (Session::builder().check(Check::Off).open()?, producer.zeros::<i32>(2)?);
         let gate = crate::gate::Gate::new(&session)?;
         let managed =
-            [(); 2].map(|()| export(producer, &Tensor::new(data, &[2]).unwrap()).unwrap());
+            [(); 2].map(|()| export(producer, &Tensor::new(&data, &[2]).unwrap()).unwrap());
         let [lent_count, busy_count] = managed.map(counted);
         let [lent, busy] =
             managed.map(|managed| unsafe { session.import_dlpack(managed) }.unwrap());
@@ -171,7 +228,7 @@ fn an_import_that_is_released_in_a_loan_goes_back_after_the_last_borrowers_work(
             (Session::builder().check(Check::Off).open()?, producer.zeros::<i32>(2)?);
         let (gate, stream) = (crate::gate::Gate::new(&session)?, session.stream()?);
         let (other, managed) =
-            (session.zeros::<i32>(2)?, export(producer, &Tensor::new(data, &[2])?)?);
+            (session.zeros::<i32>(2)?, export(producer, &Tensor::new(&data, &[2])?)?);
         let (count, tensor) = (counted(managed), unsafe { session.import_dlpack(managed) }?);
         let (bytes, address) = (tensor.bytes(), gate.address);
         std::thread::scope(|threads| {
@@ -195,7 +252,8 @@ fn an_import_that_is_released_in_a_loan_goes_back_after_the_last_borrowers_work(
 #[test]
 fn threads_import_one_tensor_at_once_and_a_session_its_own_freed_export() -> Outcome {
     let (producer, session) = (Session::new()?, Session::new()?);
-    let tensor = producer.scope(|producer| Tensor::new(producer.upload(&[7u8])?, &[1]))?;
+    let data = producer.upload(&[7u8])?;
+    let tensor = Tensor::new(&data, &[1])?;
     let work = || {
         (0..500).try_for_each(|_| {
             let seen = unsafe { session.import_dlpack(export(&producer, &tensor)?) }?;
@@ -207,7 +265,7 @@ fn threads_import_one_tensor_at_once_and_a_session_its_own_freed_export() -> Out
     let [writable, guarded] =
         [export(&producer, &tensor)?, export(&producer, &tensor.clone().read_only())?];
     let guarded = unsafe { producer.import_dlpack(guarded) }?;
-    producer.free(tensor.bytes())?;
+    drop(data);
     let writable = unsafe { producer.import_dlpack(writable) }?;
     assert_error!(producer.fill(guarded.bytes(), 1), ReadOnly);
     producer.fill(writable.bytes(), 9)?;
@@ -218,17 +276,18 @@ fn threads_import_one_tensor_at_once_and_a_session_its_own_freed_export() -> Out
 #[test]
 fn a_read_only_tensor_can_only_be_read() -> Outcome {
     let (producer, session) = (Session::new()?, Session::new()?);
-    let tensor = Tensor::new(producer.upload(&[5])?, &[1])?.read_only();
+    let original = producer.upload(&[5])?;
+    let tensor = Tensor::new(&original, &[1])?.read_only();
     assert_error!(unsafe { producer.export_legacy_dlpack(&tensor, -1) }, Unsupported, "read-only");
     let seen = unsafe { session.import_dlpack(export(&producer, &tensor)?) }?;
     let (data, out) = (seen.buffer::<i32>()?, session.zeros::<i32>(1)?);
     let copy =
         kernel(&session, "__global__ void copy(int* to, int* from) { *to = *from; }", "copy")?;
     assert_error!(session.fill(data, 0), ReadOnly, "`Arg::read_only`");
-    assert_error!(unsafe { session.launch(&copy, Grid::new(1, 1), (out, data)) }, ReadOnly);
-    unsafe { session.launch(&copy, Grid::new(1, 1), (out, Arg::read_only(data))) }?;
+    assert_error!(unsafe { session.launch(&copy, Grid::new(1, 1), (&out, data)) }, ReadOnly);
+    unsafe { session.launch(&copy, Grid::new(1, 1), (&out, Arg::read_only(data))) }?;
     let onward = unsafe { producer.import_dlpack(export(&session, &Tensor::new(data, &[1])?)?) }?;
-    assert!(seen.is_read_only() && onward.is_read_only() && session.get(out, 0)? == 5);
+    assert!(seen.is_read_only() && onward.is_read_only() && session.get(&out, 0)? == 5);
     drop((onward, seen));
     assert_error!(session.get(data, 0), Freed);
     Ok(session.close()?)
@@ -239,7 +298,7 @@ fn what_is_wrong_with_a_tensor_is_named_and_it_stays_the_callers() -> Outcome {
     let (producer, session) = (Session::new()?, Session::new()?);
     let data = producer.zeros::<f32>(6)?;
     let spoilt = |spoil: fn(&mut Managed)| {
-        let managed = export(&producer, &Tensor::new(data, &[2, 3])?)?;
+        let managed = export(&producer, &Tensor::new(&data, &[2, 3])?)?;
         let releases = counted(managed);
         spoil(unsafe { &mut *managed });
         unsafe { session.import_dlpack(managed) }
@@ -266,8 +325,8 @@ fn what_is_wrong_with_a_tensor_is_named_and_it_stays_the_callers() -> Outcome {
     assert_eq!(newer.strides(), [3, 1]);
     assert_error!(newer.buffer::<i32>(), TensorType, "float32, not int32");
 
-    let bytes: Buffer<u8> = data.cast()?;
-    assert_error!(Tensor::new(data, &[2, 2]), LengthMismatch);
+    let bytes: Handle<u8> = data.cast()?;
+    assert_error!(Tensor::new(&data, &[2, 2]), LengthMismatch);
     assert_error!(Tensor::strided(bytes, f32::DATA_TYPE, &[2], &[6], 0), Invalid, "6 elements");
     assert_error!(Tensor::strided(bytes, f32::DATA_TYPE, &[2], &[-1], 0), Invalid);
     assert_error!(Tensor::strided(bytes, f32::DATA_TYPE, &[2], &[], 0), Invalid, "each axis");
@@ -276,16 +335,16 @@ fn what_is_wrong_with_a_tensor_is_named_and_it_stays_the_callers() -> Outcome {
         TensorType
     );
     assert_error!(
-        unsafe { producer.export_dlpack(&Tensor::new(data, &[6])?, -2) },
+        unsafe { producer.export_dlpack(&Tensor::new(&data, &[6])?, -2) },
         Invalid,
         "-1 for none"
     );
-    assert_error!(export(&session, &Tensor::new(data, &[6])?), WrongSession);
+    assert_error!(export(&session, &Tensor::new(&data, &[6])?), WrongSession);
     let mut pinned = session.pinned::<u8>(1)?;
     let adopted = unsafe {
         session.adopt(DevicePtr::<u8>::from_address(pinned.as_mut_slice()?.as_ptr() as u64), 1)
     }?;
-    assert_error!(export(&session, &Tensor::new(adopted, &[1])?), Invalid, "adopted");
+    assert_error!(export(&session, &Tensor::new(&adopted, &[1])?), Invalid, "adopted");
     Ok(())
 }
 
@@ -293,12 +352,13 @@ fn what_is_wrong_with_a_tensor_is_named_and_it_stays_the_callers() -> Outcome {
 fn a_copy_between_tensors_that_overlap_is_right_at_once_and_in_a_replay() -> Outcome {
     let (producer, session, len) = (Session::new()?, Session::new()?, 1 << 22);
     let data = producer.upload(&Vec::from_iter(0..len as i32))?;
-    let import = |part: Buffer<i32>| unsafe {
+    let import = |part: Handle<i32>| unsafe {
         session.import_dlpack(export(&producer, &Tensor::new(part, &[part.len()])?)?)
     };
     let (low, high) = (import(data.slice(..len - 1)?)?, import(data.slice(1..)?)?);
     let (low, high) = (low.buffer::<i32>()?, high.buffer::<i32>()?);
-    assert_error!(session.copy_view(high, low), Overlap);
+    let row = |part| View::new_2d(part, [len - 1, 1], len);
+    assert_error!(session.copy(row(high)?, row(low)?), Overlap);
     session.copy(high, low)?;
     let (recording, ()) = session.recording(|recorder| recorder.copy(high, low))?;
     unsafe { session.replay(&recording) }?;

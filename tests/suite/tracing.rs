@@ -28,14 +28,14 @@ fn it_shows_each_streams_work_and_the_buffer_behind_each_wait() {
         let (gate, stream, label) =
             (Gate::new(&session)?, session.stream()?, "a \"b\"\\\n],</script>é");
         let (data, mut host) = (session.upload(&[1, 0])?, session.pinned::<i32>(1)?);
-        let (recording, ()) = session.recording(|stream| stream.fill(data, 3))?;
-        session.label(data, label)?;
+        let (recording, ()) = session.recording(|stream| stream.fill(&data, 3))?;
+        session.label(&data, label)?;
         gate.hold(&session, data.slice(..1)?, data.slice(1..)?)?;
         stream.download_into(data.slice(1..)?, &mut host)?;
         gate.open(&session)?;
         unsafe { stream.replay(&recording) }?;
         stream.fill(data.cast()?, 1u64 << 40 | 1)?;
-        stream.lend(data, |_, _| ())?;
+        stream.lend(&data, |_, _| ())?;
         session.close()?;
 
         let events = events(file.path());
@@ -70,11 +70,10 @@ fn it_follows_live_reserved_and_spilled_bytes_and_is_whole_after_each_synchroniz
         .open()?;
     assert!(events(file.path()).is_empty());
     let [first, second] = [session.zeros::<u8>(STEP)?, session.zeros::<u8>(STEP)?];
-    session
-        .free(second)
-        .and(session.prefetch(first))
-        .and(session.free(first))
-        .and(session.trim())?;
+    drop(second);
+    session.prefetch(&first)?;
+    drop(first);
+    session.trim()?;
     session.synchronize()?;
     let events = events(file.path());
     let counters = events.iter().filter(|event| event["ph"] == "C");
@@ -98,7 +97,7 @@ fn the_environment_names_one_file_for_all_sessions_of_a_process() -> Outcome {
     let pattern = folder.path().join("trace-%p.json");
     let printed = in_child(&[("DEVSESSION_TRACE", &pattern.to_string_lossy())], || {
         (0..2).try_for_each(|_| {
-            Session::new().and_then(|session| session.free(session.zeros::<u8>(9)?))
+            Session::new().and_then(|session| session.zeros::<u8>(9).map(drop))
         })?;
         println!("trace-{}.json", std::process::id());
         Ok(())
@@ -140,7 +139,7 @@ fn a_file_that_can_not_be_written_is_an_error_and_the_work_goes_on() -> Outcome 
     );
     let session = Session::builder().trace(folder.path().join("trace.json")).open()?;
     drop(folder);
-    let data = session.own(session.upload(&[5])?)?;
+    let data = session.upload(&[5])?;
     assert_error!(session.synchronize(), File, "trace.json");
     assert_eq!(session.download(&data)?, [5]);
     assert_error!(session.close(), File, "trace.json");
@@ -167,7 +166,7 @@ fn a_streams_synchronize_writes_it_with_the_count_of_what_was_lost() -> Outcome 
     let folder = tempfile::tempdir()?;
     let [file, away] = ["trace.json", "away"].map(|name| folder.path().join(name));
     let session = Session::builder().check(Check::Off).trace(&file).open()?;
-    let (stream, data) = (session.stream()?, session.own(session.alloc::<u8>(1)?)?);
+    let (stream, data) = (session.stream()?, unsafe { session.alloc::<u8>(1) }?);
     stream.fill(&data, 1).and(session.synchronize())?;
     std::fs::rename(&file, &away)?;
     (0..3).try_for_each(|_| stream.fill(&data, 2))?;

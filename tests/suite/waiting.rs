@@ -61,11 +61,11 @@ fn asking_again_and_again_sees_the_work_end() {
         let (data, mut host) = (session.zeros::<u8>(1 << 20)?, session.pinned::<u8>(1 << 20)?);
         for is_shared in [false, true] {
             if is_shared {
-                session.expose(data)?;
+                session.expose(&data)?;
             }
-            session.download_into(data, &mut host)?;
+            session.download_into(&data, &mut host)?;
             while !host.is_done()? {}
-            session.fill(data, 1)?;
+            session.fill(&data, 1)?;
             while !session.is_done()? {}
         }
         Ok(())
@@ -78,7 +78,7 @@ fn one_thread_of_tokio_runs_other_tasks_while_many_futures_wait() {
     with_gate(|session, gate| {
         let (data, mut host) = (session.upload(&[10, 0])?, session.pinned::<i32>(2)?);
         gate.hold(session, data.slice(..1)?, data.slice(1..)?)?;
-        session.download_into(data, &mut host)?;
+        session.download_into(&data, &mut host)?;
         let event = session.record()?;
         tokio::runtime::Builder::new_current_thread().enable_time().build()?.block_on(async {
             let futures = (0..100).flat_map(|_| [session.done(), event.done(), host.done()]);
@@ -123,7 +123,7 @@ fn a_fault_wakes_every_future_with_the_error() {
         let (data, mut host) = (session.zeros::<i32>(2)?, session.pinned::<i32>(2)?);
         gate.hold(&session, data.slice(..1)?, data.slice(1..)?)?;
         unsafe { session.launch(&traps, Grid::new(1, 1), ()) }?;
-        session.download_into(data, &mut host)?;
+        session.download_into(&data, &mut host)?;
         let event = session.record()?;
         let mut futures = [session.done(), event.done(), host.done()];
         let bells = futures.each_mut().map(pending);
@@ -146,7 +146,8 @@ fn it_outlives_its_session_and_is_refused_in_a_forked_child() {
     in_child(&[], || {
         let session = Session::new()?;
         let (stream, mut host) = (session.stream()?, session.pinned::<u8>(1 << 20)?);
-        stream.download_into(stream.zeros(1 << 20)?, &mut host)?;
+        let data = stream.zeros(1 << 20)?;
+        stream.download_into(&data, &mut host)?;
         let futures = [stream.done(), stream.record()?.done(), host.done()];
         let mut inherited = Some(stream.done());
         assert!(holds_in_a_fork(|| inherited.take().unwrap().wait() == Err(Error::Forked)));

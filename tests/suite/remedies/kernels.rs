@@ -120,8 +120,8 @@ fn too_much_shared_memory_is_asked_for_at_the_launch() -> Outcome {
     assert_error!(refused, Compile, "`extern __shared__` and `Grid::shared_bytes`");
     let (kernel, out) =
         (kernel(&session, &source("extern __shared__ int s[]"), "k")?, session.zeros::<i32>(1)?);
-    unsafe { session.launch(&kernel, Grid::new(1, 1).shared_bytes(80_000), (out,)) }?;
-    assert_eq!(session.get(out, 0)?, 4);
+    unsafe { session.launch(&kernel, Grid::new(1, 1).shared_bytes(80_000), (&out,)) }?;
+    assert_eq!(session.get(&out, 0)?, 4);
     Ok(())
 }
 
@@ -131,11 +131,11 @@ fn a_grid_with_a_barrier_is_taken_from_resident_grid() -> Outcome {
         __global__ void k(int* o) { cooperative_groups::this_grid().sync(); *o = gridDim.x; }";
     let session = Session::new()?;
     let (kernel, out) = (kernel(&session, source, "k")?, session.zeros::<i32>(1)?);
-    let launch = |grid| unsafe { session.launch(&kernel, grid, (out,)) };
+    let launch = |grid| unsafe { session.launch(&kernel, grid, (&out,)) };
     assert_error!(launch(Grid::new(1 << 20, 32)), BadGrid, "`Kernel::resident_grid`");
     let grid = kernel.resident_grid(Some(32), 0)?;
     launch(grid)?;
-    assert_eq!(session.get(out, 0)? as usize, grid.blocks());
+    assert_eq!(session.get(&out, 0)? as usize, grid.blocks());
     Ok(())
 }
 
@@ -150,13 +150,13 @@ fn a_constant_is_made_writable_copied_or_passed_as_read_only() -> Outcome {
     let (module, out) = (session.compile(&source("const"))?, session.zeros::<i32>(1)?);
     let table = module.symbol::<i32>("table")?;
     let launch =
-        |from| unsafe { session.launch(&module.kernel("k")?, Grid::new(1, 1), (out, from)) };
+        |from| unsafe { session.launch(&module.kernel("k")?, Grid::new(1, 1), (&out, from)) };
     assert_error!(launch(Arg::new(&table)), ReadOnly, "`const`", "a copy", "`Arg::read_only`");
     launch(Arg::read_only(table))?;
-    assert_eq!(session.get(out, 0)?, 10);
+    assert_eq!(session.get(&out, 0)?, 10);
 
-    session.copy(out, table)?;
-    assert_eq!(session.get(out, 0)?, 5);
+    session.copy(&out, table)?;
+    assert_eq!(session.get(&out, 0)?, 5);
     let writable = session.compile(&source(""))?;
     session.set(writable.symbol::<i32>("table")?, 0, 6)?;
     Ok(())
@@ -189,7 +189,7 @@ fn code_that_is_changed_as_its_warning_says_is_right_and_is_not_warned_of() {
             let pair = "__device__ int pair(int a, int b) { return 10 * a + b; }";
             std::fs::write(&file, format!("{pair} __global__ void k(int* o) {{ {body} }}"))?;
             let kernel = session.compile_file(file, &CompileOptions::new())?.kernel("k")?;
-            let out = session.own(session.zeros::<i32>(1)?)?;
+            let out = session.zeros::<i32>(1)?;
             unsafe { session.launch(&kernel, Grid::new(1, 32), (&out,)) }?;
             assert!(*name == "doubtful" || session.get(&out, 0)? == 32, "{body}");
         }

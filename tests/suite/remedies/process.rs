@@ -4,7 +4,7 @@ use crate::support::*;
 use devsession::{Error, Grid, Session};
 
 fn round_trip(session: devsession::Result<Session>) -> devsession::Result<bool> {
-    session.and_then(|session| Ok(session.download(session.upload(&[1])?)? == [1]))
+    session.and_then(|session| Ok(session.download(&session.upload(&[1])?)? == [1]))
 }
 
 #[test]
