@@ -95,6 +95,7 @@ impl Engine {
         let mut state = self.lock()?;
         let key = state.buffers.resolve(span)?;
         change(state.buffers[key].extras());
+        state.last_holders = None;
         Ok(())
     }
 

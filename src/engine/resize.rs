@@ -24,13 +24,10 @@ use crate::types::handle::{ALIGNMENT, Span};
 
 /// A buffer's memory grows by at least this part of it.
 const SPARE_DIVISOR: usize = 16;
+/// When memory is nearly full, only a buffer with this part of the budget or the device gets spare memory.
+const LARGE_DIVISOR: usize = 64;
 /// A buffer that has this part of the budget or the device moves only to where it can go on growing.
 const LONE_DIVISOR: usize = 8;
-
-/// The memory for `bytes`, for a buffer that has outgrown `had`.
-fn with_spare(bytes: usize, had: usize) -> usize {
-    bytes.max(had + had / SPARE_DIVISOR).next_multiple_of(ALIGNMENT)
-}
 
 /// What a caller asks for.
 #[derive(Clone, Copy)]
@@ -47,6 +44,18 @@ impl Engine {
     /// Checking modes move a buffer each time, so that a stale address is noticed.
     fn resizes_in_place(&self) -> bool {
         self.settings.guard_bytes == 0 && !self.settings.separate
+    }
+
+    /// The memory for `bytes`, for a buffer that has outgrown `had`. What is taken back from many small
+    /// buffers is too scattered to use, so those get nothing to spare once it could be missed.
+    fn with_spare(&self, state: &State, bytes: usize, had: usize) -> usize {
+        let is_nearly_full = state.memory.excess(2 * state.memory.used() / SPARE_DIVISOR) > 0;
+        let spare = if is_nearly_full && had < self.limit / LARGE_DIVISOR {
+            0
+        } else {
+            had / SPARE_DIVISOR
+        };
+        bytes.max(had + spare).next_multiple_of(ALIGNMENT)
     }
 
     /// Gives the buffer's memory, with more or less behind it, to a new handle, and kills the old one.
@@ -210,7 +219,7 @@ impl Engine {
         stream: usize,
     ) -> Result<Option<Ticks>> {
         let had = state.memory.pool().bytes(piece);
-        let (mut whole, mut is_last_resort) = (with_spare(bytes, had), false);
+        let (mut whole, mut is_last_resort) = (self.with_spare(state, bytes, had), false);
         loop {
             let site = state.memory.site_behind(piece, whole - had, stream);
             let request = Request { whole, is_last_resort, ..Request::new(whole - had, stream) };
@@ -247,7 +256,7 @@ impl Engine {
         outgrown: usize,
         stream: usize,
     ) -> Result<Option<Allocation>> {
-        let roomy = with_spare(bytes, outgrown);
+        let roomy = self.with_spare(state, bytes, outgrown);
         if !self.resizes_in_place() || state.memory.excess(roomy) > 0 {
             return Ok(None);
         }

@@ -38,7 +38,7 @@ impl Engine {
     ) -> Error {
         let (live, reserved) = (state.memory.live().bytes, self.reserved(state));
         let (spilled, idle) = (state.spiller.totals().spilled_bytes, state.memory.idle());
-        let mut report = state.holders();
+        let mut report = state.remembered_holders();
         if spilled > 0 {
             report += &format!("Of what is live, {spilled} bytes are spilled to the host. ");
         }
@@ -64,6 +64,15 @@ impl Engine {
 }
 
 impl State {
+    /// Like `holders`, which visits every buffer. A run of refusals does that only once.
+    fn remembered_holders(&mut self) -> String {
+        let now =
+            [self.buffers.last_serial() as usize, self.memory.live().buffers, self.memory.used()];
+        let known = self.last_holders.take().filter(|(then, _)| *then == now);
+        let holders = known.map_or_else(|| self.holders(), |(_, holders)| holders);
+        self.last_holders.insert((now, holders)).1.clone()
+    }
+
     /// A sentence on who has the most of the device, if anybody has any.
     fn holders(&self) -> String {
         let mut holders = HashMap::<Holder<'_>, (usize, usize)>::new();

@@ -57,6 +57,8 @@ pub(super) struct State {
     pub unleased: Vec<Key>,
     /// Includes every buffer that has spare memory to grow into.
     pub with_spare: Vec<Key>,
+    /// What the last refusal said of who has the memory, and counts that change when that does.
+    pub last_holders: Option<([usize; 3], String)>,
     /// How many requests to the driver and releases to it are under way, and how many have ended.
     pub changes_under_way: usize,
     pub changes_ended: u64,
@@ -92,6 +94,7 @@ impl Engine {
             spiller: Spiller::new(settings.spill.unwrap_or(0)),
             unleased: vec![],
             with_spare: vec![],
+            last_holders: None,
             changes_under_way: 0,
             changes_ended: 0,
             has_mover: false,

@@ -412,6 +412,10 @@ impl Registry {
         }
     }
 
+    pub fn last_serial(&self) -> u64 {
+        self.last_serial
+    }
+
     pub fn keys(&mut self) -> Vec<Key> {
         let list = || {
             let numbered = self.entries.iter_mut().zip(0..);

@@ -145,6 +145,20 @@ fn growing_in_small_steps_copies_and_maps_in_proportion_to_the_size() -> Result<
 }
 
 #[test]
+fn many_small_buffers_can_all_grow_near_the_budget() -> Result<()> {
+    let (session, _) = open(builder().budget(8000 * 8256), Cpu::new(), Log::default());
+    let mut all = (0..8000).map(|_| session.zeros::<u8>(7936)).collect::<Result<Vec<_>>>()?;
+    all.iter_mut().try_for_each(|buffer| buffer.resize(8192))?;
+    let refusal = || session.zeros::<u8>(MIB).unwrap_err().to_string();
+    assert!(refusal().contains("8000 buffers") && refusal().contains("8000 buffers"));
+    session.label(&all[0], "first")?;
+    assert!(refusal().contains("7999 buffers") && refusal().contains("first"));
+    all.pop();
+    assert!(refusal().contains("7998 buffers"));
+    Ok(())
+}
+
+#[test]
 fn pinned_sizes_that_take_turns_are_pinned_once() -> Result<()> {
     for sizes in [[4096, 64 * MIB, 5 * MIB], [20 * MIB, 300 * MIB, 1]] {
         let (session, log) = open(builder(), Cpu::new(), Log::default());
