@@ -83,8 +83,8 @@ impl Builder {
         Self { choice: Some(Choice::Gpu(ordinal)), ..self }
     }
 
-    /// Uses GPU 0 if the driver and the machine have one, and the CPU backend if not,
-    /// whatever `DEVSESSION_BACKEND` says. A GPU that is there but fails to open is an error.
+    /// Uses GPU 0 if the driver starts and finds one, and the CPU backend if not, without a note and
+    /// whatever `DEVSESSION_BACKEND` says. A GPU that is found but fails to open is an error.
     pub fn gpu_or_cpu(self) -> Self {
         Self { choice: Some(Choice::GpuOrCpu), ..self }
     }

@@ -14,7 +14,8 @@ const SEED_BYTES: usize = 16 << 10;
 
 impl Stream {
     /// Sets every element of a buffer, a slice or a view to `value`, and leaves the bytes between a view's
-    /// rows alone. Does not block.
+    /// rows alone. It does not block for a value whose bytes repeat after 1, 2 or 4. Any other is uploaded
+    /// first, which blocks as [`write`](Self::write) does.
     pub fn fill<T: Element>(&self, to: impl DeviceView<T>, value: T) -> Result<()> {
         let DeviceRows { span, shape } = to.rows();
         with_bytes(value, |value| self.repeat(&span, shape.layout.simplified(), value))

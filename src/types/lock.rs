@@ -11,7 +11,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-/// Every lock, in the order in which they may be taken.
+/// Every mutex, in the order in which they may be taken. A queue's `in_use` needs no rank, since nothing
+/// ever waits to write it.
 #[derive(Debug, Clone, Copy)]
 #[allow(dead_code, reason = "some belong to features that a build may leave out")]
 pub(crate) enum Rank {

@@ -8,8 +8,8 @@
 //! let session = devsession::Session::cuda(rank)?;
 //! let ranks = Communicator::new(&session, &id, rank, 2)?;
 //! let data = session.upload(&[1.0f32, 2.0])?;
-//! ranks.all_reduce(&session, data, data, Reduction::Sum)?;
-//! assert_eq!(session.download(data)?, [2.0, 4.0]);
+//! ranks.all_reduce(&session, &data, &data, Reduction::Sum)?;
+//! assert_eq!(session.download(&data)?, [2.0, 4.0]);
 //! # devsession::Result::Ok(())
 //! ```
 
