@@ -593,7 +593,8 @@ ds_status ds_zeros(struct ds_stream stream, size_t bytes, struct ds_buffer *out)
 // 2 MiB and is never spilled, and freeing it blocks until all streams are idle.
 ds_status ds_alloc_shareable(struct ds_stream stream, size_t bytes, struct ds_buffer *out);
 
-// Like `cudaFree`, but it does not wait: work that is queued on the buffer still finishes.
+// Like `cudaFree`, and work that is queued on the buffer still finishes. It waits for that work only in
+// a checking mode, and for memory that is adopted or shareable, or that goes back to the driver.
 ds_status ds_free(struct ds_stream stream, struct ds_buffer buffer);
 
 // Moves the contents, as far as they fit, to a new buffer, and frees the old one.
@@ -967,6 +968,15 @@ ds_status ds_lend(struct ds_stream stream,
                   size_t count,
                   ds_borrower borrower,
                   void *context);
+
+// Like `ds_lend`, for a borrower that only reads the first `read_only` of the buffers. Other readers of
+// those, on any thread and stream, run beside it.
+ds_status ds_lend_reading(struct ds_stream stream,
+                          const struct ds_buffer *buffers,
+                          size_t count,
+                          size_t read_only,
+                          ds_borrower borrower,
+                          void *context);
 
 // Gives a handle whose launches, fills and copies are recorded instead of queued, until
 // `ds_recording_end`. Allocation through it happens at once. Host memory that is uploaded is read at

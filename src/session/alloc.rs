@@ -87,8 +87,10 @@ impl Stream {
         len: usize,
         clears: bool,
     ) -> Result<Span> {
-        let stream =
-            self.unrecorded("recording `resize`", "allocate the new length, and `copy`")?;
+        let stream = self.unrecorded(
+            "recording `resize`",
+            "allocate the new length, `copy`, and drop or `free` the old buffer",
+        )?;
         let (engine, guarded) = (self.engine(), self.core().check == Check::Guards);
         engine.check_resizable(old)?;
         if guarded {

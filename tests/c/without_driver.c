@@ -1,4 +1,4 @@
-// Built with the GPU backend, and run where there is no driver.
+// Built with the feature `cuda`, and run where there is no driver.
 #include "expect.h"
 
 #include <string.h>

@@ -96,6 +96,16 @@ fn every_misuse_has_its_own_status() {
 }
 
 #[test]
+fn the_compile_cache_and_the_trace_are_options() -> Outcome {
+    let (cache, trace) = (tempfile::tempdir()?, tempfile::NamedTempFile::new()?);
+    let paths = [cache.path(), trace.path()].map(|path| path.to_str().unwrap());
+    build_and_run(cc("tests/c/options.c"), &paths);
+    assert!(std::fs::read_dir(&cache)?.count() > 0);
+    assert!(std::fs::read_to_string(trace)?.contains("fill"));
+    Ok(())
+}
+
+#[test]
 fn remedies_have_their_names_in_c() {
     assert!(build_and_run(cc("tests/c/remedies.c"), &[]).contains("the remedies work"));
 }
@@ -275,7 +285,6 @@ fn a_forked_child_can_close_and_open_sessions_whatever_other_threads_were_callin
     });
 }
 
-#[cfg(feature = "cuda")]
 fn nvcc(args: &str) -> Command {
     let mut compiler = Command::new("nvcc");
     compiler.args(["-O2", "-arch=native", "-Iinclude"]).args(args.split(' '));
