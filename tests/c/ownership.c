@@ -116,6 +116,49 @@ static void closing_a_session_ends_its_scopes(void) {
     REFUSED(FREED, "session was closed", ds_rows_table(rows, &table));
 }
 
+static void a_scope_follows_its_buffers_through_any_stream(void) {
+    ds_stream scope, recorder;
+    ds_buffer buffer, recorded;
+    ds_recording recording;
+    CHECK(ds_scope_begin(session.stream, &scope));
+    for (int round = 0; round < 1000; ++round) {
+        CHECK(ds_alloc(scope, 4, &buffer));
+        if (round % 100) CHECK(ds_free(session.stream, buffer));
+        else CHECK(ds_resize(session.stream, buffer, 5000, &buffer));
+    }
+    EXPECT(live() == 10);
+    CHECK(ds_recording_begin(scope, &recorder));
+    CHECK(ds_zeros(recorder, 4, &recorded));
+    CHECK(ds_recording_cancel(recorder));
+    REFUSED(FREED, "freed", ds_fill(scope, recorded, 0));
+    CHECK(ds_recording_begin(scope, &recorder));
+    CHECK(ds_zeros(recorder, 4, &recorded));
+    CHECK(ds_recording_end(recorder, &recording));
+    CHECK(ds_replay(scope, recording));
+    CHECK(ds_recording_destroy(recording));
+    EXPECT(live() == 11);
+    CHECK(ds_scope_end(scope));
+    EXPECT(live() == 0);
+}
+
+static void note_addresses(void* context, const ds_device_ptr* addresses, struct CUstream_st* stream) {
+    (void)stream;
+    memcpy(context, addresses, 2 * sizeof *addresses);
+}
+
+static void a_loan_can_be_read_only(void) {
+    ds_buffer buffers[2];
+    ds_device_ptr lent[2], own;
+    for (int i = 0; i < 2; ++i) CHECK(ds_zeros(session.stream, 4, &buffers[i]));
+    REFUSED(INVALID, "only 2 buffers", ds_lend_reading(session.stream, buffers, 2, 3, note_addresses, lent));
+    CHECK(ds_lend_reading(session.stream, buffers, 2, 1, note_addresses, lent));
+    for (int i = 0; i < 2; ++i) {
+        CHECK(ds_address(session.stream, buffers[i], &own));
+        EXPECT(own.address == lent[i].address);
+        CHECK(ds_free(session.stream, buffers[i]));
+    }
+}
+
 static void an_address_gives_its_buffer_or_the_rest_of_it(void) {
     const ds_stream stream = session.stream;
     const ds_device_ptr null = {0};
@@ -146,6 +189,8 @@ int main(void) {
     what_an_inner_scope_keeps_belongs_to_the_outer();
     misuse_of_a_scope_is_refused_and_harms_nothing();
     closing_a_session_ends_its_scopes();
+    a_scope_follows_its_buffers_through_any_stream();
+    a_loan_can_be_read_only();
     an_address_gives_its_buffer_or_the_rest_of_it();
     EXPECT(live() == 0);
     CHECK(ds_session_close(session));
