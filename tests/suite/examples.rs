@@ -24,6 +24,43 @@ fn two_wrappers() {
 }
 
 #[test]
+fn the_default_is_the_gpu_and_a_note_tells_of_the_cpu() {
+    let note = "kernels run on the CPU";
+    let printed = run(Command::new(built("multi_device")).env_remove("DEVSESSION_BACKEND"));
+    let has_gpu = devsession::devices().is_ok_and(|gpus| !gpus.is_empty());
+    assert_eq!(printed.matches(note).count(), usize::from(!has_gpu), "{printed}");
+    let printed = run(Command::new(built("two_wrappers")).env_remove("DEVSESSION_BACKEND"));
+    assert_eq!(printed.contains("CUDA backend"), has_gpu, "{printed}");
+    assert!(
+        !run(Command::new(built("two_wrappers")).env("DEVSESSION_BACKEND", "cpu")).contains(note)
+    );
+}
+
+#[test]
+fn a_driver_that_fails_is_an_error_and_no_reason_to_use_the_cpu() -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let driver = folder.path().join("libcuda.so.1");
+    let is_refused = || -> Outcome {
+        let mut example = Command::new(built("two_wrappers"));
+        let output = example
+            .env_remove("DEVSESSION_BACKEND")
+            .env("LD_LIBRARY_PATH", folder.path())
+            .output()?;
+        assert!(
+            !output.status.success() && printed(&output).contains("no usable GPU"),
+            "{}",
+            printed(&output)
+        );
+        Ok(())
+    };
+    std::fs::write(&driver, "cut short")?;
+    is_refused()?;
+    // One that loads, but has none of the driver's functions.
+    run(Command::new("cc").args(["-shared", "-xc", "/dev/null", "-o"]).arg(&driver));
+    is_refused()
+}
+
+#[test]
 fn whole_program() {
     prints("whole_program", &[], &["[25, 25, 25, 25, 25, 25, 25, 25, 25, 25]\n", "multiply<5>"]);
 }
@@ -88,6 +125,13 @@ fn memory_for_long_runs() {
 }
 
 gpu_tests! {
+    fn two_wrappers_needs_no_toolkit() -> Outcome {
+        let mut example = Command::new(built("two_wrappers"));
+        example.env("DEVSESSION_NVRTC", "/missing/libnvrtc.so").env("DEVSESSION_CACHE", "off");
+        assert!(run(&mut example).contains("All 10 values are right"));
+        Ok(())
+    }
+
     fn with_cust() -> Outcome {
         prints("with_cust", &[], &["cust's launch: right", "All ported: right"]);
         Ok(())
