@@ -44,8 +44,8 @@ unsafe fn read<'a>(arrays: *const ds_array, count: usize) -> Outcome<Vec<HostArr
 /// makes their pointers lead to the copies. Each pointer must be null, lead into one of the arrays or
 /// just past it, or be from `ds_address`. The host's arrays stay as they are.
 ///
-/// A pointer between two arrays that touch may mean either, so they touch in the copy too. Where they can't, which
-/// is only next to the first array, such a pointer is refused. A spare element between them cures that.
+/// A pointer between two arrays that touch may mean either, so they touch in the copy too. Where they can't,
+/// which is only next to the first array, such a pointer is refused. A spare element between them cures that.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_deep_upload(
     stream: ds_stream,

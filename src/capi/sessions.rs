@@ -82,7 +82,8 @@ unsafe impl Growing for ds_options {
 pub const DS_VIRTUAL_MEMORY_DEFAULT: u32 = 0;
 /// The pool uses the driver's virtual memory, where there is any.
 pub const DS_VIRTUAL_MEMORY_ON: u32 = 1;
-/// The pool uses plain allocations, which some MPI libraries are quicker with, and can give back only whole ones.
+/// The pool uses plain allocations, which some MPI libraries are quicker with, and can give back only
+/// whole ones.
 pub const DS_VIRTUAL_MEMORY_OFF: u32 = 2;
 
 /// How a session manages its memory. Zero is each field's default.

@@ -28,7 +28,7 @@ use crate::{Error, Result};
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
-/// Other threads may take what other sessions give back, so those are asked this many times.
+/// Other threads may take what other sessions give back, so the sessions are asked up to this many times.
 const MAX_ASKS: usize = 3;
 
 /// What has no room.
@@ -42,8 +42,8 @@ pub(super) enum Full {
 type OrFull<T> = Result<std::result::Result<T, Full>>;
 
 impl Engine {
-    /// The usual allocation. It returns the key and the serial, which fit in registers, and leaves
-    /// every error and every other case to `allocate`.
+    /// The fast path of allocation. It returns the key and the serial, which fit in registers, and
+    /// leaves every error and every other case to `allocate`.
     pub fn allocate_warm(
         &self,
         stream: &OpenStream,
@@ -137,7 +137,7 @@ impl Engine {
         (span, key)
     }
 
-    /// All but the last step, for a buffer of a positive size.
+    /// Tries all that the top of this file lists but spilling, for a buffer of a positive size.
     pub(super) fn find_memory(
         &self,
         state: &mut LockedState<'_>,
@@ -273,7 +273,8 @@ impl Engine {
             }
             let Some(site) = site else { return Ok(Err(Full::Addresses)) };
             let grown = self.fill_site(state, site, request)?;
-            // A tail may end in the middle of a chunk that is all that the request lacks.
+            // Using part of a site's tail can tie up an idle chunk that the request needs to move. So
+            // the last resort tries again without a tail.
             allows_tail = grown.is_ok() || site.tail.is_none() || !request.is_last_resort;
             if allows_tail {
                 return Ok(grown);
@@ -281,8 +282,8 @@ impl Engine {
         }
     }
 
-    /// Reserves addresses if it can, in place of the empty blocks that the pool has outgrown. The process
-    /// may have a limit on its addresses.
+    /// Reserves a block of addresses if it can. Empty blocks go back first, since the process may have
+    /// a limit on its addresses.
     fn add_addresses(&self, state: &mut LockedState<'_>, bytes: usize) -> Result<()> {
         state.memory.retire_idle_blocks();
         self.release_finished(state)?;
@@ -379,7 +380,7 @@ impl State {
     }
 }
 
-/// `None` if the device is full.
+/// Makes the plan's new chunks, and maps them behind its moved ones. `None` if the device is full.
 fn map(driver: &Arc<Driver>, plan: ChunkPlan) -> Result<Option<Vec<(u64, Mapping)>>> {
     let ChunkPlan { addresses, start, moved: mut chunks, mut new_bytes, largest_chunk } = plan;
     // Filling the device only to find it too small would take long, and fail other code meanwhile.

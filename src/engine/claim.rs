@@ -25,14 +25,14 @@ use crate::{backend::Raw, driver::fence::Fence};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// While it lasts, its memory stays allocated, no other call uses that in a way that conflicts, and
-/// work that is queued through it is in order. Dropping it records that work.
+/// A call's right to its uses. While it lasts, the used memory stays allocated, no other call uses the memory
+/// in a way that conflicts, and work that is queued through it is in order. Dropping it records that work.
 pub(crate) struct Claim<'a> {
     pub(super) turn: Turn<'a>,
     pub(super) stream: &'a OpenStream,
-    /// Orders it among the session's calls.
+    /// A number that orders the claim among the session's calls.
     ticket: u64,
-    /// Follows all that was on the stream before the claim, and all that it must wait for.
+    /// The tick that follows the stream's earlier work, and its waits for this claim's hazards.
     pub(super) start: Tick,
     pub(super) graph: Option<Capture>,
     /// Whether there is work to record.
@@ -87,8 +87,8 @@ impl Engine {
         Ok((claim, declared))
     }
 
-    /// `acquire` for the engine's own work, under its lock: runs `work` with the claim, and records what
-    /// that queues. Unless the stream must `follow_hazards`, `work` sees to that. The lock is not let go
+    /// `acquire` for the engine's own work, under its lock: runs `work` with the claim, and records
+    /// what that queues. Without `follow_hazards`, step 2 is left to `work`. The lock is not let go
     /// after the claim ends, so the caller finds the buffers as `work` left them.
     pub(super) fn with_claim<R>(
         &self,
@@ -223,7 +223,7 @@ impl<'a> Claim<'a> {
         self.traced = self.turn.engine.start_span(state, self.stream.queue(), &uses);
     }
 
-    /// Names its work in the trace, unless that has a name. Copies and fills name themselves.
+    /// Names the claim's work in the trace, unless it has a name already. Copies and fills name themselves.
     #[inline(always)]
     pub fn describe(&mut self, category: &'static str, name: &str, bytes: usize) {
         if let Some(traced) = &mut self.traced {
@@ -231,7 +231,7 @@ impl<'a> Claim<'a> {
         }
     }
 
-    /// Comes once all of its work is queued, and outside the lock.
+    /// Ends the claim's span in the trace. Call it outside the lock, once all of the work is queued.
     #[inline(always)]
     pub(super) fn end_span(&mut self) {
         if let Some(traced) = self.traced.take() {
@@ -264,14 +264,14 @@ impl<'a> Claim<'a> {
         outcome
     }
 
-    /// Its number among the session's calls.
+    /// The claim's number among the session's calls.
     #[cfg(feature = "nccl")]
     pub fn ticket(&self) -> u64 {
         self.ticket
     }
 
-    /// Step 3, for a library that queues on the stream's handle. It is also given a way to a fence behind
-    /// its work.
+    /// Step 3, for a library that queues on the stream's handle. `work` gets the handle, and a function
+    /// that records a fence on the stream.
     #[cfg(feature = "nccl")]
     pub fn queue_foreign(
         &mut self,
@@ -297,8 +297,7 @@ impl<'a> Claim<'a> {
         Ok(true)
     }
 
-    /// Blocks until the work that was queued has run. After an error, too, it touches no more
-    /// memory.
+    /// Blocks until the work that was queued has run. Even after an error, the work touches no more memory.
     pub fn drain(&mut self) -> Result<()> {
         wait_out(|| self.stream.queue().drain())?;
         self.drained |= std::mem::take(&mut self.queued);
@@ -343,7 +342,7 @@ impl<'a> Claim<'a> {
         self.record_plain_uses(state).map_or(Ok(()), |tick| self.record_the_rest(state, tick))
     }
 
-    /// Returns the work's tick if there is more to record.
+    /// Gives the work a tick, and records it for each use. Returns the tick if `record_the_rest` is needed.
     #[inline(always)]
     fn record_plain_uses(&mut self, state: &mut State) -> Option<Tick> {
         let State { buffers, schedule, claims, .. } = state;
@@ -397,7 +396,7 @@ impl<'a> Claim<'a> {
         let mut outcome = Ok(());
         if let Some(open) = state.schedule.stream(tick.stream).filter(|_| self.wants_fence) {
             open.wants_fence = true;
-            // Foreign work may come next, and would not record it.
+            // Foreign work may come next, and would not record the fence first.
             if open.has_foreign_work {
                 outcome = self.turn.engine.record_wanted_fence(state, tick.stream);
             }

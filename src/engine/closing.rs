@@ -50,9 +50,9 @@ impl Engine {
         Ok(was_open)
     }
 
-    /// Waits for the streams of a stopped session, and releases all but pinned memory that is in
-    /// use. If a stream can't be waited for, or a borrower is still running, that is left until the
-    /// engine is dropped. While there are exports, it is left for the last of them.
+    /// Waits for the streams of a stopped session, and releases all but pinned memory that is in use.
+    /// If a stream can't be waited for, or a borrower is still running, the release is put off until
+    /// the engine is dropped. While there are exports, it is left to the last of them.
     pub fn close(&self) -> Result<()> {
         let closed = self.release_all();
         self.flush_trace();
@@ -68,7 +68,7 @@ impl Engine {
             .fold(Ok(()), both);
         let is_unused = is_over(&waited) && state.claims.loans() == 0;
         if is_unused {
-            // An import may be what keeps one of the session's own exports.
+            // Imports go first, since one may be all that keeps one of the session's own exports alive.
             let keepers = state.buffers.take_keepers();
             state.unlocked(|| drop(keepers));
             self.driver.defer(self.release_unless_captured(&mut state));

@@ -1,4 +1,4 @@
-//! What is asked of the registry, and noted in it, without any work on a stream.
+//! Reads and annotates the registry's entries. Nothing here queues work on a stream.
 
 use super::memory::allocator::Live;
 use super::memory::spiller;
@@ -66,8 +66,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Undoes `add_owner`, whatever has become of the buffer and the session. The caller has a share of
-    /// what owners point to.
+    /// Undoes `add_owner`, even if the buffer is gone or the session closed. The caller holds its own
+    /// reference to the default stream, since the last owner drops the engine's.
     pub fn remove_owner(&self, span: &Span) {
         let Ok(mut state) = self.lock_anyway() else { return };
         if let Ok(key) = state.buffers.resolve(span) {
@@ -133,7 +133,8 @@ impl Engine {
             .map(|key| state.buffers.whole(key)))
     }
 
-    /// The span's address, for use outside the session's own buffers. The buffer is fixed or lent.
+    /// The span's address, for use outside the session's own buffers. The buffer must be unable to
+    /// move: `fix` was called on it, or it is lent.
     pub fn share_address(&self, span: &Span) -> Result<u64> {
         let mut state = self.lock()?;
         let key = state.buffers.resolve(span)?;
@@ -143,7 +144,7 @@ impl Engine {
         Ok(state.buffers[key].address + span.offset as u64)
     }
 
-    /// Like `share_address`, for use only inside those.
+    /// Like `share_address`, for an address that is stored only in the session's own buffers.
     pub fn address_to_store(&self, span: &Span) -> Result<u64> {
         let buffers = &mut self.lock()?.buffers;
         let key = buffers.resolve(span)?;

@@ -1,10 +1,10 @@
-//! Memory that another library has been given for as long as it likes, and the reverse.
+//! Exports, which give another library the session's memory for as long as it likes, and imports.
 //!
 //! An export is a lease on a buffer that is exposed on the default stream. A session that closes while
 //! there are any keeps its device memory until the last has ended.
 //!
-//! An import is an adopted buffer with a keeper. Its memory may be that of other entries too. All of those
-//! are exposed on the default stream, which so keeps their work in order.
+//! An import is an adopted buffer with a `Keeper`. Other entries may have the same memory. All such
+//! entries are exposed on the default stream, which keeps their work in order.
 
 use super::lease::Lease;
 use super::order::registry::{Entry, Exposure, Keeper, Origin, Tag};
@@ -25,7 +25,7 @@ use std::sync::Arc;
 #[expect(dead_code, reason = "each is only kept")]
 pub(crate) enum Export {
     Leased(Leased),
-    /// It is another library's in turn.
+    /// The buffer was itself imported from another library.
     Imported(Keeper),
 }
 
@@ -36,7 +36,7 @@ pub(crate) struct Leased {
 }
 
 impl Export {
-    /// The buffer does not move any more. `consumer` is made to follow the work on it.
+    /// Exports a buffer that can no longer move. `consumer` is made to wait for the work on the buffer.
     pub fn new(
         engine: &Shared<Engine>,
         default: &OpenStream,
@@ -62,12 +62,13 @@ impl Export {
     }
 }
 
-/// A closed session has no stream to ask about its consumers' work, and unmapping does not wait for it.
-/// Synchronizing the context would spoil any capture in the process.
+/// Waits for the consumers' work on a closed session's exports, which unmapping would not. The session
+/// has no stream left to ask, and synchronizing the context would spoil any capture in the process.
 fn wait_for_consumers(driver: &Arc<Driver>) -> Result<()> {
     // A default stream follows the legacy one, which is all that consumers are promised.
     Fence::behind(&Queue::new(driver, true)?)?.wait()?;
-    // Freeing waits for kernels on their other streams too, as the memory of any other producer would.
+    // Freeing a driver allocation waits for kernels on the consumers' other streams too, as it would
+    // with any other producer.
     if let Some(address) = driver.call(|backend| backend.alloc(1))? {
         // SAFETY: it was just made, and nothing has used it.
         drop(unsafe { OwnedResource::new(driver, Resource::Memory(address)) });

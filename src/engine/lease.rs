@@ -21,7 +21,7 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
-    /// On memory that never moves, or may.
+    /// A lease that keeps the memory allocated, but does not keep a buffer from being spilled.
     pub fn new(engine: &Shared<Engine>, span: &Span) -> Result<Self> {
         let mut state = engine.lock()?;
         let key = state.buffers.resolve(span)?;
@@ -52,8 +52,8 @@ impl Lease {
         Ok((temporary, Self { engine: engine.clone(), key, in_place: false }))
     }
 
-    /// The buffers that have been left to a recording under way since it last asked, each with the lease
-    /// that freeing it counted. After the last time, none is left to that recording any more.
+    /// The buffers that were left to a recording under way since it last asked, each with the lease
+    /// that freeing it counted. With `is_last`, no more buffers are left to that recording.
     pub fn on_freed(
         engine: &Shared<Engine>,
         recorder: RecorderId,
@@ -95,7 +95,8 @@ impl State {
         }
     }
 
-    /// Ends the leases of the graphs that are gone. The driver says so on a thread that may not call it.
+    /// Ends the leases of the graphs that are gone. The driver reports a graph's end on a thread that
+    /// may make no driver call, so the leases can't end there.
     pub(super) fn end_graph_leases(&mut self) {
         self.graph_leases.take_ended().into_iter().for_each(|key| self.end_lease(key, true));
     }

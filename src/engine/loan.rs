@@ -1,7 +1,7 @@
 //! Buffers that foreign code may queue work on.
 //!
-//! Such work has no ticks. So while bytes are exposed on a stream, a use of them on another stream that
-//! conflicts waits for all that is on that one, and makes that one wait for it in turn.
+//! Foreign work has no ticks. So while bytes are exposed on stream A, a conflicting use of them on
+//! stream B waits for all that is on A, and makes A wait for it in turn.
 //!
 //! A loan also keeps its claim for the borrower's thread, and leases its memory, so that a buffer
 //! which is freed before the loan ends is not reused until then.
@@ -18,13 +18,13 @@ use crate::types::handle::Span;
 /// Takes back what was lent when it is dropped.
 pub(crate) struct Loan<'a> {
     claim: Claim<'a>,
-    /// Each has an exposure and a lease.
+    /// The uses that were lent. Each has an exposure and a lease.
     lent: Vec<Use>,
 }
 
 impl Engine {
-    /// Puts the stream behind the work on the spans and on what they link to, and exposes those on
-    /// it until the loan ends. Each span comes with whether the borrower may write it.
+    /// Makes the stream wait for the work on the spans and on the buffers that they link to, and exposes all
+    /// of those on the stream until the loan ends. Each span comes with whether the borrower may write it.
     pub fn lend<'a>(&'a self, stream: &'a OpenStream, spans: &[(Span, bool)]) -> Result<Loan<'a>> {
         let mut loan = Loan { claim: Claim::on_maybe_captured(self, stream)?, lent: vec![] };
         let mut state = self.lock()?;
@@ -74,8 +74,8 @@ fn hand_over(
 }
 
 impl Loan<'_> {
-    /// Counts what the borrower has queued as one operation. Returns the live buffers if that work will
-    /// run now, and not in a graph. After an error they stay exposed.
+    /// Counts what the borrower has queued as one operation. Returns the lent buffers that are still
+    /// live, or `None` if the work went into a captured graph. After an error the buffers stay exposed.
     pub fn take_back(&mut self) -> Result<Option<Vec<Span>>> {
         let (engine, stream, lent) =
             (self.claim.engine(), self.claim.stream, std::mem::take(&mut self.lent));

@@ -1,9 +1,9 @@
 //! Admits, orders and queues work, and allocates. `docs/architecture.md` defines its words.
 //!
 //! Its state has two parts, which only keep books: `order` knows which work must wait for which, and
-//! `memory` which bytes are free and where each buffer is. One lock covers both. The files beside them
-//! hold that lock, and let go of it for every driver call and every wait, so anything that was looked up
-//! before may have changed afterwards.
+//! `memory` which bytes are free and where each buffer is. One lock covers both. The other files in
+//! this folder hold that lock, and let go of it for every driver call and every wait, so anything that
+//! was looked up before may have changed afterwards.
 //!
 //! Work comes in by `Engine::submit` or `Engine::acquire`, and `claim.rs` has the one protocol
 //! behind both.

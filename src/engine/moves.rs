@@ -22,7 +22,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 impl Engine {
-    /// Comes after the default stream is open, and before any allocation.
+    /// Opens the two streams that moves run on, if the session spills. Call it after the default stream
+    /// is open, and before any allocation.
     pub fn open_spill_streams(&self, crew: &Arc<Crew>) -> Result<()> {
         if self.spills() {
             let open = || self.open_stream(Queue::new(&self.driver, false)?);
@@ -56,7 +57,7 @@ impl Engine {
         })
     }
 
-    /// Queues the copies between a claimed buffer at `address`, with its guards, and its copy.
+    /// Queues the copies between a claimed buffer at `address`, with its guards, and its copy on the host.
     fn queue_parts(
         &self,
         claim: &mut Claim<'_>,
@@ -81,8 +82,8 @@ impl Engine {
         })
     }
 
-    /// Spills a movable buffer that no call has claimed. Copies may take `overdraft` more than the
-    /// host's budget, and the caller has seen that this one then fits.
+    /// Spills a movable buffer that no call has claimed. Host copies may exceed the host's budget by
+    /// `overdraft` bytes, and the caller has checked that this buffer's copy then fits.
     pub(super) fn move_out(
         &self,
         state: &mut LockedState<'_>,
@@ -143,7 +144,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Brings a spilled buffer back to memory of at least its size, which is given back if that fails.
+    /// Brings a spilled buffer back into `allocation`, which is large enough, and is given back on failure.
     pub(super) fn move_back(
         &self,
         state: &mut LockedState<'_>,
@@ -176,7 +177,7 @@ impl Engine {
         moved.map(drop)
     }
 
-    /// Reads a span from its buffer's copy, or returns `false` if the buffer is not spilled.
+    /// Reads a span from its buffer's host copy, or returns `false` if the buffer is not spilled.
     ///
     /// # Safety
     /// `to` is writable for the span's size.
@@ -224,7 +225,7 @@ impl Engine {
                     parts.into_iter().filter(|(offset, _, bytes)| offset + bytes > first)
                 {
                     let skipped = first.saturating_sub(offset);
-                    // The copy is complete, and the claim keeps it.
+                    // The host copy is complete, and the claim keeps it allocated.
                     let range = offset + skipped - first..offset + bytes - first;
                     visit(range, (host + skipped) as *mut u8);
                 }

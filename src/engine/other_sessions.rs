@@ -1,4 +1,4 @@
-//! The process's sessions on one GPU, which give back their idle memory when it is full.
+//! The process's sessions on one GPU, which give back their idle memory when the GPU is full.
 
 use super::state::Engine;
 use crate::types::fork::{PerProcess, Shared};
@@ -11,7 +11,7 @@ static ENGINES: PerProcess<Lock<Vec<Weak<Engine>>>> =
     PerProcess::new(|| Lock::new(Rank::Engines, vec![]));
 
 impl Engine {
-    /// Lets other sessions find it. Each on the CPU backend counts its memory for itself.
+    /// Lets other sessions find this engine. CPU sessions are not listed, since each counts its own memory.
     pub fn list(engine: &Shared<Self>) {
         if engine.driver.device().is_gpu() {
             let mut engines = ENGINES.get().lock();
@@ -49,7 +49,8 @@ impl Engine {
         error.is_drivers_shortage() && (self.give_back_idle() | self.trim_other_sessions())
     }
 
-    /// Has the other sessions give back their idle memory, and returns whether any now has less. It blocks until their work is done.
+    /// Has the other sessions give back their idle memory, and returns whether any now has less. It
+    /// blocks until their work is done.
     pub(super) fn trim_other_sessions(&self) -> bool {
         self.other_sessions().iter().filter(|other| other.give_back_idle()).count() > 0
     }
@@ -62,7 +63,7 @@ impl Engine {
         }
         state.collect_unleased();
         if state.memory.idle() >= GRANULE || !state.with_spare.is_empty() {
-            // Its own next wait meets whatever failed here.
+            // A failure here will show again in that session's own next wait.
             _ = self.release_idle(&mut state);
         }
         state.memory.reserved() < before

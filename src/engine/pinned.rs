@@ -70,8 +70,8 @@ impl Engine {
         arrived
     }
 
-    /// Frees an entry, after its copies. If they can't be waited for, the session keeps memory that is
-    /// its own, and goes on trying for memory that is the caller's.
+    /// Frees an entry, after its copies. If the wait fails, the session's own pinned memory stays retired.
+    /// For memory from `pin`, which is the caller's, the wait is repeated until the copies are over.
     pub fn free_pinned(&self, span: &Span) -> Result<()> {
         let mut state = self.lock_anyway()?;
         let Ok(key) = state.buffers.resolve(span) else { return Ok(()) };

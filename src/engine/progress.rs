@@ -8,8 +8,8 @@ use crate::driver::fence::Fence;
 use crate::types::handle::Span;
 use std::sync::Arc;
 
-/// Fences behind some work, each with the tick that it follows. They can be asked about whatever
-/// becomes of their streams.
+/// Fences behind some work, each with the tick that it follows. They can be polled even after their
+/// streams have closed.
 pub(crate) struct Milestone(Vec<(Tick, Arc<Fence>)>);
 
 impl Engine {

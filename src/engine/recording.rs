@@ -12,7 +12,7 @@ use crate::{Error, Result};
 pub(crate) struct Rehearsal {
     /// Each span that it declared, and whether it may write that.
     pub uses: Vec<(Span, bool)>,
-    /// Whether those hold addresses of other buffers.
+    /// Whether any of those buffers holds addresses of other buffers.
     pub has_links: bool,
     /// Whether any of them may share its memory with another buffer.
     pub has_alias: bool,
@@ -92,7 +92,7 @@ impl Engine {
         Ok(())
     }
 
-    /// The most memory that a recording spends to be quicker.
+    /// The most device memory that a recording spends on unshared temporaries and on recorded uploads.
     pub fn recording_allowance(&self) -> usize {
         (self.limit / 16).min(64 << 20)
     }

@@ -21,8 +21,8 @@ use crate::backend::is_over;
 use crate::types::handle::Span;
 
 impl Engine {
-    /// The usual `free`, or `false` to leave it to the path that can block or fail. If `by_owner`, one
-    /// owner fewer is counted.
+    /// The fast path of `free`. Returns `false` if the caller must take the path that can block or
+    /// fail. If `by_owner`, one owner fewer is counted.
     pub fn free_warm(&self, span: &Span, by_owner: bool) -> bool {
         if !span.owner || !self.frees_warm || !self.driver.is_healthy() {
             return false;
@@ -41,8 +41,8 @@ impl Engine {
         true
     }
 
-    /// Kills the handle at once. Blocks only for a claim on the buffer, and for memory that is not
-    /// the pool's.
+    /// Kills the handle at once. Blocks only for a claim on the buffer, and for memory that does not
+    /// stay in the pool.
     pub fn free(&self, span: &Span) -> Result<()> {
         let _traced = self.trace_memory_afterwards();
         let mut turn = Turn::new(self);
@@ -171,8 +171,8 @@ impl Engine {
         self.release_retired(state).map(drop)
     }
 
-    /// Retires what is idle beyond the session's cap, and releases what needs no wait. After a wait it
-    /// goes through the whole pool.
+    /// Retires what is idle beyond the session's cap, and releases what needs no wait. With
+    /// `after_wait` it searches the whole pool, and otherwise only a few pieces.
     pub(super) fn enforce_max_idle(
         &self,
         state: &mut LockedState<'_>,
@@ -191,7 +191,8 @@ impl Engine {
         self.release_finished(state)
     }
 
-    /// Releases the oldest of what any call may release, as far as its work is done. Waits for none.
+    /// Releases the items retired as `When::InPassing`, oldest first, while their work is done. Does
+    /// not wait.
     pub(super) fn release_finished(&self, state: &mut LockedState<'_>) -> Result<()> {
         let (mut finished, mut polled, mut asked) = (vec![], Vec::<Tick>::new(), Ok(()));
         while asked.is_ok() {
@@ -223,12 +224,12 @@ impl Engine {
         })
     }
 
-    /// For a caller that can leave it all retired.
+    /// Like `release_retired`, but if a stream is being captured, everything stays retired without an error.
     pub(super) fn release_unless_captured(&self, state: &mut LockedState<'_>) -> Result<()> {
         unless_captured(self.release_retired(state).map(drop))
     }
 
-    /// Releases these if the wait for their work has ended it, and otherwise lists them as retired.
+    /// Releases the items if `waited` shows that their work is over, and otherwise lists them as retired.
     fn release_if_over(
         &self,
         state: &mut LockedState<'_>,
@@ -334,7 +335,7 @@ impl State {
             let end = self.schedule.end(exposure.stream);
             unfinished.extend((!self.schedule.timeline.is_done(end)).then_some(end));
         }
-        // A kernel on the default stream may have reached it without declaring that.
+        // A kernel on the default stream may have reached the buffer without declaring that.
         if let Some(Residence::Kept | Residence::Fixed) = self.spiller.residence(key) {
             unfinished.push(self.schedule.end(0));
         }
@@ -342,7 +343,7 @@ impl State {
         unfinished
     }
 
-    /// Gives the buffer that replaces another that one's label and owner, and keeps it resident if that was.
+    /// Passes a buffer's label, its owner and any `keep_resident` on to the buffer that replaces it.
     pub(super) fn hand_on(&mut self, key: Key, successor: Key) {
         self.buffers[successor].has_owner = self.buffers[key].has_owner;
         if let Some(label) = self.buffers[key].label().map(String::from) {

@@ -10,7 +10,7 @@ use crate::types::handle::Span;
 use crate::{Error, Result};
 
 impl Engine {
-    /// Makes the buffer resident, and the one that was used last. Does not wait for it to arrive.
+    /// Makes the buffer resident and the most recently used. Does not wait for it to arrive.
     pub fn prefetch(&self, stream: &OpenStream, span: &Span) -> Result<()> {
         let _traced = self.trace_memory_afterwards();
         self.with_resident(stream, span, |_, _| Ok(()))
@@ -53,7 +53,7 @@ impl Engine {
         if state.spiller.get(key).is_none() {
             return Ok(());
         }
-        // A kernel on the default stream may now reach it without declaring that.
+        // A kernel on the default stream may now reach the buffer undeclared, so must follow its moves.
         let (streams, mut moves) =
             (self.spill_streams(), state.buffers[key].usage.unfinished(&state.schedule.timeline));
         moves.retain(|tick| [streams.out.index(), streams.back.index()].contains(&tick.stream));

@@ -22,11 +22,11 @@ use crate::Result;
 use crate::backend::Op;
 use crate::types::handle::{ALIGNMENT, Span};
 
-/// A buffer's memory grows by at least this part of it.
+/// A buffer's memory grows by at least its size divided by this.
 const SPARE_DIVISOR: usize = 16;
-/// When memory is nearly full, only a buffer with this part of the budget or the device gets spare memory.
+/// When memory is nearly full, a buffer smaller than the limit divided by this gets no spare memory.
 const LARGE_DIVISOR: usize = 64;
-/// A buffer that has this part of the budget or the device moves only to where it can go on growing.
+/// A buffer larger than the limit divided by this moves only to where it can go on growing.
 const LONE_DIVISOR: usize = 8;
 
 /// What a caller asks for.
@@ -46,8 +46,8 @@ impl Engine {
         self.settings.guard_bytes == 0 && !self.settings.separate
     }
 
-    /// The memory for `bytes`, for a buffer that has outgrown `had`. What is taken back from many small
-    /// buffers is too scattered to use, so those get nothing to spare once it could be missed.
+    /// How much memory to give a buffer that grows from `had` to `bytes`. Spare memory that is taken back
+    /// from many small buffers is too scattered to use, so they get none once memory is nearly full.
     fn with_spare(&self, state: &State, bytes: usize, had: usize) -> usize {
         let is_nearly_full = state.memory.excess(2 * state.memory.used() / SPARE_DIVISOR) > 0;
         let spare = if is_nearly_full && had < self.limit / LARGE_DIVISOR {
@@ -89,7 +89,7 @@ impl Engine {
         Ok(resized)
     }
 
-    /// If this is stuck, the copy that is tried next says why.
+    /// Resizes in a session that spills. If it is stuck, the caller tries a copy, which reports the reason.
     fn resize_as_mover(
         &self,
         state: &mut LockedState<'_>,
@@ -130,7 +130,8 @@ impl Engine {
             {
                 return Ok(Ok(None));
             } else {
-                // It can neither grow where it is nor be on the device twice, so it goes by way of the host.
+                // The buffer can neither grow where it is nor be on the device twice, so it goes by way
+                // of the host.
                 match self.obstacle(state, key, 0) {
                     None => self.move_out(state, key, 0)?,
                     Some(stuck) => return Ok(Err(stuck)),
@@ -161,7 +162,8 @@ impl Engine {
             };
             let (pool, rounded) = (state.memory.pool(), bytes.next_multiple_of(ALIGNMENT));
             let had = pool.bytes(piece);
-            // It should be among buffers of its size, and not keep a block that could go back.
+            // A buffer should move if it changes between small and large, or shrinks to under half of a
+            // driver allocation that could then go back.
             let is_misplaced = pool.is_large(had) != pool.is_large(rounded)
                 || !pool.is_virtual() && 2 * rounded < had;
             if !self.can_stay(state, key) || is_misplaced && state.memory.excess(rounded) == 0 {

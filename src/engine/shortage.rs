@@ -1,4 +1,4 @@
-//! The error for a request that no memory could be found for, which says who has it.
+//! The error for a request that no memory could be found for, which says who holds the memory.
 
 use super::order::registry::{Entry, Life, Origin};
 use super::state::{Engine, LockedState, State};
@@ -76,7 +76,8 @@ impl State {
     /// A sentence on who has the most of the device, if anybody has any.
     fn holders(&self) -> String {
         let mut holders = HashMap::<Holder<'_>, (usize, usize)>::new();
-        // Neighbouring entries mostly come from one place, and hashing that is what takes time.
+        // Neighbouring entries mostly come from one place, so they are summed first: hashing is the
+        // slow part.
         let mut runs = Vec::<(&Entry, usize, usize)>::new();
         let site = |entry: &Entry| entry.tag.site.map(std::ptr::from_ref);
         for (_, entry) in self

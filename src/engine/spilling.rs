@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 
 /// A claim can end while a mover has let go of the lock, so one that waits looks again this often.
 const RETRY: Duration = Duration::from_millis(10);
-/// If a request fits the budget but finds no place, this part of it is spilled before each next try.
+/// If a request fits the budget but no free piece, its size divided by this is spilled before each retry.
 const BATCH_DIVISOR: usize = 4;
 
 /// Why no more can be spilled.
@@ -43,7 +43,8 @@ impl Engine {
             .any(|used| state.spiller.residence(used.key) == Some(Residence::Spilled))
     }
 
-    /// On return they are all resident, or freed, and stay so for as long as the lock is held.
+    /// Brings back the used buffers. On return each is resident or freed, and stays so while the lock
+    /// is held.
     #[cold]
     pub(super) fn bring_back(
         &self,
@@ -65,7 +66,8 @@ impl Engine {
             if restored != Err(Stuck::NothingMovable) {
                 return Ok(restored);
             }
-            // What is left may be in the way of the rest, so all of it is laid out anew.
+            // The wanted buffers that are resident may split the room that the others need, so all are
+            // spilled and placed anew.
             for &key in &wanted {
                 if state.spiller.residence(key) == Some(Residence::Movable) {
                     match self.obstacle(state, key, 0) {
@@ -80,7 +82,7 @@ impl Engine {
         })
     }
 
-    /// `wanted` is sorted.
+    /// Brings back each spilled buffer in `wanted`, which is sorted.
     fn restore_all(&self, state: &mut LockedState<'_>, wanted: &[Key]) -> Attempt<()> {
         for &key in wanted {
             if state.spiller.residence(key) == Some(Residence::Spilled)
@@ -92,7 +94,7 @@ impl Engine {
         Ok(Ok(()))
     }
 
-    /// Brings a spilled buffer back to memory for `bytes`.
+    /// Brings a spilled buffer back into a new allocation of `bytes`, and spills none of `wanted` for that.
     pub(super) fn restore(
         &self,
         state: &mut LockedState<'_>,
@@ -100,7 +102,8 @@ impl Engine {
         bytes: usize,
         wanted: &[Key],
     ) -> Attempt<()> {
-        // Its copy is about to become spare, so a full host can still trade one buffer for another.
+        // The buffer's host copy will soon be needless, so a full host can still trade one buffer for
+        // another.
         let overdraft = self.settings.footprint(state.buffers[key].bytes);
         match self.spill_until_found(
             state,
@@ -114,7 +117,7 @@ impl Engine {
         }
     }
 
-    /// The last step of an allocation.
+    /// An allocation's last resort: spills other buffers until there is memory for `bytes`.
     pub(super) fn spill_for_new(
         &self,
         state: &mut LockedState<'_>,
@@ -126,8 +129,8 @@ impl Engine {
         })
     }
 
-    /// Runs an attempt to have `bytes` resident besides what stays, and explains its failure. `wanted`
-    /// has the buffers among those bytes that exist already.
+    /// Runs `attempt`, which needs `bytes` on the device besides the buffers that can't leave, and
+    /// turns being stuck into an error. `wanted` has the existing buffers that those bytes include.
     fn make_room<R>(
         &self,
         state: &mut LockedState<'_>,
@@ -138,8 +141,8 @@ impl Engine {
     ) -> Result<R> {
         let mut staying = state.spiller.totals().staying;
         if bytes + staying <= self.limit {
-            // A buffer that leaves later then waits for its own last use only, and not for all the
-            // work that its stream has been given since.
+            // With this fence, spilling a buffer later waits only for its last use, and not for all the
+            // work that the stream has been given since.
             unless_captured(self.record_fence(state, stream).map(drop))?;
             match self.as_mover(state, attempt)? {
                 Ok(done) => return Ok(done),
@@ -171,8 +174,8 @@ impl Engine {
         Error::OutOfHostMemory { requested, reason }
     }
 
-    /// Repeats an attempt while only other threads' claims are in its way. It gives up on those after
-    /// a while if they may be waiting for this thread.
+    /// Runs `attempt` as the mover, and again while only other threads' claims are in its way. It gives
+    /// up after `LOAN_PATIENCE` if those threads may be waiting for this one.
     pub(super) fn as_mover<R>(
         &self,
         state: &mut LockedState<'_>,
@@ -213,11 +216,12 @@ impl Engine {
         self.driver.health().and(state.check_open())
     }
 
-    /// Brings the host back within its budget, by undoing a trade that has failed half way.
+    /// Brings the host back within its budget if buffers were spilled to make room for one that then
+    /// failed to come back.
     fn repay_overdraft(&self, state: &mut LockedState<'_>) -> Result<()> {
         let (budget, back) = (state.spiller.host_budget(), self.spill_streams().back.index());
         let mut left = std::mem::take(&mut state.just_spilled);
-        // The largest have the fewest places to go back to.
+        // The largest buffers go back first, since they fit in the fewest places.
         left.sort_by_key(|&key| state.spiller.get(key).map(|tracked| tracked.footprint));
         for key in left.into_iter().rev() {
             let spiller = &state.spiller;
@@ -271,8 +275,8 @@ impl Engine {
         }
     }
 
-    /// The size of a buffer that the host's budget would refuse, if that would keep `bytes` more from
-    /// fitting the device whatever else left. Then nothing should leave.
+    /// If the host's budget would stop spilling before `bytes` more fit the device, returns the size of
+    /// a buffer that it has no room for. Then nothing should be spilled.
     fn host_refuses(
         &self,
         state: &mut State,
@@ -339,7 +343,7 @@ impl Engine {
                 Some(_) => {}
             }
         }
-        // A leased buffer is in no list. If it is lent, the loan may be about to end.
+        // A leased buffer is not among the least recently used. If it is lent, the loan may be about to end.
         Err(if stuck == Stuck::NothingMovable && claims.has_others_loans() {
             Stuck::Busy
         } else {

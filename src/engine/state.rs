@@ -21,7 +21,7 @@ use std::sync::{Arc, OnceLock};
 pub(super) struct SpillStreams {
     pub out: OpenStream,
     pub back: OpenStream,
-    /// Touches new host memory.
+    /// The threads that fault in new host memory before it is pinned.
     pub crew: Arc<Crew>,
 }
 
@@ -57,7 +57,7 @@ pub(super) struct State {
     pub unleased: Vec<Key>,
     /// Includes every buffer that has spare memory to grow into.
     pub with_spare: Vec<Key>,
-    /// What the last refusal said of who has the memory, and counts that change when that does.
+    /// The last out-of-memory error's sentence on who has the memory, with the counts that it was true for.
     pub last_holders: Option<([usize; 3], String)>,
     /// How many requests to the driver and releases to it are under way, and how many have ended.
     pub changes_under_way: usize,
@@ -67,11 +67,11 @@ pub(super) struct State {
     pub just_spilled: Vec<Key>,
     /// How many buffers, rows and the like will free their memory when they are dropped.
     pub owners: usize,
-    /// What those point to, once the session has closed.
+    /// The default stream that owners point to, kept alive for them once the session has closed.
     pub kept_for_owners: Option<Box<dyn Send>>,
-    /// How many times other libraries have memory of the session's.
+    /// How many exports to other libraries have not ended.
     pub exports: usize,
-    /// Whether closing has ended, and left the memory to the last of those.
+    /// Whether the session has closed, and left its memory for the last export to release.
     pub awaits_exports: bool,
     pub closed: bool,
 }
@@ -135,7 +135,7 @@ impl Engine {
         self.settings.spill.is_some()
     }
 
-    /// What it has from the driver, without the part of a last granule that lies past the budget.
+    /// The memory taken from the driver, without the part of a last granule that lies past the budget.
     pub(super) fn reserved(&self, state: &State) -> usize {
         state.memory.reserved().min(self.limit)
     }
@@ -175,7 +175,7 @@ impl State {
     }
 }
 
-/// Drops what was got outside the lock, if the session has closed meanwhile.
+/// Passes on a resource that was made outside the lock, or drops it if the session has closed meanwhile.
 pub(super) fn unless_closed<T>(state: &mut LockedState<'_>, got: Result<T>) -> Result<T> {
     if state.closed {
         state.unlocked(|| drop(got));

@@ -9,7 +9,7 @@ use crate::driver::queue::Queue;
 use std::sync::Arc;
 
 impl Engine {
-    /// The first is the default stream.
+    /// Adds a stream to the session. The first that is opened is the default stream.
     pub fn open_stream(&self, queue: Queue) -> Result<OpenStream> {
         let queue = Arc::new(queue);
         let mut state = self.lock()?;
@@ -70,7 +70,7 @@ impl Engine {
         let had_foreign_work = open.has_foreign_work;
         open.closing = true;
         let mut outcome = self.wait_for(state, end);
-        // Other threads may have been in the middle of making it wait for their own work.
+        // Other threads may have been in the middle of making the stream wait for their own work.
         while let Some(open) = state.schedule.stream(stream) {
             if !is_over(&outcome) {
                 (open.closing, open.has_foreign_work) = (false, had_foreign_work);

@@ -10,17 +10,17 @@ use crate::driver::queue::Queue;
 use crate::driver::tracer::{Interval, Stamp};
 use crate::host::trace_file::quoted;
 
-/// A span lists no more of its uses.
+/// The most uses that the trace lists for one claim.
 const MAX_USES: usize = 16;
 
-/// A claim's span, while its work is being queued.
+/// A claim's span of time in the trace, while its work is being queued.
 pub(super) struct Traced {
     start: Stamp,
     uses: Vec<String>,
     /// Its category and its name, once it has any work.
     title: Option<(&'static str, String)>,
     bytes: usize,
-    /// Whether it has all of its title and size.
+    /// Whether `describe` has set the title and the size, so that operations no longer add to them.
     is_described: bool,
 }
 
@@ -140,7 +140,7 @@ impl Engine {
         })
     }
 
-    /// Runs `work`, and makes a span of what it queues if there is an event for that.
+    /// Runs `work` and, if there is an `event`, adds what `work` queues to the trace as that event.
     pub(super) fn traced<R>(
         &self,
         stream: usize,
@@ -174,7 +174,7 @@ impl Engine {
         }
     }
 
-    /// Writes all that is known to have run.
+    /// Writes to the trace file all the work that is known to have run.
     pub(super) fn flush_trace(&self) {
         self.trace_memory();
         self.tracer.iter().for_each(|tracer| tracer.flush());

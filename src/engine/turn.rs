@@ -1,9 +1,9 @@
 //! Getting a claim: the first step of the ordering protocol.
 //!
-//! A thread never waits for a claim while it has one, unless that one is reserved for it. The library
-//! reserves a claim only around steps that need no other bytes that anyone else has. A borrower may do
-//! anything, such as wait for a thread that needs the same bytes, so a call waits for a loan only so
-//! long. Hence claims can't deadlock.
+//! A thread never waits for a claim while it holds one, unless the held one is reserved: it then covers
+//! several calls of that thread. The library reserves a claim only around steps that need no bytes that
+//! another thread could claim. A borrower may do anything, such as wait for a thread that needs the
+//! same bytes, so a call waits for a loan only for `LOAN_PATIENCE`. Hence claims can't deadlock.
 
 use super::order::access::{Key, Use};
 use super::order::claims::{CallId, Claims};
@@ -14,13 +14,13 @@ use crate::Result;
 use crate::types::lock::Signal;
 use std::time::{Duration, Instant};
 
-/// How long a call waits for another thread's loan, before it goes ahead as if made inside that.
+/// How long a call waits for another thread's loan, before it goes ahead as if made inside the loan.
 pub(super) const LOAN_PATIENCE: Duration = Duration::from_secs(1);
 
 /// A call's place in line, and then its claim. Dropping it gives up either.
 pub(crate) struct Turn<'a> {
     pub(super) engine: &'a Engine,
-    /// `None` before it has arrived, and after it has left.
+    /// `None` before the call gets in line, and after it has given up its place or its claim.
     pub(super) call: Option<CallId>,
     /// The addresses that the call's work stores.
     pub(super) stored: Option<Stored>,
@@ -29,7 +29,7 @@ pub(crate) struct Turn<'a> {
 /// What a call has been waiting for.
 struct Waiting {
     uses: Vec<Use>,
-    /// The loan that is in its way, and since when.
+    /// The ticket of the loan that is in the call's way, and when the call began to wait for that loan.
     loan: Option<(u64, Instant)>,
 }
 
@@ -47,8 +47,8 @@ impl Engine {
         turn.take(&mut state, 0, false, |uses| {
             declare(uses)?;
             uses.follow_links(false);
-            // Two such threads could each keep from being spilled what the other needs gone. So they take
-            // turns, by claiming a byte of no buffer.
+            // Two threads that allocate under a reservation could each hold a buffer that the other
+            // needs spilled. So they take turns, by claiming a byte of no buffer.
             uses.list
                 .extend((allocates && self.spills()).then(|| Use::new(Key::default(), 0..1, true)));
             Ok(())
@@ -65,14 +65,14 @@ impl<'a> Turn<'a> {
         Self { engine, call: None, stored: None }
     }
 
-    /// Empty before it has arrived, and after it has left.
+    /// The call's uses. There are none before it gets in line, or after it has given up.
     #[inline(always)]
     pub(super) fn uses<'c>(&self, claims: &'c Claims) -> &'c [Use] {
         self.call.map_or(&[], |call| claims.uses(call))
     }
 
-    /// Blocks until the uses that `declare` declares are claimed. `captured` tells it whether the
-    /// work is for a graph.
+    /// Blocks until the uses that `declare` declares are claimed. `captured` says whether the stream is
+    /// being captured into a graph.
     #[inline(always)]
     pub(super) fn take<R>(
         &mut self,
@@ -149,7 +149,8 @@ impl<'a> Turn<'a> {
         Ok(true)
     }
 
-    /// Blocks until the call ahead of it has left or changed. `earlier` is the loan that it has been waiting for.
+    /// Blocks until the call ahead of this one has left or changed its uses. `earlier` is the loan that
+    /// this call was waiting for the last time.
     #[cold]
     fn wait(
         &mut self,

@@ -17,7 +17,7 @@ pub(crate) struct Uses<'a> {
     stored: &'a mut Option<Stored>,
     /// Whether the stream is being captured into a graph.
     captured: bool,
-    /// Whether any of the entries has extras, without which it has no links and is in no group.
+    /// Whether any used entry has `Extras`. An entry without them has no links and is in no group.
     pub(super) any_extras: bool,
 }
 
@@ -39,7 +39,7 @@ pub(crate) fn merge_spans(mut spans: Vec<(Span, bool)>) -> Vec<(Span, bool)> {
     };
     spans.sort_unstable_by_key(|&(span, write)| (span.key, write, span.offset));
     let merge = |alike| match join(alike, 0) {
-        // What lies between two of cust's buffers is not theirs.
+        // The addresses between two of cust's buffers belong to neither, so such ranges are never bridged.
         ranges if ranges.len() <= MAX_RANGES || ranges[0].0.session == SessionId::FOREIGN => ranges,
         ranges => join(&ranges, usize::MAX),
     };
@@ -93,7 +93,7 @@ impl<'a> Uses<'a> {
         Ok(address)
     }
 
-    /// All of a live entry, for writing if it can be written.
+    /// Declares all of a live entry: as written if `write` is set and the entry is not read-only.
     pub fn entry(&mut self, key: Key, write: bool) {
         // A module's entries go only when the module or the session does.
         if let Some(entry) = self.buffers.entry(key) {
@@ -102,12 +102,13 @@ impl<'a> Uses<'a> {
         }
     }
 
-    /// All of the span's buffer, as `entry` has it.
+    /// Like `entry`, for the span's buffer.
     pub fn whole(&mut self, span: &Span, write: bool) -> Result<()> {
         self.buffers.resolve(span).map(|key| self.entry(key, write))
     }
 
-    /// Memory for other code. Each span comes with whether that may write it, as far as it can be written.
+    /// Declares lent memory. Each span comes with whether the borrower may write it, which read-only
+    /// memory overrules.
     pub fn lent(&mut self, spans: &[(Span, bool)]) -> Result<()> {
         spans.iter().try_for_each(|(span, _)| self.buffers.resolve(span).map(drop))?;
         for (span, write) in merge_spans(spans.to_vec()) {
@@ -117,7 +118,7 @@ impl<'a> Uses<'a> {
         Ok(())
     }
 
-    /// All of the buffer that a pointer leads into, if that is one of the session's.
+    /// Declares all of the buffer that a pointer leads into, if that is one of the session's.
     pub fn pointer(&mut self, address: u64, write: bool) -> Result<()> {
         self.buffers
             .owner_of(address, self.memory.pool())?
@@ -126,12 +127,13 @@ impl<'a> Uses<'a> {
         Ok(())
     }
 
-    /// All of the buffer that a word leads into, if it is an address that the session has given out.
+    /// If `word` is an address in a buffer whose address was given out, declares all of that buffer as
+    /// written. Returns whether it is.
     pub fn maybe_pointer(&mut self, word: u64) -> bool {
         self.buffers.find(word..word.saturating_add(1)).map(|key| self.entry(key, true)).is_some()
     }
 
-    /// A buffer that the claim will free.
+    /// Declares a buffer that the claim will free.
     pub fn last(&mut self, span: &Span, write: bool) -> Result<u64> {
         let is_read_only = self.buffers[self.buffers.resolve_owner(span)?].origin.is_read_only();
         let address = self.buffer(span, write && !is_read_only)?;
@@ -147,8 +149,8 @@ impl<'a> Uses<'a> {
         self.list.len() > before
     }
 
-    /// Both sides of a copy, which takes along the addresses that the source is known to hold. After a
-    /// strided one, those may be anywhere in the destination's buffer, which also keeps those that it had.
+    /// Declares both sides of a copy, and gives the source's links to the destination. After a strided
+    /// copy the links may be anywhere in the destination's buffer, which also keeps its earlier ones.
     #[inline]
     pub fn copy(&mut self, to: &Span, from: &Span, is_strided: bool) -> Result<(u64, u64)> {
         let offset = (!is_strided).then_some(to.offset);
@@ -159,8 +161,9 @@ impl<'a> Uses<'a> {
         Ok((target, origin))
     }
 
-    /// Has copies between spans that are declared take along the addresses that their sources hold.
-    /// Each is a destination, a source, and whether it is strided. Returns whether there are any.
+    /// Gives each source's links to its destination, for copies whose spans are already declared. Each
+    /// item is a destination, a source, and whether the copy is strided. Returns whether any source
+    /// holds addresses.
     pub fn carry_addresses(&mut self, copies: &[(Span, Span, bool)]) -> Result<bool> {
         let holds_any = |(_, from, _): &(Span, Span, bool)| {
             self.buffers
@@ -179,7 +182,7 @@ impl<'a> Uses<'a> {
         Ok(true)
     }
 
-    /// A slot that gets the address of `target`. Returns the addresses of both.
+    /// Declares a write of `slot` that stores the address of `target`. Returns the addresses of both.
     pub fn address_slot(&mut self, slot: &Span, target: &Span) -> Result<(u64, u64)> {
         let target_key = self.buffers.resolve(target)?;
         let (table, address) = self.add(slot, true)?;
@@ -187,8 +190,8 @@ impl<'a> Uses<'a> {
         Ok((address, self.buffers[target_key].address + target.offset as u64))
     }
 
-    /// Adds what the addresses in the buffers so far lead to. Unless `each`, a table's targets may
-    /// be left to their group.
+    /// Declares the buffers that those declared so far link to. Unless `each`, one use of a table's
+    /// group may stand for its targets: see `order/reach.rs`.
     #[inline(always)]
     pub fn follow_links(&mut self, each: bool) {
         if self.any_extras {
@@ -215,7 +218,7 @@ impl<'a> Uses<'a> {
         self.memory.releases()
     }
 
-    /// The whole of each buffer so far.
+    /// The whole of each buffer that has been declared so far.
     pub fn spans(&self) -> Vec<Span> {
         self.list.iter().map(|used| self.buffers.whole(used.key)).collect()
     }

@@ -10,19 +10,20 @@ use crate::driver::queue::Queue;
 use crate::{Error, Result};
 use std::sync::Arc;
 
-/// The outcome of two waits. An error that leaves work running comes first, so that `is_over`
-/// holds for it only if it holds for both.
+/// The outcome of two waits. An error that leaves work running wins, so that `is_over` holds for the
+/// result only if it holds for both waits.
 pub(super) fn both(first: Result<()>, second: Result<()>) -> Result<()> {
     if is_over(&first) && !is_over(&second) { second } else { first.and(second) }
 }
 
-/// For a caller that has kept what it could not release: a capture is then no failure.
+/// Ignores the error that a stream is being captured, for a caller that can put its wait off.
 pub(super) fn unless_captured(outcome: Result<()>) -> Result<()> {
     outcome.or_else(|error| if error.is_captured() { Ok(()) } else { Err(error) })
 }
 
 impl Engine {
-    /// Runs `work` outside the lock, while the stream can't be closed. `None` if it is already.
+    /// Runs `work` outside the lock, while the stream can't be closed. `None` if the stream is closed
+    /// already.
     fn with_queue<R>(
         &self,
         state: &mut LockedState<'_>,
@@ -55,7 +56,7 @@ impl Engine {
         Ok(Some((reached, fence)))
     }
 
-    /// Must come before anything is queued on `stream`.
+    /// Records the fence that the stream's last operation asked for, if any. Call it before queueing more.
     #[inline(always)]
     pub(super) fn record_wanted_fence(
         &self,
@@ -129,7 +130,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Waits for all of them, whatever fails.
+    /// Waits for all of the ticks, even if some waits fail.
     pub(super) fn wait_for_all(&self, state: &mut LockedState<'_>, ticks: &[Tick]) -> Result<()> {
         ticks.iter().map(|&tick| self.wait_for(state, tick)).fold(Ok(()), both)
     }
@@ -166,8 +167,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Like `poll`, but it records a fence if foreign work is in the way. Only a fence can tell how far
-    /// that has got, and no call of ours may come to leave one.
+    /// Like `poll`, but first records a fence if the stream has foreign work. Only a fence can tell how
+    /// far such a stream has got, and the session may never queue the operation that would leave one.
     pub(super) fn poll_with_fence(&self, state: &mut LockedState<'_>, tick: Tick) -> Result<()> {
         let is_foreign =
             state.schedule.stream(tick.stream).is_some_and(|open| open.has_foreign_work);
@@ -187,8 +188,9 @@ impl Engine {
         self.poll(&mut self.lock()?, tick)
     }
 
-    /// Comes before a driver call that itself waits for every running kernel, such as loading a
-    /// module. The driver makes other threads' launches wait with it, and this wait does not.
+    /// Waits for the session's streams on a GPU. Call it before a driver call that itself waits for
+    /// every running kernel, such as loading a module: the driver's wait stalls other threads'
+    /// launches, and this one does not.
     pub fn wait_for_running_kernels(&self) -> Result<()> {
         if !self.driver.device().is_gpu() {
             return Ok(());

@@ -1,7 +1,7 @@
 //! cust's buffers wherever ours go, and its launches on our streams.
 //!
-//! Nothing here calls into cust's driver bindings unless a program uses it, so others still start
-//! without a driver.
+//! Nothing here calls into cust's driver bindings unless a program uses it, so other programs still
+//! start without a driver.
 
 use crate::session::arg::device_memory;
 use crate::session::buffer::flat_memory;
@@ -64,7 +64,7 @@ impl<T: Element + DeviceCopy> Handle<T> {
     }
 }
 
-// The copies notice that such a slice is pinned.
+// These pass as pageable memory: a large copy finds out from the driver that they are pinned.
 #[diagnostic::do_not_recommend]
 impl<T: Element + DeviceCopy> HostSource<T> for &LockedBuffer<T> {
     fn source(&self) -> Result<HostSide<'_>> {
@@ -80,8 +80,8 @@ impl<T: Element + DeviceCopy> HostDestination<T> for &mut LockedBuffer<T> {
 }
 
 impl Stream {
-    /// Like [`lend`](Self::lend), with the stream as cust's own type, for its `launch!` and its
-    /// asynchronous copies. Its blocking copies are in order with the loan only on the default stream.
+    /// Like [`lend`](Self::lend), with the stream as cust's own type, for its `launch!` and its asynchronous
+    /// copies. cust's blocking copies are in order with the loan only on the default stream.
     pub fn lend_to_cust<L: Lend, R>(
         &self,
         memory: L,

@@ -40,7 +40,7 @@ pub(super) enum Mode {
         capacity: usize,
     },
     Count,
-    /// The addresses of the rows' values and offsets.
+    /// The filling pass of a size query, with the addresses of the rows' values and offsets.
     Fill {
         values: u64,
         offsets: u64,
@@ -104,8 +104,8 @@ impl<T: Element> Arena<T> {
 }
 
 impl Stream {
-    /// Allocates an arena for `rows` rows and `capacity` values in all. It blocks as
-    /// [`alloc`](Self::alloc) does. [`with_arena`](Self::with_arena) does all of the steps, and grows it if need be.
+    /// Allocates an arena for `rows` rows and `capacity` values in all. It blocks as [`alloc`](Self::alloc)
+    /// does. [`with_arena`](Self::with_arena) does all of the steps, and grows it if need be.
     #[track_caller]
     pub fn arena<T: Element>(&self, rows: usize, capacity: usize) -> Result<Arena<T>> {
         self.arena_of(element_size::<T>(), rows, capacity)

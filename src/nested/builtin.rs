@@ -15,7 +15,7 @@ element! {
     pub(super) struct Status { pub total: u64, problem: u64, collected: u64 }
 }
 
-/// In the kernels' order, from 1.
+/// What a kernel found wrong with a row. `kernels/builtin.cu` numbers these in the same order, from 1.
 #[derive(Clone, Copy)]
 pub(super) enum Problem {
     Negative,
@@ -52,7 +52,7 @@ impl Status {
 pub(super) struct Column {
     /// From the first entry's field to the table's end. `None` for a constant.
     pub span: Option<Span>,
-    /// Or the constant.
+    /// The bytes from one entry to the next or, for a constant, its value.
     pub stride: usize,
     pub width: Option<Width>,
 }

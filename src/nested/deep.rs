@@ -15,7 +15,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 /// Enough for vector loads.
 const ARRAY_ALIGNMENT: usize = 16;
-/// A stand-in pointer is this byte, which no address starts with, then 16 bits that tell its packer.
+/// Until the block has an address, a pointer is this byte, which no address starts with, then 16 bits
+/// that name its packer, and then an offset.
 const STAND_IN: u64 = 0xd5;
 const OFFSET_BITS: u32 = 40;
 
@@ -24,7 +25,7 @@ const OFFSET_BITS: u32 = 40;
 struct Map {
     root: usize,
     len: usize,
-    /// The start of a `[start, end]` for each array, in rising order.
+    /// The offset of a list with each array's `[start, end]`, in rising order.
     bounds: usize,
     arrays: usize,
 }

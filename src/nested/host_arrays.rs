@@ -1,8 +1,8 @@
 //! Deep copies of arrays that already point into each other on the host, as C's do.
 //!
-//! The arrays lie in one block, the first at its start. Those that touch on the host touch there too where
-//! they can, since a pointer between two may be the end of one or the start of the other. The block ends with each array's
-//! offset and size, and its own address, by which the way back knows it.
+//! The arrays lie in one block, the first at its start. Arrays that touch on the host also touch in the block
+//! where they can, since a pointer between two may be the end of one or the start of the other. The block
+//! ends with each array's offset and size, and its own address, by which a download recognises it.
 
 use crate::engine::Tag;
 use crate::host::bytes::{Blob, Bytes};
@@ -40,7 +40,8 @@ impl Position {
     }
 }
 
-/// Each array's place on the host, and the indices of those that have one, in the order of their addresses.
+/// Checks the arrays. Returns each one's place on the host, and their indices in the order of their
+/// addresses.
 fn on_the_host(arrays: &[HostArray<'_>]) -> Result<(Vec<Position>, Vec<usize>)> {
     let mut places = vec![];
     for (index, array) in arrays.iter().enumerate() {
@@ -118,7 +119,7 @@ struct Move {
 /// Why a pointer can't follow the arrays.
 enum Lost {
     Stray,
-    /// It is the end of one array and the start of another, and they part.
+    /// The pointer is the end of one array and the start of another, and the two no longer touch.
     Between(usize, usize),
 }
 

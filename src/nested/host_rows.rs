@@ -93,7 +93,7 @@ impl<'a, T: Element, E: Element> Reader<'a, T, E> {
         entry[self.rows.format.pointer / 8].wrapping_sub(self.base)
     }
 
-    /// The row's elements as it was made, if it starts at `place` and its offsets are at hand.
+    /// The range of elements that the row was made with, if it starts at `place` and `offsets` includes it.
     fn made_at(&self, row: usize, place: u64) -> Option<Range<u64>> {
         let &[start, end] = self.offsets.get(row.checked_sub(self.first)?..)?.first_chunk()?;
         let own_place = match start == end {
@@ -103,7 +103,7 @@ impl<'a, T: Element, E: Element> Reader<'a, T, E> {
         (own_place == place).then_some(start..end)
     }
 
-    /// The only row that could start at `place`, if that is among those at hand.
+    /// The only row that could start at `place`, as far as `offsets` tells.
     fn candidate(&self, place: u64) -> Option<usize> {
         if let Some(among_offsets) = place.checked_sub(self.rows.offsets_start() as u64) {
             return Some(among_offsets as usize / 8);

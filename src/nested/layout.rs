@@ -20,7 +20,7 @@ impl Width {
         Self { size: size_of::<I>(), signed: I::TYPE.shape().kind == Kind::Signed }
     }
 
-    /// As the kernels take it.
+    /// The form that the kernels take: the size in bytes, negated for a signed integer.
     pub fn kind(self) -> i32 {
         if self.signed { -(self.size as i32) } else { self.size as i32 }
     }
@@ -39,7 +39,7 @@ impl Width {
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Length {
     Unknown,
-    /// At this offset in the entry.
+    /// The length is a field at this offset in the entry.
     Field(usize, Width),
     Constant(usize),
     Buffer(Span, Width),
@@ -56,7 +56,7 @@ pub(super) struct Format {
 }
 
 impl Format {
-    /// `T**`.
+    /// The format of a table of bare pointers: a `T**`.
     pub fn pointers(unit: usize) -> Self {
         Self { unit, stride: 8, pointer: 0, length: Length::Unknown }
     }
@@ -65,7 +65,7 @@ impl Format {
         if let Length::Field(offset, width) = self.length { Some((offset, width)) } else { None }
     }
 
-    /// Checks it for rows whose values are handed out as `T`s.
+    /// Checks the format for rows whose values are handed out as `T`s.
     pub fn validate<T>(self) -> Result<Self> {
         let size = element_size::<T>();
         let Self { unit, stride, pointer, .. } = self;
@@ -117,7 +117,7 @@ impl<T: Element> RowPointer for HeapPtr<T> {
     const UNIT: usize = element_size::<T>();
 }
 
-/// Outside the struct if `select` returns anything but one of its fields.
+/// The offset of the field that `select` picks. It lies outside the struct if `select` returns no field.
 fn offset_of<E: Element, F>(select: impl FnOnce(&E) -> &F) -> usize {
     let entry = zeroed::<E>();
     (std::ptr::from_ref(select(&entry)) as usize).wrapping_sub(&raw const entry as usize)

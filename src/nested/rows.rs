@@ -1,4 +1,4 @@
-//! Rows of different lengths on the device: making them, on either side.
+//! Rows of different lengths on the device: making them, from lengths on the host or on the device.
 //!
 //! The allocation holds the values, then the offsets, then the table. An empty row points at its
 //! own offset, so that every row has an address of its own.

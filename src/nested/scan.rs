@@ -28,7 +28,7 @@ impl Stream {
         self.offsets_of(&lengths, counts.len())
     }
 
-    /// As `exclusive_scan`.
+    /// Like `exclusive_scan`, for lengths in a column of a table.
     #[track_caller]
     pub(super) fn offsets_of(&self, lengths: &Column, rows: usize) -> Result<(Buffer<u64>, usize)> {
         let _unchanged = lengths.span.map(|span| self.freeze(&span)).transpose()?;

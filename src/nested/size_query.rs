@@ -13,7 +13,7 @@ impl Stream {
     /// pass it returns the row's final place. One kernel can serve both, or `launch` can choose by
     /// [`Arena::is_counting`]. Only the total crosses to the host. Blocks.
     ///
-    /// For kernels that don't use the header, see [`rows_from_counts`](Self::rows_from_counts).
+    /// For kernels that don't use `<devsession.cuh>`, see [`rows_from_counts`](Self::rows_from_counts).
     #[track_caller]
     pub fn size_query<T: Element>(
         &self,

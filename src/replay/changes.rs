@@ -13,9 +13,9 @@ use std::collections::BTreeSet;
 
 impl Recording {
     /// Gives one launch another value for one parameter, in later replays. Both count from 0, and
-    /// [`launches`](Self::launches) lists the launches. The value is checked as a launch checks it,
-    /// and an [`Error::ArgumentType`] counts from 1 as it does there.
-    /// Neither it nor the one that it replaces may be a buffer or hold a pointer. Does not block.
+    /// [`launches`](Self::launches) lists the launches. The value is checked as a launch checks it, and
+    /// an [`Error::ArgumentType`] counts from 1 as it does there. Neither the new value nor the old may
+    /// be a buffer or hold a pointer. Does not block.
     pub fn set_argument(
         &mut self,
         launch: usize,
@@ -62,9 +62,9 @@ impl Recording {
     /// Makes later replays use each of two buffers or slices wherever they used the other. Only one
     /// need be in the recording so far, and that one may have been freed. They have the same length.
     ///
-    /// It is refused if a step uses only part of its bytes in one of them, or finds one by other means
-    /// than its handle: a pointer in an argument, a module's variable, or a loan. A table that holds
-    /// the address of one goes on leading to that one. Does not block.
+    /// It is refused if a step's memory lies only partly in one of the two, or if a step finds one by
+    /// other means than its handle: a pointer in an argument, a module's variable, or a loan. An
+    /// address in a table goes on leading to the same buffer. Does not block.
     pub fn swap<T: Element>(
         &mut self,
         one: impl AsHandle<T>,

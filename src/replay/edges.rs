@@ -8,9 +8,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 /// How many chains of steps are followed to find implied edges.
 const CHAINS: usize = 64;
-/// So that there are no edges from each of many steps to each of many, one step stands between them. A
-/// read of more pieces than this counts as a write, and so does any access that would cut a piece with
-/// more readers than this, as a write of all of that piece.
+/// Avoids edges from each of many steps to each of many others, by making one step stand between them.
+/// A read of more pieces than this counts as a write. An access that would cut a piece with more
+/// readers than this counts as a write that includes all of that piece.
 const MANY: usize = 64;
 
 /// Bytes that the same steps have used.
@@ -18,11 +18,11 @@ const MANY: usize = 64;
 struct Piece {
     end: usize,
     writer: Option<usize>,
-    /// Since that write.
+    /// The steps that have read the bytes since `writer` wrote them.
     readers: Vec<usize>,
 }
 
-/// Covers all offsets, by the start of each piece.
+/// One buffer's pieces, by their starts. Together they cover all offsets.
 struct History(BTreeMap<usize, Piece>);
 
 impl Default for History {
@@ -83,7 +83,7 @@ pub(super) struct Edges {
 }
 
 impl Edges {
-    /// Adds a step that makes these accesses, each to the memory of some number.
+    /// Adds a step that makes these accesses, each with the key of its buffer.
     pub fn add(&mut self, uses: impl IntoIterator<Item = (u64, Access)>) {
         let (step, mut after) = (self.before.len(), Vec::from_iter(self.barrier));
         for (memory, access) in uses.into_iter().filter(|(_, access)| !access.range.is_empty()) {

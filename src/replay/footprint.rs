@@ -14,7 +14,7 @@ use std::sync::Arc;
 pub(super) struct Footprint {
     /// Each span and whether it is written, in the order of their keys.
     pub uses: Vec<(Span, bool)>,
-    /// As `Uses::carry_addresses` takes them.
+    /// The copies on the device, as `Uses::carry_addresses` takes them.
     copies: Vec<(Span, Span, bool)>,
     pub kernels: Vec<Arc<str>>,
 }
@@ -48,7 +48,8 @@ impl Footprint {
         Self { uses, copies: copies.collect(), kernels }
     }
 
-    /// Also returns whether a copy moves addresses. The caller follows the links.
+    /// Declares the uses, but follows no links. Returns the buffers' addresses, and whether a copy
+    /// moves links.
     pub fn declare(&self, uses: &mut Uses<'_>, names: &Names) -> Result<(Addresses, bool)> {
         let mut addresses = Addresses::default();
         for (span, write) in &self.uses {

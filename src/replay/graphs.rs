@@ -37,7 +37,7 @@ pub(super) struct Built {
     version: u64,
     addresses: Addresses,
     repeat: Option<Repeat>,
-    /// The count of releases when it was built.
+    /// The plan's `releases` when the graph was built.
     releases: u64,
 }
 
@@ -46,7 +46,8 @@ impl Plan<'_> {
         self.steps.iter().map(|step| step.node(|span| self.addresses.of(span))).collect()
     }
 
-    /// A borrower's graph that allocates can't be part of another, and a loop takes only some work.
+    /// Whether the driver may refuse the graph: a borrower's graph that allocates can't be part of
+    /// another, and a loop takes only some kinds of work.
     fn may_be_refused(&self) -> bool {
         self.repeat.is_some()
             || self.steps.iter().any(|step| matches!(step.command, Command::Foreign(_)))
@@ -54,8 +55,9 @@ impl Plan<'_> {
 }
 
 impl Built {
-    /// A copy or a fill refers to the driver's allocation, and not only to its address. So it may refer to
-    /// one that is gone, if its buffer has moved or been swapped and any memory has gone back.
+    /// Whether a node may refer to a driver allocation that is gone. A copy or a fill refers to the
+    /// allocation, not only to its address, so this can happen once its buffer has moved or been
+    /// swapped, and any memory has gone back to the driver.
     fn may_dangle(&self, plan: &Plan<'_>) -> bool {
         plan.releases != self.releases
             && (plan.version, &plan.addresses) != (self.version, &self.addresses)
@@ -83,7 +85,7 @@ impl Built {
 }
 
 impl Graph {
-    /// Makes it follow the plan. `None` if the driver won't.
+    /// Builds or changes the graph to match the plan, and returns it. `None` if the driver refuses.
     pub fn prepare(&mut self, driver: &Arc<Driver>, plan: Plan<'_>) -> Result<Option<Raw>> {
         match self {
             Self::Refused => return Ok(None),

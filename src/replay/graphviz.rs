@@ -45,8 +45,8 @@ fn title(step: &Step) -> String {
 }
 
 impl Recording {
-    /// The graph in Graphviz's language: a box for each step with what it reads and writes, and an
-    /// arrow to each step that waits for it. Buffers go by their labels, or else are numbered. Does not block.
+    /// The graph in Graphviz's language: a box for each step with what it reads and writes, and an arrow to
+    /// each step that waits for it. Buffers go by their labels, or else are numbered. Does not block.
     pub fn graphviz(&self) -> String {
         let mut text = String::from("digraph recording {\n    node [shape=box];\n");
         let mut numbers = HashMap::new();

@@ -47,7 +47,7 @@ impl Log {
         Ok(Self { stream, id, contents: Lock::new(Rank::Log, Some(Contents::default())) })
     }
 
-    /// `None` if it has ended before.
+    /// Ends the recording, and returns what it holds. `None` if it has ended before.
     pub fn end(&self) -> Result<Option<Contents>> {
         self.stream.driver().process.check()?;
         let Some(mut contents) = self.contents.lock().take() else { return Ok(None) };

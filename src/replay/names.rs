@@ -12,7 +12,7 @@ struct Name {
     label: Option<String>,
 }
 
-/// By key.
+/// The name of each buffer, by its key.
 #[derive(Default)]
 pub(super) struct Names(HashMap<u64, Name>);
 
@@ -39,7 +39,7 @@ impl Names {
         }
     }
 
-    /// Forgets all but these, which are in the order of their keys.
+    /// Forgets all buffers but those in `uses`, which is sorted by key.
     pub fn keep_only(&mut self, uses: &[(Span, bool)]) {
         self.0.retain(|key, _| uses.binary_search_by_key(key, |(span, _)| span.key).is_ok());
     }
@@ -56,7 +56,7 @@ impl Names {
         self.0.get(&span.key).map_or("the buffer".into(), |name| name.description.clone())
     }
 
-    /// Its present label, or its last.
+    /// The buffer's present label or, if the buffer is gone, its last.
     pub fn label(&self, engine: &Engine, span: &Span) -> Option<String> {
         let last = |_| self.0.get(&span.key)?.label.clone();
         engine.inspect(span, |entry, _| entry.label().map(String::from)).unwrap_or_else(last)

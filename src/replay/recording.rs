@@ -24,7 +24,7 @@ use std::sync::OnceLock;
 /// stay the caller's. Threads can share it, and it can be dropped while a replay runs. That blocks
 /// only if it is the last to keep a module, pinned memory, or memory whose `free` would block.
 pub struct Recording {
-    /// For one run, and for a loop.
+    /// The graph for `replay`, and the one for `replay_while`.
     pub(super) graphs: Shared<Lock<[Graph; 2]>>,
     pub(super) steps: Vec<Step>,
     /// For each step, the steps just before it.
@@ -33,14 +33,15 @@ pub struct Recording {
     pub(super) launches: Vec<usize>,
     /// Counts the changes to the steps.
     pub(super) version: u64,
-    /// Worked out again by the first replay after a swap.
+    /// All that the steps use. A swap clears it, and the next replay works it out again.
     pub(super) footprint: OnceLock<Footprint>,
-    /// Made by the first swap.
+    /// Finds the steps that use a span. The first swap makes it.
     pub(super) index: Option<OperandIndex>,
     pub(super) names: Names,
     /// By key, the buffers that a pointer may lead to, and whether each can be written.
     pub(super) hidden: HashMap<u64, (Span, bool)>,
-    /// Replays whose steps can't share a claim would otherwise mix up their temporaries.
+    /// Makes loops, and replays in a session that spills, take turns. Replays whose steps can't share a
+    /// claim would otherwise mix up their temporaries.
     pub(super) replays: Lock<()>,
     _leases: Vec<Lease>,
     pub(super) stream: Stream,

@@ -15,7 +15,7 @@ use crate::session::stream::Stream;
 use crate::types::handle::Span;
 use crate::{AsHandle, Error, Handle, Integer, Result};
 
-/// The part of the word from a loop's test that counts its rounds.
+/// The bits that count the rounds, in the word that a loop's test kernel writes.
 const COUNT_BITS: u64 = u64::MAX >> 1;
 
 /// A loop whose buffers are not claimed yet.
@@ -139,7 +139,7 @@ impl Stream {
             .transpose()
     }
 
-    /// Returns whether it was queued.
+    /// Queues the recording as one graph. Returns `false`, with nothing queued, if it must run step by step.
     ///
     /// # Safety
     /// As for `replay`.
@@ -164,7 +164,7 @@ impl Stream {
                     Err(error) if error.is_out_of_memory() => return Ok(false),
                     acquired => acquired?,
                 };
-            // Where those addresses end up depends on the number of rounds.
+            // Where the addresses that the steps copy end up depends on the number of rounds.
             if moves_addresses && repeat.is_some() {
                 return Ok(false);
             }

@@ -31,7 +31,7 @@ impl OpenRecording {
 
 impl Drop for OpenRecording {
     fn drop(&mut self) {
-        // The caller is already getting an error or a panic, or has no use for it.
+        // The caller is already getting an error or a panic, or has no use for the recording.
         _ = self.log.end();
     }
 }

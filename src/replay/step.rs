@@ -25,7 +25,7 @@ pub(super) struct Operand {
 
 /// One argument of a recorded launch.
 pub(super) enum Passed {
-    /// `is_plain` unless it is known to hold a pointer.
+    /// Bytes that are passed by value. `is_plain` unless they are known to hold a pointer.
     Value { bytes: Value, is_plain: bool },
     /// The address `start` bytes into the span, which must be a multiple of `align`.
     Address { span: Span, start: usize, align: usize },
@@ -46,7 +46,7 @@ pub(super) enum Order {
     Nothing,
     /// Foreign work, which may use exposed buffers and a library's workspace without telling.
     Foreign,
-    /// It may follow a pointer to any buffer, as work on a single stream may.
+    /// All other steps, since it may follow a pointer to any buffer, as work on a single stream may.
     Everything,
 }
 

@@ -1,9 +1,10 @@
 //! The buffers that were freed while they were being recorded, and whose memory the replays need.
 //!
-//! At first each keeps its own memory, so that nothing orders the steps that use different ones. Past the
-//! session's allowance, scratch gives its memory back instead. When the recording ends, that scratch is
-//! packed into as few new buffers as its lifetimes allow. So a loop that allocates in each round needs no
-//! more memory to be recorded than to be run.
+//! At first each keeps its own memory, so that nothing orders the steps that use different ones.
+//! Scratch is a temporary that the recording allocated, that only steps write, and that no pointer is
+//! in or leads to. Past `Engine::recording_allowance`, scratch gives its memory back instead. When the
+//! recording ends, that scratch is packed into as few new buffers as its lifetimes allow. So a loop
+//! that allocates in each round needs no more memory to be recorded than to be run.
 
 use super::step::Step;
 use crate::engine::{Lease, Temporary};
@@ -50,7 +51,7 @@ impl Temporaries {
         fits
     }
 
-    /// Takes over buffers that were freed by the time that `steps` had been recorded.
+    /// Takes over freed buffers. `steps` is the number of steps that have been recorded so far.
     pub fn add(&mut self, freed: Vec<(Temporary, Lease)>, steps: usize, allowance: usize) {
         for (mut temporary, lease) in freed {
             let Span { key, bytes, .. } = temporary.span;
@@ -64,7 +65,8 @@ impl Temporaries {
         }
     }
 
-    /// Makes the steps name the memory that each temporary has for good, and returns that.
+    /// Gives the scratch its final buffers, and makes the steps name those. Returns all buffers that
+    /// are kept.
     pub fn settle(
         mut self,
         stream: &Stream,

@@ -12,13 +12,13 @@ use crate::{DevicePtr, Element, Error, Result};
 use std::ffi::c_void;
 
 impl Stream {
-    /// Makes a buffer of `len` elements that another library owns. Other code may go on using it as
-    /// if it were [`expose`](Self::expose)d on this stream. Does not block. Dropping the buffer blocks until
-    /// the session's work on it is done, and leaves the memory alone.
+    /// Makes a buffer of `len` elements that another library owns. Other code may go on using it as if
+    /// it were [`expose`](Self::expose)d on this stream. Does not block. Dropping the buffer blocks
+    /// until the session's work on it is done, and leaves the memory alone.
     ///
     /// # Safety
-    /// The memory must stay allocated until the buffer is dropped or freed, or the session is closed, and work
-    /// on other streams that uses it must have finished. On the CPU backend it is host memory,
+    /// The memory must stay allocated until the buffer is dropped or freed, or the session is closed,
+    /// and work on other streams that uses it must have finished. On the CPU backend it is host memory,
     /// which must be initialised.
     #[track_caller]
     pub unsafe fn adopt<T: Element>(&self, pointer: DevicePtr<T>, len: usize) -> Result<Buffer<T>> {
@@ -63,8 +63,8 @@ impl Session {
     /// CUDA's legacy stream. Does not block.
     ///
     /// # Safety
-    /// It must be a live stream until the last clone of the returned one is dropped, or the session is closed. One that
-    /// is dropped while it is being captured must live until the session's next `synchronize`.
+    /// `stream` must stay live until the last clone of the result is dropped, or the session is closed.
+    /// If that drop comes during a capture, `stream` must live until the session's next `synchronize`.
     pub unsafe fn adopt_stream(&self, stream: *mut c_void) -> Result<Stream> {
         self.for_work()?;
         let driver = self.driver();

@@ -132,11 +132,11 @@ impl Stream {
         self.engine().set_label(&memory.span(), label)
     }
 
-    /// Memory that has not been cleared.
+    /// Allocates memory that is not cleared, with an owner that frees it.
     #[inline]
     pub(crate) fn allocate(&self, bytes: usize, tag: Tag) -> Result<Owner> {
         match self.allocate_warm(bytes, tag, true) {
-            // SAFETY: the engine has counted it.
+            // SAFETY: the engine has counted the owner.
             Some(span) => Ok(unsafe { Owner::counted(self, span) }),
             None => Owner::new(self, self.allocate_unowned(bytes, tag)?),
         }

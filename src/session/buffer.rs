@@ -53,7 +53,7 @@ impl Owner {
         self.span
     }
 
-    /// One that names the same allocation, and does not free it.
+    /// An owner that names the same allocation, and does not free it.
     #[cfg(feature = "capi")]
     pub fn alias(&self) -> Self {
         Self { span: self.span(), stream: None }
@@ -197,7 +197,8 @@ device_memory!([T: Element] Buffer<T>, {
     }
 });
 
-/// Lets references to a run of elements be the device's side of a copy, and go where a handle does.
+/// Implements `DeviceView` and `AsHandle` for references to a run of elements, so they go where a
+/// handle does.
 macro_rules! flat_memory {
     ($bound:path; $($reference:ty),*) => {$(
         #[diagnostic::do_not_recommend]

@@ -20,7 +20,7 @@ pub(crate) enum Command<L> {
         rows: PitchedCopy,
         direction: Direction,
     },
-    /// As `Op::fill` takes them.
+    /// The fields are those that `Op::fill` takes.
     Fill {
         to: Span,
         rows: Pitched,
@@ -44,7 +44,7 @@ impl<L> Command<L> {
 }
 
 impl Command<Launch<'_>> {
-    /// Declares what it uses, but for what stored addresses lead to. Returns the operation on the present
+    /// Declares what the command uses, but follows no links. Returns the operation on the present
     /// addresses, unless there is nothing to do.
     #[inline(always)]
     pub fn declare(&self, uses: &mut Uses<'_>) -> Result<Option<Op<'_>>> {
@@ -68,7 +68,7 @@ impl Command<Launch<'_>> {
 
 /// What a stream hands its calls to while they are being recorded.
 pub(crate) trait Recorder: Send + Sync {
-    /// Fails once the recording has ended, or its session.
+    /// Fails once the recording has ended, or its session has closed.
     fn check_open(&self) -> Result<()>;
 
     fn record(&self, command: &Command<Launch<'_>>) -> Result<()>;
@@ -79,8 +79,8 @@ pub(crate) trait Recorder: Send + Sync {
     /// The source has as many bytes as the rows, which fill the span from end to end.
     unsafe fn record_upload(&self, to: &Span, rows: Pitched, source: &dyn Source) -> Result<()>;
 
-    /// Records what `work` queues on the stream that it is given. Each span comes with whether that may
-    /// write it.
+    /// Records what `work` queues on the stream that it is given. Each span comes with whether `work`
+    /// may write it.
     fn record_loan(&self, lent: &[(Span, bool)], work: &mut dyn FnMut(*mut c_void)) -> Result<()>;
 
     /// Allocates now, for all replays.

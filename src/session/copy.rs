@@ -20,8 +20,8 @@ use crate::types::overlap::overlaps;
 use crate::types::pitched::{Pitched, PitchedCopy};
 use crate::{AsHandle, DeviceView, Element, Error, Handle, Result};
 
-/// Rows with gaps are staged without asking the driver whether other code has pinned them, if they are
-/// smaller than this.
+/// Host rows with gaps that are smaller than this are staged, without asking the driver whether other
+/// code has pinned them.
 const MIN_ASKED: usize = 256 << 10;
 
 impl Stream {
@@ -294,8 +294,8 @@ impl Stream {
         region.settled::<u8>(write).map(<*mut [u8]>::cast)
     }
 
-    /// Whether these are large rows, with gaps, that the device can reach by itself. The staged routes
-    /// ask the same of memory without gaps.
+    /// Whether these are large rows, with gaps, that other code has pinned. `transfer` asks the same of
+    /// memory without gaps.
     #[inline]
     fn is_pinned_by_others(&self, start: *const u8, rows: &Pitched) -> Result<bool> {
         if rows.len() < MIN_ASKED || rows.len() == rows.extent() || self.recorder.is_some() {

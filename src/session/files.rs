@@ -2,7 +2,8 @@
 //!
 //! A reader or a writer is the user's code, which may block for good or call the session. So it runs
 //! between the copies of pieces, and never under a claim. The buffer may then be spilled between two
-//! pieces. It stays where it is, since to bring all of it back for each would take quadratic time.
+//! pieces. The copy then goes on in the buffer's host copy, since to bring all of it back for each
+//! piece would take quadratic time.
 
 use super::host_side::HostSide;
 use super::stream::Stream;
@@ -89,7 +90,7 @@ impl Stream {
     ) -> Result<()> {
         let span = Handle::of(buffer).span;
         let what = self.name(&span)?;
-        // Nothing is taken from the reader if it would be refused.
+        // Nothing is taken from the reader if the write would be refused.
         self.acquire(&span, true)?.0.end()?;
         let stop = self.core().transfer.in_pieces(span.bytes, true, |range, piece| {
             let stop = io::read_all(&mut reader, piece).err();
@@ -122,7 +123,7 @@ impl Stream {
         })
     }
 
-    /// Both have one size. The bytes have left the reader, so a full device must not lose them.
+    /// Writes `bytes` to a span of that size. They have left the reader, so a full device must not lose them.
     fn store_piece(&self, span: &Span, bytes: &[u8]) -> Result<()> {
         if self.engine().write_spilled(span, bytes)? {
             return Ok(());

@@ -35,7 +35,8 @@ impl Stream {
         poison().inspect_err(|_| _ = self.engine().free(span))
     }
 
-    /// The claim writes all of the buffer. One that other code still has is left as it is.
+    /// Paints a buffer that is being freed, unless it is leased or not the pool's. The claim writes all
+    /// of it.
     pub(crate) fn poison_freed(&self, claim: &mut Claim<'_>, span: &Span) -> Result<()> {
         match self
             .engine()

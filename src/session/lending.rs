@@ -8,8 +8,8 @@ use crate::types::handle::Span;
 use crate::{DeviceMemory, DevicePtr, Error, Result};
 use std::ffi::c_void;
 
-/// What [`lend`](Stream::lend) takes: any [`DeviceMemory`], that in a [`ReadOnly`], or a tuple or a slice
-/// of these.
+/// What [`lend`](Stream::lend) takes: any [`DeviceMemory`], bare or in a [`ReadOnly`], or a tuple or a
+/// slice of these.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` can't be lent",
     note = "pass `&buffer` or a handle"
@@ -101,9 +101,9 @@ impl Stream {
     /// it queues on that stream counts as one operation that may write all of them, but those
     /// in a [`ReadOnly`]. It does not block on a GPU, but in a checking mode.
     ///
-    /// `work` may call the session. Other threads' calls that conflict with the loan wait for it, but only for
-    /// a second, in case it is waiting for them: they then count as made inside it. A buffer that is
-    /// freed meanwhile keeps its memory until `work` returns.
+    /// `work` may call the session. Other threads' calls that conflict with the loan wait for it, but
+    /// only for a second, in case it is waiting for them: they then count as made inside it. A buffer
+    /// that is freed meanwhile keeps its memory until `work` returns.
     ///
     /// In a session that spills, the addresses hold only for what `work` queues.
     ///

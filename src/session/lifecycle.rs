@@ -71,7 +71,7 @@ impl Stream {
     fn shut(&self) -> Result<()> {
         let (core, audit) = (self.core(), self.audit());
         if core.engine.has_exports() {
-            // Its pool will outlast it, and should hold no more than it must.
+            // The exports keep the pool after the session has closed, so it should hold no more than it must.
             let free_all =
                 |live: Vec<(Span, _)>| live.iter().for_each(|(span, _)| _ = self.free_span(span));
             self.driver()

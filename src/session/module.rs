@@ -31,7 +31,7 @@ pub(crate) struct Program {
     /// The entry of each variable, and whether kernels may write it.
     uses: Vec<(Key, bool)>,
     has_hidden_variables: bool,
-    /// Whether its kernels may find a pointer in any variable.
+    /// Whether the module's kernels may find a pointer in any variable.
     pub may_hold_pointers: bool,
     /// `None` only while it is dropped.
     module: Option<OwnedResource>,
@@ -42,7 +42,7 @@ pub(crate) struct Signature {
     pub name: Arc<str>,
     symbol: String,
     pub function: Function,
-    /// The largest block that it is meant for. The CPU backend runs larger ones too.
+    /// The largest block that the kernel is meant for. The CPU backend runs larger ones too.
     pub bound: usize,
     /// Whether the checking mode has warned of an argument.
     pub warned: AtomicBool,
@@ -205,7 +205,7 @@ impl Module {
     }
 }
 
-/// A name that a kernel has as its own is not also another's alias.
+/// Maps each name, alias and symbol to its kernels. One kernel's own name hides another's equal alias.
 fn index_names(image: &Image) -> HashMap<String, Vec<usize>> {
     let (mut own, mut by_name) = (HashMap::<_, Vec<_>>::new(), HashMap::<_, Vec<_>>::new());
     for (index, kernel) in image.kernels.iter().enumerate() {

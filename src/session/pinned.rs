@@ -44,9 +44,9 @@ impl Region<'_> {
 
 /// Page-locked host memory. Copies from and to it run at the link's full speed and return at once.
 ///
-/// Looking at it waits for just the copies that are in the way, and so does dropping it, unless
-/// a [`Recording`](crate::Recording) keeps it. It may outlive its session. After a fault it stays readable: only the first look at a range whose
-/// download may not have finished fails.
+/// Looking at it waits for just the copies that are in the way, and so does dropping it, unless a
+/// [`Recording`](crate::Recording) keeps it. It may outlive its session. After a fault it stays
+/// readable: only the first look at a range whose download may not have finished fails.
 ///
 /// ```
 /// # let session = devsession::Session::new()?;

@@ -16,9 +16,9 @@ impl Stream {
         self.engine().evict(&memory.span())
     }
 
-    /// Brings a buffer back and keeps it at one address on the device, or with `false` lets it be
-    /// spilled again. In a session that does not spill, every buffer is kept anyway. One that is kept
-    /// inside a recording stays for as long as that lives. Does not wait for it to arrive.
+    /// Brings a buffer back and keeps it at one address on the device, or with `false` lets it be spilled
+    /// again. In a session that does not spill, every buffer is kept anyway. A buffer that is kept inside a
+    /// recording stays for as long as the recording lives. Does not wait for it to arrive.
     pub fn keep_resident(&self, memory: impl DeviceMemory, keep: bool) -> Result<()> {
         if let Some(recorder) = self.recorder.as_ref().filter(|_| keep) {
             recorder.keep_in_place(&memory.span())?;

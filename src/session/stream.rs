@@ -27,7 +27,7 @@ use std::sync::Arc;
 #[derive(Clone)]
 pub struct Stream {
     inner: Shared<StreamInner>,
-    /// Takes the calls that are made through this value, instead of the queue.
+    /// During a recording, takes this value's calls in place of the queue.
     pub(crate) recorder: Option<Shared<dyn Recorder>>,
 }
 

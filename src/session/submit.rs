@@ -1,4 +1,4 @@
-//! The one function that queues or records a command, and the public way to it for a launch.
+//! `run`, the one function that queues or records a command, and `launch`, which leads to it.
 
 use super::arg::{Arg, Args, Given};
 use super::check::Check;

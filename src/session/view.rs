@@ -182,7 +182,7 @@ impl<M> View<M> {
         Shape { layout: self.layout.scaled(size_of::<T>()), is_view: true }
     }
 
-    /// The part of `whole`, which is its buffer, from the view's first element to its last.
+    /// The part of `whole`, which is the view's memory, from the view's first element to its last.
     #[inline]
     fn bounding<T>(&self, whole: Span) -> Span {
         let bounds = self.bounds();

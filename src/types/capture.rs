@@ -2,7 +2,7 @@
 
 use std::sync::Weak;
 
-/// A captured graph, which may be launched at any time until the driver drops the other end.
+/// A captured graph, which may be launched at any time until the driver drops the `Arc` behind this `Weak`.
 #[derive(Clone, Default)]
 pub(crate) struct Capture(pub Weak<()>);
 

@@ -11,7 +11,8 @@ use std::ops::{Bound, Range, RangeBounds};
 pub(crate) use super::span::{ALIGNMENT, GRANULE, SessionId, Span};
 
 impl Span {
-    /// Leaves out any part of an element at the end, since copies size host memory by the elements.
+    /// The span as a handle. A partial element at the end is left out, since copies size host memory by
+    /// elements.
     #[inline]
     pub(crate) fn typed<T>(self) -> Handle<T> {
         let bytes = self.bytes - self.bytes % element_size::<T>();
@@ -32,7 +33,7 @@ pub struct Handle<T> {
 copy_for_any!(Handle<T>);
 
 impl<T: Element> Handle<T> {
-    /// The caller uses it only while `buffer` is borrowed, since cust's memory can't be checked.
+    /// The handle for `buffer`. Use it only while `buffer` is borrowed, since cust's memory can't be checked.
     #[inline(always)]
     pub(crate) fn of(buffer: impl AsHandle<T>) -> Self {
         buffer.elements().typed()
@@ -166,10 +167,10 @@ pub(crate) fn resolve(
     Ok(start..end)
 }
 
-/// Device memory of any kind, to pass to a kernel, lend or label: a [`Handle`], a
-/// [`View`](crate::View) of a buffer, or a reference to a [`Buffer`](crate::Buffer),
-/// [`Rows`](crate::Rows), a [`Deep`](crate::Deep) or an [`Arena`](crate::Arena). The reference may be
-/// `&`, `&mut` or `&Arc`. Other crates can't implement it, or the two traits that narrow it.
+/// Device memory of any kind, to pass to a kernel, lend or label: a [`Handle`], a [`View`](crate::View)
+/// of a buffer, or a reference to a [`Buffer`](crate::Buffer), [`Rows`](crate::Rows), a
+/// [`Deep`](crate::Deep) or an [`Arena`](crate::Arena). The reference may be `&`, `&mut` or `&Arc`.
+/// Other crates can't implement it, [`DeviceView`] or [`AsHandle`].
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is neither a handle nor a reference to device memory",
     note = "a buffer frees itself, so pass `&buffer`"
@@ -202,7 +203,8 @@ pub trait DeviceView<T> {
     fn rows(&self) -> DeviceRows;
 }
 
-/// A run of `T` on the device: a [`Handle`], or a reference to a [`Buffer`](crate::Buffer) or to cust's.
+/// A run of `T` on the device: a [`Handle`], or a reference to a [`Buffer`](crate::Buffer) or to one of
+/// cust's buffers.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is neither a `Handle<{T}>` nor a reference to a `Buffer<{T}>`",
     note = "a buffer frees itself, so pass `&buffer`"

@@ -3,7 +3,7 @@
 //! A thread may take a lock only if it ranks after every lock that the thread holds, so no two
 //! threads can wait for each other. Debug builds check that; release builds pay nothing.
 //!
-//! They wrap the standard library's, which keep all their state in themselves. A lock that parks
+//! These locks wrap the standard library's, which keep all their state in themselves. A lock that parks
 //! threads in a table for the whole process could find that table locked in a forked child.
 
 use std::cell::Cell;
@@ -45,7 +45,7 @@ pub(crate) enum Rank {
     Engines,
     /// A session's bookkeeping. The backend is never called under it.
     Engine,
-    /// One session's spans, then the list of trace files, and then one of those.
+    /// One session's trace, then the list of trace files, and then one of those files.
     Trace,
     TraceFiles,
     TraceFile,

@@ -243,7 +243,7 @@ fn compare(wanted: &[FlatField], given: &[FlatField]) -> Option<Misfit> {
             && !to.is_compound()
             && want.offset == have.offset
             && from.lane > to.lane;
-        // As with the fourth float of a vector, which often holds an integer's bits.
+        // An integer may stand in a vector of floats, whose fourth lane often holds an integer's bits.
         let has_floats =
             haves.iter().any(|other| other.overlaps(want) && other.shape.kind == to.kind);
         let is_packed = to.is_compound()

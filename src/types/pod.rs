@@ -17,7 +17,7 @@ use crate::types::shape::{Kind, Type};
 /// let session = devsession::Session::new()?;
 /// let vertices = vec![Vertex { at: [1.0; 3], colour: 7 }; 100];
 /// let buffer = session.upload(Pod::from_slice(&vertices))?;
-/// assert_eq!(session.get(buffer, 99)?.0, vertices[99]);
+/// assert_eq!(session.get(&buffer, 99)?.0, vertices[99]);
 /// # devsession::Result::Ok(())
 /// ```
 #[repr(transparent)]

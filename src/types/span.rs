@@ -55,7 +55,7 @@ impl fmt::Display for SessionId {
     }
 }
 
-/// A buffer's handle without its element type.
+/// A byte range of an entry: a handle without its element type.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Span {
     pub(crate) session: SessionId,
@@ -74,13 +74,14 @@ impl Span {
     /// The key of the entry that stands for all foreign memory: a registry's first.
     pub(crate) const FOREIGN_KEY: u64 = 1 << 32 | 1;
 
-    /// Memory that another library owns. It is the part of one entry whose offset is its address.
+    /// A span of another library's memory. One entry covers all addresses, so the span's offset is its
+    /// address.
     pub(crate) fn foreign(address: u64, bytes: usize) -> Self {
         let whole = Self::owning(SessionId::FOREIGN, Self::FOREIGN_KEY, 0, 0, 0);
         Self { offset: address as usize, bytes, owner: false, ..whole }
     }
 
-    /// The handle that an allocation returns.
+    /// The span of a whole allocation, which may free it.
     #[inline(always)]
     pub(crate) fn owning(
         session: SessionId,

@@ -79,7 +79,7 @@ pub(crate) struct Allocator {
     pub(super) unpooled: usize,
     /// The part of the budget that threads are asking the driver for.
     pub(super) requested: usize,
-    /// The retired addresses whose chunks have moved on to others.
+    /// How many bytes of retired addresses still map chunks that have moved to other addresses.
     pub(super) stale: usize,
     /// The pool's chunks, by address.
     pub(super) mappings: BTreeMap<u64, Mapping>,
@@ -107,7 +107,7 @@ impl Allocator {
         self.pool.add_stream(stream);
     }
 
-    /// For questions about its addresses and pieces.
+    /// The pool, to ask about its addresses and pieces.
     #[inline(always)]
     pub fn pool(&self) -> &Pool<impl Sized + use<>> {
         self.pool.pool()
@@ -172,7 +172,7 @@ impl Allocator {
         (self.live.buffers, self.live.bytes) = (self.live.buffers - 1, self.live.bytes - bytes);
     }
 
-    /// The usual allocation, of a positive size and with no guard zones.
+    /// The fast path of allocation, for a positive size and with no guard zones.
     #[inline(always)]
     pub fn take_warm(&mut self, bytes: usize, stream: usize) -> Option<Piece> {
         let rounded = bytes.next_multiple_of(ALIGNMENT);
@@ -188,7 +188,7 @@ impl Allocator {
         self.pool.unfinished(piece, timeline, visit);
     }
 
-    /// The usual `free`, of an entry that has this piece, which `taker` allocated.
+    /// The fast path of `free`, for an entry with this piece. `taker` is the stream that allocated it.
     #[inline(always)]
     pub fn give_warm<E>(
         &mut self,
@@ -227,7 +227,7 @@ impl Allocator {
         self.pool.awaited(timeline)
     }
 
-    /// Like `take`, after sharing some of the memory whose work is done.
+    /// Like `take`, after opening to all streams some of the freed memory whose work is done.
     pub fn take_after_miss<E>(
         &mut self,
         bytes: usize,
@@ -357,12 +357,13 @@ impl Allocator {
         self.pinned.remove_idle().for_each(|block| self.retired.add(block));
     }
 
-    /// Comes before retired memory is released, so that nothing counts on it meanwhile.
+    /// Counts a release to the driver before it starts, so that no replay trusts a graph that may refer
+    /// to the memory.
     pub fn begin_release(&mut self) {
         self.releases += 1;
     }
 
-    /// Ends the release of something, after `Retired::release`.
+    /// Updates the books after `Retired::release`.
     pub fn note_released(&mut self, released: Retired, is_open: bool) {
         match released.what {
             What::Pinned(piece) => self.pinned.give(piece),

@@ -9,17 +9,17 @@ use crate::types::handle::GRANULE;
 use std::collections::HashSet;
 
 const MIN_SLACK: usize = 16 << 20;
-/// The slack is also this part of the peak.
+/// The pool may exceed its peak by `MIN_SLACK` plus the peak divided by this.
 const SLACK_DIVISOR: usize = 32;
 const MAX_REMEMBERED: usize = 1 << 14;
 
 #[derive(Default)]
 pub(crate) struct Allowance {
-    /// The most that was in use at any miss.
+    /// The most that was in use, with the request, whenever a request found no free piece.
     peak: usize,
-    /// What loops have been given.
+    /// The new memory that repeated requests have been given beyond the slack.
     for_loops: usize,
-    /// The requests that needed a move, each with the granules that were in use.
+    /// The size of each request that needed a move, with the number of granules that were in use then.
     moves: HashSet<(usize, usize)>,
 }
 

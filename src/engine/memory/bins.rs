@@ -1,5 +1,5 @@
 //! Lists of free pieces by size, 32 to each power of two, under two levels of bitmaps: a two-level
-//! segregated fit. This has each list's head, and the pool has the links.
+//! segregated fit. `Bins` has each list's head, and the pool's nodes have the rest.
 
 const STEP_BITS: u32 = 5;
 const STEPS: usize = 1 << STEP_BITS;
@@ -18,7 +18,7 @@ pub(super) fn bin_of(bytes: usize) -> usize {
 pub(super) struct Bins {
     levels: u64,
     steps: [u32; LEVELS],
-    /// As long as the largest bin that was ever used needs.
+    /// Each bin's first piece, up to the largest bin that was ever used.
     heads: Vec<u32>,
 }
 
@@ -66,7 +66,7 @@ impl Bins {
             .filter(|&head| head != NONE)
     }
 
-    /// Returns the old head.
+    /// Makes `head` the bin's first piece, and returns the one that was first.
     #[inline(always)]
     pub fn set_head(&mut self, bin: usize, head: u32) -> u32 {
         if bin >= self.heads.len() {

@@ -11,7 +11,8 @@ use std::ops::Range;
 /// How many gaps one request looks at.
 const MAX_LOOKS: usize = 64;
 
-/// Neighbouring free pieces that will hold a request once the gap, or its start, has memory.
+/// Neighbouring free pieces that will hold a request once the gap, or its start, has memory. The head
+/// is the free memory just before the gap, and the tail that just after it.
 #[derive(Clone, Copy)]
 pub(crate) struct Site {
     pub head: Option<Piece>,
@@ -29,7 +30,7 @@ impl<B> Pool<B> {
         self.add_block(addresses, payload, self.is_large(bytes), GAPS);
     }
 
-    /// The site for a request from `shelf` that needs the least memory, among those with no tail if need be.
+    /// The site for a request from `shelf` that needs the least memory, and has no tail unless `allows_tail`.
     pub fn site(&mut self, bytes: usize, shelf: usize, allows_tail: bool) -> Option<Site> {
         self.merge_recent();
         let gaps = self.largest_first(self.is_large(bytes), GAPS).take(MAX_LOOKS);

@@ -23,26 +23,27 @@ use crate::types::handle::GRANULE;
 use std::sync::Arc;
 
 const MAX_CHUNK: usize = 32 << 20;
-/// No chunk is more than this part of the budget or the device.
+/// No chunk is larger than the budget or the device divided by this, unless it is one granule.
 const MIN_CHUNKS: usize = 256;
-/// What is mapped for a request is rounded up by at most this part of it.
+/// What is mapped for a request is rounded up by at most the request's size divided by this.
 const ROUNDING_DIVISOR: usize = 16;
 /// Addresses cost nothing, and those of one block merge when they are free.
 const MIN_ADDRESSES: usize = 16 << 30;
-/// A block has addresses for this many of the request that it is reserved for.
+/// A block has addresses for this many requests like the one that it is reserved for.
 const REQUESTS_PER_BLOCK: usize = 8;
 /// How many free pieces a request looks through for idle chunks, unless it is the last resort.
 const MAX_IDLE_LOOKS: usize = 256;
-/// Without virtual memory, a miss first returns idle blocks if they hold more than the peak and this.
+/// Without virtual memory, a miss first returns idle blocks if they hold more than both the peak and this.
 const MIN_KEPT_IDLE: usize = 256 << 20;
-/// Moved chunks may have this much at their old addresses, or a quarter of the limit if that is less.
+/// Past this many bytes, or a quarter of the limit, the CPU backend waits to unmap moved chunks' old
+/// addresses.
 const MAX_STALE: usize = 1 << 30;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Request {
     /// A positive multiple of `ALIGNMENT`.
     pub bytes: usize,
-    /// The size of the buffer's whole piece, which is more if this is to extend it.
+    /// The size of the buffer's whole piece, which is more than `bytes` if the request extends a buffer.
     pub whole: usize,
     pub stream: usize,
     /// Whether the buffer will want the addresses behind it.
@@ -73,7 +74,7 @@ pub(crate) struct Filling {
     request: Request,
     /// The part of the site's gap that gets memory.
     filled: Option<Piece>,
-    /// Where the chunks that move are now, each run with the size of those of its chunks.
+    /// The idle runs that chunks move from, each with the size of the chunks that it gives.
     runs: Vec<(IdleRun, usize)>,
     new_bytes: usize,
 }
@@ -163,7 +164,7 @@ impl Allocator {
             && self.allowance.admits(request.bytes, missing, used, reserved);
         let (mut moved, mut moved_bytes) = (vec![], 0);
         if !all_new {
-            // The last resort comes when every shelf has been shared.
+            // Two shelves are enough: before the last resort, all free memory has moved to the common one.
             let looks = if request.is_last_resort { usize::MAX } else { MAX_IDLE_LOOKS };
             for run in self.take_idle_runs(
                 missing,
@@ -247,7 +248,7 @@ impl Allocator {
             .for_each(|piece| self.pool.put_back(piece));
     }
 
-    /// Whether much of what has moved is still at its old addresses too.
+    /// Whether too many moved chunks are still mapped at their old addresses too.
     pub fn has_much_stale(&self) -> bool {
         self.stale > MAX_STALE.min(self.limit / 4)
     }

@@ -21,7 +21,7 @@ pub(super) struct IdleRun {
 }
 
 impl Allocator {
-    /// Shares the free memory whose work is done. Returns whether any is still set aside for its work.
+    /// Opens to all streams the free memory whose work is done. Returns whether any may still be held back.
     pub fn share_finished<E>(&mut self, timeline: &Timeline<E>) -> bool {
         self.pool.reclaim(true, timeline);
         self.pool.keeps_any(timeline)
@@ -46,8 +46,8 @@ impl Allocator {
         }
     }
 
-    /// Retires what is idle beyond `max_idle`: all of that if `thorough`, or what a few looks find.
-    /// Returns whether there was too much.
+    /// Retires what is idle beyond `max_idle`: all of it if `thorough`, or else what a few free pieces
+    /// hold. Returns whether there was too much.
     pub fn retire_past_cap(&mut self, thorough: bool, schedule: &mut Schedule) -> bool {
         let idle = self.pool().reserved().saturating_sub(self.used);
         let excess = self.settings.max_idle.map_or(0, |cap| idle.saturating_sub(cap));
@@ -116,7 +116,7 @@ impl Allocator {
         }
     }
 
-    /// `moved` is the size of its chunks that have moved on to other addresses.
+    /// Retires a run's addresses. `moved` is the size of its chunks that are now mapped elsewhere.
     pub(super) fn retire_run(&mut self, run: IdleRun, moved: usize, schedule: &mut Schedule) {
         let IdleRun { piece, mappings, unfinished: mut work } = run;
         // On the default stream a kernel may reach a buffer without declaring it.

@@ -5,9 +5,9 @@ use super::retired::{Retired, What, When};
 use crate::driver::pages::PinnedPages;
 use crate::engine::order::timeline::Ticks;
 
-/// Pinned memory can't be paged out, so idle blocks make way for a new one if they hold more than was
-/// ever in use and this much. Until then they stay, since unpinning waits for every running kernel,
-/// and a program that takes turns with sizes would pin each anew.
+/// Pinned memory can't be paged out, so idle blocks are released before a new one is pinned if they
+/// hold more than the peak use plus this much. Until then they stay, since unpinning waits for every
+/// running kernel, and a program that alternates between sizes would pin each anew.
 const MIN_KEPT_IDLE: usize = 256 << 20;
 /// The stamp of a free piece that may hold an earlier user's bytes. New pages are zero.
 const DIRTY: u64 = 1;

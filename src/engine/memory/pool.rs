@@ -1,10 +1,9 @@
 //! Carves requests out of large blocks, in constant time however many blocks there are.
 //!
-//! Each free piece is on a shelf: the common one, or one that the pool's user keeps for somebody.
-//! A request takes the head of the first bin that is sure to fit, on its own shelf or else on the
-//! common one, and the rest of that piece goes back. A returned piece merges with its free
-//! neighbours on the same shelf. That is put off for the piece returned last, since a wrapper that
-//! is called again wants the same size again.
+//! Each free piece is on a shelf: the common one, or one that is set aside, such as for a stream. A request
+//! takes the head of the first bin that is sure to fit, on its own shelf or else on the common one, and the
+//! rest of that piece goes back. A returned piece merges with its free neighbours on the same shelf. That is
+//! put off for the piece returned last, since the next request is often for the same size.
 //!
 //! Small and large requests use separate blocks, so that a small buffer never keeps a large one's
 //! memory from being returned. A block is one driver allocation or, as `gaps.rs` tells, addresses.
@@ -48,7 +47,8 @@ pub(crate) struct Block<B> {
 struct Node {
     address: u64,
     bytes: usize,
-    /// The highest stamp that any of it was returned with.
+    /// The highest stamp that any part of the piece was returned with. A stamp is a number whose
+    /// meaning the pool's user chooses, such as a tick count.
     stamp: u64,
     block: u32,
     /// Neighbours in the block.
@@ -67,7 +67,7 @@ struct Shelf {
     /// For small requests, then for large ones.
     bins: [Bins; 2],
     pieces: usize,
-    /// The pieces by size, from the first time that the bins were not exact enough.
+    /// The pieces by exact size. It is kept only once `scavenge` or `take_part` has needed it.
     by_size: Option<BTreeSet<(usize, u32)>>,
 }
 
@@ -202,7 +202,7 @@ impl<B> Pool<B> {
         self.cut(first.0, taken)
     }
 
-    /// Returns its one free piece.
+    /// Adds a block, and returns its one free piece.
     pub(super) fn add_block(
         &mut self,
         addresses: Range<u64>,
@@ -348,7 +348,7 @@ impl<B> Pool<B> {
         self.reserved[0] + self.reserved[1]
     }
 
-    /// Whether a block holds some of the addresses, of which there is at least one.
+    /// Whether a block holds some of the addresses. The range must not be empty.
     pub fn overlaps(&self, addresses: Range<u64>) -> bool {
         let last = self.extents.range(..addresses.end).next_back();
         last.is_some_and(|(&start, &bytes)| start + bytes as u64 > addresses.start)

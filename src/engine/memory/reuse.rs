@@ -5,15 +5,16 @@
 //! and no other gets it until the work is done. Memory with work on several streams is parked until
 //! then. So a new buffer does not wait for a stranger's kernel.
 //!
-//! Waiting is better than failing, though, and better than growing without bound. When there is no
-//! room, or when too much of what a stream allocated has strayed to others, unfinished
-//! memory is shared after all. Its block then remembers the work, and every buffer that is cut from
-//! the block's common pieces starts out waiting for it.
+//! To share memory is to move it to the common shelf, from which any stream takes. A stray is freed
+//! memory that is parked, or on another shelf than that of the stream that allocated it. Waiting is
+//! better than failing, and better than growing without bound. So when there is no room, or when there
+//! are too many strays, memory is shared before its work is done. Its block then remembers the work,
+//! and every buffer that is cut from the block's common pieces starts out waiting for that work.
 //!
 //! A session that has only ever had one stream keeps everything on that stream's shelf.
 //!
-//! Taking and giving cost constant time. A miss looks at a few streams, and goes through a stream's
-//! pieces only when the frees since the last time have paid for that.
+//! Taking and giving cost constant time. A miss, which is a request that no free piece fits, looks at a few
+//! streams, and goes through a stream's pieces only when the frees since the last time have paid for that.
 
 use super::pool::{Block, COMMON, GAPS, Piece, Pool};
 use crate::engine::order::timeline::{Tick, Ticks, Timeline, keep_latest};
@@ -22,22 +23,22 @@ use std::ops::Range;
 
 /// How many streams, and how many unfinished parked pieces, one miss looks at.
 const MAX_LOOKS: usize = 8;
-/// How much unfinished memory may lie with other streams than those that allocated it, before those
-/// take it back instead of growing: this many bytes, or this many requests if that is more.
+/// Once strays exceed this many bytes, and this many times a request's size, a stream that has lost
+/// memory to them takes strays back instead of growing the pool.
 const MAX_STRAY_BYTES: usize = 256 << 20;
 const MAX_STRAY_REQUESTS: usize = 4;
 
 #[derive(Default)]
 struct StreamMemory {
-    /// The highest tick count on its shelf.
+    /// The highest tick count of any piece that was put on the stream's shelf.
     latest: u64,
-    /// The pieces that were put there since it was last gone through.
+    /// How many pieces were put on the shelf since `share` last went through it.
     gives: usize,
-    /// Whether it is in `keepers`.
+    /// Whether the stream is in `keepers`.
     listed: bool,
-    /// At least the bytes on its shelf that other streams allocated.
+    /// An upper bound on the bytes on the shelf that other streams allocated.
     stray_bytes: usize,
-    /// The last period with strays in which some of them were its own.
+    /// The latest `period` in which memory that this stream allocated became a stray.
     lost_memory_in: Option<u64>,
 }
 
@@ -48,9 +49,9 @@ pub(crate) struct StreamPool<B> {
     /// Includes every stream whose shelf has a piece. They take turns to be looked at.
     keepers: VecDeque<usize>,
     parked: VecDeque<(Piece, Ticks)>,
-    /// On all shelves, and parked.
+    /// The size of all strays, whether on shelves or parked.
     stray_bytes: usize,
-    /// Counts the times that those have fallen to none.
+    /// Counts the times that `stray_bytes` has fallen to zero.
     period: u64,
 }
 
@@ -118,7 +119,7 @@ impl<B> StreamPool<B> {
         }
     }
 
-    /// Takes back a piece that `taker` allocated, and that the `unfinished` work may still use.
+    /// Takes back a piece that the stream `taker` allocated, and that the `unfinished` work may still use.
     pub fn give<E>(
         &mut self,
         piece: Piece,
@@ -157,7 +158,7 @@ impl<B> StreamPool<B> {
     ) {
         let is_last = |one: &&Tick| ticks.iter().all(|&other| timeline.follows(one.stream, other));
         match ticks.iter().take(MAX_LOOKS).find(is_last) {
-            // Its latest tick also follows the waits by which it follows the others.
+            // This stream has waited for all the other ticks, so its latest tick follows all of the work.
             Some(last) => self.keep(piece, taker, timeline.latest(last.stream)),
             None => {
                 self.add_stray(piece, taker);
@@ -192,7 +193,7 @@ impl<B> StreamPool<B> {
         self.pool.put_back(piece);
     }
 
-    /// Returns its size.
+    /// Counts a piece that the stream `taker` allocated as a stray, and returns the piece's size.
     fn add_stray(&mut self, piece: Piece, taker: usize) -> usize {
         self.stray_bytes += self.pool.bytes(piece);
         self.streams[taker].lost_memory_in = Some(self.period);
@@ -233,7 +234,7 @@ impl<B> StreamPool<B> {
         ticks
     }
 
-    /// Shares memory whose work is done: `all` of it, or what a few looks find.
+    /// Shares memory whose work is done: `all` of it, or what `MAX_LOOKS` shelves and parked pieces hold.
     pub fn reclaim<E>(&mut self, all: bool, timeline: &Timeline<E>) {
         if timeline.has_one_stream() {
             return;
@@ -363,12 +364,12 @@ impl<B> StreamPool<B> {
         [COMMON].into_iter().chain(self.keepers.iter().map(|&stream| shelf_of(stream))).collect()
     }
 
-    /// For reshaping pieces.
+    /// The pool underneath, to split and join its pieces.
     pub fn pool_mut(&mut self) -> &mut Pool<(Ticks, B)> {
         &mut self.pool
     }
 
-    /// For questions about its blocks and pieces.
+    /// The pool underneath, to ask about its blocks and pieces.
     #[inline]
     pub fn pool(&self) -> &Pool<(Ticks, B)> {
         &self.pool

@@ -20,21 +20,21 @@ pub(crate) enum Residence {
     Spilled,
     /// The caller keeps it resident.
     Kept,
-    /// Its address has left the session.
+    /// On the device for good, since its address has been given out or stored.
     Fixed,
 }
 
 pub(crate) struct Tracked {
     bytes: usize,
-    /// What it takes of either budget.
+    /// The bytes that the buffer takes of the device's budget, or its copy of the host's.
     pub footprint: usize,
     pub residence: Residence,
     last_use: u64,
     /// How many leases keep it at its address.
     leases: usize,
-    /// Empty if it has none.
+    /// The pieces of its copy on the host. Empty if it has no copy.
     copy: Vec<Piece>,
-    /// Whether the copy has its present contents.
+    /// Whether the copy has the buffer's present contents.
     pub is_clean: bool,
     /// The tick count of the last upload from the copy.
     last_upload: u64,
@@ -217,7 +217,8 @@ impl Spiller {
         }
     }
 
-    /// For a resident buffer. One that stays may be written unseen, so it loses its copy.
+    /// Changes a resident buffer's residence. A kept or fixed one may be written unseen, so its copy is
+    /// dropped.
     pub fn set_residence(&mut self, key: Key, residence: Residence) {
         if self.residence(key).is_some_and(|old| old != Residence::Fixed && old != residence) {
             self.drop_copy(key);
@@ -263,8 +264,8 @@ impl Spiller {
         tracked.copy.drain(..).for_each(|piece| self.host.give(piece, COMMON, tracked.last_upload));
     }
 
-    /// Drops spare copies until all copies take at most `bytes`, or none is left. The mover's copies
-    /// are among them, so only the mover may call it while there is one.
+    /// Drops spare copies until all copies take at most `bytes`, or none is left. A copy that the mover
+    /// is filling counts as spare, so while there is a mover, no other thread may call this.
     pub fn drop_spare_copies(&mut self, bytes: usize) {
         while let Some(&(_, key)) = self.spare_copies.first().filter(|_| self.totals.copies > bytes)
         {

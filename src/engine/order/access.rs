@@ -43,10 +43,10 @@ pub(crate) enum Role {
     /// The buffer is about to be freed or moved, so even a read keeps other callers out. It need not be
     /// resident.
     Last,
-    /// It stands for a table's group of targets, and touches none of the table's bytes.
+    /// The use stands for a table's group of targets (see `reach.rs`), and touches none of the table's bytes.
     Group,
-    /// It stands for the group of a table that the operation was not given all of, or keeps that
-    /// table as it is.
+    /// The use stands for another table's group that the operation borrows, or is a read that keeps a
+    /// table's links from changing meanwhile.
     BorrowedGroup,
 }
 

@@ -21,7 +21,7 @@ impl Registry {
     /// The buffer that `address` is in or just past, or `None` if it is not the session's memory.
     pub fn owner_of<B>(&mut self, address: u64, pool: &Pool<B>) -> Result<Option<Key>> {
         let Some(before) = address.checked_sub(1) else { return Ok(None) };
-        // No buffer of the pool starts at such an address, so the one before it has the last word.
+        // No buffer of the pool starts at an unaligned address, so the byte before it decides.
         let unaligned = !address.is_multiple_of(ALIGNMENT as u64);
         let in_pool = pool.overlaps(address..address.saturating_add(1));
         let found = match unaligned && in_pool {

@@ -19,7 +19,8 @@ impl Registry {
         }
     }
 
-    /// Makes spans comparable: afterwards two overlap exactly if their memory does. They are no handles then.
+    /// Rewrites spans so that two overlap exactly if their memory does. They are then no longer valid
+    /// handles.
     pub fn make_comparable(&self, spans: &mut [Span]) {
         let is_alias = |span| {
             self.get(span).is_some_and(|(_, entry)| {

@@ -26,7 +26,7 @@ pub(crate) struct CallId(usize);
 #[derive(Default)]
 #[repr(align(64))]
 struct Call {
-    /// Calls are numbered from 1 as they arrive. Zero while no call has the place.
+    /// The call's number, from 1 in the order of arrival. Zero while this element of `calls` is vacant.
     ticket: u64,
     uses: Vec<Use>,
     listed: bool,
@@ -39,7 +39,7 @@ struct Reserved {
     call: CallId,
     ticket: u64,
     thread: ThreadId,
-    /// Whether the thread is running other code.
+    /// Whether the reservation is a loan, so that the thread is running a borrower's code.
     is_loan: bool,
 }
 
@@ -60,8 +60,8 @@ struct Listed {
 
 #[derive(Default)]
 pub(crate) struct Claims {
-    /// Each stream has an even place, which so stays in the cache of the thread that uses it.
-    /// Further calls on a stream take odd ones.
+    /// A stream's first call goes at twice the stream's index, which so stays in the cache of the
+    /// thread that uses the stream. Further calls on a stream take odd indices.
     calls: Vec<Call>,
     under_way: usize,
     /// Empty until the first call is listed.
@@ -124,7 +124,7 @@ impl Claims {
         &self.calls[id.0].uses
     }
 
-    /// For a call that is neither in line nor has its claim.
+    /// The uses to fill in. The call must neither be in line nor have its claim.
     #[inline(always)]
     pub fn uses_mut(&mut self, id: CallId) -> &mut Vec<Use> {
         &mut self.calls[id.0].uses
@@ -148,7 +148,7 @@ impl Claims {
         let own = || self.reserved.iter().filter(|reserved| Some(reserved.thread) == thread);
         let is_ahead = |other: &&Listed| match own().next() {
             None => other.claimed || other.ticket < *ticket,
-            // Those in line may be waiting for this thread.
+            // A thread with a reservation skips the line, since the calls in line may be waiting for it.
             Some(_) => other.claimed && own().all(|reserved| reserved.ticket != other.ticket),
         };
         let in_the_way = uses.iter().flat_map(|used| {
@@ -196,7 +196,7 @@ impl Claims {
         let (ticket, thread) = (self.calls[call.0].ticket, thread::current().id());
         self.list_the_lone_call();
         self.reserved.push(Reserved { call, ticket, thread, is_loan });
-        // Those who wait for a loan count the time.
+        // Calls that wait behind a loan must wake to start their timeout.
         self.wake_followers(call);
     }
 
@@ -204,8 +204,8 @@ impl Claims {
         self.reserved.iter().filter(|reserved| reserved.is_loan).count()
     }
 
-    /// Whether a claim's holder may be waiting for the calling thread. A borrower may wait for anything,
-    /// and one thread with a reservation for another.
+    /// Whether a claim's holder may be waiting for the calling thread. A borrower may wait for
+    /// anything, and a thread with a reservation may wait for another's reservation.
     pub fn may_wait_for_this_thread(&self) -> bool {
         let (own, mut others) =
             (self.has_own(), self.reserved.iter().filter(|reserved| !reserved.is_own()));
@@ -220,8 +220,8 @@ impl Claims {
         self.reserved.iter().any(Reserved::is_own)
     }
 
-    /// `None` if no call is in the way of a claim on all of the entry, and otherwise whether the calling
-    /// thread can wait for those that are, which it can't for its own.
+    /// Whether the calling thread can wait for the calls that keep it from claiming all of the entry.
+    /// It can't wait for its own reservation. `None` if no call is in the way.
     pub fn can_wait_for(&mut self, key: Key) -> Option<bool> {
         self.list_the_lone_call();
         // A thread with a reservation goes ahead of the line.
@@ -237,7 +237,7 @@ impl Claims {
         }))
     }
 
-    /// The number of another thread's loan that conflicts with a call that is in line.
+    /// The ticket of another thread's loan that conflicts with a call that is in line.
     pub fn loan_in_the_way(&self, waiting: CallId) -> Option<u64> {
         let thread = thread::current().id();
         let loans =
@@ -250,7 +250,7 @@ impl Claims {
         })
     }
 
-    /// Makes the loan of this number stop keeping other threads out.
+    /// Makes the loan with this ticket stop keeping other threads out.
     pub fn open_loan(&mut self, ticket: u64) {
         if let Some(&Reserved { call, .. }) =
             self.reserved.iter().find(|reserved| reserved.ticket == ticket)

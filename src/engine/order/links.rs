@@ -1,4 +1,4 @@
-//! The buffers whose addresses are stored in one buffer, which makes that a table.
+//! The links of one table. The buffers that they lead to are its targets, and `reach.rs` explains groups.
 
 use super::access::Key;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -16,7 +16,7 @@ pub(crate) struct Links {
     pub(super) ungrouped: BTreeSet<Key>,
     /// Other tables whose groups have many of its targets.
     pub(super) borrowed: Vec<BorrowedGroup>,
-    /// How many targets it has lost since it last returned all of those.
+    /// How many targets have lost their last link since `drop_link` last returned all borrowed groups.
     lost: usize,
     /// How many targets have left its group.
     pub(super) departures: u64,
@@ -24,7 +24,7 @@ pub(crate) struct Links {
 
 pub(super) struct BorrowedGroup {
     pub table: Key,
-    /// That table's count when these were all in its group.
+    /// The `departures` of `table` at the time when `targets` were all in its group.
     pub departures: u64,
     pub targets: Vec<Key>,
 }
@@ -46,7 +46,7 @@ impl Links {
         placed.chain(self.unplaced.iter().map(|&target| (None, target)))
     }
 
-    /// Returns the target that lost its last link by this.
+    /// Adds a link. If that overwrites some target's last link, returns that target.
     pub(super) fn insert(&mut self, offset: Option<usize>, target: Key) -> Option<Key> {
         let replaced = match offset {
             Some(offset) => self.by_offset.insert(offset, target),
@@ -72,7 +72,7 @@ impl Links {
         }
     }
 
-    /// Whether it was the target's last.
+    /// Counts one link fewer to the target, and returns whether that was its last.
     fn drop_link(&mut self, target: Key) -> bool {
         let count = self.counts.entry(target).or_insert(1);
         *count -= 1;

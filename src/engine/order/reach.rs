@@ -1,14 +1,14 @@
 //! What a launch reaches through the addresses that are stored in its buffers.
 //!
-//! A launch on a table counts as writing every target. So that it need not visit each, the targets
-//! that it has written once join the table's group, which is tracked as one more byte past the
-//! table's end. A launch on the whole table writes that byte, and any other use of a member reads
-//! it. That orders the two kinds, and leaves the members free of each other.
+//! A launch on a table counts as writing every target. A table's targets are the buffers that its links lead
+//! to. So that a launch need not visit each, the targets that it has written once join the table's group,
+//! which is tracked as one more byte past the table's end. A launch on the whole table writes that byte, and
+//! any other use of a member reads it. That orders the two kinds, and leaves the members free of each other.
 //!
-//! A buffer is in at most one group, and in none while it is lent or is a table itself. A launch
-//! visits the targets that are in no group, and a few that are in another table's. If many are, as
-//! after a copy of that table, it writes that whole group instead. Likewise a slice with many links
-//! counts as its whole table. Both can cause a needless wait, but never a missing one.
+//! A buffer is in at most one group, and in none while it is lent or is a table itself. A launch visits the
+//! targets that are in no group, and a few that are in another table's. If many are, as after a copy of that
+//! table, the table borrows that group: a launch writes the whole group instead. Likewise a slice with many
+//! links counts as its whole table. Both can cause a needless wait, but never a missing one.
 
 use super::access::{Access, Key, Role, Use};
 use super::links::{BorrowedGroup, Links};
@@ -35,7 +35,7 @@ pub(crate) enum Stored {
         source: Key,
         range: Range<usize>,
     },
-    /// Copies in order, whose sources may hold no address.
+    /// Several copies in order. Some of their sources may hold no address.
     Copies(Vec<Stored>),
 }
 
@@ -108,7 +108,7 @@ impl Registry {
         }
     }
 
-    /// Stops a table from borrowing the groups that any target has left.
+    /// Stops a table from borrowing each group that has lost a member since it was borrowed.
     fn return_changed_groups(&mut self, table: Key) {
         let is_changed = |registry: &Self, group: &BorrowedGroup| {
             registry.links(group.table).is_none_or(|links| links.departures != group.departures)
@@ -194,13 +194,13 @@ impl Registry {
         }
     }
 
-    /// Whether a copy of this range may hold addresses that the session knows of.
+    /// Whether this range of the buffer may hold addresses that the session knows of.
     #[inline]
     pub fn holds_addresses(&self, key: Key, range: &Range<usize>) -> bool {
         self.links(key).is_some() || self[key].points_into_itself(range)
     }
 
-    /// The caller has claimed what was written.
+    /// Updates the links after an operation has stored addresses. The caller has claimed the written bytes.
     pub fn store<E>(&mut self, stored: Stored, timeline: &Timeline<E>) {
         match stored {
             Stored::Address { table, offset, target } => {

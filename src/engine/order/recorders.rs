@@ -1,7 +1,7 @@
 //! What each recording that is under way has used.
 //!
-//! Its steps have not run, so a buffer that they use must outlast a `free`, and the host must not look
-//! at pinned memory as if they had.
+//! A recording's steps have not run, so a buffer that they use must outlast a `free`, and the host must
+//! not look at pinned memory as if they had.
 
 use super::access::{Access, Key, Use};
 use crate::types::handle::Span;
@@ -18,7 +18,7 @@ pub(crate) struct Temporary {
     /// Its only live handle.
     pub span: Span,
     pub key: Key,
-    /// Whether it holds no address and none leads to it.
+    /// Whether the buffer holds no pointers, and no pointer leads to it.
     pub is_plain: bool,
     /// Whether any call that was not recorded has written it since the recording first met it.
     pub has_data: bool,
@@ -28,14 +28,15 @@ pub(crate) struct Temporary {
 struct Recorder {
     id: RecorderId,
     buffers: HashSet<Key>,
-    /// Those of the buffers that a call which was not recorded has written.
+    /// The members of `buffers` that an unrecorded call has written.
     written: HashSet<Key>,
     /// The threads that have recorded a step which may follow any pointer, and so use any buffer.
     followers: HashSet<ThreadId>,
     pinned: Vec<Use>,
-    /// The parts of tables whose targets are among the buffers, and the count of link changes then.
+    /// The ranges of tables whose targets are already in `buffers`, and the `Registry::link_changes`
+    /// for which that is true.
     followed: (HashSet<(Key, Range<usize>)>, u64),
-    /// The temporaries that the recording has not been told of yet. Each has a lease for it.
+    /// The temporaries that the recording has not been told of yet. Each has a lease on its behalf.
     freed: Vec<Temporary>,
 }
 
@@ -61,7 +62,8 @@ impl Recorders {
         self.open.iter_mut().find(|recorder| recorder.id == id)
     }
 
-    /// The temporaries since the last call. If `ends`, the recording is forgotten.
+    /// Takes the buffers that were left to the recording since the last call. If `ends`, forgets the
+    /// recording.
     pub fn take_freed(&mut self, id: RecorderId, ends: bool) -> Vec<Temporary> {
         let freed = self.get(id).map(|recorder| std::mem::take(&mut recorder.freed));
         self.open.retain(|recorder| !ends || recorder.id != id);
@@ -93,8 +95,8 @@ impl Recorders {
         self.open.iter().any(|recorder| recorder.buffers.contains(&key))
     }
 
-    /// Gives a buffer that the calling thread is freeing to each recording that may use it. `span` makes
-    /// its new handle, and is not called if there is none. Returns how many leases that takes.
+    /// Gives a buffer that the calling thread is freeing to each recording that may use it, and returns
+    /// how many those are. `span` makes the buffer's new handle, and is called only if there are any.
     pub fn leave_to_users(
         &mut self,
         key: Key,

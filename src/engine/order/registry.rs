@@ -1,8 +1,8 @@
 //! The live buffers of a session, and the check that every handle passes.
 //!
-//! Allocation does not pay for what most programs never ask. A buffer from the pool enters the index
-//! of addresses only when its address is asked for. Entries are listed, so that going through them
-//! costs nothing for those that were freed, only from the first time that is done.
+//! Allocation does not pay for what most programs never ask. A buffer from the pool enters the index of
+//! addresses only when its address is asked for. Likewise the list of live entries, which lets a walk
+//! skip freed slots, is kept only from the first walk on.
 
 use super::access::{Access, Key, Use};
 use super::links::Links;
@@ -22,7 +22,7 @@ const ALL_ADDRESSES: usize = 1 << 61;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Origin {
     Empty,
-    /// With the stream that allocated it.
+    /// A piece of the pool, and the stream that allocated it.
     Pool(Piece, u16),
     /// A driver allocation of its own.
     Separate,
@@ -30,7 +30,8 @@ pub(crate) enum Origin {
     Spilled,
     Adopted {
         read_only: bool,
-        /// Whether other entries may have the same addresses, so that it is in no index.
+        /// Whether other entries may have the same addresses, which keeps this one out of the index of
+        /// addresses.
         is_alias: bool,
     },
     Variable {
@@ -94,7 +95,7 @@ impl Tag {
     }
 }
 
-/// Keeps memory that is not the pool's: another library's, or a module's. Dropping it gives that back.
+/// Keeps alive memory that is another library's or a module's. Dropping the last clone releases the memory.
 pub(crate) type Keeper = std::sync::Arc<dyn Send + Sync>;
 
 /// What few buffers have, kept apart so that allocation does not pay for it.
@@ -102,16 +103,16 @@ pub(crate) type Keeper = std::sync::Arc<dyn Send + Sync>;
 pub(crate) struct Extras {
     pub label: Option<String>,
     pub(super) links: Option<Links>,
-    /// The table whose group it is in.
+    /// The table whose group the buffer is in. `reach.rs` explains groups.
     pub(super) grouped_in: Option<Key>,
     pub exposures: Vec<Exposure>,
-    /// The offset from which on it may hold pointers into itself, which reach all of it.
+    /// From this offset on, the buffer may hold pointers to any part of itself.
     pub nested_from: Option<usize>,
     pub leases: usize,
     pub keeper: Option<Keeper>,
     /// How many times it has come back from the host.
     pub returns: u64,
-    /// Whether its guard zones have been painted. Another thread can find it before they are.
+    /// Whether its guard zones have been painted. Another thread can list the buffer before they are.
     pub guarded: bool,
 }
 
@@ -141,9 +142,9 @@ pub(crate) struct Entry {
     pub tag: Tag,
     place_in_list: u32,
     indexed: bool,
-    /// Whether anything but a handle may lead to it.
+    /// Whether the buffer's address has been given out or stored, so that a pointer may lead to it.
     pub is_address_known: bool,
-    /// Whether a value of the user's will free it when that is dropped.
+    /// Whether an `Owner` will free the buffer when it is dropped.
     pub has_owner: bool,
     pub life: Life,
 }
@@ -216,7 +217,7 @@ pub(crate) struct Registry {
     last_serial: u64,
     /// Entries by their first byte.
     by_address: BTreeMap<u64, Key>,
-    /// Whether that has every entry of device memory, and gets each new one.
+    /// Whether `by_address` has every entry of device memory, and gets each new one.
     indexes_all: bool,
     /// All keys, once they have been asked for.
     listed: Option<Vec<Key>>,
@@ -323,7 +324,7 @@ impl Registry {
         }
     }
 
-    /// It takes time for the freed ones too.
+    /// All entries. The walk also takes time for the slots of freed ones.
     pub fn entries(&self) -> impl Iterator<Item = (Key, &Entry)> {
         self.entries.iter()
     }
@@ -440,7 +441,7 @@ impl Registry {
                 | Origin::Foreign
                 | Origin::Adopted { is_alias: true, .. }
         );
-        // A compiler may give equal constants one address. The first keeps it.
+        // A compiler may give equal constants one address. The index keeps the first entry for it.
         if !entry.indexed && on_device && entry.bytes > 0 && entry.life != Life::Freed {
             entry.indexed = *self.by_address.entry(entry.address).or_insert(key) == key;
         }
@@ -454,7 +455,7 @@ impl Registry {
         }
     }
 
-    /// An indexed entry that holds some of the addresses, of which there is at least one.
+    /// An indexed entry that holds some of the addresses. The range must not be empty.
     pub fn find(&self, addresses: Range<u64>) -> Option<Key> {
         let (&start, &key) = self.by_address.range(..addresses.end).next_back()?;
         (start + self.entries[key].bytes as u64 > addresses.start).then_some(key)

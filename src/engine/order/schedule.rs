@@ -30,13 +30,13 @@ pub(crate) struct StreamState {
     /// Whether a fence should follow the last operation. It is recorded only when more work comes:
     /// until then, waiting for the stream is as exact and costs less.
     pub wants_fence: bool,
-    /// Whether other code may queue work that is not counted: on the stream itself or, for the
-    /// default stream, on CUDA's legacy stream. Draining the default stream does not wait for work
-    /// there, but a fence on it does.
+    /// Whether other code may queue work that has no tick: on the stream itself or, for the default
+    /// stream, on CUDA's legacy stream. Draining the default stream does not wait for the legacy
+    /// stream's work, but a fence on the default stream does.
     pub has_foreign_work: bool,
     /// Whether it is being closed, and so is given no more waits.
     pub closing: bool,
-    /// The threads that are using its queue outside the lock.
+    /// How many threads are using the queue outside the lock.
     pub users: usize,
 }
 
@@ -107,7 +107,8 @@ impl Schedule {
         }
     }
 
-    /// An idle default stream says nothing of the legacy stream.
+    /// Whether an idle queue proves the stream's work done. Not so for the default stream if foreign
+    /// work may be on CUDA's legacy stream.
     pub fn idle_means_done(&self, stream: usize) -> bool {
         stream != 0 || self.streams[0].as_ref().is_none_or(|open| !open.has_foreign_work)
     }

@@ -1,8 +1,8 @@
 //! Counts each stream's operations, and remembers which of them are already ordered.
 //!
-//! An operation is a `Tick`. A stream needs to wait for a tick only if it is on another stream,
-//! not known to be done, and not covered by an earlier wait. Only then is an event needed, and one
-//! that was recorded anyway is used if it covers the tick.
+//! An operation is a `Tick`. A stream needs to wait for a tick only if it is on another stream, not
+//! known to be done, and not covered by an earlier wait. Only then is a fence needed. Each stream keeps
+//! the fences that were recorded on it, as marks, and reuses one that covers the tick.
 
 use smallvec::SmallVec;
 use std::collections::VecDeque;
@@ -32,13 +32,13 @@ pub(crate) fn keep_latest(ticks: &mut Ticks) {
 struct Clock<E> {
     issued: u64,
     done: u64,
-    /// For each other stream, the last count that this one has waited for.
+    /// For each other stream, the last tick count that this stream has waited for.
     seen: Vec<u64>,
-    /// Events with the count that each follows, oldest first.
+    /// The stream's fences, each with the tick count that it follows, oldest first.
     marks: VecDeque<(u64, E)>,
 }
 
-/// `E` is the backend's event.
+/// Each stream's clock. `E` is the type of a fence.
 pub(crate) struct Timeline<E>(Vec<Clock<E>>);
 
 impl<E> Timeline<E> {
@@ -46,7 +46,7 @@ impl<E> Timeline<E> {
         Self(vec![])
     }
 
-    /// Starts a stream's clock. A number that was used before goes on counting, so that old ticks
+    /// Starts a stream's clock. A stream index that was used before goes on counting, so that old ticks
     /// stay meaningful, but the new stream has waited for nothing.
     pub fn open(&mut self, stream: usize) {
         match self.0.get_mut(stream) {
@@ -101,7 +101,7 @@ impl<E> Timeline<E> {
         seen[tick.stream] = seen[tick.stream].max(tick.count);
     }
 
-    /// Keeps an event that was recorded after `tick` was queued.
+    /// Keeps a fence that was recorded after `tick` was queued.
     pub fn mark(&mut self, tick: Tick, event: E) {
         let marks = &mut self.0[tick.stream].marks;
         if marks.len() == MAX_MARKS {
@@ -114,7 +114,7 @@ impl<E> Timeline<E> {
         self.0[stream].marks.clear();
     }
 
-    /// The earliest event that follows `tick`, with the last tick that it follows.
+    /// The earliest fence that follows `tick`, with the last tick that it follows.
     pub fn mark_after(&self, tick: Tick) -> Option<(Tick, &E)> {
         let marks = &self.0[tick.stream].marks;
         let (count, event) = marks.get(marks.partition_point(|&(count, _)| count < tick.count))?;

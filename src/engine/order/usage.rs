@@ -19,7 +19,7 @@ pub(crate) enum Usage {
 }
 
 impl Usage {
-    /// Empty if it is indexed.
+    /// The listed accesses, which are none once they have moved to an index.
     #[inline(always)]
     fn listed(&self) -> &[(Access, Tick)] {
         match self {
@@ -46,7 +46,8 @@ impl Usage {
         }
     }
 
-    /// Its only unfinished tick, if it has one. The outer `None` is for a usage that may have more.
+    /// `Some` of the one unfinished tick or of `None`, for a buffer with at most one access. Otherwise
+    /// `None`.
     #[inline(always)]
     pub fn lone_unfinished<E>(&self, timeline: &Timeline<E>) -> Option<Option<Tick>> {
         match self {
@@ -56,7 +57,7 @@ impl Usage {
         }
     }
 
-    /// All of its ticks that are not done.
+    /// All of the buffer's ticks that are not done.
     pub fn unfinished<E>(&self, timeline: &Timeline<E>) -> Ticks {
         let mut ticks: Ticks = match self {
             Self::Indexed(index) => index.iter().map(|(_, tick)| tick).collect(),

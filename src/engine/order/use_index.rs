@@ -33,7 +33,7 @@ impl RangeKey {
 
 #[derive(Default)]
 struct Ranges {
-    /// A bit for each level that may have a range.
+    /// A bit for each level that may have a range. A range's level is the `ilog2` of its length.
     levels: u64,
     counts: BTreeMap<RangeKey, u64>,
 }
@@ -46,7 +46,7 @@ impl Ranges {
         *count = tick.count.max(*count);
     }
 
-    /// Visits those that overlap `range`, and removes each for which `keep` is false.
+    /// Visits the ranges that overlap `range`, and removes each for which `keep` is false.
     fn retain_overlapping(
         &mut self,
         range: &Range<usize>,
@@ -95,7 +95,7 @@ impl Ranges {
     }
 }
 
-/// No range in it, or given to it, is empty.
+/// One buffer's unfinished reads and writes. No range that is stored or searched for may be empty.
 #[derive(Default)]
 pub(crate) struct UseIndex {
     reads: Ranges,
@@ -113,7 +113,7 @@ impl UseIndex {
         if access.write { &mut self.writes } else { &mut self.reads }.insert(&access.range, tick);
     }
 
-    /// Visits those that conflict with `access`, and removes each for which `keep` is false.
+    /// Visits the accesses that conflict with `access`, and removes each for which `keep` is false.
     pub fn retain_conflicting(
         &mut self,
         access: &Access,

@@ -57,11 +57,11 @@ impl Stream {
         Ok(Box::leak(Box::new(managed)).into())
     }
 
-    /// Like [`export_dlpack`](Self::export_dlpack), in the form from before version 1. That can't say that
-    /// a tensor is read-only, so such a one is refused.
+    /// Like [`export_dlpack`](Self::export_dlpack), in the form from before version 1. That can't say
+    /// that a tensor is read-only, so a read-only tensor is refused.
     ///
     /// # Safety
-    /// As for that.
+    /// As for `export_dlpack`.
     pub unsafe fn export_legacy_dlpack(
         &self,
         tensor: &Tensor,

@@ -13,8 +13,8 @@ use std::sync::Arc;
 
 type Deleter = Box<dyn FnOnce() + Send + Sync>;
 
-/// Calls the producer's deleter when it is dropped. The buffer's entry has it, so that this comes after
-/// the work on the buffer, whatever ends first.
+/// Calls the producer's deleter when it is dropped. The buffer's entry holds it, so the deleter runs
+/// after the work on the buffer, whether the tensor or the session ends first.
 struct Release(Option<Deleter>);
 
 impl Drop for Release {
@@ -50,7 +50,8 @@ unsafe fn layout(tensor: &DLTensor, element_size: usize) -> Result<(Vec<usize>, 
         return Err(Error::invalid("tensor", format!("its shape {shape:?} has a negative length")));
     }
     let shape: Vec<_> = shape.into_iter().map(|len| len as usize).collect();
-    // CuPy divides a negative stride in bytes as if it were unsigned. Any other comes through unchanged.
+    // CuPy divides a negative stride in bytes as if it were unsigned. This undoes that, and changes no
+    // other stride.
     let signed = |stride: i64| match (stride as usize).checked_mul(element_size) {
         Some(bytes) => bytes as isize / element_size as isize,
         None => stride as isize,
@@ -67,7 +68,8 @@ impl Stream {
     /// still the caller's to release. Does not block.
     ///
     /// Its memory counts as [`adopt`](Self::adopt)ed on this stream, so give the producer this stream's
-    /// [`raw`](Self::raw) handle to order its work with. A read-only one can't be written through the session.
+    /// [`raw`](Self::raw) handle to order its work with. A read-only one can't be written through the
+    /// session.
     ///
     /// # Safety
     /// It must be null or valid as the standard says, and nothing else may release it after a success.
@@ -87,7 +89,7 @@ impl Stream {
     /// Like [`import_dlpack`](Self::import_dlpack), for the form from before version 1.
     ///
     /// # Safety
-    /// As for that.
+    /// As for `import_dlpack`.
     #[track_caller]
     pub unsafe fn import_legacy_dlpack(&self, managed: *mut DLManagedTensor) -> Result<Tensor> {
         // SAFETY: the caller's promise.

@@ -10,9 +10,9 @@ use std::sync::Arc;
 
 /// A buffer with a type, a shape and strides, as DLPack describes one.
 ///
-/// One that was imported keeps the other library's memory, and releases that when its last clone is
-/// dropped, which blocks until the session's work on it is done, or when its session closes. Any
-/// other only names its buffer, which must live until the tensor has been exported.
+/// An imported tensor keeps the other library's memory until its last clone is dropped, which blocks
+/// until the session's work on it is done, or until its session closes. Any other tensor only names its
+/// buffer, which must live until the tensor has been exported.
 #[derive(Clone)]
 pub struct Tensor {
     pub(super) bytes: Handle<u8>,
@@ -107,8 +107,8 @@ impl Tensor {
         Self { is_read_only: true, ..self }
     }
 
-    /// Its memory, if that holds `T`s. For one that was imported, this reaches from its lowest element
-    /// to its highest, and dies with it.
+    /// Its memory, if that holds `T`s. For an imported tensor, the handle reaches from the lowest
+    /// element to the highest, and dies with the tensor.
     pub fn buffer<T: Scalar>(&self) -> Result<Handle<T>> {
         if T::DATA_TYPE != self.data_type {
             return Err(Error::TensorType {

@@ -60,7 +60,7 @@ type Reduce = unsafe extern "C" fn(u64, u64, usize, c_int, c_int, Comm, Raw) -> 
 /// One call, as every rank must make it.
 struct Collective {
     name: &'static str,
-    /// Tells it from the others, and then its reduction or its root, and its type.
+    /// What the ranks compare: the kind of call, its reduction or its root, and its element type.
     form: [c_int; 3],
     to: Span,
     from: Span,
@@ -230,7 +230,8 @@ impl Communicator {
     }
 }
 
-/// Fails unless `whole` has so many parts like `part`, which is apart from it or is the one of this number.
+/// Fails unless `whole` is `parts` times as long as `part`, and `part` is either outside it or its part
+/// number `own`.
 fn fit<T: Element>(
     stream: &Stream,
     whole: Handle<T>,

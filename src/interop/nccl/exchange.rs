@@ -107,7 +107,7 @@ fn sizes(transfers: &[Transfer<'_>], peer: usize, is_receive: bool) -> impl Iter
     chosen.map(|transfer| transfer.span.bytes)
 }
 
-/// How many those are, their bytes in all, and a checksum of the sizes in their order.
+/// Of a list of transfers: their number, their bytes in all, and a checksum of their sizes in order.
 type Summary = [u64; 3];
 
 fn summary(sizes: impl Iterator<Item = usize>) -> Summary {
@@ -131,7 +131,8 @@ fn disagreement([one, other]: [(usize, [Summary; 2]); 2]) -> Option<String> {
 fn check_apart(mut sorted: Vec<Transfer>) -> Result<()> {
     sorted.retain(|transfer| transfer.span.bytes > 0);
     sorted.sort_by_key(|transfer| (transfer.span.serial, transfer.span.offset));
-    // Of the earlier ones in the same buffer: the send, and the receive, that reach furthest.
+    // Among the earlier transfers in the same buffer: the send that reaches furthest, and the receive
+    // that does.
     let mut furthest: [Option<Span>; 2] = [None; 2];
     for Transfer { span, is_receive, .. } in sorted {
         if furthest[usize::from(!is_receive)..]
