@@ -20,7 +20,7 @@ pub struct ds_arena {
 
 objects::id!(ds_arena: Arena(Unowned<Arena<u8>>), |self| self.id);
 
-/// Allocates an arena for `rows` rows and `capacity` elements in all.
+/// Allocates an arena for `rows` rows and `capacity` elements in all. It blocks as `ds_alloc` does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_arena_alloc(
     stream: ds_stream,
@@ -42,7 +42,7 @@ pub unsafe extern "C" fn ds_arena_alloc(
     }
 }
 
-/// Like `ds_expose`. `devsession::Arena<T>::at(out->address)` is the kernel's argument.
+/// Like `ds_expose`, and blocks likewise. `devsession::Arena<T>::at(out->address)` is the kernel's argument.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_arena_expose(
     stream: ds_stream,
@@ -128,7 +128,7 @@ pub unsafe extern "C" fn ds_size_query(
     unsafe { give_rows(stream, out, query) }
 }
 
-/// Frees an arena. The rows that were made from it stay.
+/// Frees an arena. The rows that were made from it stay. It blocks as `ds_free` does.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_arena_free(stream: ds_stream, arena: ds_arena) -> ds_status {
     boundary(|| free(stream, arena))

@@ -87,7 +87,9 @@ pub(super) unsafe fn give_address(
     unsafe { give(out, || Ok(ds_device_ptr { address: make()?.address() })) }
 }
 
-/// Like `cudaMalloc`. The contents are unspecified, and the start is a multiple of 256.
+/// Like `cudaMalloc`. The contents are unspecified, and the start is a multiple of 256. It does not
+/// block while the pool has room, but may wait for queued work if memory must first go back to the
+/// driver or be spilled.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_alloc(
     stream: ds_stream,
@@ -98,7 +100,7 @@ pub unsafe extern "C" fn ds_alloc(
     unsafe { give_new_buffer(stream, out, |on| Ok(bindings::alloc(on, size("bytes", bytes)?)?)) }
 }
 
-/// Allocates bytes that are all zero.
+/// Allocates bytes that are all zero. It blocks as `ds_alloc` does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_zeros(
     stream: ds_stream,
@@ -109,8 +111,9 @@ pub unsafe extern "C" fn ds_zeros(
     unsafe { give_new_buffer(stream, out, |on| Ok(on.zeros(size("bytes", bytes)?)?.into_handle())) }
 }
 
-/// Like `ds_alloc`, in a driver allocation of its own, for `cudaIpcGetMemHandle`. It takes whole steps of
-/// 2 MiB and is never spilled, and freeing it blocks until all streams are idle.
+/// Like `ds_zeros`, in a driver allocation of its own, for `cudaIpcGetMemHandle`. It takes whole steps
+/// of 2 MiB and is never spilled. Allocating it blocks until it is clear, and freeing it until all
+/// streams are idle.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_alloc_shareable(
     stream: ds_stream,
@@ -132,7 +135,8 @@ pub extern "C" fn ds_free(stream: ds_stream, buffer: ds_buffer) -> ds_status {
     boundary(|| Ok(stream.get()?.free(buffer.get()?)?))
 }
 
-/// Moves the contents, as far as they fit, to a new buffer, and frees the old one.
+/// Gives a new handle with another size and the same contents, as far as they fit. The old handle dies,
+/// and added bytes are unspecified. It blocks as `ds_alloc` and `ds_free` do.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_resize(
     stream: ds_stream,
@@ -170,7 +174,7 @@ pub unsafe extern "C" fn ds_size(buffer: ds_buffer, out: *mut usize) -> ds_statu
     unsafe { give(out, || Ok(buffer.get()?.len())) }
 }
 
-/// Names a buffer in errors and reports.
+/// Names a buffer in errors and reports. Does not block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_label(
     stream: ds_stream,
@@ -184,13 +188,14 @@ pub unsafe extern "C" fn ds_label(
     })
 }
 
-/// Like `cudaMemsetAsync`.
+/// Like `cudaMemsetAsync`. Does not block.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_fill(stream: ds_stream, buffer: ds_buffer, byte: u8) -> ds_status {
     boundary(|| Ok(stream.get()?.fill(buffer.get()?, byte)?))
 }
 
-/// Copies host memory to a new buffer. It is done with `from` on return.
+/// Copies host memory to a new buffer. It is done with `from` on return. It blocks as `ds_alloc` and
+/// `ds_write` do.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_upload(
     stream: ds_stream,
@@ -206,7 +211,8 @@ pub unsafe extern "C" fn ds_upload(
     }
 }
 
-/// Copies host memory into a buffer of exactly that size. It is done with `from` on return.
+/// Copies host memory into a buffer of exactly that size. It is done with `from` on return. It does not
+/// block for a few KiB. More may have to wait until the stream's earlier work has run.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_write(
     stream: ds_stream,
@@ -236,13 +242,14 @@ pub unsafe extern "C" fn ds_download(
     })
 }
 
-/// Copies between buffers of the same size, which may overlap. Does not block.
+/// Copies between buffers of the same size. Does not block, unless they overlap: the copy then goes
+/// through a temporary buffer, and blocks as `ds_alloc` and `ds_free` do.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_copy(stream: ds_stream, to: ds_buffer, from: ds_buffer) -> ds_status {
     boundary(|| Ok(stream.get()?.copy(to.get()?, from.get()?)?))
 }
 
-/// Like `ds_write`, into the bytes of `to` from `offset` on.
+/// Like `ds_write`, into the bytes of `to` from `offset` on. It blocks likewise.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_write_at(
     stream: ds_stream,
@@ -258,7 +265,7 @@ pub unsafe extern "C" fn ds_write_at(
     })
 }
 
-/// Like `ds_download`, of the bytes of `from` from `offset` on.
+/// Like `ds_download`, of the bytes of `from` from `offset` on. Blocks.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_download_at(
     stream: ds_stream,
@@ -274,7 +281,7 @@ pub unsafe extern "C" fn ds_download_at(
     })
 }
 
-/// Like `ds_copy`, of so many bytes from an offset in each buffer.
+/// Like `ds_copy`, of so many bytes from an offset in each buffer. It blocks likewise.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_copy_at(
     stream: ds_stream,
@@ -305,9 +312,10 @@ pub extern "C" fn ds_copy_from_session(
     })
 }
 
-/// The buffer's address for launches of the caller's own, at any time until it is freed: on this
-/// stream (see `ds_stream_raw`) or, for a default stream, in plain `<<<>>>` launches too. They need
-/// no synchronisation. Code built with `--default-stream per-thread` must name the stream.
+/// The buffer's address for launches of the caller's own, at any time until it is freed: on this stream
+/// (see `ds_stream_raw`) or, for a default stream, in plain `<<<>>>` launches too. They need no
+/// synchronisation. Code built with `--default-stream per-thread` must name the stream. It blocks only
+/// on the CPU backend, until the stream's work and the buffer's are done.
 ///
 /// Fails if the calling thread's current device is not the session's. `cudaIpcGetMemHandle` on the
 /// address fails, or shows another process a neighbour, unless it is from `ds_alloc_shareable`.
@@ -321,7 +329,8 @@ pub unsafe extern "C" fn ds_expose(
     unsafe { give_address(out, || Ok(stream.get()?.expose(buffer.get()?)?)) }
 }
 
-/// The buffer's address, to put in a struct or a table for `ds_launch`. It orders nothing.
+/// The buffer's address, to put in a struct or a table for `ds_launch`. It orders nothing, and does not
+/// block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_address(
     stream: ds_stream,
@@ -348,9 +357,8 @@ pub unsafe extern "C" fn ds_buffer_at(
     unsafe { give_buffer(out, || Ok(bindings::buffer_at(&*stream.get()?, pointer)?)) }
 }
 
-/// Stores the address of `target` in the 8 bytes of `slot`: a pointer variable from
-/// `ds_module_symbol`, or an entry of a table. Launches that use the slot then count as writing
-/// `target`.
+/// Stores the address of `target` in the 8 bytes of `slot`: a pointer variable from `ds_module_symbol`,
+/// or an entry of a table. Launches that use the slot then count as writing `target`. Does not block.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_store_address(
     stream: ds_stream,
@@ -366,8 +374,8 @@ pub extern "C" fn ds_store_address(
     })
 }
 
-/// Makes a buffer of device memory that the caller owns and keeps allocated until `ds_free`, which
-/// waits for the session's work on it and leaves it alone. It counts as exposed on this stream.
+/// Makes a buffer of device memory that the caller owns and keeps allocated until `ds_free`, which waits for
+/// the session's work on it and leaves it alone. It counts as exposed on this stream. Does not block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_adopt(
     stream: ds_stream,

@@ -40,9 +40,9 @@ unsafe fn read<'a>(arrays: *const ds_array, count: usize) -> Outcome<Vec<HostArr
     unsafe { &*array("arrays", arrays, count)? }.iter().map(one).collect()
 }
 
-/// Copies arrays that point into each other to one new buffer, which starts with the first of them, and
-/// makes their pointers lead to the copies. Each pointer must be null, lead into one of the arrays or
-/// just past it, or be from `ds_address`. The host's arrays stay as they are.
+/// Copies arrays that point into each other to one new buffer, which starts with the first of them, and makes
+/// their pointers lead to the copies. Each pointer must be null, lead into one of the arrays or just past it,
+/// or be from `ds_address`. The host's arrays stay as they are. It blocks as `ds_upload` does.
 ///
 /// A pointer between two arrays that touch may mean either, so they touch in the copy too. Where they can't,
 /// which is only next to the first array, such a pointer is refused. A spare element between them cures that.

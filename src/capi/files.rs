@@ -13,8 +13,8 @@ use std::os::fd::FromRawFd;
 /// An offset that means the descriptor's own position, which then moves. Pipes and sockets need it.
 pub const DS_AT_POSITION: i64 = -1;
 
-/// Fills a buffer with the bytes of the open file `descriptor` from `offset` on, like `pread`, with
-/// several threads and bounded host memory. A short file is a `DS_ERROR_IO`.
+/// Fills a buffer with the bytes of the open file `descriptor` from `offset` on, like `pread`, with several
+/// threads and bounded host memory. A short file is a `DS_ERROR_IO`. Blocks until the bytes are read.
 ///
 /// `done` may be null. It is written after a `DS_ERROR_IO` too: that many bytes are then in the
 /// buffer, and the rest is unchanged.
@@ -36,7 +36,7 @@ pub unsafe extern "C" fn ds_read_file(
 }
 
 /// Writes a buffer's bytes to the open file `descriptor` from `offset` on, like `pwrite`, with bounded
-/// host memory.
+/// host memory. Blocks until the system has them.
 ///
 /// `done` may be null. It is written after a `DS_ERROR_IO` too: that many bytes are then in the file.
 #[unsafe(no_mangle)]

@@ -29,6 +29,7 @@ fn one_dimensional(grid: Grid, shared_bytes: usize) -> ds_grid {
 }
 
 /// A 1-D grid with at least `threads` threads, in blocks of the size that keeps the device fullest.
+/// Does not block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_kernel_covering_grid(
     kernel: ds_kernel,
@@ -43,8 +44,8 @@ pub unsafe extern "C" fn ds_kernel_covering_grid(
     }
 }
 
-/// As many blocks of `threads` threads as the device can run at once, which is the most that a
-/// kernel with a grid-wide barrier can have. If `threads` is 0, the block's size is chosen too.
+/// As many blocks of `threads` threads as the device can run at once, which is the most that a kernel with a
+/// grid-wide barrier can have. If `threads` is 0, the block's size is chosen too. Does not block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_kernel_resident_grid(
     kernel: ds_kernel,
@@ -177,8 +178,8 @@ fn bad_typed_kind(kind: u32) -> Failure {
     Failure::new(ds_status::DS_ERROR_BAD_ENUM, message)
 }
 
-/// Queues a kernel, after checking the grid and the arguments against its signature. Does not block.
-/// A kernel with a grid-wide barrier is launched cooperatively.
+/// Queues a kernel, after checking the grid and the arguments against its signature. Does not block,
+/// except in a checking mode. A kernel with a grid-wide barrier is launched cooperatively.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_launch(
     stream: ds_stream,

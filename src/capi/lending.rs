@@ -19,8 +19,8 @@ pub type ds_borrower = Option<
 >;
 
 /// Calls `borrower` once, with `context`. What it queues counts as one operation that may write all of
-/// the buffers, and can be recorded on a GPU. On the CPU backend it blocks first, and the borrower gets
-/// host addresses and a null stream.
+/// the buffers, and can be recorded on a GPU. On a GPU it does not block, except in a checking mode. On
+/// the CPU backend it blocks first, and the borrower gets host addresses and a null stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_lend(
     stream: ds_stream,
@@ -33,8 +33,8 @@ pub unsafe extern "C" fn ds_lend(
     unsafe { ds_lend_reading(stream, buffers, count, 0, borrower, context) }
 }
 
-/// Like `ds_lend`, for a borrower that only reads the first `read_only` of the buffers. Other readers of
-/// those, on any thread and stream, run beside it.
+/// Like `ds_lend`, for a borrower that only reads the first `read_only` of the buffers. Other readers
+/// of those, on any thread and stream, run beside it. It blocks as `ds_lend` does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_lend_reading(
     stream: ds_stream,

@@ -141,7 +141,8 @@ unsafe fn give_module(
     unsafe { give(out, register) }
 }
 
-/// Compiles and loads the device code in CUDA C++ source. `options` may be null.
+/// Compiles and loads the device code in CUDA C++ source. `options` may be null. It blocks while it
+/// compiles, and on a GPU until the session's running kernels are done.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_compile(
     session: ds_session,
@@ -160,7 +161,7 @@ pub unsafe extern "C" fn ds_compile(
     }
 }
 
-/// Like `ds_compile`, for a file.
+/// Like `ds_compile`, for a file. It blocks likewise.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_compile_file(
     session: ds_session,
@@ -179,7 +180,7 @@ pub unsafe extern "C" fn ds_compile_file(
     }
 }
 
-/// Loads PTX, a cubin or a fatbin, which needs a GPU.
+/// Loads PTX, a cubin or a fatbin, which needs a GPU. It blocks until the session's running kernels are done.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_load(
     session: ds_session,
@@ -240,7 +241,8 @@ pub unsafe extern "C" fn ds_module_symbol(
     }
 }
 
-/// Releases a module with its kernels and variables. Blocks until the device is idle.
+/// Releases a module with its kernels and variables. Blocks until the device is idle, unless a
+/// recording or a graph keeps the module loaded.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_module_unload(module: ds_module) -> ds_status {
     boundary(|| {

@@ -32,7 +32,8 @@ impl ds_pinned {
     }
 }
 
-/// Like `cudaMallocHost`. The contents are unspecified.
+/// Like `cudaMallocHost`. The contents are unspecified. If no freed pinned memory fits, it blocks while
+/// it pins more, and for all streams if idle pinned memory must go back first.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_pinned_alloc(
     stream: ds_stream,
@@ -63,13 +64,14 @@ pub unsafe extern "C" fn ds_pinned_data(
     unsafe { give(out, make) }
 }
 
-/// Blocks until its copies are done, and releases it.
+/// Releases the memory. Blocks until its copies are done, unless a recording keeps it.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_pinned_free(pinned: ds_pinned) -> ds_status {
     boundary(|| objects::remove(Kind::Pinned, pinned.id).map(drop))
 }
 
-/// Fills all of `to` from pinned memory, starting at `offset` there. Does not block.
+/// Fills all of `to` from pinned memory, starting at `offset` there. Does not block, unless the pinned
+/// memory is another session's.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_write_pinned(
     stream: ds_stream,
@@ -83,7 +85,8 @@ pub extern "C" fn ds_write_pinned(
     })
 }
 
-/// Copies all of `from` into pinned memory, starting at `offset` there. Does not block.
+/// Copies all of `from` into pinned memory, starting at `offset` there. Does not block, unless the
+/// pinned memory is another session's.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_download_pinned(
     stream: ds_stream,

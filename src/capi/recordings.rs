@@ -33,9 +33,9 @@ impl RecordingObject {
     }
 }
 
-/// Gives a handle whose launches, fills and copies are recorded instead of queued, until
-/// `ds_recording_end`. Allocation through it happens at once. Host memory that is uploaded is read at
-/// once, and a `ds_pinned` in each replay. A call that needs results on the host is refused.
+/// Gives a handle whose launches, fills and copies are recorded instead of queued, until `ds_recording_end`.
+/// Allocation through it happens at once. Host memory that is uploaded is read at once, and a `ds_pinned` in
+/// each replay. A call that needs results on the host is refused. Does not block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_recording_begin(stream: ds_stream, out: *mut ds_stream) -> ds_status {
     // SAFETY: the header's rule for pointers.
@@ -65,7 +65,8 @@ fn end_recorder<R>(
 }
 
 /// Releases the handle that `ds_recording_begin` gave, and gives what was recorded. It is refused while
-/// a scope on that handle is open, or if `out` is null; any other failure cancels the recording.
+/// a scope on that handle is open, or if `out` is null; any other failure cancels the recording. It
+/// blocks as `ds_alloc` does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_recording_end(
     recorder: ds_stream,
@@ -82,19 +83,22 @@ pub unsafe extern "C" fn ds_recording_end(
 }
 
 /// Like `ds_recording_end`, but forgets the calls, and frees all that was allocated through the handle.
+/// It blocks as `ds_recording_destroy` does.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_recording_cancel(recorder: ds_stream) -> ds_status {
     boundary(|| end_recorder(recorder, |_, _| Ok(None::<()>)).map(drop))
 }
 
-/// Releases a recording. Replays that are queued still run.
+/// Releases a recording. Replays that are queued still run. It blocks only if it is the last to keep a
+/// module, pinned memory, or a buffer whose `ds_free` would block.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_recording_destroy(recording: ds_recording) -> ds_status {
     boundary(|| objects::remove(Kind::Recording, recording.id).map(drop))
 }
 
 /// Queues a recording, in order with all other work as one call is. If a buffer that it uses is gone,
-/// nothing runs, and the status is `DS_ERROR_FREED`. Does not wait for the device.
+/// nothing runs, and the status is `DS_ERROR_FREED`. Does not block, except in a checking mode, and
+/// while another thread's `ds_replay_while` has the recording.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_replay(stream: ds_stream, recording: ds_recording) -> ds_status {
     boundary(|| {
@@ -151,7 +155,7 @@ pub unsafe extern "C" fn ds_recording_launches(
 }
 
 /// Gives one launch another value for one parameter, in later replays. Both count from 0. Neither the
-/// value nor the one that it replaces may be a buffer or hold the address of one.
+/// value nor the one that it replaces may be a buffer or hold the address of one. Does not block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_recording_set_argument(
     recording: ds_recording,
@@ -169,7 +173,7 @@ pub unsafe extern "C" fn ds_recording_set_argument(
 }
 
 /// Makes later replays use each of two buffers or slices of one size wherever they used the other. Only
-/// one need be in the recording so far, and that one may have been freed.
+/// one need be in the recording so far, and that one may have been freed. Does not block.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_recording_swap(
     recording: ds_recording,

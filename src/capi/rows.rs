@@ -73,7 +73,8 @@ pub(super) fn free<M: 'static>(stream: ds_stream, memory: impl Id<Part = Unowned
     Ok(freed?)
 }
 
-/// Copies `count` rows to the device: row `i` is `lengths[i]` elements at `rows[i]`.
+/// Copies `count` rows to the device: row `i` is `lengths[i]` elements at `rows[i]`. It blocks as
+/// `ds_upload` does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_rows_upload(
     stream: ds_stream,
@@ -105,7 +106,8 @@ pub unsafe extern "C" fn ds_rows_upload(
     }
 }
 
-/// Allocates `count` rows of these lengths, with unspecified elements.
+/// Allocates `count` rows of these lengths, with unspecified elements. It uploads their table, and so
+/// blocks as `ds_upload` does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_rows_alloc(
     stream: ds_stream,
@@ -187,7 +189,7 @@ pub extern "C" fn ds_host_rows_free(rows: ds_host_rows) -> ds_status {
     boundary(|| objects::remove(Kind::HostRows, rows.id).map(drop))
 }
 
-/// Frees the rows and their table.
+/// Frees the rows and their table. It blocks as `ds_free` does.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_rows_free(stream: ds_stream, rows: ds_rows) -> ds_status {
     boundary(|| free(stream, rows))

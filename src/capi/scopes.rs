@@ -78,8 +78,8 @@ pub extern "C" fn ds_scope_keep_arena(scope: ds_stream, arena: ds_arena) -> ds_s
     keep(scope, || Ok(arena.get()?.handle))
 }
 
-/// Frees what still belongs to the scope, as `ds_free` does, and releases its handle. It is refused
-/// while a scope inside it is open; otherwise the scope ends even if this reports a failure.
+/// Frees what still belongs to the scope, which blocks as `ds_free` does, and releases its handle. It
+/// is refused while a scope inside it is open; otherwise the scope ends even if this reports a failure.
 /// Closing the session ends its scopes too.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_scope_end(scope: ds_stream) -> ds_status {

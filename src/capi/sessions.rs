@@ -8,7 +8,10 @@ use std::ffi::{OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 
 /// A queue of work. Results are those of running the calls in the order in which they were made,
-/// whatever their streams.
+/// whatever their streams. A call that "does not block" waits for no work on the device. It still waits
+/// while another thread is in a call on the same bytes, while a spilled buffer finds room, and while
+/// the driver's own queue is full. On a stream that is being captured, it also waits for earlier work
+/// on its buffers on other streams.
 #[repr(C)]
 #[derive(Debug, Clone, Copy)]
 pub struct ds_stream {
@@ -218,14 +221,14 @@ impl ds_stream {
     }
 }
 
-/// The number of GPUs.
+/// The number of GPUs. The first call blocks while the driver starts.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_device_count(out: *mut usize) -> ds_status {
     // SAFETY: the header's rule for pointers.
     unsafe { give(out, || Ok(crate::devices()?.len())) }
 }
 
-/// Opens a session. `options` may be null.
+/// Opens a session. `options` may be null. The first on a GPU blocks while the driver starts.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_session_open(
     options: *const ds_options,
@@ -235,7 +238,7 @@ pub unsafe extern "C" fn ds_session_open(
     unsafe { ds_session_open_with(options, std::ptr::null(), out) }
 }
 
-/// Like `ds_session_open`, with settings for its memory. Both may be null.
+/// Like `ds_session_open`, with settings for its memory. Both may be null. It blocks likewise.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_session_open_with(
     options: *const ds_options,
@@ -357,13 +360,13 @@ pub extern "C" fn ds_session_synchronize(session: ds_session) -> ds_status {
     boundary(|| Ok(session.get()?.synchronize()?))
 }
 
-/// Returns to the system the memory that nothing uses.
+/// Returns to the system the memory that nothing uses. If there is any, it blocks until all streams are idle.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_session_trim(session: ds_session) -> ds_status {
     boundary(|| Ok(session.get()?.trim()?))
 }
 
-/// Fills in the fields that both `out->struct_size` and this version of the library have.
+/// Fills in the fields that both `out->struct_size` and this version of the library have. Does not block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_session_stats(session: ds_session, out: *mut ds_stats) -> ds_status {
     let make = |struct_size| {
@@ -382,7 +385,7 @@ pub unsafe extern "C" fn ds_session_stats(session: ds_session, out: *mut ds_stat
     boundary(|| unsafe { ds_stats::fill_in(out, make) })
 }
 
-/// Makes another stream, whose work can overlap with that of the others.
+/// Makes another stream, whose work can overlap with that of the others. Does not block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_stream_create(session: ds_session, out: *mut ds_stream) -> ds_status {
     let make = || {
@@ -393,8 +396,8 @@ pub unsafe extern "C" fn ds_stream_create(session: ds_session, out: *mut ds_stre
     unsafe { give(out, make) }
 }
 
-/// Works on a stream of the caller's, which must live until `ds_stream_destroy` or the session's
-/// close. Null is CUDA's legacy stream.
+/// Works on a stream of the caller's, which must live until `ds_stream_destroy` or the session's close.
+/// Null is CUDA's legacy stream. Does not block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_stream_adopt(
     session: ds_session,
@@ -409,7 +412,7 @@ pub unsafe extern "C" fn ds_stream_adopt(
     })
 }
 
-/// The stream as a `cudaStream_t`, for launches of the caller's own. Null on the CPU backend.
+/// The stream as a `cudaStream_t`, for launches of the caller's own. Null on the CPU backend. Does not block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_stream_raw(stream: ds_stream, out: *mut *mut CUstream_st) -> ds_status {
     // SAFETY: the header's rule for pointers.

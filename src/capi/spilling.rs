@@ -30,7 +30,7 @@ unsafe impl Growing for ds_spill_stats {
     const FIRST_SIZE: usize = 48;
 }
 
-/// Fills in the fields that both `out->struct_size` and this version of the library have.
+/// Fills in the fields that both `out->struct_size` and this version of the library have. Does not block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_session_spill_stats(
     session: ds_session,
@@ -51,21 +51,23 @@ pub unsafe extern "C" fn ds_session_spill_stats(
     boundary(|| unsafe { ds_spill_stats::fill_in(out, make) })
 }
 
-/// Starts to bring a spilled buffer back, and counts as a use of it. Does not wait for it to arrive.
-/// A slice stands for its whole buffer, here and in the next two.
+/// Starts to bring a spilled buffer back, and counts as a use of it. Does not block. A slice stands for
+/// its whole buffer, here and in the next two.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_prefetch(stream: ds_stream, buffer: ds_buffer) -> ds_status {
     boundary(|| Ok(stream.get()?.prefetch(buffer.get()?)?))
 }
 
-/// Spills a buffer now, behind the work on it. It fails if the session does not spill, or if the
-/// buffer must stay, as one does from `ds_expose`, `ds_address` or `ds_store_address` on.
+/// Spills a buffer now, behind the work on it. It fails if the session does not spill, or if the buffer
+/// must stay, as one does from `ds_expose`, `ds_address` or `ds_store_address` on. Does not block, but
+/// may have to pin host memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_evict(stream: ds_stream, buffer: ds_buffer) -> ds_status {
     boundary(|| Ok(stream.get()?.evict(buffer.get()?)?))
 }
 
 /// Brings a buffer back and keeps it at one address on the device, or with 0 lets it be spilled again.
+/// Does not block.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_keep_resident(stream: ds_stream, buffer: ds_buffer, keep: c_int) -> ds_status {
     boundary(|| Ok(stream.get()?.keep_resident(buffer.get()?, keep != 0)?))

@@ -60,7 +60,8 @@ unsafe fn read(tensor: *const ds_tensor) -> Outcome<Tensor> {
 ///
 /// `consumer` is the `stream` of Python's `__dlpack__`, whose work from now on follows the session's on
 /// the buffer so far: 0 or 1 is CUDA's legacy stream, 2 the thread's own, -1 none, and any other a
-/// `cudaStream_t`. The buffer is also exposed on the default stream. On the CPU backend it blocks instead.
+/// `cudaStream_t`. The buffer is also exposed on the default stream. It does not block on a GPU. On the
+/// CPU backend it blocks until the buffer's work is done.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_tensor_export(
     stream: ds_stream,
@@ -72,7 +73,8 @@ pub unsafe extern "C" fn ds_tensor_export(
     unsafe { give(out, || Ok(stream.get()?.export_dlpack(&read(tensor)?, consumer)?.as_ptr())) }
 }
 
-/// Like `ds_tensor_export`, in the form from before DLPack 1. A read-only tensor is refused.
+/// Like `ds_tensor_export`, in the form from before DLPack 1. A read-only tensor is refused. It blocks
+/// only on the CPU backend.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_tensor_export_legacy(
     stream: ds_stream,
@@ -119,9 +121,9 @@ unsafe fn import<M>(
     })
 }
 
-/// Takes over another library's tensor, which must be on the session's device, until `ds_tensor_release`
-/// or the session's close. After a failure it is still the caller's. It counts as adopted on this stream,
-/// so give the producer `ds_stream_raw` to order its work with.
+/// Takes over another library's tensor, which must be on the session's device, until
+/// `ds_tensor_release` or the session's close. After a failure it is still the caller's. It counts as
+/// adopted on this stream, so give the producer `ds_stream_raw` to order its work with. Does not block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_tensor_import(
     stream: ds_stream,
@@ -132,7 +134,7 @@ pub unsafe extern "C" fn ds_tensor_import(
     unsafe { give(out, || import(stream, managed, Stream::import_dlpack)) }
 }
 
-/// Like `ds_tensor_import`, for the form from before DLPack 1.
+/// Like `ds_tensor_import`, for the form from before DLPack 1. Does not block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_tensor_import_legacy(
     stream: ds_stream,

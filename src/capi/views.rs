@@ -101,7 +101,8 @@ impl ds_view {
 }
 
 /// Like `cudaMallocPitch`: `height` rows of `width` bytes, each at a multiple of 256, with unspecified
-/// contents. For `cudaMalloc3D`, ask for `height * depth` rows; the plane pitch is `height * pitch`.
+/// contents. For `cudaMalloc3D`, ask for `height * depth` rows; the plane pitch is `height * pitch`. It
+/// blocks as `ds_alloc` does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_alloc_pitched(
     stream: ds_stream,
@@ -122,8 +123,9 @@ pub unsafe extern "C" fn ds_alloc_pitched(
     }
 }
 
-/// Like `cudaMemcpy2D` and `cudaMemcpy3D` to the device. Here and below, the bytes between the rows
-/// are neither read nor written. It is done with `from` on return.
+/// Like `cudaMemcpy2D` and `cudaMemcpy3D` to the device. Here and below, the bytes between the rows are
+/// neither read nor written. It is done with `from` on return, for which it may block until the
+/// stream's earlier work has run.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_write_view(
     stream: ds_stream,
@@ -181,7 +183,7 @@ pub extern "C" fn ds_copy_view(
     })
 }
 
-/// Like `cudaMemset2DAsync` and `cudaMemset3DAsync`.
+/// Like `cudaMemset2DAsync` and `cudaMemset3DAsync`. Does not block.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_fill_view(
     stream: ds_stream,
@@ -193,8 +195,8 @@ pub extern "C" fn ds_fill_view(
     boundary(|| Ok(stream.get()?.fill(view.of("view", buffer, extent)?, byte)?))
 }
 
-/// Like `ds_write_view`, from pinned memory. Does not block. For `ds_pinned_data`, it uses the whole
-/// range from its first row to its last.
+/// Like `ds_write_view`, from pinned memory. It blocks only if that is another session's. For
+/// `ds_pinned_data`, it uses the whole range from its first row to its last.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_write_view_pinned(
     stream: ds_stream,
@@ -210,7 +212,7 @@ pub extern "C" fn ds_write_view_pinned(
     })
 }
 
-/// The reverse of `ds_write_view_pinned`.
+/// The reverse of `ds_write_view_pinned`. It blocks only if the pinned memory is another session's.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_download_view_pinned(
     stream: ds_stream,

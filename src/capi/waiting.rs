@@ -103,7 +103,7 @@ pub unsafe extern "C" fn ds_event_seconds(
     unsafe { give(out, make) }
 }
 
-/// Releases an event, whether or not it has been reached.
+/// Releases an event, whether or not it has been reached. Does not block.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_event_destroy(event: ds_event) -> ds_status {
     boundary(|| objects::remove(Kind::Event, event.id).map(drop))

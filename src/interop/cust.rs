@@ -80,8 +80,9 @@ impl<T: Element + DeviceCopy> HostDestination<T> for &mut LockedBuffer<T> {
 }
 
 impl Stream {
-    /// Like [`lend`](Self::lend), with the stream as cust's own type, for its `launch!` and its asynchronous
-    /// copies. cust's blocking copies are in order with the loan only on the default stream.
+    /// Like [`lend`](Self::lend), with the stream as cust's own type, for its `launch!` and its
+    /// asynchronous copies. cust's blocking copies are in order with the loan only on the default
+    /// stream. It blocks as `lend` does.
     pub fn lend_to_cust<L: Lend, R>(
         &self,
         memory: L,

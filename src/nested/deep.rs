@@ -144,9 +144,9 @@ impl<R: Element> HostDeep<R> {
 impl Stream {
     /// Copies structs to the device with all that they point to, to any depth, in one copy.
     ///
-    /// `build` [`add`](Packer::add)s the arrays from the innermost outwards, and returns the
-    /// outermost. Pointers to the session's existing buffers stay as they are, and launches on the
-    /// copy count as writing those too. It blocks as [`write`](Self::write) does.
+    /// `build` [`add`](Packer::add)s the arrays from the innermost outwards, and returns the outermost.
+    /// Pointers to the session's existing buffers stay as they are, and launches on the copy count as
+    /// writing those too. It blocks as [`alloc`](Self::alloc) and [`write`](Self::write) do.
     #[track_caller]
     pub fn upload_deep<R: Element, Root: AsRef<[R]>>(
         &self,

@@ -110,13 +110,13 @@ fn too_long(row: usize, width: Width) -> Error {
 
 impl Stream {
     /// Copies rows to the device, with a table that a kernel takes as `T**`. It blocks as
-    /// [`write`](Self::write) does.
+    /// [`alloc`](Self::alloc) and [`write`](Self::write) do.
     #[track_caller]
     pub fn upload_rows<T: Element>(&self, rows: &[impl AsRef<[T]>]) -> Result<Rows<T>> {
         self.upload_rows_as(rows, RowLayout::new(|pointer| pointer))
     }
 
-    /// Like [`upload_rows`](Self::upload_rows), with a table of the caller's own structs.
+    /// Like [`upload_rows`](Self::upload_rows), with a table of the caller's own structs. It blocks likewise.
     #[track_caller]
     pub fn upload_rows_as<T: Element, E: Element>(
         &self,
@@ -147,14 +147,14 @@ impl Stream {
         self.send_rows(format, &offsets, Some(parts))
     }
 
-    /// Allocates rows of these lengths whose values are zero, and a table that a kernel takes as
-    /// `T**`. It blocks as [`write`](Self::write) does.
+    /// Allocates rows of these lengths whose values are zero, and a table that a kernel takes as `T**`.
+    /// It blocks as [`alloc`](Self::alloc) and [`write`](Self::write) do.
     #[track_caller]
     pub fn alloc_rows<T: Element>(&self, lengths: &[usize]) -> Result<Rows<T>> {
         self.alloc_rows_as(lengths, RowLayout::new(|pointer| pointer))
     }
 
-    /// Like [`alloc_rows`](Self::alloc_rows), with a table of the caller's own structs.
+    /// Like [`alloc_rows`](Self::alloc_rows), with a table of the caller's own structs. It blocks likewise.
     #[track_caller]
     pub fn alloc_rows_as<T: Element, E: Element>(
         &self,
@@ -195,8 +195,10 @@ impl Stream {
         self.fill(rows.values().span.typed(), 0u8).map(|()| rows)
     }
 
-    /// A copy of the rows, in the order and with the lengths that they were made with, under a table
-    /// of another layout. Blocks until the table is made.
+    /// A copy of the rows, in the order and with the lengths that they were made with, under a table of
+    /// another layout. With a length field it blocks until the table is made. Otherwise it blocks as
+    /// [`alloc`](Self::alloc) and [`launch`](Self::launch) do, and as [`compile`](crate::Session::compile)
+    /// does if this is the session's first use of the library's own kernels.
     #[track_caller]
     pub fn rows_as<T: Element, E: Element, F: Element>(
         &self,

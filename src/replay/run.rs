@@ -26,9 +26,9 @@ struct Loop {
 }
 
 impl Stream {
-    /// Queues a recording of this session's, in order with all other work as one call is. Steps that
-    /// share no memory run side by side. It does not wait for the device, unless in a checking mode, but the
-    /// first replay builds the graph.
+    /// Queues a recording of this session's, in order with all other work as one call is. Steps that share no
+    /// memory run side by side. The first replay builds the graph. It does not block, except in a checking
+    /// mode, and behind another thread's `replay_while` on the same recording in a session that spills.
     ///
     /// If a buffer that it uses is gone, nothing runs, and the error is an
     /// [`Error::FreedSinceRecording`].

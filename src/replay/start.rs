@@ -64,7 +64,7 @@ impl Stream {
         self.try_recording(work)
     }
 
-    /// As [`recording`](Self::recording), with the caller's own type of error.
+    /// As [`recording`](Self::recording), with the caller's own type of error. It blocks likewise.
     pub fn try_recording<R, E: From<Error>>(
         &self,
         work: impl FnOnce(&Stream) -> std::result::Result<R, E>,
@@ -76,13 +76,13 @@ impl Stream {
 }
 
 impl Session {
-    /// As [`Stream::recording`], for wrappers that take a `&Session`. Calls on streams that are made
-    /// from the session that `work` is given are recorded too.
+    /// As [`Stream::recording`], for wrappers that take a `&Session`. Calls on streams that are made from the
+    /// session that `work` is given are recorded too. It blocks as the allocations and uploads inside do.
     pub fn recording<R>(&self, work: impl FnOnce(&Session) -> Result<R>) -> Result<(Recording, R)> {
         self.try_recording(work)
     }
 
-    /// As [`recording`](Self::recording), with the caller's own type of error.
+    /// As [`recording`](Self::recording), with the caller's own type of error. It blocks likewise.
     pub fn try_recording<R, E: From<Error>>(
         &self,
         work: impl FnOnce(&Session) -> std::result::Result<R, E>,

@@ -9,7 +9,8 @@ use crate::{AsHandle, DeviceMemory, DevicePtr, Handle, Result};
 
 impl Stream {
     /// The address that a kernel would get for the memory, to put in a struct or a table. It is good
-    /// for as long as the buffer lives. It orders nothing and does not block: for launches of your own, use [`lend`](Self::lend) or [`expose`](Self::expose).
+    /// for as long as the buffer lives. It orders nothing and does not block: for launches of your own,
+    /// use [`lend`](Self::lend) or [`expose`](Self::expose).
     ///
     /// In a session that spills, the buffer stays on the device from then on.
     pub fn device_ptr<M: DeviceMemory>(&self, memory: M) -> Result<DevicePtr<M::Target>> {

@@ -12,8 +12,9 @@ use crate::{DeviceMemory, Element, Handle, Result};
 impl Stream {
     /// Allocates `len` elements, without the time to clear them.
     ///
-    /// It does not block while the pool has room. Growing the pool takes driver calls, and a full budget
-    /// or device makes it wait for queued work, so that memory can go back or be spilled.
+    /// It does not block while the pool has room. Growing the pool takes driver calls, and a full
+    /// budget or device makes it wait for queued work, so that memory can go back or be spilled. A pool
+    /// without virtual memory may also wait for all streams before it grows, to return idle memory.
     ///
     /// # Safety
     /// The elements hold what earlier buffers left there, which may be another user's data. Write each

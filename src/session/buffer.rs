@@ -165,13 +165,14 @@ impl<T: Element> Buffer<T> {
     }
 
     /// Changes its length, on the session's default stream, as [`Stream::resize`] does. Added elements
-    /// are zero, and its earlier handles and slices die. After an error it is unchanged.
+    /// are zero, and its earlier handles and slices die. After an error it is unchanged. It blocks as
+    /// [`alloc`](Stream::alloc) and [`free`](Stream::free) do.
     #[track_caller]
     pub fn resize(&mut self, len: usize) -> Result<()> {
         self.change_len(len, true)
     }
 
-    /// Like [`resize`](Self::resize), without the time to clear the added elements.
+    /// Like [`resize`](Self::resize), without the time to clear the added elements. It blocks likewise.
     ///
     /// # Safety
     /// As for [`alloc`](Stream::alloc), of the added elements.

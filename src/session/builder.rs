@@ -56,12 +56,12 @@ impl Session {
         Self::builder().open()
     }
 
-    /// Opens the GPU with this number.
+    /// Opens the GPU with this number. The first session on it blocks while the driver starts.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         Self::builder().cuda(ordinal).open()
     }
 
-    /// Opens the CPU backend, which runs the same kernel source without a GPU.
+    /// Opens the CPU backend, which runs the same kernel source without a GPU. Does not block.
     pub fn cpu() -> Result<Self> {
         Self::builder().cpu().open()
     }

@@ -19,12 +19,13 @@ impl Session {
         self.compile_with(source, &CompileOptions::new())
     }
 
-    /// Like [`compile`](Self::compile), with defines, include folders and other options.
+    /// Like [`compile`](Self::compile), with defines, include folders and other options. It blocks likewise.
     pub fn compile_with(&self, source: &str, options: &CompileOptions) -> Result<Module> {
         self.build(Source::from_text(source, options)?)
     }
 
-    /// Like [`compile_with`](Self::compile_with), for a file, which can include those beside it.
+    /// Like [`compile_with`](Self::compile_with), for a file, which can include those beside it. It
+    /// blocks likewise.
     pub fn compile_file(&self, path: impl AsRef<Path>, options: &CompileOptions) -> Result<Module> {
         self.build(Source::from_file(path.as_ref(), options)?)
     }

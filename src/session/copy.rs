@@ -38,8 +38,9 @@ impl Stream {
     /// Copies host memory into a buffer, a slice or a view. Two views must have the same width, height
     /// and depth, and otherwise both sides as many elements.
     ///
-    /// It does not block for [`Pinned`](crate::Pinned) memory, or for a few KiB. Otherwise it blocks until
-    /// it is done with the host's memory, which may take until the stream's earlier work has run.
+    /// It does not block for this session's [`Pinned`](crate::Pinned) memory, or for a few KiB without
+    /// gaps. Otherwise it blocks until it is done with the host's memory, which may take until the
+    /// stream's earlier work has run.
     pub fn write<T: Element>(
         &self,
         to: impl DeviceView<T>,
@@ -63,8 +64,8 @@ impl Stream {
         Ok(values)
     }
 
-    /// The reverse of [`write`](Self::write). It does not block for [`Pinned`](crate::Pinned) memory, and
-    /// otherwise blocks until the data has arrived.
+    /// The reverse of [`write`](Self::write). It does not block for this session's
+    /// [`Pinned`](crate::Pinned) memory, and otherwise blocks until the data has arrived.
     pub fn download_into<T: Element>(
         &self,
         from: impl DeviceView<T>,
@@ -81,7 +82,8 @@ impl Stream {
         Ok(value[0])
     }
 
-    /// Writes one element. It blocks as [`write`](Self::write) does, so not for one of up to 32 KiB.
+    /// Writes one element. It blocks as [`write`](Self::write) does, so by default not for one of up to
+    /// 32 KiB.
     pub fn set<T: Element>(&self, buffer: impl AsHandle<T>, index: usize, value: T) -> Result<()> {
         self.write(self.element(Handle::of(buffer), index)?, &[value])
     }
@@ -98,9 +100,9 @@ impl Stream {
 
     /// Copies on the device, between sides whose sizes agree as in [`write`](Self::write). Does not block.
     ///
-    /// Two slices may overlap, and then go through a temporary buffer of their length. Views may
-    /// interleave in one buffer, but for a view to share an element with the other side is an
-    /// [`Error::Overlap`].
+    /// Two slices may overlap, and then go through a temporary buffer of their length, which blocks as
+    /// [`alloc`](Self::alloc) and [`free`](Self::free) do. Views may interleave in one buffer, but for
+    /// a view to share an element with the other side is an [`Error::Overlap`].
     pub fn copy<T: Element>(&self, to: impl DeviceView<T>, from: impl DeviceView<T>) -> Result<()> {
         self.copy_rows(to.rows(), from.rows(), element_size::<T>())
     }

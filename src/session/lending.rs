@@ -97,9 +97,9 @@ macro_rules! lend_tuple {
 crate::types::tuples::for_each_tuple!(lend_tuple);
 
 impl Stream {
-    /// Runs `work` with the addresses of one or several buffers and this stream's `CUstream`. What
-    /// it queues on that stream counts as one operation that may write all of them, but those
-    /// in a [`ReadOnly`]. It does not block on a GPU, but in a checking mode.
+    /// Runs `work` with the addresses of one or several buffers and this stream's `CUstream`. What it
+    /// queues on that stream counts as one operation that may write all of them, but those in a
+    /// [`ReadOnly`]. On a GPU it does not block, except in a checking mode.
     ///
     /// `work` may call the session. Other threads' calls that conflict with the loan wait for it, but
     /// only for a second, in case it is waiting for them: they then count as made inside it. A buffer
@@ -118,7 +118,9 @@ impl Stream {
     /// # let session = devsession::Session::new()?;
     /// # fn saxpy(_: u64, _: u64, _: *mut std::ffi::c_void) {}
     /// let (x, y) = (session.zeros::<f32>(100)?, session.zeros::<f32>(100)?);
-    /// session.lend((devsession::ReadOnly(&x), &y), |(x, y), stream| saxpy(x.address(), y.address(), stream))?;
+    /// session.lend((devsession::ReadOnly(&x), &y), |(x, y), stream| {
+    ///     saxpy(x.address(), y.address(), stream)
+    /// })?;
     /// # devsession::Result::Ok(())
     /// ```
     pub fn lend<L: Lend, R>(
@@ -153,7 +155,8 @@ impl Stream {
     /// on this stream or, if this is the default stream, in plain `<<<>>>` launches.
     ///
     /// The session's other streams then take turns with this one whenever they use the buffer, so
-    /// [`lend`](Self::lend) overlaps better. It fails, and blocks, as that does.
+    /// [`lend`](Self::lend) overlaps better. It fails as `lend` does. It does not block on a GPU. On
+    /// the CPU backend it blocks until the stream's work and the buffer's are done.
     ///
     /// Buffers share the driver's allocations, so `cudaIpcGetMemHandle` on this address fails, or shows
     /// another process a neighbour. For that, use [`alloc_shareable`](Self::alloc_shareable).

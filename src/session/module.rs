@@ -122,8 +122,9 @@ impl Module {
         Arc::ptr_eq(&self.0, &kernel.program)
     }
 
-    /// The kernel with this name, as the source writes it: `add5`, `blas::axpy` or `scale<float>`.
-    /// An overload is told by its parameters, as in `scale(float*, int)`. A mangled symbol works too.
+    /// The kernel with this name, as the source writes it: `add5`, `blas::axpy` or `scale<float>`. An
+    /// overload is told by its parameters, as in `scale(float*, int)`. A mangled symbol works too. Does
+    /// not block.
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         NAME_BYTES.check(name.len())?;
         let Program { kernels, by_name, unresolved, .. } = &*self.0;
@@ -162,9 +163,9 @@ impl Module {
         }
     }
 
-    /// A `__device__` or `__constant__` variable, to read and write like any buffer
-    /// while the module is loaded. An array of any rank is a run of its elements; `u8` gives any
-    /// variable's bytes.
+    /// A `__device__` or `__constant__` variable, to read and write like any buffer while the module is
+    /// loaded. An array of any rank is a run of its elements; `u8` gives any variable's bytes. Does not
+    /// block.
     ///
     /// ```
     /// # let session = devsession::Session::new()?;

@@ -7,8 +7,8 @@ use crate::{Error, Grid, Result};
 const WARP: usize = 32;
 
 impl Kernel {
-    /// A 1-D grid with at least `threads` threads, in blocks of the size that keeps the device
-    /// fullest. Unlike [`Grid::covering`], it heeds the kernel's registers and launch bounds.
+    /// A 1-D grid with at least `threads` threads, in blocks of the size that keeps the device fullest.
+    /// Unlike [`Grid::covering`], it heeds the kernel's registers and launch bounds. Does not block.
     ///
     /// ```
     /// # let session = devsession::Session::new()?;
@@ -25,8 +25,8 @@ impl Kernel {
         Ok(Grid::new(threads.div_ceil(block), block))
     }
 
-    /// As many blocks as the device can run at once, each of `threads` threads with `shared_bytes`
-    /// of dynamic shared memory. `None` chooses the block's size as well.
+    /// As many blocks as the device can run at once, each of `threads` threads with `shared_bytes` of
+    /// dynamic shared memory. `None` chooses the block's size as well. Does not block.
     ///
     /// It suits a kernel that loops over its work, and is the most that one with a grid-wide barrier
     /// can have.

@@ -176,8 +176,9 @@ impl<T> Drop for Pinned<T> {
 }
 
 impl Stream {
-    /// Allocates `len` elements of pinned host memory whose bytes are all zero. Pinning is slow,
-    /// so the session keeps what is dropped for reuse. Blocks if nothing that it kept fits.
+    /// Allocates `len` elements of pinned host memory whose bytes are all zero. Pinning is slow, so the
+    /// session keeps what is dropped for reuse. If nothing that it kept fits, it blocks while it pins
+    /// more, and for all streams if idle pinned memory must go back first.
     pub fn pinned<T: Element>(&self, len: usize) -> Result<Pinned<T>> {
         let bytes = byte_size(len, element_size::<T>())?;
         let (span, start) = self.engine().allocate_pinned(bytes, self.core().transfer.crew())?;

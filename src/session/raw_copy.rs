@@ -57,8 +57,9 @@ fn non_null<T>(pointer: HostPtr<T>) -> Result<*mut T> {
 }
 
 impl Stream {
-    /// Copies `len` elements, like `cudaMemcpy`. Each device range must lie inside one of the
-    /// session's live buffers. It blocks until it is done with the host's memory.
+    /// Copies `len` elements, like `cudaMemcpy`. Each device range must lie inside one of the session's
+    /// live buffers. It blocks as [`write`](Self::write), [`download_into`](Self::download_into) or
+    /// [`copy`](Self::copy) does, and is done with the host's memory on return.
     ///
     /// ```
     /// # use devsession::HostPtr;

@@ -4,21 +4,21 @@ use super::stream::Stream;
 use crate::{DeviceMemory, Result};
 
 impl Stream {
-    /// Starts to bring a [spilled](crate::Builder::spill) buffer back, and counts as a use of it. Does not
-    /// wait for it to arrive. A slice stands for its whole buffer, here and in the next two.
+    /// Starts to bring a [spilled](crate::Builder::spill) buffer back, and counts as a use of it. Does
+    /// not block. A slice stands for its whole buffer, here and in the next two.
     pub fn prefetch(&self, memory: impl DeviceMemory) -> Result<()> {
         self.engine().prefetch(self.open(), &memory.span())
     }
 
-    /// Spills a buffer now, behind the work on it. Does not wait for it to arrive. It is an error if
-    /// the session does not spill, or the buffer must stay.
+    /// Spills a buffer now, behind the work on it. Does not block, but may have to pin host memory. It
+    /// is an error if the session does not spill, or the buffer must stay.
     pub fn evict(&self, memory: impl DeviceMemory) -> Result<()> {
         self.engine().evict(&memory.span())
     }
 
-    /// Brings a buffer back and keeps it at one address on the device, or with `false` lets it be spilled
-    /// again. In a session that does not spill, every buffer is kept anyway. A buffer that is kept inside a
-    /// recording stays for as long as the recording lives. Does not wait for it to arrive.
+    /// Brings a buffer back and keeps it at one address on the device, or with `false` lets it be
+    /// spilled again. In a session that does not spill, every buffer is kept anyway. A buffer that is
+    /// kept inside a recording stays for as long as the recording lives. Does not block.
     pub fn keep_resident(&self, memory: impl DeviceMemory, keep: bool) -> Result<()> {
         if let Some(recorder) = self.recorder.as_ref().filter(|_| keep) {
             recorder.keep_in_place(&memory.span())?;

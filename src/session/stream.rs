@@ -20,7 +20,8 @@ use std::sync::Arc;
 ///
 /// A method that "does not block" waits for no work on the device. Like any other, it waits while
 /// another thread is in a call on the same bytes, while a spilled buffer finds room, and while the
-/// driver's own queue is full.
+/// driver's own queue is full. On a stream that other code is capturing, it also waits for earlier work
+/// on its buffers on other streams.
 ///
 /// A clone is the same stream, and can go to another thread. Dropping the last clone blocks until the
 /// stream's work is done. Once its session is gone, every call fails with [`Error::Closed`].

@@ -66,8 +66,8 @@ impl Stream {
         unsafe { self.run(&Command::Copy { to, from, rows, direction }) }
     }
 
-    /// Queues a kernel, after checking the grid and each argument against its real signature. Does
-    /// not block, but in a checking mode. A kernel with a grid-wide barrier is launched cooperatively.
+    /// Queues a kernel, after checking the grid and each argument against its real signature. Does not
+    /// block, except in a checking mode. A kernel with a grid-wide barrier is launched cooperatively.
     ///
     /// A `const T*` parameter reads its buffer, and any other pointer may write it. The session
     /// also sees the buffers behind `DevicePtr`s in arguments that are passed by value, the module's

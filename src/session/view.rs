@@ -245,7 +245,8 @@ impl Stream {
         self.alloc_3d([width, height, 1])
     }
 
-    /// Like `cudaMalloc3D`: `depth` planes like that of [`alloc_2d`](Self::alloc_2d), one after another.
+    /// Like `cudaMalloc3D`: `depth` planes like that of [`alloc_2d`](Self::alloc_2d), one after
+    /// another. It blocks as [`alloc`](Self::alloc) does.
     #[track_caller]
     pub fn alloc_3d<T: Element>(&self, size: [usize; 3]) -> Result<View<Buffer<T>>> {
         let layout = padded_layout(size, element_size::<T>())?;

@@ -27,10 +27,10 @@ impl Stream {
     /// Describes a tensor for another library, which calls its deleter once. Until then the memory stays,
     /// even if its buffer is freed or the session is closed.
     ///
-    /// `consumer` is the `stream` of Python's `__dlpack__`. Work on it from now on follows the session's
-    /// work on the buffer so far: 0 or 1 is CUDA's legacy stream, 2 the calling thread's own, -1 none, and
-    /// any other a `cudaStream_t`. The buffer is also [`expose`](Self::expose)d on the default stream, so
-    /// later calls are in order with the legacy stream. It does not block, but on the CPU backend.
+    /// `consumer` is the `stream` of Python's `__dlpack__`. Work on it from now on follows the session's work
+    /// on the buffer so far: 0 or 1 is CUDA's legacy stream, 2 the calling thread's own, -1 none, and any
+    /// other a `cudaStream_t`. The buffer is also [`expose`](Self::expose)d on the default stream, so later
+    /// calls are in order with the legacy stream. It blocks only on the CPU backend.
     ///
     /// # Safety
     /// A `consumer` above 2 must be a live stream.
@@ -58,7 +58,7 @@ impl Stream {
     }
 
     /// Like [`export_dlpack`](Self::export_dlpack), in the form from before version 1. That can't say
-    /// that a tensor is read-only, so a read-only tensor is refused.
+    /// that a tensor is read-only, so a read-only tensor is refused. It blocks only on the CPU backend.
     ///
     /// # Safety
     /// As for `export_dlpack`.

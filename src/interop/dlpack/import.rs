@@ -86,7 +86,7 @@ impl Stream {
         }
     }
 
-    /// Like [`import_dlpack`](Self::import_dlpack), for the form from before version 1.
+    /// Like [`import_dlpack`](Self::import_dlpack), for the form from before version 1. Does not block.
     ///
     /// # Safety
     /// As for `import_dlpack`.

@@ -70,7 +70,7 @@ struct Collective {
 
 impl Communicator {
     /// Combines all ranks' `from`, element by element, into each rank's `to`. The two have one length,
-    /// and may be the same.
+    /// and may be the same. It blocks only as [`Communicator`] says.
     pub fn all_reduce<T: Reducible>(
         &self,
         stream: &Stream,
@@ -86,8 +86,8 @@ impl Communicator {
         }
     }
 
-    /// Combines all ranks' `from`, and gives each rank its own part of the result. `from` is `ranks` times
-    /// as long as `to`, which may be this rank's part of it.
+    /// Combines all ranks' `from`, and gives each rank its own part of the result. `from` is `ranks` times as
+    /// long as `to`, which may be this rank's part of it. It blocks only as [`Communicator`] says.
     pub fn reduce_scatter<T: Reducible>(
         &self,
         stream: &Stream,
@@ -110,7 +110,7 @@ impl Communicator {
     }
 
     /// Gives each rank all ranks' `from`, in the order of the ranks. `to` is `ranks` times as long as
-    /// `from`, which may be this rank's part of it.
+    /// `from`, which may be this rank's part of it. It blocks only as [`Communicator`] says.
     pub fn all_gather<T: Element>(
         &self,
         stream: &Stream,
@@ -134,7 +134,7 @@ impl Communicator {
         }
     }
 
-    /// Copies the `root` rank's `data` into that of every other.
+    /// Copies the `root` rank's `data` into that of every other. It blocks only as [`Communicator`] says.
     pub fn broadcast<T: Element>(
         &self,
         stream: &Stream,

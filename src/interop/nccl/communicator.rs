@@ -37,11 +37,13 @@ impl UniqueId {
 /// One rank of a group of sessions that exchange data.
 ///
 /// Every rank must make the same calls in the same order. Each call is queued on a stream of the rank's
-/// session and ordered by its buffers like any other, and does not wait for the device. But the first
-/// calls that need a connection to a rank wait for that rank. Threads can share it. If NCCL fails, or
-/// a call stays unfinished for the timeout, that becomes the session's [`Error::Fault`].
+/// session, and ordered by its buffers like any other. Threads can share a communicator. If NCCL fails,
+/// or a call stays unfinished for the timeout, that becomes the session's [`Error::Fault`].
 ///
-/// Dropping it blocks until its calls are done or have failed.
+/// A call does not block, with three exceptions. The first calls that need a connection to a rank wait
+/// for that rank. A call waits while an unfinished one is more than 128 of the session's calls behind
+/// it. In a checking mode, a call blocks until the ranks have compared their calls. Dropping a
+/// communicator blocks until its calls are done or have failed.
 pub struct Communicator {
     connection: Shared<Connection>,
     watcher: Option<Thread<()>>,
@@ -57,8 +59,8 @@ impl Communicator {
         Self::with_timeout(session, id, rank, ranks, Duration::from_secs(600))
     }
 
-    /// Like [`new`](Self::new), with the longest that joining or any one call may take. A call's time
-    /// includes that of the earlier work on its stream.
+    /// Like [`new`](Self::new), and blocks likewise, with the longest that joining or any one call may
+    /// take. A call's time includes that of the earlier work on its stream.
     pub fn with_timeout(
         session: &Stream,
         id: &UniqueId,

@@ -32,8 +32,9 @@ impl<'a> Transfer<'a> {
 }
 
 impl Communicator {
-    /// Makes all of the transfers at once. Between two ranks, sends and receives pair up in their order.
-    /// Only the ranks that are named take part. Nothing that is received may overlap another transfer.
+    /// Makes all of the transfers at once. Between two ranks, sends and receives pair up in their
+    /// order. Only the ranks that are named take part. Nothing that is received may overlap another
+    /// transfer. It blocks only as [`Communicator`] says.
     pub fn exchange(&self, stream: &Stream, transfers: &[Transfer]) -> Result<()> {
         let compares = self.admit(stream)?;
         for transfer in transfers {
