@@ -8,7 +8,7 @@ use crate::engine::Tag;
 use crate::host::bytes::Bytes;
 use crate::session::host_side::{HostMemory, HostSide};
 use crate::session::view::padded_layout;
-use crate::types::handle::{Shape, Span};
+use crate::types::handle::{SideLayout, Span};
 use crate::types::limits::byte_size;
 use crate::types::pitched::Pitched;
 use crate::{Arena, Arg, DeviceMemory, DevicePtr, DeviceView, Handle, Result, Rows, Stream, View};
@@ -39,8 +39,8 @@ pub(crate) fn resize(stream: &Stream, buffer: Handle<u8>, bytes: usize) -> Resul
 /// For a buffer's first byte, the handle that can free it. For any other, a slice from there to its end.
 pub(crate) fn buffer_at(stream: &Stream, pointer: DevicePtr<u8>) -> Result<Handle<u8>> {
     let (whole, offset) = stream.engine().locate(pointer.address())?;
-    let owner = offset == 0 && stream.engine().check_owner(&whole).is_ok();
-    Ok(Span { owner, ..whole.part(offset..whole.bytes) }.typed())
+    let can_free = offset == 0 && stream.engine().check_owner(&whole).is_ok();
+    Ok(Span { can_free, ..whole.part(offset..whole.bytes) }.typed())
 }
 
 /// A number that all handles to one allocation share, and no others of its session.
@@ -98,7 +98,10 @@ fn host_rows(
     pitches: [usize; 2],
 ) -> Result<HostSide<'static>> {
     let layout = Pitched::new([like.width(), like.height(), like.depth()], pitches, 1)?;
-    Ok(HostSide { memory: HostMemory::Pageable(start), shape: Shape { layout, is_view: true } })
+    Ok(HostSide {
+        memory: HostMemory::Pageable(start),
+        shape: SideLayout { layout, is_view: true },
+    })
 }
 
 /// Like [`Stream::write`], from rows that start at `from` and have this pitch and plane pitch.

@@ -105,7 +105,7 @@ impl Engine {
         };
         let outcome = admitted.and_then(|()| work(&mut claim, state));
         if claim.traced.is_some() {
-            state.unlocked(|| claim.end_span());
+            state.unlocked(|| claim.end_interval());
         }
         let recorded = claim.end_locked(state);
         outcome.and_then(|outcome| recorded.map(|()| outcome))
@@ -170,7 +170,7 @@ impl<'a> Claim<'a> {
             self.turn.engine.record_wanted_fence(state, self.stream.index())?;
         }
         if self.turn.engine.is_traced() {
-            self.start_span(state);
+            self.start_interval(state);
         }
         self.start = state.schedule.end(self.stream.index());
         Ok(declared)
@@ -218,9 +218,9 @@ impl<'a> Claim<'a> {
     }
 
     #[cold]
-    fn start_span(&mut self, state: &mut LockedState<'_>) {
+    fn start_interval(&mut self, state: &mut LockedState<'_>) {
         let uses = self.turn.uses(&state.claims).to_vec();
-        self.traced = self.turn.engine.start_span(state, self.stream.queue(), &uses);
+        self.traced = self.turn.engine.start_interval(state, self.stream.queue(), &uses);
     }
 
     /// Names the claim's work in the trace, unless it has a name already. Copies and fills name themselves.
@@ -233,9 +233,9 @@ impl<'a> Claim<'a> {
 
     /// Ends the claim's span in the trace. Call it outside the lock, once all of the work is queued.
     #[inline(always)]
-    pub(super) fn end_span(&mut self) {
+    pub(super) fn end_interval(&mut self) {
         if let Some(traced) = self.traced.take() {
-            self.turn.engine.end_span(self.stream.index(), self.stream.queue(), *traced);
+            self.turn.engine.end_interval(self.stream.index(), self.stream.queue(), *traced);
         }
     }
 
@@ -317,7 +317,7 @@ impl<'a> Claim<'a> {
     /// Step 4. After an error, too, the work has been recorded.
     #[inline(always)]
     pub fn end(&mut self) -> Result<()> {
-        self.end_span();
+        self.end_interval();
         self.end_locked(&mut self.turn.engine.lock_anyway()?)
     }
 
@@ -330,7 +330,7 @@ impl<'a> Claim<'a> {
 
     /// Ends the claim by freeing the buffer that it declared its last use of, as `free_claimed` does.
     pub fn free(&mut self, span: &Span, successor: Option<&Span>) -> Result<()> {
-        self.end_span();
+        self.end_interval();
         let (engine, _traced) = (self.engine(), self.engine().trace_memory_afterwards());
         let mut state = engine.lock_anyway()?;
         engine.driver.defer(self.record_uses(&mut state));

@@ -17,7 +17,7 @@ impl Engine {
         let mut turn = Turn::new(self);
         let mut state = self.lock_anyway()?;
         let declare = |uses: &mut Uses<'_>| {
-            entries.iter().for_each(|&key| _ = uses.last_of_entry(key, false));
+            entries.iter().for_each(|&key| _ = uses.last_use_of_entry(key, false));
             Ok(())
         };
         // It fails only if the session is closing or has faulted, and the module then goes with it.

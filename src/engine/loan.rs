@@ -79,7 +79,7 @@ impl Loan<'_> {
     pub fn take_back(&mut self) -> Result<Option<Vec<Span>>> {
         let (engine, stream, lent) =
             (self.claim.engine(), self.claim.stream, std::mem::take(&mut self.lent));
-        self.claim.end_span();
+        self.claim.end_interval();
         // The borrower may have begun or ended a capture, and other calls may have come inside the loan.
         let mut work = Claim::on_maybe_captured(engine, stream);
         let mut state = engine.lock_anyway()?;

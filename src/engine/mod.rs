@@ -46,5 +46,5 @@ pub(crate) use order::timeline::Tick;
 pub(crate) use progress::Milestone;
 pub(crate) use recording::Rehearsal;
 pub(crate) use state::Engine;
-pub(crate) use turn::Turn as Reservation;
+pub(crate) use turn::Turn;
 pub(crate) use uses::{Uses, merge_spans};

@@ -51,7 +51,7 @@ impl Engine {
         work: impl FnOnce(&mut Claim<'_>, &mut LockedState<'_>) -> Result<R>,
     ) -> Result<Option<R>> {
         let is_alive = |state: &State| state.buffers.entry(key).is_some();
-        let declare = |uses: &mut Uses<'_>| Ok(_ = uses.last_of_entry(key, write));
+        let declare = |uses: &mut Uses<'_>| Ok(_ = uses.last_use_of_entry(key, write));
         self.with_claim(state, stream, true, declare, |claim, state| {
             is_alive(state).then(|| work(claim, state)).transpose()
         })

@@ -56,7 +56,7 @@ impl Engine {
 
     /// Blocks until the host may read the span, or write it too. A fault is reported only if it may have
     /// cut short a copy into the span, and only once.
-    pub fn settle(&self, span: &Span, write: bool) -> Result<()> {
+    pub fn wait_for_pinned(&self, span: &Span, write: bool) -> Result<()> {
         let mut state = self.lock_anyway()?;
         let (key, access) = state.look_at_pinned(span, write)?;
         let downloads = state.copies(key, &Access { write: false, ..access.clone() });

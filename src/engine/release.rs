@@ -24,7 +24,7 @@ impl Engine {
     /// The fast path of `free`. Returns `false` if the caller must take the path that can block or
     /// fail. If `by_owner`, one owner fewer is counted.
     pub fn free_warm(&self, span: &Span, by_owner: bool) -> bool {
-        if !span.owner || !self.frees_warm || !self.driver.is_healthy() {
+        if !span.can_free || !self.frees_warm || !self.driver.is_healthy() {
             return false;
         }
         let state = &mut *self.state.lock();
@@ -50,7 +50,7 @@ impl Engine {
         if state.leave_to_recordings(span)? {
             return Ok(());
         }
-        turn.take(&mut state, 0, false, |uses| uses.last(span, true))?;
+        turn.take(&mut state, 0, false, |uses| uses.last_use(span, true))?;
         self.free_claimed(&mut state, &mut turn, span, None)
     }
 
@@ -76,7 +76,7 @@ impl Engine {
         if let Some(successor) =
             successor.and_then(|successor| state.buffers.resolve(successor).ok())
         {
-            state.hand_on(key, successor);
+            state.pass_to_successor(key, successor);
         }
         self.driver.defer(self.free_entries(state, &[key]));
         Ok(())
@@ -344,7 +344,7 @@ impl State {
     }
 
     /// Passes a buffer's label, its owner and any `keep_resident` on to the buffer that replaces it.
-    pub(super) fn hand_on(&mut self, key: Key, successor: Key) {
+    pub(super) fn pass_to_successor(&mut self, key: Key, successor: Key) {
         self.buffers[successor].has_owner = self.buffers[key].has_owner;
         if let Some(label) = self.buffers[key].label().map(String::from) {
             self.buffers[successor].extras().label = Some(label);

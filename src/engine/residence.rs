@@ -34,7 +34,7 @@ impl Engine {
     }
 
     /// Makes a buffer resident for the rest of its life, before its address is given out.
-    pub fn fix(&self, stream: &OpenStream, span: &Span) -> Result<()> {
+    pub fn fix_address(&self, stream: &OpenStream, span: &Span) -> Result<()> {
         if !self.spills() {
             return Ok(());
         }

@@ -27,7 +27,7 @@ const SPARE_DIVISOR: usize = 16;
 /// When memory is nearly full, a buffer smaller than the limit divided by this gets no spare memory.
 const LARGE_DIVISOR: usize = 64;
 /// A buffer larger than the limit divided by this moves only to where it can go on growing.
-const LONE_DIVISOR: usize = 8;
+const ROOMY_DIVISOR: usize = 8;
 
 /// What a caller asks for.
 #[derive(Clone, Copy)]
@@ -188,7 +188,7 @@ impl Engine {
             }
             Ok(Some(key))
         };
-        let declare = |uses: &mut super::Uses<'_>| uses.last(span, true).map(drop);
+        let declare = |uses: &mut super::Uses<'_>| uses.last_use(span, true).map(drop);
         let Some(key) = self.with_claim(state, stream, false, declare, lengthen)? else {
             return Ok(None);
         };
@@ -206,7 +206,7 @@ impl Engine {
         memory.count_free(span.bytes);
         let (resized, successor) =
             self.register(state, Allocation { address, origin, unfinished }, bytes, tag);
-        state.hand_on(key, successor);
+        state.pass_to_successor(key, successor);
         state.unregister(key);
         state.buffers.relocate(successor, address, origin);
         Ok(Some(resized))
@@ -264,7 +264,7 @@ impl Engine {
         }
         let request = Request { is_growing: true, ..Request::new(roomy, stream) };
         // A free piece would hem it in again, and soon there is no room to hold it twice.
-        let found = match self.settings.virtual_memory && roomy > self.limit / LONE_DIVISOR {
+        let found = match self.settings.virtual_memory && roomy > self.limit / ROOMY_DIVISOR {
             true => self.grow(state, request)?,
             false => self.find_piece(state, request)?,
         };

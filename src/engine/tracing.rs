@@ -88,14 +88,14 @@ impl Engine {
         }
     }
 
-    fn add_span(&self, stream: usize, queue: &Queue, start: Stamp, fields: String) {
+    fn add_interval(&self, stream: usize, queue: &Queue, start: Stamp, fields: String) {
         if let (Some(tracer), Ok(end)) = (&self.tracer, Stamp::on(queue)) {
             tracer.add(stream, || self.track(stream), Interval { start, end, fields });
         }
     }
 
     #[cold]
-    pub(super) fn start_span(
+    pub(super) fn start_interval(
         &self,
         state: &mut LockedState<'_>,
         queue: &Queue,
@@ -116,13 +116,13 @@ impl Engine {
     }
 
     #[cold]
-    pub(super) fn end_span(&self, stream: usize, queue: &Queue, traced: Traced) {
+    pub(super) fn end_interval(&self, stream: usize, queue: &Queue, traced: Traced) {
         let Traced { start, uses, title: Some((category, name)), bytes, .. } = traced else {
             return;
         };
         let size = if category == "copy" { format!(r#""bytes":{bytes},"#) } else { String::new() };
         let args = format!(r#"{size}"uses":[{}]"#, uses.join(","));
-        self.add_span(stream, queue, start, fields(category, &name, &args));
+        self.add_interval(stream, queue, start, fields(category, &name, &args));
     }
 
     /// The event for a wait for another stream's work on a buffer, if there is a trace.
@@ -150,7 +150,9 @@ impl Engine {
     ) -> R {
         let started = event.and_then(|event| Some((Stamp::on(queue).ok()?, event)));
         let result = work();
-        started.into_iter().for_each(|(start, event)| self.add_span(stream, queue, start, event));
+        started
+            .into_iter()
+            .for_each(|(start, event)| self.add_interval(stream, queue, start, event));
         result
     }
 

@@ -134,7 +134,7 @@ impl<'a> Uses<'a> {
     }
 
     /// Declares a buffer that the claim will free.
-    pub fn last(&mut self, span: &Span, write: bool) -> Result<u64> {
+    pub fn last_use(&mut self, span: &Span, write: bool) -> Result<u64> {
         let is_read_only = self.buffers[self.buffers.resolve_owner(span)?].origin.is_read_only();
         let address = self.buffer(span, write && !is_read_only)?;
         self.list.last_mut().into_iter().for_each(|used| used.role = Role::Last);
@@ -142,7 +142,7 @@ impl<'a> Uses<'a> {
     }
 
     /// Like `last`, for an entry that the claim will remove or move. Returns whether it is alive.
-    pub(super) fn last_of_entry(&mut self, key: Key, write: bool) -> bool {
+    pub(super) fn last_use_of_entry(&mut self, key: Key, write: bool) -> bool {
         let before = self.list.len();
         self.entry(key, write);
         self.list[before..].iter_mut().for_each(|used| used.role = Role::Last);
@@ -206,7 +206,7 @@ impl<'a> Uses<'a> {
     }
 
     /// How many times a declared buffer has come back from the host.
-    pub fn returns(&self, span: &Span) -> u64 {
+    pub fn times_restored(&self, span: &Span) -> u64 {
         self.buffers
             .get(span)
             .and_then(|(_, entry)| entry.extras.as_ref())

@@ -9,34 +9,34 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 /// How many chains of steps are followed to find implied edges.
 const CHAINS: usize = 64;
 /// Avoids edges from each of many steps to each of many others, by making one step stand between them.
-/// A read of more pieces than this counts as a write. An access that would cut a piece with more
-/// readers than this counts as a write that includes all of that piece.
+/// A read of more segments than this counts as a write. An access that would cut a segment with more
+/// readers than this counts as a write that includes all of that segment.
 const MANY: usize = 64;
 
 /// Bytes that the same steps have used.
 #[derive(Clone)]
-struct Piece {
+struct Segment {
     end: usize,
     writer: Option<usize>,
     /// The steps that have read the bytes since `writer` wrote them.
     readers: Vec<usize>,
 }
 
-/// One buffer's pieces, by their starts. Together they cover all offsets.
-struct History(BTreeMap<usize, Piece>);
+/// One buffer's segments, by their starts. Together they cover all offsets.
+struct History(BTreeMap<usize, Segment>);
 
 impl Default for History {
     fn default() -> Self {
-        Self([(0, Piece { end: usize::MAX, writer: None, readers: vec![] })].into())
+        Self([(0, Segment { end: usize::MAX, writer: None, readers: vec![] })].into())
     }
 }
 
 impl History {
     fn cut(&mut self, at: usize) {
-        let before = self.0.range_mut(..at).next_back().map(|(_, piece)| piece);
-        if let Some(piece) = before.filter(|piece| piece.end > at) {
-            let rest = piece.clone();
-            piece.end = at;
+        let before = self.0.range_mut(..at).next_back().map(|(_, segment)| segment);
+        if let Some(segment) = before.filter(|segment| segment.end > at) {
+            let rest = segment.clone();
+            segment.end = at;
             self.0.insert(at, rest);
         }
     }
@@ -45,27 +45,29 @@ impl History {
     fn add(&mut self, step: usize, mut access: Access, after: &mut Vec<usize>) {
         for at in [access.range.start, access.range.end] {
             let before = self.0.range(..at).next_back();
-            if let Some((&start, piece)) =
-                before.filter(|(_, piece)| piece.end > at && piece.readers.len() > MANY)
+            if let Some((&start, segment)) =
+                before.filter(|(_, segment)| segment.end > at && segment.readers.len() > MANY)
             {
-                access = access.union(&Access { range: start..piece.end, write: true });
+                access = access.union(&Access { range: start..segment.end, write: true });
             }
         }
         let Access { range, write } = access;
         self.cut(range.start);
         self.cut(range.end);
         if !write && self.0.range(range.clone()).nth(MANY).is_none() {
-            for (_, piece) in self.0.range_mut(range) {
-                after.extend(piece.writer);
-                piece.readers.push(step);
+            for (_, segment) in self.0.range_mut(range) {
+                after.extend(segment.writer);
+                segment.readers.push(step);
             }
             return;
         }
         while let Some((&start, _)) = self.0.range(range.clone()).next() {
-            let piece = self.0.remove(&start).into_iter();
-            after.extend(piece.flat_map(|piece| piece.readers.into_iter().chain(piece.writer)));
+            let segment = self.0.remove(&start).into_iter();
+            after.extend(
+                segment.flat_map(|segment| segment.readers.into_iter().chain(segment.writer)),
+            );
         }
-        self.0.insert(range.start, Piece { end: range.end, writer: Some(step), readers: vec![] });
+        self.0.insert(range.start, Segment { end: range.end, writer: Some(step), readers: vec![] });
     }
 }
 

@@ -55,7 +55,11 @@ impl Footprint {
         for (span, write) in &self.uses {
             let address = uses.buffer(span, *write).map_err(|error| names.explain(error, span))?;
             if addresses.0.last().is_none_or(|&(key, ..)| key != span.key) {
-                addresses.0.push((span.key, address - span.offset as u64, uses.returns(span)));
+                addresses.0.push((
+                    span.key,
+                    address - span.offset as u64,
+                    uses.times_restored(span),
+                ));
             }
         }
         Ok((addresses, uses.carry_addresses(&self.copies)?))

@@ -90,7 +90,7 @@ impl Log {
                 .iter()
                 .for_each(|operand| contents.temporaries.note_maybe_stored(&operand.span));
         }
-        step.operands.iter().for_each(|operand| contents.names.meet(engine, &operand.span));
+        step.operands.iter().for_each(|operand| contents.names.add(engine, &operand.span));
         contents.steps.push(step);
         Ok(())
     }
@@ -210,14 +210,14 @@ impl Recorder for Log {
             let engine = self.stream.engine();
             let rehearsal = engine.rehearse(self.id, |uses| uses.whole(span, true))?;
             contents.pointed_to.extend(rehearsal.uses.into_iter().map(|used| (span.key, used)));
-            contents.names.meet(engine, span);
+            contents.names.add(engine, span);
             Ok(())
         })
     }
 
     fn keep_in_place(&self, span: &Span) -> Result<()> {
         // A spilled buffer must come back first, which may wait for other calls.
-        let lease = Lease::in_place(self.stream.engine(), self.stream.open(), span)?;
+        let lease = Lease::in_place(self.stream.engine(), self.stream.in_engine(), span)?;
         self.with(|contents| Ok(contents.leases.insert(span.key, lease))).map(drop)
     }
 }

@@ -33,7 +33,7 @@ impl Names {
     }
 
     /// Like `update`, for a buffer that has no name yet.
-    pub fn meet(&mut self, engine: &Engine, span: &Span) {
+    pub fn add(&mut self, engine: &Engine, span: &Span) {
         if !self.0.contains_key(&span.key) {
             self.update(engine, span);
         }

@@ -71,7 +71,7 @@ impl Recording {
     pub(super) fn new(stream: &Stream, contents: Contents) -> Result<Self> {
         let Contents { mut steps, temporaries, pointed_to: mut hidden, mut names, leases, .. } =
             contents;
-        let temporaries = temporaries.settle(stream, &mut steps)?;
+        let temporaries = temporaries.finish(stream, &mut steps)?;
         let unplain = temporaries.iter().filter(|(temporary, _)| !temporary.is_plain);
         hidden.extend(unplain.map(|(temporary, _)| (temporary.span.key, (temporary.span, true))));
         let footprint = Footprint::of(&steps, hidden.values());

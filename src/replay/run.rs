@@ -39,7 +39,7 @@ impl Stream {
     /// touch no other buffer. No slice that `as_slice` or `as_mut_slice` gave may be in use for pinned
     /// memory that a recorded copy writes, nor a mutable one for memory that it reads.
     pub unsafe fn replay(&self, recording: &Recording) -> Result<()> {
-        self.admit(recording)?;
+        self.check_replayable(recording)?;
         self.driver().health()?;
         let _turn = self.engine().spills().then(|| recording.replays.lock());
         // SAFETY: the caller's promise.
@@ -67,7 +67,7 @@ impl Stream {
         max_rounds: usize,
     ) -> Result<usize> {
         let flag = Handle::of(flag);
-        self.admit(recording)?;
+        self.check_replayable(recording)?;
         if flag.len() != 1 {
             let reason = format!(
                 "{} has {} elements; give one, or a slice of one",
@@ -93,7 +93,7 @@ impl Stream {
         }
     }
 
-    fn admit(&self, recording: &Recording) -> Result<()> {
+    fn check_replayable(&self, recording: &Recording) -> Result<()> {
         self.unrecorded("recording a replay", "call the wrappers that it was recorded from")?;
         self.engine().id().admit(recording.stream.engine().id())
     }

@@ -67,7 +67,7 @@ impl Temporaries {
 
     /// Gives the scratch its final buffers, and makes the steps name those. Returns all buffers that
     /// are kept.
-    pub fn settle(
+    pub fn finish(
         mut self,
         stream: &Stream,
         steps: &mut [Step],

@@ -14,7 +14,7 @@ impl Stream {
     ///
     /// In a session that spills, the buffer stays on the device from then on.
     pub fn device_ptr<M: DeviceMemory>(&self, memory: M) -> Result<DevicePtr<M::Target>> {
-        self.engine().fix(self.open(), &memory.span())?;
+        self.engine().fix_address(self.in_engine(), &memory.span())?;
         self.recorder.iter().try_for_each(|recorder| recorder.point_to(&memory.span()))?;
         self.present_address(&memory)
     }
@@ -39,7 +39,7 @@ impl Stream {
         let slot = Handle::of(slot);
         let place = self.for_work()?;
         self.match_len(slot, "the address", 1)?;
-        self.engine().fix(self.open(), &target.span())?;
+        self.engine().fix_address(self.in_engine(), &target.span())?;
         let (mut claim, (to, address)) =
             self.engine().acquire(place, |uses| uses.address_slot(&slot.span, &target.span()))?;
         let address = [address + target.start() as u64];
@@ -55,7 +55,7 @@ impl Stream {
 
     /// Like `device_ptr`, for an address that goes only into the session's own buffers.
     pub(crate) fn address_of(&self, span: &Span) -> Result<u64> {
-        self.engine().fix(self.open(), span)?;
+        self.engine().fix_address(self.in_engine(), span)?;
         self.engine().address_to_store(span)
     }
 
@@ -67,7 +67,7 @@ impl Stream {
 
     /// Notes that a new buffer holds pointers into itself, from the span's start on.
     pub(crate) fn set_nested(&self, pointers: &Span) -> Result<()> {
-        self.engine().fix(self.open(), pointers)?;
+        self.engine().fix_address(self.in_engine(), pointers)?;
         self.engine().set_nested(pointers)
     }
 

@@ -23,7 +23,7 @@ impl Stream {
     #[track_caller]
     pub unsafe fn adopt<T: Element>(&self, pointer: DevicePtr<T>, len: usize) -> Result<Buffer<T>> {
         let addresses = self.check_adoptable(pointer, len)?;
-        let adopted = self.engine().adopt(self.open(), addresses, Tag::of::<T>())?;
+        let adopted = self.engine().adopt(self.in_engine(), addresses, Tag::of::<T>())?;
         let known = || {
             Error::invalid(
                 "memory to adopt",

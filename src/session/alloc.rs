@@ -106,7 +106,7 @@ impl Stream {
         let replace = || {
             // One claim covers the copy and the free, so that no write can come between them.
             let (mut claim, (to, from)) = engine.acquire(stream, |uses| {
-                uses.last(old, guarded)?;
+                uses.last_use(old, guarded)?;
                 uses.buffer(&new, true)?;
                 uses.copy(&new.part(0..kept), &old.part(0..kept), false)
             })?;
@@ -148,7 +148,7 @@ impl Stream {
         if self.recorder.is_some() {
             return None;
         }
-        let (key, serial) = self.engine().allocate_warm(self.open(), bytes, tag, has_owner)?;
+        let (key, serial) = self.engine().allocate_warm(self.in_engine(), bytes, tag, has_owner)?;
         Some(Span::owning(self.engine().id(), key.get(), serial, 0, bytes))
     }
 
@@ -162,7 +162,7 @@ impl Stream {
     }
 
     fn allocate_slowly(&self, bytes: usize, tag: Tag, outgrown: Option<usize>) -> Result<Span> {
-        let span = self.engine().allocate(self.open(), bytes, tag, outgrown)?;
+        let span = self.engine().allocate(self.in_engine(), bytes, tag, outgrown)?;
         if self.core().check == Check::Guards && bytes > 0 {
             self.poison_new(&span)?;
         }

@@ -5,7 +5,7 @@
 
 use super::host_side::{HostDestination, HostMemory, HostSide, HostSource};
 use crate::host::strided::Strided;
-use crate::types::handle::{Shape, element_size};
+use crate::types::handle::{SideLayout, element_size};
 use crate::types::limits::byte_size;
 use crate::types::pitched::Pitched;
 use crate::{Element, Result};
@@ -19,9 +19,9 @@ fn host_side<'a, T, D: Dimension>(start: *mut T, array: &ArrayRef<T, D>) -> Resu
     let shape = match *array.shape() {
         [ref outer @ .., height, width] => {
             let size = [byte_size(width, element)?, height, outer.iter().product()];
-            Shape { layout: Pitched::packed(size), is_view: true }
+            SideLayout { layout: Pitched::packed(size), is_view: true }
         }
-        _ => Shape::flat(bytes),
+        _ => SideLayout::flat(bytes),
     };
     // Only the stride of an axis that is never stepped along can overflow.
     let steps = array.strides().iter().map(|stride| stride.wrapping_mul(element as isize));

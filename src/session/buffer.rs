@@ -41,7 +41,7 @@ impl Owner {
     /// All of the allocation, in a form that can't free it.
     #[inline(always)]
     pub fn span(&self) -> Span {
-        Span { owner: false, ..self.span }
+        Span { can_free: false, ..self.span }
     }
 
     /// Leaves the allocation with the session, and returns the span that can free it.

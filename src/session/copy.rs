@@ -15,7 +15,7 @@ use crate::host::pages;
 use crate::host::strided::Strided;
 use crate::transfer::sides::{DeviceSide, Source, Unpadded, drain_rows};
 use crate::types::error::dimensions;
-use crate::types::handle::{DeviceRows, Shape, Span, element_size};
+use crate::types::handle::{DeviceRows, SideLayout, Span, element_size};
 use crate::types::overlap::overlaps;
 use crate::types::pitched::{Pitched, PitchedCopy};
 use crate::{AsHandle, DeviceView, Element, Error, Handle, Result};
@@ -161,7 +161,9 @@ impl Stream {
                 self.run_copy([*span, region.span], PitchedCopy::new(device, host), up)?;
                 return self.clear_padding::<T>(span, device);
             }
-            HostMemory::Pinned(region) => Strided::pitched(self.settle(region, false)?, &host),
+            HostMemory::Pinned(region) => {
+                Strided::pitched(self.wait_for_pinned(region, false)?, &host)
+            }
             HostMemory::Pageable(start)
                 if !T::HAS_PADDING && self.is_pinned_by_others(start, &host)? =>
             {
@@ -222,7 +224,7 @@ impl Stream {
                 return self.run_copy([region.span, *span], copy(), Direction::Down);
             }
             HostMemory::Pinned(region) => {
-                (Strided::pitched(self.settle(region, true)?, &host), None)
+                (Strided::pitched(self.wait_for_pinned(region, true)?, &host), None)
             }
             HostMemory::Pageable(start) => (
                 Strided::pitched(start, &host),
@@ -290,7 +292,7 @@ impl Stream {
     }
 
     /// Waits until the host may use another session's pinned memory, and returns its start.
-    fn settle(&self, region: Region<'_>, write: bool) -> Result<*mut u8> {
+    fn wait_for_pinned(&self, region: Region<'_>, write: bool) -> Result<*mut u8> {
         let remedy = "a recording can't keep it; use `Pinned` memory from this session";
         self.unrecorded("recording a copy with another session's pinned memory", remedy)?;
         region.settled::<u8>(write).map(<*mut [u8]>::cast)
@@ -311,7 +313,7 @@ impl Stream {
     fn match_shapes(
         &self,
         device: &DeviceRows,
-        shape: Shape,
+        shape: SideLayout,
         other: &'static str,
         unit: usize,
     ) -> Result<[Pitched; 2]> {
@@ -346,7 +348,7 @@ impl Stream {
         other: &'static str,
         other_len: usize,
     ) -> Result<()> {
-        let shape = Shape::flat(other_len * size_of::<T>());
+        let shape = SideLayout::flat(other_len * size_of::<T>());
         self.match_shapes(&buffer.span.into(), shape, other, size_of::<T>()).map(drop)
     }
 

@@ -20,7 +20,7 @@ impl Stream {
     pub(crate) fn poison_new(&self, span: &Span) -> Result<()> {
         let poison = || {
             let (mut claim, address) =
-                self.engine().acquire(self.open(), |uses| uses.buffer(span, true))?;
+                self.engine().acquire(self.in_engine(), |uses| uses.buffer(span, true))?;
             // SAFETY: the guards belong to the buffer's piece, and are ordered with all of the buffer.
             unsafe {
                 claim.queue(Op::fill_bytes(
@@ -57,7 +57,8 @@ impl Stream {
             return Ok(());
         }
         let audit = self.check_guards(span, None);
-        let freed = match self.engine().acquire(self.open(), |uses| uses.last(span, true)) {
+        let freed = match self.engine().acquire(self.in_engine(), |uses| uses.last_use(span, true))
+        {
             Ok((mut claim, _)) => self.poison_freed(&mut claim, span).and(claim.free(span, None)),
             Err(error) => self.engine().free(span).and(Err(error)),
         };
@@ -94,7 +95,7 @@ impl Stream {
             return Ok(());
         }
         let (mut claim, address) =
-            self.engine().acquire(self.open(), |uses| uses.buffer(&whole, true))?;
+            self.engine().acquire(self.in_engine(), |uses| uses.buffer(&whole, true))?;
         let zones = [address + whole.bytes as u64, address - GUARD_BYTES as u64];
         let mut found = [[0u8; GUARD_BYTES]; 2];
         let queued = zones.iter().zip(&mut found).try_for_each(|(&from, to)| {

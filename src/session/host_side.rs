@@ -3,7 +3,7 @@
 use super::pinned::{Pinned, PinnedSlice, PinnedSliceMut, Region};
 #[cfg(feature = "ndarray")]
 use crate::host::strided::Strided;
-use crate::types::handle::Shape;
+use crate::types::handle::SideLayout;
 use crate::{Element, Result};
 
 /// Host memory to upload: a reference to a slice, an array, a `Vec` or [`Pinned`] memory, a range of the
@@ -25,7 +25,7 @@ pub trait HostDestination<T> {
 /// The host's side of a copy, without its type. A source is never written through it.
 pub struct HostSide<'a> {
     pub(crate) memory: HostMemory<'a>,
-    pub(crate) shape: Shape,
+    pub(crate) shape: SideLayout,
 }
 
 pub(crate) enum HostMemory<'a> {
@@ -42,12 +42,12 @@ impl<'a> HostSide<'a> {
     #[inline]
     pub(crate) fn flat<T>(start: *const T, len: usize) -> Self {
         let memory = HostMemory::Pageable(start.cast_mut().cast());
-        Self { memory, shape: Shape::flat(len * size_of::<T>()) }
+        Self { memory, shape: SideLayout::flat(len * size_of::<T>()) }
     }
 
     #[inline]
     fn pinned(region: Region<'a>) -> Self {
-        Self { memory: HostMemory::Pinned(region), shape: Shape::flat(region.span.bytes) }
+        Self { memory: HostMemory::Pinned(region), shape: SideLayout::flat(region.span.bytes) }
     }
 }
 

@@ -141,7 +141,7 @@ impl Stream {
         if let Some(recorder) = &self.recorder {
             return recorder.record_loan(lent, work);
         }
-        let (raw, mut loan) = (self.raw()?, self.engine().lend(self.open(), lent)?);
+        let (raw, mut loan) = (self.raw()?, self.engine().lend(self.in_engine(), lent)?);
         self.driver().call(|backend| backend.in_context(&mut || work(raw)))?;
         match (loan.take_back()?, self.core().check) {
             (Some(used), Check::Guards | Check::Separate) => {

@@ -113,7 +113,7 @@ impl Module {
             let (span, key) =
                 engine.register_variable(&variable.name, address, bytes, read_only)?;
             program.uses.push((key, !variable.constant_space));
-            program.variables.push((variable.clone(), Span { owner: false, ..span }));
+            program.variables.push((variable.clone(), Span { can_free: false, ..span }));
         }
         Ok(Self(Arc::new(program)))
     }

@@ -36,7 +36,7 @@ impl Region<'_> {
 
     /// Waits until the host may read the elements, or write them too.
     pub fn settled<T>(self, write: bool) -> Result<*mut [T]> {
-        self.engine.settle(&self.span, write)?;
+        self.engine.wait_for_pinned(&self.span, write)?;
         let len = self.span.bytes / element_size::<T>();
         Ok(std::ptr::slice_from_raw_parts_mut(self.start().cast(), len))
     }

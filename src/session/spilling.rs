@@ -7,7 +7,7 @@ impl Stream {
     /// Starts to bring a [spilled](crate::Builder::spill) buffer back, and counts as a use of it. Does
     /// not block. A slice stands for its whole buffer, here and in the next two.
     pub fn prefetch(&self, memory: impl DeviceMemory) -> Result<()> {
-        self.engine().prefetch(self.open(), &memory.span())
+        self.engine().prefetch(self.in_engine(), &memory.span())
     }
 
     /// Spills a buffer now, behind the work on it. Does not block, but may have to pin host memory. It
@@ -23,6 +23,6 @@ impl Stream {
         if let Some(recorder) = self.recorder.as_ref().filter(|_| keep) {
             recorder.keep_in_place(&memory.span())?;
         }
-        self.engine().keep_resident(self.open(), &memory.span(), keep)
+        self.engine().keep_resident(self.in_engine(), &memory.span(), keep)
     }
 }

@@ -4,7 +4,7 @@ use super::command::Recorder;
 use super::core::Core;
 use crate::driver::Driver;
 use crate::driver::queue::Queue;
-use crate::engine::{Claim, Engine, OpenStream, Reservation, Uses};
+use crate::engine::{Claim, Engine, OpenStream, Turn, Uses};
 use crate::types::fork::Shared;
 use crate::types::handle::Span;
 use crate::{Device, Error, Result};
@@ -96,16 +96,16 @@ impl Stream {
 
     /// The engine's name for this stream.
     #[inline(always)]
-    pub(crate) fn open(&self) -> &OpenStream {
+    pub(crate) fn in_engine(&self) -> &OpenStream {
         &self.inner.open
     }
 
-    /// Like `open`, for a call that can't be recorded. A recording refuses it with these words.
+    /// Like `in_engine`, for a call that can't be recorded. A recording refuses it with these words.
     #[inline(always)]
     pub(crate) fn unrecorded(&self, what: &'static str, remedy: &str) -> Result<&OpenStream> {
         match &self.recorder {
             Some(recorder) => recorder.check_open().and(Err(Error::unrecordable(what, remedy))),
-            None => Ok(self.open()),
+            None => Ok(self.in_engine()),
         }
     }
 
@@ -136,13 +136,13 @@ impl Stream {
     pub(crate) fn as_one_call(
         &self,
         declare: impl FnMut(&mut Uses<'_>) -> Result<()>,
-    ) -> Result<Option<Reservation<'_>>> {
+    ) -> Result<Option<Turn<'_>>> {
         self.recorder.is_none().then(|| self.engine().reserve(false, declare)).transpose()
     }
 
     /// Keeps other threads from writing the span until the result is dropped, so that several reads
     /// of it agree. Meanwhile the caller uses no other buffer but ones that it makes.
-    pub(crate) fn freeze(&self, span: &Span) -> Result<Reservation<'_>> {
+    pub(crate) fn freeze(&self, span: &Span) -> Result<Turn<'_>> {
         self.engine().reserve(true, |uses| uses.buffer(span, false).map(drop))
     }
 
@@ -155,7 +155,7 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         match &self.recorder {
             Some(recorder) => recorder.check_open(),
-            None => self.engine().synchronize_stream(self.open()),
+            None => self.engine().synchronize_stream(self.in_engine()),
         }
     }
 
@@ -186,6 +186,6 @@ impl Drop for StreamInner {
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Stream({} of {})", self.open().index(), self.engine().id())
+        write!(f, "Stream({} of {})", self.in_engine().index(), self.engine().id())
     }
 }

@@ -46,7 +46,7 @@ impl Stream {
             Ok(op)
         };
         // SAFETY: the caller's promise. The host touches pinned memory only after waiting for its uses.
-        let submit = || unsafe { engine.submit(self.open(), kernel, &mut declare) };
+        let submit = || unsafe { engine.submit(self.in_engine(), kernel, &mut declare) };
         engine.retrying_with_room(submit)?;
         match (to_check, kernel) {
             (Some(used), Some(name)) => self.check_work(&used, &format!("kernel `{name}`")),

@@ -8,7 +8,7 @@ use super::host_side::{HostDestination, HostMemory, HostSide, HostSource};
 use super::pinned::{Pinned, PinnedSlice, PinnedSliceMut};
 use super::stream::Stream;
 use crate::types::error::dimensions;
-use crate::types::handle::{ALIGNMENT, DeviceRows, Shape, Span, element_size, resolve};
+use crate::types::handle::{ALIGNMENT, DeviceRows, SideLayout, Span, element_size, resolve};
 use crate::types::limits::byte_size;
 use crate::types::pitched::Pitched;
 use crate::{AsHandle, DeviceMemory, DeviceView, Element, Error, Handle, Result};
@@ -178,8 +178,8 @@ impl<M> View<M> {
     }
 
     #[inline]
-    fn shape<T>(&self) -> Shape {
-        Shape { layout: self.layout.scaled(size_of::<T>()), is_view: true }
+    fn shape<T>(&self) -> SideLayout {
+        SideLayout { layout: self.layout.scaled(size_of::<T>()), is_view: true }
     }
 
     /// The part of `whole`, which is the view's memory, from the view's first element to its last.
@@ -312,7 +312,7 @@ owning_views!(&View<Buffer<T>>, &mut View<Buffer<T>>, &Arc<View<Buffer<T>>>, &&V
 impl HostSide<'_> {
     /// The view that has these bounds in this memory.
     #[inline]
-    fn viewed<T>(mut self, bounds: Range<usize>, shape: Shape) -> Result<Self> {
+    fn viewed<T>(mut self, bounds: Range<usize>, shape: SideLayout) -> Result<Self> {
         match &mut self.memory {
             HostMemory::Pageable(start) => {
                 *start = start.wrapping_add(bounds.start * size_of::<T>())

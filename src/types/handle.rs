@@ -79,7 +79,7 @@ impl Handle<u8> {
     pub(crate) fn to_bits(self) -> [u64; 6] {
         let span = &self.span;
         let fields = [span.session.0, span.key, span.serial, span.offset as u64, span.bytes as u64];
-        let flags = u64::from(span.skew) << 1 | u64::from(span.owner);
+        let flags = u64::from(span.skew) << 1 | u64::from(span.can_free);
         let [a, b, c, d, e] = fields;
         [a, b, c, d, e, checksum(&fields, flags) << 9 | flags]
     }
@@ -94,7 +94,7 @@ impl Handle<u8> {
             offset: offset as usize,
             bytes: bytes as usize,
             skew: (seal >> 1) as u8,
-            owner: seal & 1 == 1,
+            can_free: seal & 1 == 1,
         };
         let buffer = span.typed();
         // The checksum catches accidents. Safety rests on the registry, which checks every range.
@@ -216,13 +216,13 @@ pub trait AsHandle<T>: DeviceView<T> {
 
 /// How the bytes of one side of a copy lie.
 #[derive(Clone, Copy)]
-pub(crate) struct Shape {
+pub(crate) struct SideLayout {
     pub layout: Pitched,
     /// A side that is no view has only a length, and takes the other side's width and height.
     pub is_view: bool,
 }
 
-impl Shape {
+impl SideLayout {
     #[inline]
     pub fn flat(bytes: usize) -> Self {
         Self { layout: Pitched::flat(bytes), is_view: false }
@@ -234,13 +234,13 @@ impl Shape {
 pub struct DeviceRows {
     /// From the first row's start to the last one's end.
     pub(crate) span: Span,
-    pub(crate) shape: Shape,
+    pub(crate) shape: SideLayout,
 }
 
 impl From<Span> for DeviceRows {
     #[inline]
     fn from(span: Span) -> Self {
-        Self { span, shape: Shape::flat(span.bytes) }
+        Self { span, shape: SideLayout::flat(span.bytes) }
     }
 }
 

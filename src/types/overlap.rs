@@ -8,7 +8,7 @@ use super::pitched::PitchedCopy;
 
 /// Rows at even distances.
 #[derive(Clone, Copy)]
-struct Rows {
+struct EvenRows {
     start: usize,
     pitch: usize,
 }
@@ -22,12 +22,12 @@ pub(crate) fn overlaps(copy: &PitchedCopy, starts: [usize; 2]) -> bool {
     let [width, height, depth] = to.size;
     let ([to_pitch, to_plane], [from_pitch, from_plane]) = (to.pitches, from.pitches);
     let plane_meets = |z: usize| {
-        let plane = Rows { start: to_start + z * to_plane, pitch: to_pitch };
+        let plane = EvenRows { start: to_start + z * to_plane, pitch: to_pitch };
         let end = plane.start + (height - 1) * to_pitch + width;
         let first = plane.start.saturating_sub(from_start) / from_plane;
         let near = (first..depth).map(|z| from_start + z * from_plane);
         near.take_while(|&start| start < end)
-            .any(|start| meet(plane, Rows { start, pitch: from_pitch }, width, height))
+            .any(|start| meet(plane, EvenRows { start, pitch: from_pitch }, width, height))
     };
     if to_plane == from_plane {
         // Only the difference of two planes' indices matters, and the first and last cover every one.
@@ -38,15 +38,15 @@ pub(crate) fn overlaps(copy: &PitchedCopy, starts: [usize; 2]) -> bool {
     }
     // Row `y` of every plane also forms evenly spaced rows, so compare those sets instead of planes.
     (0..height).any(|to_y| {
-        let rows = Rows { start: to_start + to_y * to_pitch, pitch: to_plane };
+        let rows = EvenRows { start: to_start + to_y * to_pitch, pitch: to_plane };
         (0..height)
-            .map(|y| Rows { start: from_start + y * from_pitch, pitch: from_plane })
+            .map(|y| EvenRows { start: from_start + y * from_pitch, pitch: from_plane })
             .any(|others| meet(rows, others, width, depth))
     })
 }
 
 /// Whether two sets of `count` rows of `width` bytes have a byte in common.
-fn meet(ours: Rows, theirs: Rows, width: usize, count: usize) -> bool {
+fn meet(ours: EvenRows, theirs: EvenRows, width: usize, count: usize) -> bool {
     // Only the rows of `ours` between the first and the last byte of `theirs` matter. Against those
     // rows, `theirs` can be treated as endless.
     let their_end = theirs.start + (count - 1) * theirs.pitch + width;

@@ -67,7 +67,7 @@ pub struct Span {
     /// The allocation's address modulo `ALIGNMENT`: not zero for some variables and foreign memory.
     pub(crate) skew: u8,
     /// Whether it may free the buffer: it is an owner's own, or came from `into_handle`.
-    pub(crate) owner: bool,
+    pub(crate) can_free: bool,
 }
 
 impl Span {
@@ -78,7 +78,7 @@ impl Span {
     /// address.
     pub(crate) fn foreign(address: u64, bytes: usize) -> Self {
         let whole = Self::owning(SessionId::FOREIGN, Self::FOREIGN_KEY, 0, 0, 0);
-        Self { offset: address as usize, bytes, owner: false, ..whole }
+        Self { offset: address as usize, bytes, can_free: false, ..whole }
     }
 
     /// The span of a whole allocation, which may free it.
@@ -97,7 +97,7 @@ impl Span {
             offset: 0,
             bytes,
             skew: (address % ALIGNMENT as u64) as u8,
-            owner: true,
+            can_free: true,
         }
     }
 
@@ -130,6 +130,6 @@ impl Span {
 
     /// The part at `bytes`, which must lie inside.
     pub(crate) fn part(self, bytes: Range<usize>) -> Self {
-        Self { offset: self.offset + bytes.start, bytes: bytes.len(), owner: false, ..self }
+        Self { offset: self.offset + bytes.start, bytes: bytes.len(), can_free: false, ..self }
     }
 }

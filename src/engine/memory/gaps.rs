@@ -44,7 +44,7 @@ impl<B> Pool<B> {
 
     /// A site in the middle of the largest gap, if that leaves the request room to grow fourfold.
     /// The first half is left to whatever may be growing into it.
-    pub fn lone_site(&mut self, bytes: usize) -> Option<Site> {
+    pub fn roomy_site(&mut self, bytes: usize) -> Option<Site> {
         self.merge_recent();
         let gap = self.largest_first(self.is_large(bytes), GAPS).next()?;
         let half = self.bytes(gap) / 2 / GRANULE * GRANULE;

@@ -85,12 +85,12 @@ impl Allocator {
         &mut self,
         request: Request,
         allows_tail: bool,
-        insists_on_lone: bool,
+        must_be_roomy: bool,
     ) -> Option<Site> {
         let (bytes, pool) = (request.bytes, self.pool.pool_mut());
-        let is_lone = request.is_growing && bytes > GRANULE && pool.is_large(bytes);
-        match is_lone.then(|| pool.lone_site(bytes)) {
-            Some(lone) if lone.is_some() || insists_on_lone => lone,
+        let wants_room = request.is_growing && bytes > GRANULE && pool.is_large(bytes);
+        match wants_room.then(|| pool.roomy_site(bytes)) {
+            Some(roomy) if roomy.is_some() || must_be_roomy => roomy,
             _ => pool.site(bytes, shelf_of(request.stream), allows_tail),
         }
     }

@@ -34,7 +34,7 @@ struct StreamMemory {
     latest: u64,
     /// How many pieces were put on the shelf since `share` last went through it.
     gives: usize,
-    /// Whether the stream is in `keepers`.
+    /// Whether the stream is in `streams_with_memory`.
     listed: bool,
     /// An upper bound on the bytes on the shelf that other streams allocated.
     stray_bytes: usize,
@@ -47,7 +47,7 @@ pub(crate) struct StreamPool<B> {
     pool: Pool<(Ticks, B)>,
     streams: Vec<StreamMemory>,
     /// Includes every stream whose shelf has a piece. They take turns to be looked at.
-    keepers: VecDeque<usize>,
+    streams_with_memory: VecDeque<usize>,
     parked: VecDeque<(Piece, Ticks)>,
     /// The size of all strays, whether on shelves or parked.
     stray_bytes: usize,
@@ -79,7 +79,7 @@ impl<B> StreamPool<B> {
         Self {
             pool,
             streams: vec![first],
-            keepers: [0].into(),
+            streams_with_memory: [0].into(),
             parked: VecDeque::new(),
             stray_bytes: 0,
             period: 0,
@@ -182,7 +182,7 @@ impl<B> StreamPool<B> {
     #[inline(always)]
     fn list(&mut self, stream: usize) {
         if !std::mem::replace(&mut self.streams[stream].listed, true) {
-            self.keepers.push_back(stream);
+            self.streams_with_memory.push_back(stream);
         }
     }
 
@@ -224,8 +224,10 @@ impl<B> StreamPool<B> {
         if timeline.has_one_stream() {
             return Ticks::new();
         }
-        let kept =
-            self.keepers.iter().map(|&stream| Tick { stream, count: self.streams[stream].latest });
+        let kept = self
+            .streams_with_memory
+            .iter()
+            .map(|&stream| Tick { stream, count: self.streams[stream].latest });
         let parked = self.parked.front().into_iter().flat_map(|(_, ticks)| ticks).copied();
         let unfinished = |tick: &Tick| !timeline.is_done(*tick);
         let kept = kept.take(MAX_LOOKS).filter(unfinished);
@@ -240,8 +242,8 @@ impl<B> StreamPool<B> {
             return;
         }
         let looks = if all { usize::MAX } else { MAX_LOOKS };
-        for _ in 0..self.keepers.len().min(looks) {
-            let Some(stream) = self.keepers.pop_front() else { break };
+        for _ in 0..self.streams_with_memory.len().min(looks) {
+            let Some(stream) = self.streams_with_memory.pop_front() else { break };
             let is_done = |count| timeline.is_done(Tick { stream, count });
             let StreamMemory { latest, gives, .. } = self.streams[stream];
             if all || is_done(latest) || 2 * gives >= self.pool.pieces(shelf_of(stream)) {
@@ -261,11 +263,11 @@ impl<B> StreamPool<B> {
         }
     }
 
-    /// Puts a stream that was taken out of `keepers` back at its end, unless its shelf is empty.
+    /// Puts a stream that was taken out of `streams_with_memory` back at its end, unless its shelf is empty.
     fn relist(&mut self, stream: usize) {
         let keeper = &mut self.streams[stream];
         keeper.listed = self.pool.pieces(shelf_of(stream)) > 0;
-        self.keepers.extend(keeper.listed.then_some(stream));
+        self.streams_with_memory.extend(keeper.listed.then_some(stream));
     }
 
     /// What to try after `take` has failed and before the pool grows.
@@ -311,7 +313,8 @@ impl<B> StreamPool<B> {
             remembered.retain(|tick| !timeline.is_done(*tick));
             keep_latest(remembered);
         };
-        let mut keepers = if timeline.has_one_stream() { 0 } else { self.keepers.len() };
+        let mut streams_with_memory =
+            if timeline.has_one_stream() { 0 } else { self.streams_with_memory.len() };
         loop {
             if let Some(piece) = take(self) {
                 return Some(piece);
@@ -321,8 +324,8 @@ impl<B> StreamPool<B> {
                 self.unpark(piece);
                 continue;
             }
-            keepers = keepers.checked_sub(1)?;
-            let keeper = self.keepers.pop_front()?;
+            streams_with_memory = streams_with_memory.checked_sub(1)?;
+            let keeper = self.streams_with_memory.pop_front()?;
             if !strays_only || self.streams[keeper].stray_bytes > 0 {
                 self.share(keeper, |count, (ticks, _)| {
                     remember(ticks, &[Tick { stream: keeper, count }]);
@@ -356,12 +359,16 @@ impl<B> StreamPool<B> {
 
     /// Whether any memory is kept for a stream or parked, and so may hide an idle block.
     pub fn keeps_any<E>(&self, timeline: &Timeline<E>) -> bool {
-        !(timeline.has_one_stream() || self.keepers.is_empty() && self.parked.is_empty())
+        !(timeline.has_one_stream()
+            || self.streams_with_memory.is_empty() && self.parked.is_empty())
     }
 
     /// The shelves that may have free pieces.
     pub fn shelves(&self) -> Vec<usize> {
-        [COMMON].into_iter().chain(self.keepers.iter().map(|&stream| shelf_of(stream))).collect()
+        [COMMON]
+            .into_iter()
+            .chain(self.streams_with_memory.iter().map(|&stream| shelf_of(stream)))
+            .collect()
     }
 
     /// The pool underneath, to split and join its pieces.

@@ -393,7 +393,7 @@ impl Registry {
     /// Like `resolve`, for freeing or resizing.
     pub fn resolve_owner(&self, span: &Span) -> Result<Key> {
         let key = self.resolve(span)?;
-        match (&self[key], span.owner) {
+        match (&self[key], span.can_free) {
             (entry @ Entry { origin: Origin::Variable { .. }, .. }, _) => {
                 Err(Error::NotOwner { what: entry.name() })
             }

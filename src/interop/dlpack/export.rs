@@ -104,7 +104,7 @@ impl Stream {
         }
 
         let data = default.device_ptr(span.typed::<u8>())?.address() + offset as u64;
-        let _export = Export::new(self.engine(), default.open(), &span, consumer.as_ref())?;
+        let _export = Export::new(self.engine(), default.in_engine(), &span, consumer.as_ref())?;
 
         let axes = tensor.shape.len();
         let sizes = tensor.shape.iter().map(|&size| size as i64);

@@ -129,10 +129,13 @@ impl Stream {
             DevicePtr::<u8>::from_address(if bytes == 0 { 0 } else { lowest }),
             bytes,
         )?;
-        let span =
-            self.engine().import(self.open(), addresses, Tag::of::<u8>(), is_read_only, || {
-                Arc::new(Release(Some(deleter)))
-            })?;
+        let span = self.engine().import(
+            self.in_engine(),
+            addresses,
+            Tag::of::<u8>(),
+            is_read_only,
+            || Arc::new(Release(Some(deleter))),
+        )?;
         let _imported = Some(Arc::new(Owner::new(self, span)?));
         let (bytes, data_type) = (span.part(0..bytes).typed(), tensor.dtype);
         Ok(Tensor { bytes, data_type, shape, strides, first, is_read_only, _imported })

@@ -15,7 +15,7 @@ fn uses_of(session: &Session, table: Table) -> Result<usize> {
         uses.follow_links(false);
         Ok(uses.spans().len())
     };
-    session.engine().acquire(session.open(), declare).map(|(_, uses)| uses)
+    session.engine().acquire(session.in_engine(), declare).map(|(_, uses)| uses)
 }
 
 #[test]

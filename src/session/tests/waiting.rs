@@ -219,7 +219,7 @@ fn a_producer_that_runs_ahead_of_its_consumers_grows_the_pool_only_so_far() -> R
 #[test]
 fn a_buffer_whose_guards_are_not_yet_painted_has_no_overrun() -> Result<()> {
     let session = Session::builder().check(Check::Guards).cpu().open()?;
-    let unpainted = || session.engine().allocate(session.open(), 64, Tag::BYTES, None);
+    let unpainted = || session.engine().allocate(session.in_engine(), 64, Tag::BYTES, None);
     session.free(unpainted()?.typed::<u8>())?;
     unpainted()?;
     session.close()
