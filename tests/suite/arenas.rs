@@ -30,8 +30,8 @@ fn echo<T: Element>(
     session: &Session,
     module: &Module,
     name: &str,
-    arena: Arena<T>,
-    rows: Rows<T>,
+    arena: &Arena<T>,
+    rows: &Rows<T>,
 ) -> Result<()> {
     unsafe {
         session.launch(
@@ -42,14 +42,9 @@ fn echo<T: Element>(
     }
 }
 
-fn ask(session: &Session, arena: Arena<i32>, lengths: &[i64], shift: usize) -> Result<()> {
-    session.scope(|session| unsafe {
-        session.launch(
-            &kernel(session, SOURCE, "ask")?,
-            Grid::new(1, lengths.len()),
-            (arena, session.upload(lengths)?, shift),
-        )
-    })
+fn ask(session: &Session, arena: &Arena<i32>, lengths: &[i64], shift: usize) -> Result<()> {
+    let (ask, lengths) = (kernel(session, SOURCE, "ask")?, session.upload(lengths)?);
+    unsafe { session.launch(&ask, Grid::new(1, lengths.len()), (arena, &lengths, shift)) }
 }
 
 fn come_back<T: Element + PartialEq + Debug>(name: &str) -> Outcome {
@@ -60,15 +55,14 @@ fn come_back<T: Element + PartialEq + Debug>(name: &str) -> Outcome {
         let input = session.upload_rows(&expected)?;
         let bumped = session.with_arena(lengths.len(), guess, |arena| {
             runs += 1;
-            echo(&session, &module, name, arena, input)
+            echo(&session, &module, name, arena, &input)
         })?;
         assert_eq!(runs, if guess < lengths.iter().sum() { 2 } else { 1 });
         let queried = session
-            .size_query(lengths.len(), |arena| echo(&session, &module, name, arena, input))?;
+            .size_query(lengths.len(), |arena| echo(&session, &module, name, arena, &input))?;
         for rows in [input, bumped, queried] {
-            assert!(session.download_rows(rows)?.to_vecs() == expected);
+            assert!(session.download_rows(&rows)?.to_vecs() == expected);
             assert_eq!(rows.values().len(), lengths.iter().sum::<usize>());
-            session.free(rows)?;
         }
         Ok(())
     });
@@ -88,14 +82,14 @@ fn rows_of_any_element_size_come_back_in_row_order() -> Outcome {
 fn a_full_arena_tells_the_exact_size() -> Outcome {
     let (session, lengths) = (Session::new()?, (0..100).collect::<Vec<_>>());
     let small = session.arena(100, 4949)?;
-    ask(&session, small, &lengths, 0)?;
+    ask(&session, &small, &lengths, 0)?;
     assert!(matches!(
-        session.arena_rows(small),
+        session.arena_rows(&small),
         Err(Error::ArenaFull { capacity: 4949, needed: 4950, .. })
     ));
     let exact = session.arena(100, 4950)?;
-    ask(&session, exact, &lengths, 0)?;
-    assert_eq!(session.download_rows(session.arena_rows(exact)?)?[99], [99; 99]);
+    ask(&session, &exact, &lengths, 0)?;
+    assert_eq!(session.download_rows(&session.arena_rows(&exact)?)?[99], [99; 99]);
     Ok(())
 }
 
@@ -114,16 +108,17 @@ fn a_misused_arena_names_the_row() -> Outcome {
         "row 1",
         "negative"
     );
-    let twice = |arena| ask(&session, arena, &[1, 1], 0).and(ask(&session, arena, &[1], 1));
+    let twice =
+        |arena: &Arena<i32>| ask(&session, arena, &[1, 1], 0).and(ask(&session, arena, &[1], 1));
     assert_error!(session.size_query(2, twice), BadRow, "row 1 was taken twice");
     let (module, floats) = (session.compile(SOURCE)?, session.upload_rows(&[[0f32]])?);
     assert_error!(
-        session.with_arena(1, 1, |arena| echo(&session, &module, "ints", arena, floats)),
+        session.with_arena(1, 1, |arena| echo(&session, &module, "ints", arena, &floats)),
         ArgumentType,
         "an arena of i32"
     );
     let mut lengths = [1];
-    let ever_more = |arena| {
+    let ever_more = |arena: &Arena<i32>| {
         lengths[0] *= 3;
         ask(&session, arena, &lengths, 0)
     };
@@ -136,18 +131,18 @@ fn a_misused_arena_names_the_row() -> Outcome {
 fn a_filling_pass_that_wants_another_size_is_caught_with_its_neighbours_intact() -> Outcome {
     let session = Session::new()?;
     for wanted in [1, 3] {
-        let rows = session.rows_from_counts::<i32, _>(session.upload(&[2u8, 2, 2])?)?;
+        let rows = session.rows_from_counts::<i32, _>(&session.upload(&[2u8, 2, 2])?)?;
         session.fill(rows.values(), -1)?;
         let message =
             format!("row 1 asked for {wanted} elements in the filling pass, but was counted as 2");
         assert_error!(
-            session.fill_rows(rows, |arena| ask(&session, arena, &[2, wanted, 2], 0)),
+            session.fill_rows(&rows, |arena| ask(&session, arena, &[2, wanted, 2], 0)),
             BadRow,
             message
         );
-        assert_eq!(session.download_rows(rows)?.to_vecs(), [[0, 0], [-1, -1], [2, 2]]);
+        assert_eq!(session.download_rows(&rows)?.to_vecs(), [[0, 0], [-1, -1], [2, 2]]);
     }
-    let skips_the_last = |arena: Arena<i32>| {
+    let skips_the_last = |arena: &Arena<i32>| {
         ask(&session, arena, if arena.is_counting() { &[1, 1] } else { &[1] }, 0)
     };
     assert_error!(session.size_query(2, skips_the_last), BadRow, "row 1 asked for 0");
@@ -163,9 +158,9 @@ fn the_scan_equals_a_running_sum() -> Outcome {
             .iter()
             .scan(0, |sum, &count| Some(std::mem::replace(sum, *sum + u64::from(count))));
         let total = counts.iter().map(|&count| u64::from(count)).sum();
-        let (offsets, reported) = session.exclusive_scan(session.upload(&counts)?)?;
+        let (offsets, reported) = session.exclusive_scan(&session.upload(&counts)?)?;
         assert!(
-            session.download(offsets)? == sums.chain([total]).collect::<Vec<_>>()
+            session.download(&offsets)? == sums.chain([total]).collect::<Vec<_>>()
                 && reported as u64 == total
         );
         Ok(())
@@ -173,12 +168,12 @@ fn the_scan_equals_a_running_sum() -> Outcome {
     for_all(20, prop_oneof![0..20usize, 2046..2051usize, 0..20_000usize], check);
     check((1 << 21) + 77)?;
     assert_error!(
-        session.exclusive_scan(session.upload(&[1i8, 2, -3, -4])?),
+        session.exclusive_scan(&session.upload(&[1i8, 2, -3, -4])?),
         BadRow,
         "row 2 has the negative length -3"
     );
     assert_error!(
-        session.exclusive_scan(session.upload(&[1u64 << 63, 1 << 63])?),
+        session.exclusive_scan(&session.upload(&[1u64 << 63, 1 << 63])?),
         Invalid,
         "64 bits"
     );

@@ -2,10 +2,9 @@
 //!
 //! Each test has a process of its own, since a capture restricts every thread.
 
-#[cfg(feature = "cuda")]
-use {crate::support::*, graphs::*};
+use crate::support::*;
+use graphs::*;
 
-#[cfg(feature = "cuda")]
 mod graphs {
     pub use cudarc::driver::sys;
     pub use devsession::{Check, Grid, Result, Session, Stream};
@@ -71,22 +70,22 @@ gpu_tests! {
                 let (stream, slow) = (session.stream()?, kernel(&session, SOURCE, "slow_set")?);
                 for len in [1, 50_000, 8 << 20] {
                     let values = random::<i32>(1, len);
-                    assert!(stream.download(session.upload(&values)?)? == values);
+                    assert!(stream.download(&session.upload(&values)?)? == values);
                 }
                 let (data, mut host, start) = (session.zeros::<i32>(1)?, [0], session.record()?);
                 let mut dropped = session.pinned::<i32>(1)?;
-                unsafe { session.launch(&slow, one(), (data, 7)) }?;
-                session.download_into(data, &mut dropped)?;
+                unsafe { session.launch(&slow, one(), (&data, 7)) }?;
+                session.download_into(&data, &mut dropped)?;
                 drop(dropped);
                 let mut reused = session.pinned::<i32>(1)?;
                 assert_eq!(std::mem::replace(&mut reused.as_mut_slice()?[0], -1), 7);
-                unsafe { stream.launch(&slow, one(), (data, 8)) }?;
-                session.pin(&mut host, |pinned| session.download_into(data, pinned))??;
+                unsafe { stream.launch(&slow, one(), (&data, 8)) }?;
+                session.pin(&mut host, |pinned| session.download_into(&data, pinned))??;
                 assert_eq!((host, reused.as_slice()?), ([8], &[-1][..]));
                 session.record()?.since(&start)?;
-                session.lend(data, |_, _| ())?;
-                assert_eq!(session.exclusive_scan(data)?.1, 8);
-                session.free(session.alloc::<u8>(1 << 30)?)?;
+                session.lend(&data, |_, _| ())?;
+                assert_eq!(session.exclusive_scan(&data)?.1, 8);
+                drop(unsafe { session.alloc::<u8>(1 << 30) }?);
                 session.trim()?;
                 drop((stream, slow, reused));
                 session.close()
@@ -108,11 +107,11 @@ gpu_tests! {
             let (slow, capturing) = (kernel(&consumer, SOURCE, "slow_set")?, consumer.stream()?);
             for stream in [&*consumer, &consumer.stream()?] {
                 let producer = Session::builder().cuda(0).check(Check::Off).open()?;
-                let tensor = devsession::dlpack::Tensor::new(producer.zeros::<i32>(1)?, &[1])?;
+                let tensor = devsession::dlpack::Tensor::new(producer.zeros::<i32>(1)?.into_handle(), &[1])?;
                 let managed = unsafe { producer.export_dlpack(&tensor, -1) }?.as_ptr();
                 producer.close()?;
                 let address = unsafe { (*managed).dl_tensor.data } as u64;
-                let data = unsafe { stream.adopt(devsession::DevicePtr::<i32>::from_address(address), 1) }?;
+                let data = unsafe { stream.adopt(devsession::DevicePtr::<i32>::from_address(address), 1) }?.into_handle();
                 capture(capturing.raw()?, || unsafe {
                     stream.launch(&slow, one(), (data, 7))?;
                     (*managed).deleter.unwrap()(managed);
@@ -131,17 +130,18 @@ gpu_tests! {
         in_child(&[], || {
             let session = session(Check::Off)?;
             let (stream, pinned) = (session.stream()?, session.pinned::<i32>(2)?);
-            let image = devsession::View::new_2d(stream.upload(&[1, 2, 3, 4])?, [2, 2], 2)?;
+            let pixels = stream.upload(&[1, 2, 3, 4])?;
+            let image = devsession::View::new_2d(&pixels, [2, 2], 2)?;
             let (left, right) = (image.part(..1, ..)?, image.part(1.., ..)?);
             let graph = capture(stream.raw()?, || {
-                assert_error!(stream.write_view(left, &pinned), Unsupported);
-                assert_error!(stream.write_view(left, &[0, 0]), Unsupported);
-                stream.copy_view(left, right)?;
-                stream.fill_view(right, 9)
+                assert_error!(stream.write(left, &pinned), Unsupported);
+                assert_error!(stream.write(left, &[0, 0]), Unsupported);
+                stream.copy(left, right)?;
+                stream.fill(right, 9)
             })?;
-            assert_eq!(stream.download_view(image)?, [1, 2, 3, 4]);
+            assert_eq!(stream.download(image)?, [1, 2, 3, 4]);
             graph.replay(&stream, image)?;
-            assert_eq!(stream.download_view(image)?, [2, 9, 4, 9]);
+            assert_eq!(stream.download(image)?, [2, 9, 4, 9]);
             Ok(())
         });
         Ok(())
@@ -154,22 +154,22 @@ gpu_tests! {
                 let (stream, slow) = (session.stream()?, kernel(&session, SOURCE, "slow_set")?);
                 let (sum, value) = (stream.zeros::<i32>(1)?, stream.zeros::<i32>(1)?);
                 let raw = stream.raw()?;
-                unsafe { session.launch(&slow, one(), (value, 100)) }?;
-                let graph = capture(raw, || stream.scope(|stream| {
-                    let (add, fives, copy) = (kernel(&session, SOURCE, "add")?, stream.alloc(9)?, stream.alloc(1)?);
-                    stream.fill(fives, 5)?;
-                    stream.copy(copy, value)?;
-                    [fives, copy].into_iter().try_for_each(|from| unsafe { stream.launch(&add, one(), (sum, from)) })
-                }))?;
+                unsafe { session.launch(&slow, one(), (&value, 100)) }?;
+                let graph = capture(raw, || {
+                    let (add, fives, copy) = (kernel(&session, SOURCE, "add")?, unsafe { stream.alloc(9) }?, unsafe { stream.alloc(1) }?);
+                    stream.fill(&fives, 5)?;
+                    stream.copy(&copy, &value)?;
+                    [&fives, &copy].into_iter().try_for_each(|from| unsafe { stream.launch(&add, one(), (&sum, from)) })
+                })?;
                 session.trim()?;
                 let bystanders = [stream.upload(&[900; 9])?, stream.upload(&[900; 9])?];
-                (0..2).try_for_each(|_| graph.replay(&stream, (sum, value)))?;
-                assert_eq!(session.get(sum, 0)?, 210);
-                for bystander in bystanders {
+                (0..2).try_for_each(|_| graph.replay(&stream, (&sum, &value)))?;
+                assert_eq!(session.get(&sum, 0)?, 210);
+                for bystander in &bystanders {
                     assert_eq!(session.download(bystander)?, [900; 9]);
                 }
 
-                [sum, value].into_iter().chain(bystanders).try_for_each(|buffer| session.free(buffer))?;
+                drop((sum, value, bystanders));
                 session.trim()?;
                 assert!(session.stats()?.reserved_bytes > 0);
                 drop(graph);
@@ -187,33 +187,33 @@ gpu_tests! {
         in_child(&[], || {
             let session = session(Check::Off)?;
             let (stream, other, add) = (session.stream()?, Session::cuda(0)?, kernel(&session, SOURCE, "add")?);
-            let (sum, far, mut pinned) = (stream.upload(&[1])?, other.upload(&[1])?, session.pinned::<i32>(1)?);
+            let (sum, far, mut pinned) = (stream.upload(&[1])?.into_handle(), other.upload(&[1])?, session.pinned::<i32>(1)?);
             let [medium, large] = [50_000, 1 << 20].map(|len| stream.zeros::<i32>(len).unwrap());
             let graph = capture(stream.raw()?, || {
                 unsafe { stream.launch(&add, one(), (sum, sum)) }?;
                 let refused = [
                     stream.set(sum, 0, 5),
-                    stream.write(medium, &vec![5; medium.len()]),
-                    stream.write(large, &vec![5; large.len()]),
+                    stream.write(&medium, &vec![5; medium.len()]),
+                    stream.write(&large, &vec![5; large.len()]),
                     stream.write(sum, &pinned),
                     stream.download_into(sum, &mut pinned),
                     stream.download(sum).map(drop),
-                    stream.download(large).map(drop),
+                    stream.download(&large).map(drop),
                     stream.fill(medium.cast::<u64>()?, 1),
                     stream.resize(sum, 2).map(drop),
-                    stream.copy_from_session(sum, &other, far),
-                    other.copy_from_session(far, &stream, sum),
+                    stream.copy_from_session(sum, &other, &far),
+                    other.copy_from_session(&far, &stream, sum),
                     stream.record().map(drop),
                     stream.synchronize(),
                     session.synchronize(),
                     session.get(sum, 0).map(drop),
                 ];
                 refused.into_iter().for_each(|outcome| assert_error!(outcome, Unsupported, "capture"));
-                assert_eq!(session.download(session.upload(&[3])?)?, [3]);
+                assert_eq!(session.download(&session.upload(&[3])?)?, [3]);
                 Ok(())
             })?;
             graph.replay(&stream, sum)?;
-            assert_eq!((session.get(sum, 0)?, session.get(medium, 0)?, session.get(large, 0)?), (2, 0, 0));
+            assert_eq!((session.get(sum, 0)?, session.get(&medium, 0)?, session.get(&large, 0)?), (2, 0, 0));
             Ok(session.close()?)
         });
         Ok(())
@@ -224,11 +224,11 @@ gpu_tests! {
             let (session, mut theirs) = (session(Check::Off)?, std::ptr::null_mut());
             let (add, sum) = (kernel(&session, SOURCE, "add")?, session.upload(&[3])?);
             unsafe { sys::cuStreamCreate(&mut theirs, 1) }.result()?;
-            let graph = capture(theirs.cast(), || unsafe { session.adopt_stream(theirs.cast())?.launch(&add, one(), (sum, sum)) })?;
+            let graph = capture(theirs.cast(), || unsafe { session.adopt_stream(theirs.cast())?.launch(&add, one(), (&sum, &sum)) })?;
             session.synchronize()?;
             unsafe { sys::cuStreamDestroy_v2(theirs) }.result()?;
-            graph.replay(&session, sum)?;
-            assert_eq!(session.get(sum, 0)?, 6);
+            graph.replay(&session, &sum)?;
+            assert_eq!(session.get(&sum, 0)?, 6);
             Ok(session.close()?)
         });
         Ok(())

@@ -7,7 +7,7 @@ const SOURCE: &str = "
     __global__ void scale(float* values, long long index) { values[index] = 2; }
     __global__ void hidden(float** table) { table[0][1] = 2; }";
 
-fn scale(session: &Session, data: Buffer<f32>, index: i64) -> Result<()> {
+fn scale(session: &Session, data: &Buffer<f32>, index: i64) -> Result<()> {
     unsafe { session.launch(&kernel(session, SOURCE, "scale")?, Grid::new(1, 1), (data, index)) }
 }
 
@@ -15,16 +15,16 @@ fn scale(session: &Session, data: Buffer<f32>, index: i64) -> Result<()> {
 fn an_overrun_names_the_kernel_the_buffer_and_where_it_was_allocated() -> Outcome {
     let session = Session::builder().check(Check::Guards).open()?;
     let (weights, line) = (session.zeros::<f32>(1000)?, line!());
-    session.label(weights, "weights")?;
+    session.label(&weights, "weights")?;
     let report = format!(
         "kernel `scale` wrote 4 bytes past the end of buffer \"weights\" (1,000 × f32), allocated at {}:{line}",
         file!()
     );
-    assert_eq!(scale(&session, weights, 1000).unwrap_err().to_string(), report);
-    scale(&session, weights, 999)?;
-    assert_error!(scale(&session, weights, -3), Overrun, "12 bytes before the start");
-    assert_eq!(session.get(weights, 999)?, 2.0);
-    session.free(weights)?;
+    assert_eq!(scale(&session, &weights, 1000).unwrap_err().to_string(), report);
+    scale(&session, &weights, 999)?;
+    assert_error!(scale(&session, &weights, -3), Overrun, "12 bytes before the start");
+    assert_eq!(session.get(&weights, 999)?, 2.0);
+    drop(weights);
     Ok(session.close()?)
 }
 
@@ -32,15 +32,15 @@ fn an_overrun_names_the_kernel_the_buffer_and_where_it_was_allocated() -> Outcom
 fn an_overrun_through_a_table_is_found_at_the_launch_if_declared_and_else_at_the_end() -> Outcome {
     let session = Session::builder().check(Check::Guards).open()?;
     let hidden = kernel(&session, SOURCE, "hidden")?;
-    let [first, second] = [session.zeros::<f32>(1)?, session.zeros::<f32>(1)?];
-    let table = session.upload(&[session.device_ptr(first)?, session.device_ptr(second)?])?;
+    let (first, second) = (session.zeros::<f32>(1)?.into_handle(), session.zeros::<f32>(1)?);
+    let table = session.upload(&[session.device_ptr(first)?, session.device_ptr(&second)?])?;
     unsafe {
         assert_error!(
-            session.launch(&hidden, Grid::new(1, 1), (table, Arg::also_writes(first))),
+            session.launch(&hidden, Grid::new(1, 1), (&table, Arg::also_writes(first))),
             Overrun,
             "`hidden`"
         );
-        session.launch(&hidden, Grid::new(1, 1), (table,))?;
+        session.launch(&hidden, Grid::new(1, 1), (&table,))?;
         session.launch(&hidden, Grid::new(1, 1), (table.slice(1..)?,))?;
     }
     assert_error!(session.free(first), Overrun, "undeclared kernel");
@@ -52,38 +52,42 @@ fn an_overrun_through_a_table_is_found_at_the_launch_if_declared_and_else_at_the
 #[test]
 fn a_resize_that_finds_an_overrun_leaves_the_old_buffer_alive() -> Outcome {
     let session = Session::builder().check(Check::Guards).open()?;
-    let old = session.upload(&[1.5f32])?;
-    let table = session.upload(&[session.device_ptr(old)?])?;
-    unsafe { session.launch(&kernel(&session, SOURCE, "hidden")?, Grid::new(1, 1), (table,)) }?;
-    assert_error!(session.resize(old, 2), Overrun);
-    let new = session.resize(old, 2)?;
-    assert_eq!(session.get(new, 0)?, 1.5);
-    Ok(session.free(new).and(session.free(table))?)
+    let mut data = session.upload(&[1.5f32])?;
+    let table = session.upload(&[session.device_ptr(&data)?])?;
+    unsafe { session.launch(&kernel(&session, SOURCE, "hidden")?, Grid::new(1, 1), (&table,)) }?;
+    assert_error!(data.resize(2), Overrun);
+    data.resize(2)?;
+    assert_eq!(session.get(&data, 0)?, 1.5);
+    drop((data, table));
+    Ok(session.close()?)
 }
 
 #[test]
 fn new_and_freed_memory_is_poisoned() -> Outcome {
     let session = Session::builder().check(Check::Guards).open()?;
-    let (data, seen) = (session.alloc::<f32>(100)?, session.zeros::<u32>(1)?);
-    assert!(session.download(data)?.iter().all(|value| value.is_nan()));
-    let dangling = session.device_ptr(data)?.address();
-    session.free(data)?;
+    let (data, seen) = (unsafe { session.alloc::<f32>(100) }?, session.zeros::<u32>(1)?);
+    assert!(session.download(&data)?.iter().all(|value| value.is_nan()));
+    let dangling = session.device_ptr(&data)?.address();
+    drop(data);
     let peek = kernel(
         &session,
         "__global__ void peek(unsigned* to, size_t from) { *to = *(unsigned*)from; }",
         "peek",
     )?;
-    unsafe { session.launch(&peek, Grid::new(1, 1), (seen, dangling)) }?;
-    assert_eq!(session.get(seen, 0)?, 0xdddd_dddd);
-    Ok(session.free(seen)?)
+    unsafe { session.launch(&peek, Grid::new(1, 1), (&seen, dangling)) }?;
+    assert_eq!(session.get(&seen, 0)?, 0xdddd_dddd);
+    drop(seen);
+    Ok(session.close()?)
 }
 
 #[test]
 fn the_environment_switches_it_on_and_leaks_are_listed_at_close() {
     let printed = in_child(&[("DEVSESSION_CHECK", "1")], || {
         let session = Session::new()?;
-        session.free(session.alloc::<u8>(1)?)?;
-        session.label(session.alloc::<u16>(1_234_567)?, "forgotten")?;
+        session.free(session.zeros::<u8>(1)?.into_handle())?;
+        drop(session.zeros::<u8>(2)?);
+        let _outlives_the_session = session.zeros::<u8>(3)?;
+        session.label(session.zeros::<u16>(1_234_567)?.into_handle(), "forgotten")?;
         Ok(session.close()?)
     });
     let Some(printed) = printed else { return };
@@ -94,18 +98,19 @@ fn the_environment_switches_it_on_and_leaks_are_listed_at_close() {
 #[test]
 fn separate_allocations_go_back_to_the_driver_at_once() -> Outcome {
     let session = Session::builder().check(Check::Separate).budget(1024).open()?;
-    let buffers = [session.upload(&[1u8; 512])?, session.upload(&[2; 300])?];
-    assert_error!(session.alloc::<u8>(1), OutOfMemory);
-    session.free(buffers[0])?;
-    assert_eq!((session.stats()?.reserved_bytes, session.get(buffers[1], 299)?), (512, 2));
-    Ok(session.free(buffers[1])?)
+    let (dropped, kept) = (session.upload(&[1u8; 512])?, session.upload(&[2u8; 300])?);
+    assert_error!(session.zeros::<u8>(1), OutOfMemory);
+    drop(dropped);
+    assert_eq!((session.stats()?.reserved_bytes, session.get(&kept, 299)?), (512, 2));
+    drop(kept);
+    Ok(session.close()?)
 }
 
 gpu_tests! {
     fn compute_sanitizer_finds_a_planted_overrun_only_in_separate_allocations() -> Outcome {
         if std::env::var_os("DEVSESSION_TEST_CHILD").is_some() {
             let session = Session::cuda(0)?;
-            return Ok(scale(&session, session.zeros(1000)?, 1000).and(session.close())?);
+            return Ok(scale(&session, &session.zeros(1000)?, 1000).and(session.close())?);
         }
         for (mode, finding) in [("separate", "Invalid __global__ write of size 4"), ("0", "ERROR SUMMARY: 0 errors")] {
             let mut sanitizer = std::process::Command::new("compute-sanitizer");

@@ -24,12 +24,10 @@ element! {
 
 /// Has a kernel put each row on the heap.
 fn on_the_heap<T: Element, E: Element>(session: &Session, rows: &[Vec<T>]) -> Result<Buffer<E>> {
-    session.scope(|session| {
-        let (rows, table) = (session.upload_rows(rows)?, session.zeros::<E>(rows.len())?);
-        let args = (table, rows.values(), rows.offsets(), size_of::<T>());
-        unsafe { session.launch(&kernel(session, SOURCE, "make")?, Grid::new(rows.len(), 1), args) }
-            .map(|()| table)
-    })
+    let (rows, table) = (session.upload_rows(rows)?, session.zeros::<E>(rows.len())?);
+    let args = (&table, rows.values(), rows.offsets(), size_of::<T>());
+    unsafe { session.launch(&kernel(session, SOURCE, "make")?, Grid::new(rows.len(), 1), args) }
+        .map(|()| table)
 }
 
 fn ints() -> RowLayout<HeapPtr<i32>, Ints> {
@@ -43,10 +41,10 @@ fn come_back<T: Element + PartialEq + Debug, E: Element>(
     for_all(12, row_lengths(), |lengths| {
         let expected = random_rows::<T>(&lengths);
         let table = on_the_heap(&session, &expected)?;
-        let copy = unsafe { session.gather_rows(table, layout) }?;
-        assert!(session.download_rows(copy)?.to_vecs() == expected);
-        assert!(unsafe { session.collect(table, layout) }?.to_vecs() == expected);
-        Ok(session.free(table).and(session.free(copy))?)
+        let copy = unsafe { session.gather_rows(&table, layout) }?;
+        assert!(session.download_rows(&copy)?.to_vecs() == expected);
+        assert!(unsafe { session.collect(&table, layout) }?.to_vecs() == expected);
+        Ok(())
     });
     assert_eq!(session.stats()?.live_buffers, 0);
     Ok(())
@@ -66,19 +64,19 @@ fn the_length_may_be_a_constant_or_in_a_buffer() -> Outcome {
     let table = on_the_heap(&session, &[vec![1, 2, 3], vec![4, 5]])?;
     let layout = RowLayout::new(|item: &Ints| &item.values);
     unsafe {
-        assert_error!(session.collect(table, layout), Invalid, "length_field");
+        assert_error!(session.collect(&table, layout), Invalid, "length_field");
         assert_error!(
-            session.collect(table, layout.lengths(session.upload(&[1u8])?)),
+            session.collect(&table, layout.lengths(&session.upload(&[1u8])?)),
             LengthMismatch
         );
         assert_eq!(
             session
-                .download_rows(session.gather_rows(table, layout.constant_length(2))?)?
+                .download_rows(&session.gather_rows(&table, layout.constant_length(2))?)?
                 .to_vecs(),
             [[1, 2], [4, 5]]
         );
-        let rows = session.collect_rows(table, layout.lengths(session.upload(&[3u64, 1])?))?;
-        assert_eq!(session.download(session.row(rows, 1)?)?, [4]);
+        let rows = session.collect_rows(&table, layout.lengths(&session.upload(&[3u64, 1])?))?;
+        assert_eq!(session.download(session.row(&rows, 1)?)?, [4]);
     }
     Ok(())
 }
@@ -89,7 +87,7 @@ fn a_second_collect_is_an_error_of_its_own_and_frees_nothing() -> Outcome {
     let table = on_the_heap(&session, &[vec![1], vec![], vec![3]])?;
     unsafe {
         session.collect(table.slice(1..)?, ints())?;
-        assert_error!(session.collect(table, ints()), AlreadyCollected, "row 1");
+        assert_error!(session.collect(&table, ints()), AlreadyCollected, "row 1");
         assert_eq!(session.collect(table.slice(..1)?, ints())?[0], [1]);
     }
     Ok(())
@@ -99,14 +97,14 @@ fn a_second_collect_is_an_error_of_its_own_and_frees_nothing() -> Outcome {
 fn a_heap_address_in_a_raw_copy_points_to_collect() -> Outcome {
     let (session, mut host) = (Session::new()?, 0);
     let table = on_the_heap::<i32, Ints>(&session, &[vec![1]])?;
-    let smuggled = DevicePtr::from_address(session.get(table, 0)?.values.address());
+    let smuggled = DevicePtr::from_address(session.get(&table, 0)?.values.address());
     assert_error!(
         unsafe { session.copy_raw(HostPtr::new(&raw mut host), smuggled, 1) },
         UnknownAddress,
         "`malloc`",
         "`collect`"
     );
-    assert_eq!(unsafe { session.collect(table, ints()) }?[0], [1]);
+    assert_eq!(unsafe { session.collect(&table, ints()) }?[0], [1]);
     Ok(())
 }
 
@@ -123,27 +121,27 @@ fn a_bad_row_is_named_and_the_others_do_not_leak() {
         .repeat(5)
         {
             let table = on_the_heap::<i32, Ints>(&session, &rows)?;
-            session.set(table, 9, Ints { len: length, ..session.get(table, 9)? })?;
-            assert_error!(unsafe { session.collect(table, ints()) }, BadRow, phrase);
+            session.set(&table, 9, Ints { len: length, ..session.get(&table, 9)? })?;
+            assert_error!(unsafe { session.collect(&table, ints()) }, BadRow, phrase);
         }
         let table = on_the_heap(&session, &rows)?;
         assert_error!(
-            unsafe { session.gather_rows(table, ints().constant_length(1 << 20)) },
+            unsafe { session.gather_rows(&table, ints().constant_length(1 << 20)) },
             BadRow,
             "row 4 "
         );
-        assert!(unsafe { session.collect(table, ints()) }?.to_vecs() == rows);
+        assert!(unsafe { session.collect(&table, ints()) }?.to_vecs() == rows);
 
         let table = on_the_heap(&session, &vec![vec![1; 1 << 14]; 256])?;
         assert_error!(
-            unsafe { session.collect(table, ints()) },
+            unsafe { session.collect(&table, ints()) },
             HeapExhausted,
             "8388608",
             "want 16777216 in all",
             "heap_size"
         );
         assert!(
-            unsafe { session.collect(on_the_heap(&session, &rows)?, ints()) }?.to_vecs() == rows
+            unsafe { session.collect(&on_the_heap(&session, &rows)?, ints()) }?.to_vecs() == rows
         );
         Ok(())
     });
@@ -156,7 +154,7 @@ fn the_heap_can_grow_until_it_is_used() {
         let session = Session::builder().heap_size(64 << 20).open()?;
         let rows = vec![vec![1; 1 << 14]; 256];
         assert!(
-            unsafe { session.collect(on_the_heap(&session, &rows)?, ints()) }?.to_vecs() == rows
+            unsafe { session.collect(&on_the_heap(&session, &rows)?, ints()) }?.to_vecs() == rows
         );
         Session::builder().heap_size(32 << 20).open()?;
         assert_error!(Session::builder().heap_size(128 << 20).open(), HeapInUse, "first session");
@@ -170,7 +168,7 @@ fn the_heap_size_that_the_error_names_is_enough() {
         let number = |name| std::env::var(name).unwrap().parse::<usize>();
         let session = Session::builder().heap_size(number("HEAP")?).open()?;
         let rows = vec![vec![1; number("LEN")?]; number("ROWS")?];
-        match unsafe { session.collect(on_the_heap(&session, &rows)?, ints()) } {
+        match unsafe { session.collect(&on_the_heap(&session, &rows)?, ints()) } {
             Err(devsession::Error::HeapExhausted { enough, .. }) => println!("needs {enough} "),
             collected => assert!(collected?.to_vecs() == rows),
         }

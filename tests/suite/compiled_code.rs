@@ -18,7 +18,6 @@ fn a_damaged_fatbin_is_named() -> Outcome {
     Ok(())
 }
 
-#[cfg(feature = "cuda")]
 pub fn nvcc(source: &str, flags: &str) -> Vec<u8> {
     let folder = tempfile::tempdir().unwrap();
     let (input, output) = (folder.path().join("k.cu"), folder.path().join("k.out"));
@@ -52,18 +51,18 @@ gpu_tests! {
             let (module, out) = (session.load(&bytes)?, session.zeros::<i32>(2)?);
             let kernel = module.kernel("a::k<256>")?;
             session.set(module.symbol("bias")?, 0, 30)?;
-            unsafe { session.launch(&kernel, grid, (out, 4i16, 2f32)) }?;
-            assert_eq!(session.get(out, 0)?, 68);
-            assert_error!(unsafe { session.launch(&kernel, grid, (out,)) }, ArgumentCount);
-            assert_error!(unsafe { session.launch(&kernel, grid, (out, 4i32, 2f32)) }, ArgumentType, "2 bytes");
-            assert_error!(unsafe { session.launch(&kernel, grid, (out, 4i16, 2)) }, ArgumentType, "must be f32");
+            unsafe { session.launch(&kernel, grid, (&out, 4i16, 2f32)) }?;
+            assert_eq!(session.get(&out, 0)?, 68);
+            assert_error!(unsafe { session.launch(&kernel, grid, (&out,)) }, ArgumentCount);
+            assert_error!(unsafe { session.launch(&kernel, grid, (&out, 4i32, 2f32)) }, ArgumentType, "2 bytes");
+            assert_error!(unsafe { session.launch(&kernel, grid, (&out, 4i16, 2)) }, ArgumentType, "must be f32");
             assert_error!(unsafe { session.launch(&kernel, grid, (out.cast::<f32>()?, 4i16, 2f32)) }, ArgumentType, "pointer to i32");
             assert_error!(unsafe { session.launch(&kernel, grid, (out.cast::<i64>()?, 4i16, 2f32)) }, ArgumentType);
             // These are the same bits.
             let nothing = Grid::new(0, 1);
             unsafe { session.launch(&kernel, nothing, (out.cast::<u8>()?, 4u16, [0u16; 2])) }?;
             unsafe { session.launch(&kernel, nothing, (out.cast::<[u32; 2]>()?, 4i16, 2f32)) }?;
-            unsafe { session.launch(&kernel, nothing, (session.device_ptr(out)?.address(), 4i16, 2f32)) }?;
+            unsafe { session.launch(&kernel, nothing, (session.device_ptr(&out)?.address(), 4i16, 2f32)) }?;
             assert_error!(session.load(&bytes[..bytes.len() - 40]), BadImage);
         }
         let other = if session.load(nvcc("", "-cubin -arch=sm_75")).is_ok() { 80 } else { 75 };

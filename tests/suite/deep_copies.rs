@@ -29,7 +29,7 @@ fn arrays_of_sparse_matrices_go_there_and_back() -> Outcome {
         (prop::collection::vec(row_lengths(), 1..3), any::<bool>()),
         |(batches, by_value)| {
             let counters = session.zeros::<i32>(batches.len())?;
-            let calls = session.device_ptr(counters)?;
+            let calls = session.device_ptr(&counters)?;
             let deep = session.upload_deep(|packer| {
                 let batch = |(index, lengths): (usize, &Vec<usize>)| {
                     let matrices: Vec<_> = (random_rows::<u8>(lengths).iter())
@@ -59,13 +59,13 @@ fn arrays_of_sparse_matrices_go_there_and_back() -> Outcome {
                     stream.launch(
                         &module.kernel("by_pointer")?,
                         Grid::new(batches.len(), 1),
-                        (deep,),
+                        (&deep,),
                     )
                 }?;
             }
 
-            assert_eq!(session.download(counters)?, vec![1; batches.len()]);
-            let host = session.download_deep(deep)?;
+            assert_eq!(session.download(&counters)?, vec![1; batches.len()]);
+            let host = session.download_deep(&deep)?;
             assert_eq!(host.root().len(), batches.len());
             for (batch, lengths) in host.root().iter().zip(&batches) {
                 assert_eq!((batch.tag, batch.count as usize), (7, lengths.len()));
@@ -88,7 +88,7 @@ fn arrays_of_sparse_matrices_go_there_and_back() -> Outcome {
                     );
                 }
             }
-            Ok(session.free(deep).and(session.free(counters))?)
+            Ok(())
         },
     );
     Ok(())
@@ -101,7 +101,7 @@ fn a_pointer_is_followed_only_inside_its_own_array() -> Outcome {
         escaped = packer.add(&[1, 2, 3, 4]);
         [escaped.wrapping_add(1), packer.add(&[5]), DevicePtr::NULL]
     })?;
-    let host = session.download_deep(deep)?;
+    let host = session.download_deep(&deep)?;
     let &[inner, _, null] = host.root() else { panic!("the root has three pointers") };
     assert_eq!((host.follow(inner, 3)?, host.follow(null, 0)?), (&[2, 3, 4][..], &[][..]));
     assert_error!(host.follow(inner, 4), OutOfBounds, "1..5");
@@ -116,8 +116,16 @@ fn a_pointer_is_followed_only_inside_its_own_array() -> Outcome {
 /// The first array holds each other's start and end. Those lie in one block, with or without gaps.
 #[test]
 fn arrays_that_touch_keep_their_starts_ends_and_alignment() -> Outcome {
-    use devsession::untyped::{HostArray, download_deep, upload_deep};
-    let session = Session::new()?;
+    use devsession::capi::{ds_status::DS_OK, *};
+    let mut session = unsafe { std::mem::zeroed() };
+    assert_eq!(unsafe { ds_session_open(std::ptr::null(), &mut session) }, DS_OK);
+    let describe = |data: *mut u8, count, element_size, pointers: &'static [usize]| ds_array {
+        data: data.cast(),
+        count,
+        element_size,
+        pointers: pointers.as_ptr(),
+        pointer_count: pointers.len(),
+    };
     let array = (proptest::sample::select(vec![1usize, 2, 4, 8, 16, 32]), 0..4usize, 0..3usize);
     for_all(300, proptest::collection::vec(array, 1..8), |shapes| {
         let mut block = random::<u8>(1, 4096);
@@ -127,33 +135,32 @@ fn arrays_that_touch_keep_their_starts_ends_and_alignment() -> Outcome {
             let start = end.wrapping_add(gap / 2 * element_size);
             let start = start.wrapping_add(start.align_offset(element_size));
             end = start.wrapping_add(len * element_size);
-            arrays.push(HostArray { start, len, element_size, pointers: &[] });
+            arrays.push(describe(start, len, element_size, &[]));
         }
-        let ends = |array: &HostArray<'_>| {
-            [0, array.len * array.element_size].map(|at| array.start as u64 + at as u64)
+        let ends = |array: &ds_array| {
+            [0, array.count * array.element_size].map(|at| array.data as u64 + at as u64)
         };
         let mut table: Vec<_> = arrays.iter().map(ends).collect();
         let (expected, len) = (table.clone(), table.len());
         table.reserve(1);
-        arrays.insert(
-            0,
-            HostArray {
-                start: table.as_mut_ptr().cast(),
-                len,
-                element_size: 16,
-                pointers: &[0, 8],
-            },
-        );
+        arrays.insert(0, describe(table.as_mut_ptr().cast(), len, 16, &[0, 8]));
 
-        let deep = session.own(unsafe { upload_deep(&session, &arrays) }?)?;
-        let on_device = session.download(deep.slice(..16 * len)?.cast::<[u64; 2]>()?)?;
+        let (stream, mut on_device) = (session.stream, vec![[0u64; 2]; len]);
+        unsafe {
+            let (mut deep, mut first) = std::mem::zeroed();
+            assert_eq!(ds_deep_upload(stream, arrays.as_ptr(), arrays.len(), &mut deep), DS_OK);
+            assert_eq!(ds_slice(deep, 0, 16 * len, &mut first), DS_OK);
+            assert_eq!(ds_download(stream, first, on_device.as_mut_ptr().cast(), 16 * len), DS_OK);
+            assert_eq!(ds_deep_download(stream, deep, arrays.as_ptr(), arrays.len()), DS_OK);
+            assert_eq!(ds_free(stream, deep), DS_OK);
+        }
         for ([start, end], &(element_size, len, _)) in on_device.into_iter().zip(&shapes) {
             assert_eq!(end - start, (len * element_size) as u64);
             assert!(len == 0 || start % element_size as u64 == 0);
         }
-        unsafe { download_deep(&session, *deep, &arrays) }?;
         assert!(table == expected && block == before);
         Ok(())
     });
+    assert_eq!(ds_session_close(session), DS_OK);
     Ok(())
 }

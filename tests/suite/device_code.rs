@@ -10,8 +10,8 @@ fn per_thread(grid: Grid, threads: usize, body: &str) -> devsession::Result<Vec<
         "__global__ void k(int* out) {{ const int t = blockIdx.x * blockDim.x + threadIdx.x; {body} }}"
     );
     let out = session.zeros::<i32>(threads)?;
-    unsafe { session.launch(&kernel(&session, &source, "k")?, grid, (out,)) }?;
-    session.download(out)
+    unsafe { session.launch(&kernel(&session, &source, "k")?, grid, (&out,)) }?;
+    session.download(&out)
 }
 
 #[test]
@@ -99,8 +99,8 @@ fn qualifiers_classes_and_new_work() -> Outcome {
         }";
     let session = Session::new()?;
     let out = session.zeros::<i32>(2)?;
-    unsafe { session.launch(&kernel(&session, source, "k")?, Grid::new(1, 1), (out,)) }?;
-    assert_eq!(session.download(out)?, [17, 18]);
+    unsafe { session.launch(&kernel(&session, source, "k")?, Grid::new(1, 1), (&out,)) }?;
+    assert_eq!(session.download(&out)?, [17, 18]);
     Ok(())
 }
 
@@ -114,14 +114,18 @@ fn every_half_converts_as_the_half_crate_does() -> Outcome {
             halves[t] = __float2half(floats[t] * 1.25f);
         }";
     let (session, all) = (Session::new()?, (0..=u16::MAX).map(f16::from_bits).collect::<Vec<_>>());
-    let (halves, floats) = (session.upload(&all)?, session.alloc::<f32>(all.len())?);
+    let (halves, floats) = (session.upload(&all)?, session.zeros::<f32>(all.len())?);
     unsafe {
-        session.launch(&kernel(&session, source, "k")?, Grid::covering(all.len()), (halves, floats))
+        session.launch(
+            &kernel(&session, source, "k")?,
+            Grid::covering(all.len()),
+            (&halves, &floats),
+        )
     }?;
     let same =
         |one: f32, other: f32| one.to_bits() == other.to_bits() || one.is_nan() && other.is_nan();
     for ((half, float), scaled) in
-        all.iter().zip(session.download(floats)?).zip(session.download(halves)?)
+        all.iter().zip(session.download(&floats)?).zip(session.download(&halves)?)
     {
         assert!(
             same(float, half.to_f32())
@@ -144,7 +148,7 @@ fn more_threads_wait_at_barriers_than_a_process_can_have_stacks() -> Outcome {
     for (index, stream) in streams.iter().enumerate() {
         unsafe { stream.launch(&wait, Grid::new(1, 1024), (done.slice(index..=index)?,)) }?;
     }
-    assert_eq!(session.download(done)?, [1024; 64]);
+    assert_eq!(session.download(&done)?, [1024; 64]);
     Ok(())
 }
 

@@ -17,9 +17,13 @@ fn one_session() -> devsession::Result<()> {
     let session = Session::builder().staging_chunk(64 << 10).staging_threads(3).open()?;
     let (stream, mut pinned) = (session.stream()?, session.pinned::<i32>(100_000)?);
     let data = session.upload(&vec![1; 100_000])?;
-    Wrappers::new(&session)?.run(&stream, "add5", data)?;
-    session.download_into(data, &mut pinned)?;
+    Wrappers::new(&session)?.run(&stream, "add5", &data)?;
+    session.download_into(&data, &mut pinned)?;
     assert_eq!(pinned.as_slice()?[99_999], 6);
+    // One buffer is left to the session, and the other outlives it.
+    _ = session.zeros::<u8>(100_000)?.into_handle();
+    drop((stream, pinned, session));
+    drop(data);
     Ok(())
 }
 
@@ -39,7 +43,6 @@ fn a_hundred_sessions_leak_neither_memory_nor_threads() {
     in_child(&[], || sessions_leak_nothing(100, || 0));
 }
 
-#[cfg(feature = "cuda")]
 fn free_device_memory() -> usize {
     let _context = cudarc::driver::CudaContext::new(0).unwrap();
     cudarc::driver::result::mem_get_info().unwrap().0
@@ -59,9 +62,9 @@ gpu_tests! {
         let data = session.upload(&values)?;
         let source = "__global__ void last(unsigned char* values, size_t len) {
             if (blockIdx.x * (size_t)blockDim.x + threadIdx.x == len - 1) values[len - 1] ^= 1; }";
-        unsafe { session.launch(&kernel(&session, source, "last")?, devsession::Grid::covering(len), (data, len)) }?;
+        unsafe { session.launch(&kernel(&session, source, "last")?, devsession::Grid::covering(len), (&data, len)) }?;
         values[len - 1] ^= 1;
-        assert!(session.download(data)? == values);
+        assert!(session.download(&data)? == values);
         Ok(())
     }
 
@@ -77,7 +80,7 @@ gpu_tests! {
         let (session, count, len) = (Session::cuda(0)?, 4100, (1 << 20) + 1);
         let make = kernel(&session, source, "make")?;
         let rows = session.with_arena::<u8>(count, 0, |arena| unsafe { session.launch(&make, devsession::Grid::new(count, 256), (arena, len)) })?;
-        let host = session.download_rows(rows)?;
+        let host = session.download_rows(&rows)?;
         assert!(host.values().len() > 1 << 32 && host.len() == count);
         for (index, row) in host.iter().enumerate() {
             assert!(row[..1_000_000] == vec![index as u8; 1_000_000] && row[1_000_000..] == vec![(index + 1) as u8; len - 1_000_000]);
@@ -90,14 +93,14 @@ gpu_tests! {
         let session = Session::cuda(0)?;
         let (wrappers, kept, mut ballast) = (Wrappers::new(&session)?, session.upload(&[1, 2])?, vec![]);
         for bytes in [1 << 30, 32 << 20, 1 << 20] {
-            ballast.extend(std::iter::from_fn(|| session.alloc::<u8>(bytes).ok()));
-            assert_error!(session.alloc::<u8>(bytes), OutOfMemory, "the device's");
+            ballast.extend(std::iter::from_fn(|| unsafe { session.alloc::<u8>(bytes) }.ok()));
+            assert_error!(unsafe { session.alloc::<u8>(bytes) }, OutOfMemory, "the device's");
         }
         assert!(session.stats()?.live_bytes > session.device().memory() / 10 * 9);
-        ballast.into_iter().try_for_each(|buffer| session.free(buffer))?;
-        session.zeros::<u8>(session.device().memory() / 10 * 9)?;
-        wrappers.run(&session, "add5", kept)?;
-        assert_eq!(session.download(kept)?, [6, 7]);
+        drop(ballast);
+        let _most = session.zeros::<u8>(session.device().memory() / 10 * 9)?;
+        wrappers.run(&session, "add5", &kept)?;
+        assert_eq!(session.download(&kept)?, [6, 7]);
         Ok(())
     }
 
@@ -105,18 +108,18 @@ gpu_tests! {
     fn a_full_card_takes_another_sessions_idle_memory_and_then_spills() -> Outcome {
         let (first, second) = (Session::cuda(0)?, Session::builder().cuda(0).spill(16 << 30).open()?);
         let (wrappers, most) = (Wrappers::new(&second)?, first.device().memory() / 10 * 6);
-        first.free(first.zeros::<u8>(most)?)?;
-        second.free(second.zeros::<u8>(most)?)?;
+        drop(first.zeros::<u8>(most)?);
+        drop(second.zeros::<u8>(most)?);
         assert_eq!(first.stats()?.reserved_bytes, 0);
 
-        let mut ballast: Vec<_> = std::iter::from_fn(|| first.alloc::<u8>(1 << 30).ok()).collect();
+        let mut ballast: Vec<_> = std::iter::from_fn(|| unsafe { first.alloc::<u8>(1 << 30) }.ok()).collect();
         assert!(second.stats()?.reserved_bytes == 0 && ballast.len() << 30 > most);
-        ballast.drain(..3).try_for_each(|buffer| first.free(buffer))?;
+        ballast.drain(..3).for_each(drop);
         let values = random::<i32>(1, 100_000_000);
         let buffers = (0..20).map(|part| second.upload(&values[part * 999_999..])).collect::<Result<Vec<_>, _>>()?;
-        buffers.iter().try_for_each(|&buffer| wrappers.run(&second, "add5", buffer))?;
+        buffers.iter().try_for_each(|buffer| wrappers.run(&second, "add5", buffer))?;
         assert!(second.stats()?.spilled_bytes > 2 << 30);
-        for (part, buffer) in buffers.into_iter().enumerate() {
+        for (part, buffer) in buffers.iter().enumerate() {
             assert!(second.download(buffer)?.into_iter().eq(values[part * 999_999..].iter().map(|value| value.wrapping_add(5))));
         }
         Ok(())
@@ -132,18 +135,19 @@ gpu_tests! {
             while Instant::now() < end {
                 let (start, len) = (random.usize(..1 << 20), random.usize(..3 << 20) >> random.u32(..20));
                 let values = &pool[start..start + len];
-                stream.scope(|stream| {
-                    let data = match random.bool() {
-                        true => stream.upload(values)?,
-                        false => stream.upload_rows(&values.chunks(100).collect::<Vec<_>>())?.values(),
-                    };
-                    wrappers.run(if random.bool() { &session } else { stream }, "add5", data)?;
-                    let mut pinned = stream.pinned(len)?;
-                    stream.download_into(data, &mut pinned)?;
-                    assert!(pinned.as_slice()?.iter().copied().eq(values.iter().map(|value| value.wrapping_add(5))));
-                    assert!(session.download(data)? == pinned.as_slice()?);
-                    Ok(())
-                })?;
+                let (buffer, rows);
+                let data = if random.bool() {
+                    buffer = stream.upload(values)?;
+                    buffer.handle()
+                } else {
+                    rows = stream.upload_rows(&values.chunks(100).collect::<Vec<_>>())?;
+                    rows.values()
+                };
+                wrappers.run(if random.bool() { &session } else { &stream }, "add5", data)?;
+                let mut pinned = stream.pinned(len)?;
+                stream.download_into(data, &mut pinned)?;
+                assert!(pinned.as_slice()?.iter().copied().eq(values.iter().map(|value| value.wrapping_add(5))));
+                assert!(session.download(data)? == pinned.as_slice()?);
             }
             Ok(())
         };

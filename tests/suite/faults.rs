@@ -15,7 +15,9 @@ fn survives(culprit: &str, reason: &str) -> Outcome {
     let (module, stream, data) =
         (session.compile(SOURCE)?, session.stream()?, session.zeros::<i32>(1 << 20)?);
     let (mut arrived, mut cut_short) = (session.pinned::<i32>(1)?, session.pinned::<i32>(1)?);
-    let launch = |name| unsafe { session.launch(&module.kernel(name)?, Grid::new(2, 64), (data,)) };
+    let unowned = session.zeros::<i32>(1)?.into_handle();
+    let launch =
+        |name| unsafe { session.launch(&module.kernel(name)?, Grid::new(2, 64), (&data,)) };
     launch("innocent")?;
     session.download_into(data.slice(..1)?, &mut arrived)?;
     session.synchronize()?;
@@ -23,7 +25,7 @@ fn survives(culprit: &str, reason: &str) -> Outcome {
     launch(culprit)?;
     let queued = session.download_into(data.slice(..1)?, &mut cut_short);
 
-    let fault = session.download(data).unwrap_err();
+    let fault = session.download(&data).unwrap_err();
     let Error::Fault { kernels, .. } = &fault else { panic!("another error: {fault}") };
     assert_eq!(kernels, &["bystander", culprit]);
     assert!(
@@ -32,18 +34,19 @@ fn survives(culprit: &str, reason: &str) -> Outcome {
     );
     let later = [
         launch("innocent"),
-        session.alloc::<u8>(1).map(drop),
+        unsafe { session.alloc::<u8>(1) }.map(drop),
         stream.upload(&vec![0u8; 8 << 20]).map(drop),
         session.pinned::<u8>(1).map(drop),
         session.compile(WRAPPERS).map(drop),
         session.stream().map(drop),
         session.record().map(drop),
-        session.free(data),
+        session.free(unowned),
         session.trim(),
         session.synchronize(),
     ];
     assert!(later.iter().all(|outcome| outcome.as_ref() == Err(&fault)), "{later:?}");
     assert_eq!(cut_short.as_slice().is_err(), queued.is_ok());
+    drop(data);
     assert_eq!(session.close(), Err(fault));
     assert_eq!((arrived.as_slice()?, cut_short.as_slice()?.len()), (&[3][..], 1));
     Ok(())
@@ -71,7 +74,7 @@ fn a_forked_child_can_open_the_cpu_backend_while_its_parent_starts_threads() {
         };
         let child = || {
             let session = Session::cpu();
-            session.and_then(|session| session.download(session.upload(&[7u8])?)) == Ok(vec![7])
+            session.and_then(|session| session.download(&session.upload(&[7u8])?)) == Ok(vec![7])
         };
         assert!(child());
         let all_ended = std::thread::scope(|scope| {
@@ -92,16 +95,16 @@ gpu_tests! {
                 let session = Session::cuda(0)?;
                 let (data, stream, pinned) = (session.upload(&[round])?, session.stream()?, session.pinned::<u8>(1)?);
                 let innocent = kernel(&session, SOURCE, "innocent")?;
-                assert_eq!(session.get(data, 0)?, round);
+                assert_eq!(session.get(&data, 0)?, round);
                 unsafe { cudarc::driver::sys::cuDevicePrimaryCtxReset_v2(0) }.result()?;
                 // This starts the context again, under the same handle.
                 let _next = (round == 1).then(|| Session::cuda(0)).transpose()?;
-                assert_error!(unsafe { stream.launch(&innocent, Grid::new(1, 1), (data,)) }, Fault, "reset the device");
-                drop((stream, pinned, innocent));
+                assert_error!(unsafe { stream.launch(&innocent, Grid::new(1, 1), (&data,)) }, Fault, "reset the device");
+                drop((data, stream, pinned, innocent));
                 assert_error!(session.close(), Fault, "cudaDeviceReset");
             }
             let session = Session::cuda(0)?;
-            assert_eq!(session.download(session.upload(&[1, 2])?)?, [1, 2]);
+            assert_eq!(session.download(&session.upload(&[1, 2])?)?, [1, 2]);
             Ok(session.close()?)
         });
         Ok(())
@@ -146,8 +149,8 @@ fn a_forked_child_gets_a_named_error_and_can_drop_everything() {
         let child = unsafe { libc::fork() };
         if child == 0 {
             let outcomes = [
-                session.get(data, 0).map(drop),
-                stream.alloc::<u8>(1).map(drop),
+                session.get(&data, 0).map(drop),
+                unsafe { stream.alloc::<u8>(1) }.map(drop),
                 pinned.as_slice().map(drop),
                 session.compile("").map(drop),
                 event.synchronize(),
@@ -158,7 +161,7 @@ fn a_forked_child_gets_a_named_error_and_can_drop_everything() {
                 },
                 session.close(),
             ];
-            drop((stream, pinned, module, event));
+            drop((data, stream, pinned, module, event));
             unsafe {
                 libc::_exit(
                     outcomes
@@ -170,7 +173,7 @@ fn a_forked_child_gets_a_named_error_and_can_drop_everything() {
         }
         let mut status = -1;
         unsafe { libc::waitpid(child, &mut status, 0) };
-        assert_eq!((status, session.get(data, 5)?), (0, 1));
+        assert_eq!((status, session.get(&data, 5)?), (0, 1));
         Ok(())
     });
 }

@@ -1,7 +1,7 @@
 //! Buffers from and to files, readers and writers, and how far each gets when it fails.
 
 use crate::support::*;
-use devsession::{Buffer, Error, Session};
+use devsession::{Error, Handle, Session};
 use proptest::prelude::*;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, Write};
@@ -107,10 +107,10 @@ fn check_read(
     len: usize,
     arrived: &[u8],
     cause: ErrorKind,
-    read: impl FnOnce(Buffer<u8>) -> devsession::Result<()>,
+    read: impl FnOnce(Handle<u8>) -> devsession::Result<()>,
 ) -> Outcome {
     let mut expected = random::<u8>(2, len + 4);
-    let whole = session.own(session.upload(&expected)?)?;
+    let whole = session.upload(&expected)?;
     let outcome = progress(read(whole.slice(3..3 + len)?), len);
     assert_eq!(outcome, (arrived.len(), (arrived.len() < len).then_some(cause)));
     expected[3..3 + arrived.len()].copy_from_slice(arrived);
@@ -157,7 +157,7 @@ fn files_and_writers_get_a_buffers_bytes_and_no_others() -> Outcome {
     let sessions = sessions()?;
     for_all(80, (sizes(), sizes(), 0..5000usize, 0..2usize), |(good, len, offset, which)| {
         let (session, values) = (&sessions[which], random::<u8>(1, len + 1));
-        let whole = session.own(session.upload(&values)?)?;
+        let whole = session.upload(&values)?;
         let (part, values) = (whole.slice(1..)?, &values[1..]);
 
         let mut expected = random::<u8>(2, offset + len + 5);
@@ -180,10 +180,10 @@ fn a_large_file_takes_bounded_memory_and_is_ordered_between_streams() -> Outcome
     let (session, values) = (Session::new()?, random::<i32>(1, 25 << 20));
     let (other, wrappers) = (session.stream()?, Wrappers::new(&session)?);
     let (file, data) = (file_of(bits(&values))?, session.zeros::<i32>(values.len())?);
-    wrappers.run(&other, "mul5", data)?;
-    session.read_file(data, &file, 0)?;
-    wrappers.run(&other, "add5", data)?;
-    session.write_file(data, &file, 0)?;
+    wrappers.run(&other, "mul5", &data)?;
+    session.read_file(&data, &file, 0)?;
+    wrappers.run(&other, "add5", &data)?;
+    session.write_file(&data, &file, 0)?;
     let expected: Vec<_> = values.iter().map(|value| value.wrapping_add(5)).collect();
     assert!(contents(&file)? == bits(&expected));
     assert!((1..=64 << 20).contains(&session.stats()?.staging_bytes));
@@ -194,9 +194,9 @@ fn a_large_file_takes_bounded_memory_and_is_ordered_between_streams() -> Outcome
 fn each_failure_names_its_cause_and_the_session_goes_on() -> Outcome {
     let (session, named) = (Session::new()?, tempfile::NamedTempFile::new()?);
     let (data, short) = (session.upload(&[7u32; 100])?, file_of(&[0; 50])?);
-    session.label(data, "weights")?;
+    session.label(&data, "weights")?;
     assert_error!(
-        session.read_file(data, &short, 8),
+        session.read_file(&data, &short, 8),
         Io,
         "weights",
         "byte 8",
@@ -204,28 +204,28 @@ fn each_failure_names_its_cause_and_the_session_goes_on() -> Outcome {
         "ends after 50"
     );
     let full = File::options().write(true).open("/dev/full")?;
-    assert_error!(session.write_file(data, &full, 0), Io, "0 of 400", "No space left");
-    assert_error!(session.write_to(data, io::BufWriter::new(&full)), Io, "flushing", "No space");
-    assert_error!(session.write_to(data, &mut [0; 30][..]), Io, "30 of 400", "takes no more");
-    assert_error!(session.read_file(data, &full, 0), Io, "not open for reading");
+    assert_error!(session.write_file(&data, &full, 0), Io, "0 of 400", "No space left");
+    assert_error!(session.write_to(&data, io::BufWriter::new(&full)), Io, "flushing", "No space");
+    assert_error!(session.write_to(&data, &mut [0; 30][..]), Io, "30 of 400", "takes no more");
+    assert_error!(session.read_file(&data, &full, 0), Io, "not open for reading");
     assert_error!(
-        session.write_file(data, &File::open(named.path())?, 0),
+        session.write_file(&data, &File::open(named.path())?, 0),
         Io,
         "not open for writing"
     );
-    assert_error!(session.read_file(data, &File::open("/")?, 0), Io, "directory");
+    assert_error!(session.read_file(&data, &File::open("/")?, 0), Io, "directory");
     let pipe = File::from(std::os::fd::OwnedFd::from(io::pipe()?.0));
-    assert_error!(session.read_file(data, &pipe, 0), Io, "`read_from`");
+    assert_error!(session.read_file(&data, &pipe, 0), Io, "`read_from`");
     let appending = File::options().append(true).open(named.path())?;
-    assert_error!(session.write_file(data, &appending, 0), Invalid, "appending", "`write_to`");
-    session.write_to(data, &appending)?;
-    assert_error!(session.read_file(data, &short, u64::MAX), Invalid, u64::MAX.to_string());
-    assert_error!(session.write_file(data, &short, i64::MAX as u64), Invalid, "400 bytes");
-    assert_error!(session.read_from(data, Calling(|len| len + 1)), Io, "400 bytes claims 401");
+    assert_error!(session.write_file(&data, &appending, 0), Invalid, "appending", "`write_to`");
+    session.write_to(&data, &appending)?;
+    assert_error!(session.read_file(&data, &short, u64::MAX), Invalid, u64::MAX.to_string());
+    assert_error!(session.write_file(&data, &short, i64::MAX as u64), Invalid, "400 bytes");
+    assert_error!(session.read_from(&data, Calling(|len| len + 1)), Io, "400 bytes claims 401");
     let kind =
         |outcome: devsession::Result<()>| outcome.map_err(|error| io::Error::from(error).kind());
-    assert_eq!(kind(session.write_to(data, &full)), Err(ErrorKind::StorageFull));
-    assert_eq!(session.download(data)?[9..12], [0, 0, 7]);
+    assert_eq!(kind(session.write_to(&data, &full)), Err(ErrorKind::StorageFull));
+    assert_eq!(session.download(&data)?[9..12], [0, 0, 7]);
     Ok(())
 }
 
@@ -239,9 +239,9 @@ fn a_disk_that_fills_midway_tells_how_much_it_took() {
             libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
             assert_eq!(libc::setrlimit(libc::RLIMIT_FSIZE, &limit), 0);
         }
-        let outcome = progress(session.write_file(data, &file, 0), values.len());
+        let outcome = progress(session.write_file(&data, &file, 0), values.len());
         assert_eq!(outcome, (room, Some(ErrorKind::FileTooLarge)));
-        assert!(contents(&file)? == values[..room] && session.download(data)? == values);
+        assert!(contents(&file)? == values[..room] && session.download(&data)? == values);
         Ok(())
     });
 }
@@ -252,12 +252,12 @@ fn a_refused_buffer_takes_nothing_from_the_reader() -> Outcome {
     let module = session.compile(
         "__device__ const int fixed[2] = {1, 2}; __global__ void use(int* x) { *x = fixed[*x]; }",
     )?;
-    let (freed, mut reader) = (session.zeros::<i32>(2)?, &[1u8; 8][..]);
+    let (freed, mut reader) = (session.zeros::<i32>(2)?.into_handle(), &[1u8; 8][..]);
     session.free(freed)?;
     assert_error!(session.read_from(freed, &mut reader), Freed);
     assert_error!(session.write_to(freed.slice(..0)?, vec![]), Freed);
     assert_error!(session.read_from(module.symbol::<i32>("fixed")?, &mut reader), ReadOnly);
-    assert_error!(Session::new()?.read_from(session.zeros::<i32>(2)?, &mut reader), WrongSession);
+    assert_error!(Session::new()?.read_from(&session.zeros::<i32>(2)?, &mut reader), WrongSession);
     assert_eq!(reader.len(), 8);
     Ok(())
 }
@@ -266,7 +266,7 @@ fn a_refused_buffer_takes_nothing_from_the_reader() -> Outcome {
 fn readers_and_writers_may_use_the_session_or_panic() -> Outcome {
     let [session, _] = sessions()?;
     within_a_minute(move || {
-        let data = session.zeros::<u8>(40 * CHUNK)?;
+        let data = session.zeros::<u8>(40 * CHUNK)?.into_handle();
         let meddling = |len| {
             session.fill(data.slice(..1).unwrap(), 1).and(session.trim()).map(|()| len).unwrap()
         };
@@ -294,17 +294,17 @@ fn a_buffer_that_is_spilled_between_two_pieces_stays_there_and_loses_nothing() -
     let calls = std::cell::Cell::new(0);
     let displacing = |len| {
         calls.set(calls.get() + 1);
-        session.keep_resident(other, calls.get() == 2).and(session.prefetch(other)).unwrap();
+        session.keep_resident(&other, calls.get() == 2).and(session.prefetch(&other)).unwrap();
         len
     };
     let before = session.stats()?.copied_back_bytes;
     session.read_from(data.slice(1..)?, Calling(displacing))?;
-    session.write_to(data, Calling(displacing))?;
+    session.write_to(&data, Calling(displacing))?;
     let mut written = vec![];
-    session.write_to(data, &mut written)?;
+    session.write_to(&data, &mut written)?;
     assert!(calls.get() > 3 && session.stats()?.copied_back_bytes - before == 6 << 20);
     assert!(written[0] == 0 && written[1..].iter().all(|&byte| byte == 9));
-    assert!(session.download(data)? == written);
+    assert!(session.download(&data)? == written);
     Ok(())
 }
 
@@ -319,7 +319,39 @@ fn pieces_start_on_a_page_as_direct_files_need() -> Outcome {
     }
     for session in sessions()? {
         for pages in [1, 3, 16, 257, 1024] {
-            session.read_from(session.alloc::<u8>(4096 * pages)?, Aligned)?;
+            session.read_from(&session.zeros::<u8>(4096 * pages)?, Aligned)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_reader_is_shown_no_earlier_bytes() -> Outcome {
+    /// Gives `mark` for every byte. After its first slice, it may find its own bytes again.
+    struct Peeking {
+        mark: u8,
+        may_find: u8,
+    }
+    impl Read for Peeking {
+        fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
+            assert_eq!(to.iter().find(|&&byte| byte != 0 && byte != self.may_find), None);
+            to.fill(self.mark);
+            self.may_find = self.mark;
+            Ok(to.len())
+        }
+    }
+    for session in sessions()? {
+        for bytes in [1, 5000, 20 * CHUNK + 1, 9 << 20] {
+            // Each of these leaves its bytes in the staging memory.
+            let earlier = session.upload(&vec![7u8; bytes])?;
+            session.download(&earlier)?;
+            session.write_to(&earlier, io::sink())?;
+            drop(earlier);
+            let data = session.zeros::<u8>(bytes)?;
+            for mark in [8, 9] {
+                session.read_from(&data, Peeking { mark, may_find: 0 })?;
+            }
+            assert!(session.download(&data)? == vec![9; bytes]);
         }
     }
     Ok(())
@@ -330,11 +362,11 @@ fn a_spilled_buffer_goes_to_a_file_while_the_device_is_full() -> Outcome {
     let session = Session::builder().budget(8 << 20).spill(64 << 20).open()?;
     let (values, file) = (random::<u8>(1, 6 << 20), tempfile::tempfile()?);
     let (data, other) = (session.upload(&values)?, session.zeros::<u8>(6 << 20)?);
-    session.keep_resident(other, true)?;
-    session.write_file(data, &file, 0)?;
-    session.keep_resident(other, false)?;
+    session.keep_resident(&other, true)?;
+    session.write_file(&data, &file, 0)?;
+    session.keep_resident(&other, false)?;
     assert!(contents(&file)? == values);
     session.read_file(data.slice(..5)?, &file, 5)?;
-    assert!(session.download(data)? == [&values[5..10], &values[5..]].concat());
+    assert!(session.download(&data)? == [&values[5..10], &values[5..]].concat());
     Ok(())
 }

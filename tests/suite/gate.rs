@@ -3,7 +3,7 @@
 //! Each test has a process of its own, since another test's `cuMemFree` would wait for that kernel.
 
 use crate::support::*;
-use devsession::{Buffer, Check, Grid, Kernel, Pinned, Result, Session, Stream};
+use devsession::{Check, Grid, Kernel, Pinned, Result, Session, Stream};
 
 /// It gives up after some seconds, and says so, where a call that wrongly waited would hang.
 pub const HOLD: &str = "__global__ void hold(size_t gate, const int* reads, int* writes) {
@@ -23,13 +23,13 @@ pub struct Gate {
 impl Gate {
     pub fn new(session: &Session) -> Result<Self> {
         let mut flags = session.pinned::<i32>(2)?;
-        flags.as_mut_slice()?.fill(0);
         let address = flags.as_mut_slice()?.as_mut_ptr() as usize;
         Ok(Self { kernel: kernel(session, HOLD, "hold")?, flags, address })
     }
 
-    pub fn hold(&self, stream: &Stream, reads: Buffer<i32>, writes: Buffer<i32>) -> Result<()> {
-        unsafe { stream.launch(&self.kernel, Grid::new(1, 1), (self.address, reads, writes)) }
+    pub fn hold(&self, stream: &Stream, reads: impl ToHandle, writes: impl ToHandle) -> Result<()> {
+        let args = (self.address, reads.to_handle(), writes.to_handle());
+        unsafe { stream.launch(&self.kernel, Grid::new(1, 1), args) }
     }
 
     /// Lets the kernel go on, without waiting for it.

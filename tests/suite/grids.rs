@@ -24,10 +24,10 @@ pub fn pass_values_round(session: &Session, pass: &Kernel) -> Outcome {
     let grid = pass.resident_grid(Some(128), 0)?;
     let blocks = grid.blocks() as u32;
     let values = session.upload(&(0..blocks).collect::<Vec<_>>())?;
-    unsafe { session.launch(pass, grid, (values,)) }?;
+    unsafe { session.launch(pass, grid, (&values,)) }?;
     assert!(blocks > 1);
     assert_eq!(
-        session.download(values)?,
+        session.download(&values)?,
         (0..blocks).map(|block| (block + 3) % blocks).collect::<Vec<_>>()
     );
     Ok(())
@@ -45,7 +45,7 @@ fn a_grid_wide_barrier_runs_or_is_refused_before_it_does() -> Outcome {
     let most = pass.resident_grid(Some(128), 0)?.blocks();
     let grid = Grid::new(most + 1, 128);
     assert_error!(
-        unsafe { session.launch(&pass, grid, (total,)) },
+        unsafe { session.launch(&pass, grid, (&total,)) },
         BadGrid,
         "grid-wide barrier",
         format!("only {most} can")
@@ -55,8 +55,8 @@ fn a_grid_wide_barrier_runs_or_is_refused_before_it_does() -> Outcome {
         BadGrid
     );
     // Its neighbour in the module has no such limit.
-    unsafe { session.launch(&module.kernel("count")?, grid, (total,)) }?;
-    assert_eq!(session.get(total, 0)? as usize, (most + 1) * 128 - 1);
+    unsafe { session.launch(&module.kernel("count")?, grid, (&total,)) }?;
+    assert_eq!(session.get(&total, 0)? as usize, (most + 1) * 128 - 1);
     Ok(())
 }
 
@@ -85,8 +85,8 @@ fn a_chosen_grid_covers_the_work_within_the_kernels_bounds() -> Outcome {
     for len in [0, 1, 33, 100_001] {
         let (grid, marks) = (mark.covering_grid(len)?, session.zeros::<i32>(len)?);
         assert!(grid.threads() <= 100 && grid.blocks() == len.div_ceil(grid.threads()), "{grid}");
-        unsafe { session.launch(&mark, grid, (marks, len)) }?;
-        assert_eq!(session.download(marks)?, vec![1; len]);
+        unsafe { session.launch(&mark, grid, (&marks, len)) }?;
+        assert_eq!(session.download(&marks)?, vec![1; len]);
     }
     let resident = mark.resident_grid(None, 1024)?;
     assert_eq!(resident, Grid::new(resident.blocks(), resident.threads()).shared_bytes(1024));

@@ -22,9 +22,9 @@ fn check<const N: usize>(threads: i32, body: &str, expected: impl Fn(i32) -> [i3
     let session = Session::new()?;
     let out = session.zeros::<i32>(N * threads as usize)?;
     unsafe {
-        session.launch(&kernel(&session, &source, "k")?, Grid::new(1, threads as u32), (out,))
+        session.launch(&kernel(&session, &source, "k")?, Grid::new(1, threads as u32), (&out,))
     }?;
-    for (t, got) in (0..).zip(session.download(out)?.chunks(N)) {
+    for (t, got) in (0..).zip(session.download(&out)?.chunks(N)) {
         assert_eq!(got, expected(t), "thread {t}");
     }
     Ok(())

@@ -12,9 +12,9 @@ fn disjoint_slices_and_shared_reads_overlap() {
         let data = session.upload(&[10, 0, 1, 1])?;
         gate.hold(&held, data.slice(..1)?, data.slice(1..2)?)?;
         wrappers.run(&free, "add5", data.slice(2..)?)?;
-        assert_eq!((free.download(data.slice(2..)?)?, free.get(data, 0)?), (vec![6, 6], 10));
+        assert_eq!((free.download(data.slice(2..)?)?, free.get(&data, 0)?), (vec![6, 6], 10));
         gate.open(session)?;
-        assert_eq!(free.download(data)?, [10, 11, 6, 6]);
+        assert_eq!(free.download(&data)?, [10, 11, 6, 6]);
         Ok(())
     });
 }
@@ -33,13 +33,13 @@ fn a_modules_constants_do_not_keep_its_kernels_from_overlapping() {
         let module = session.compile(&source)?;
         let (held, data, x) =
             (session.stream()?, session.zeros::<i32>(2)?, session.zeros::<f32>(1)?);
-        let wave = || unsafe { session.launch(&module.kernel("wave")?, Grid::new(1, 1), (x, 3)) };
+        let wave = || unsafe { session.launch(&module.kernel("wave")?, Grid::new(1, 1), (&x, 3)) };
         // A GPU sets up `printf` and local memory at the first launch, and waits for others to do so.
-        wave().and_then(|()| session.set(x, 0, 0.0))?;
+        wave().and_then(|()| session.set(&x, 0, 0.0))?;
         let args = (gate.address, data.slice(..1)?, data.slice(1..)?);
         unsafe { held.launch(&module.kernel("hold")?, Grid::new(1, 1), args) }?;
         wave()?;
-        assert_eq!(session.get(x, 0)?, 9.0);
+        assert_eq!(session.get(&x, 0)?, 9.0);
         gate.open(session)
     });
 }
@@ -64,14 +64,14 @@ fn pinned_copies_return_at_once_and_a_look_waits_for_its_own_only() {
 fn a_new_buffer_does_not_wait_for_another_streams_work_on_a_freed_one() {
     with_gate(|session, gate| {
         let (freed, out) = (session.upload(&[3; 64])?, session.zeros::<i32>(1)?);
-        gate.hold(session, freed, out)?;
-        session.free(freed)?;
+        gate.hold(session, &freed, &out)?;
+        drop(freed);
         let stream = session.stream()?;
         for len in [64, 1, 5000] {
-            assert_eq!(stream.download(stream.upload(&vec![2; len])?)?, vec![2; len]);
+            assert_eq!(stream.download(&stream.upload(&vec![2; len])?)?, vec![2; len]);
         }
         gate.open(session)?;
-        assert_eq!(session.get(out, 0)?, 4);
+        assert_eq!(session.get(&out, 0)?, 4);
         Ok(())
     });
 }
@@ -82,12 +82,12 @@ fn uploads_that_nobody_waited_for_do_not_make_later_ones_wait() {
         let (values, data) = (vec![1; 25_000], session.zeros::<i32>(2)?);
         let loaders = [session.stream()?, session.stream()?];
         for loader in loaders.iter().cycle().take(8) {
-            assert!(session.download(loader.upload(&values)?)? == values);
+            assert!(session.download(&loader.upload(&values)?)? == values);
         }
         gate.hold(session, data.slice(..1)?, data.slice(1..)?)?;
         let later = (0..4).map(|_| session.upload(&values)).collect::<Result<Vec<_>>>()?;
         gate.open(session)?;
-        assert!(later.iter().all(|&buffer| session.download(buffer).unwrap() == values));
+        assert!(later.iter().all(|buffer| session.download(buffer).unwrap() == values));
         Ok(())
     });
 }
@@ -107,7 +107,7 @@ fn first_and_later_copies_of_every_kind_pass_another_streams_kernel() {
             session.write_file(part, &file, 0)?;
             session.read_file(part, &file, 0)?;
             let column = View::new_2d(part, [1, len.div_ceil(2)], 2)?;
-            session.write_view(column, &session.download_view(column)?)?;
+            session.write(column, &session.download(column)?)?;
             assert!(session.download(part)? == values);
         }
         gate.open(session)
@@ -155,7 +155,7 @@ fn a_loan_and_a_look_at_pinned_memory_hold_up_only_their_own_bytes() {
             started.wait();
             for _ in 0..300 {
                 assert_eq!(
-                    (session.get(data, 2)?, ds_write_pinned(stream, buffer, pinned, 4)),
+                    (session.get(&data, 2)?, ds_write_pinned(stream, buffer, pinned, 4)),
                     (3, DS_OK)
                 );
             }
@@ -173,7 +173,7 @@ fn calls_that_wait_for_every_kernel_hold_up_no_other_thread() {
             (session.stream()?, session.stream()?, Wrappers::new(session)?);
         let (dropped, ours) = (session.compile(WRAPPERS)?, session.zeros::<i32>(1)?);
         let (data, started) = (session.zeros::<i32>(2)?, std::sync::Barrier::new(6));
-        session.free(session.alloc::<u8>(20 << 20)?)?;
+        drop(unsafe { session.alloc::<u8>(20 << 20) }?);
         drop(session.pinned::<u8>(4 << 20)?);
         gate.hold(&held, data.slice(..1)?, data.slice(1..)?)?;
         std::thread::scope(|scope| {
@@ -184,8 +184,8 @@ fn calls_that_wait_for_every_kernel_hold_up_no_other_thread() {
             scope.spawn(|| (started.wait(), session.pin(&mut vec![0u8; 1 << 20], |_| ()).unwrap()));
             started.wait();
             for round in 1..=3000 {
-                wrappers.run(&free, "add5", ours)?;
-                assert_eq!(free.get(ours, 0)?, 5 * round);
+                wrappers.run(&free, "add5", &ours)?;
+                assert_eq!(free.get(&ours, 0)?, 5 * round);
             }
             gate.open(session)
         })
@@ -201,13 +201,13 @@ fn threads_that_wait_or_copy_hold_up_no_other() {
         gate.hold(&held, large.slice(1..2)?, large.slice(..1)?)?;
         let medium = session.zeros::<i32>(100_000)?;
         let waits: [&(dyn Fn() -> Result<i32> + Sync); 4] = [
-            &|| Ok(session.download(large)?[0]),
-            &|| held.get(large, 0),
+            &|| Ok(session.download(&large)?[0]),
+            &|| held.get(&large, 0),
             &|| held.synchronize().map(|()| 1),
             &|| {
                 (0..50)
-                    .try_for_each(|_| held.write(medium, &vec![1; 100_000]))
-                    .and_then(|()| held.get(medium, 9))
+                    .try_for_each(|_| held.write(&medium, &vec![1; 100_000]))
+                    .and_then(|()| held.get(&medium, 9))
             },
         ];
         std::thread::scope(|scope| {
@@ -216,9 +216,8 @@ fn threads_that_wait_or_copy_hold_up_no_other() {
             started.wait();
             for round in 0..200 {
                 let data = free.upload(&vec![round; 1 + 1000 * round as usize])?;
-                wrappers.run(&free, "add5", data)?;
-                assert_eq!(free.get(data, 0)?, round + 5);
-                free.free(data)?;
+                wrappers.run(&free, "add5", &data)?;
+                assert_eq!(free.get(&data, 0)?, round + 5);
             }
             gate.open(session)?;
             assert_eq!(waiters.map(|waiter| waiter.join().unwrap()), [Ok(1), Ok(1), Ok(1), Ok(1)]);

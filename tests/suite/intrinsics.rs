@@ -23,9 +23,9 @@ fn check(preamble: &str, cases: &[(&str, f64)]) -> Outcome {
     let session = Session::new()?;
     let out = session.zeros::<f64>(32 * cases.len())?;
     unsafe {
-        session.launch(&kernel(&session, &(source + "}"), "k")?, Grid::new(1, 32), (out, 0))
+        session.launch(&kernel(&session, &(source + "}"), "k")?, Grid::new(1, 32), (&out, 0))
     }?;
-    for ((case, expected), got) in cases.iter().zip(session.download(out)?) {
+    for ((case, expected), got) in cases.iter().zip(session.download(&out)?) {
         assert_eq!(format!("{got:?}"), format!("{expected:?}"), "{case}");
     }
     Ok(())

@@ -58,18 +58,18 @@ impl Rig {
 fn scalars_structs_and_null_arrive() -> Outcome {
     let rig @ Rig(session, _) = &Rig::new()?;
     let (sum, out) = (session.zeros::<f64>(1)?, session.upload(&[0, 100])?);
-    rig.once("scalars", (sum, -1i8, 20u16, 300, 1usize << 40, 0.5f32, 0.25, true, 1))?;
-    assert_eq!(session.get(sum, 0)?, (1u64 << 40) as f64 + 321.75);
+    rig.once("scalars", (&sum, -1i8, 20u16, 300, 1usize << 40, 0.5f32, 0.25, true, 1))?;
+    assert_eq!(session.get(&sum, 0)?, (1u64 << 40) as f64 + 321.75);
 
-    let pair = Pair { values: session.device_ptr(out)?, by: 20 };
+    let pair = Pair { values: session.device_ptr(&out)?, by: 20 };
     rig.once("by_value", (pair, Arg::NULL, [0.0f32, 3.0]))?;
-    assert_eq!(session.get(out, 0)?, 22);
+    assert_eq!(session.get(&out, 0)?, 22);
     rig.once(
         "by_value",
         &[Arg::new(&pair), Arg::read_only(out.slice(1..)?), Arg::new(&[0.0f32; 2])][..],
     )?;
-    assert_eq!(session.get(out, 0)?, 120);
-    session.free(out)?;
+    assert_eq!(session.get(&out, 0)?, 120);
+    drop(out);
     if session.stats()?.reserved_bytes > 1 << 20 {
         assert_error!(
             rig.once(
@@ -86,27 +86,27 @@ fn scalars_structs_and_null_arrive() -> Outcome {
 fn the_wrong_count_size_kind_or_pointee_is_refused() -> Outcome {
     let rig @ Rig(session, _) = &Rig::new()?;
     let (floats, ints) = (session.zeros::<f32>(16)?, session.zeros::<i32>(16)?);
-    rig.once("floats", (floats, 1u32))?;
+    rig.once("floats", (&floats, 1u32))?;
     assert_error!(
-        rig.once("floats", (floats,)),
+        rig.once("floats", (&floats,)),
         ArgumentCount,
         "`floats` takes 2 arguments, but was given 1"
     );
     assert_error!(rig.once("none", (1,)), ArgumentCount);
     assert_error!(rig.once("none", &[Arg::NULL; 5000][..]), Limit);
     assert_error!(
-        rig.once("floats", (floats, 1usize)),
+        rig.once("floats", (&floats, 1usize)),
         ArgumentType,
         "argument 2",
         "must be i32, but is u64"
     );
-    assert_error!(rig.once("floats", (floats, 1.0f32)), ArgumentType, "is f32");
-    assert_error!(rig.once("floats", (floats, Arg::NULL)), ArgumentType, "null");
+    assert_error!(rig.once("floats", (&floats, 1.0f32)), ArgumentType, "is f32");
+    assert_error!(rig.once("floats", (&floats, Arg::NULL)), ArgumentType, "null");
     assert_error!(rig.once("floats", (0u64, 1)), ArgumentType, "must be a pointer to f32");
-    assert_error!(rig.once("floats", (ints, 1)), ArgumentType, "is a pointer to i32");
+    assert_error!(rig.once("floats", (&ints, 1)), ArgumentType, "is a pointer to i32");
     assert_error!(rig.once("floats", (floats.cast::<f64>()?, 1)), ArgumentType);
-    assert_error!(rig.once("table", (ints,)), ArgumentType, "a pointer to a pointer to i32");
-    assert_error!(rig.once("table", (session.upload_rows(&[[0f32]])?,)), ArgumentType);
+    assert_error!(rig.once("table", (&ints,)), ArgumentType, "a pointer to a pointer to i32");
+    assert_error!(rig.once("table", (&session.upload_rows(&[[0f32]])?,)), ArgumentType);
     assert_error!(rig.once("pairs", (ints.cast::<u64>()?,)), ArgumentType, "a struct of 16 bytes");
     Ok(())
 }
@@ -115,11 +115,11 @@ fn the_wrong_count_size_kind_or_pointee_is_refused() -> Outcome {
 fn void_bool_vectors_and_half_match_as_documented() -> Outcome {
     let rig @ Rig(session, _) = &Rig::new()?;
     let floats = session.zeros::<f32>(16)?;
-    rig.once("anything", (floats,))?;
+    rig.once("anything", (&floats,))?;
     rig.once("flags", (floats.cast::<u8>()?,))?;
     rig.once("quads", (floats.cast::<[f32; 4]>()?,))?;
     assert_error!(rig.once("flags", (floats.cast::<i8>()?,)), ArgumentType);
-    assert_error!(rig.once("quads", (floats,)), ArgumentType, "4 × f32");
+    assert_error!(rig.once("quads", (&floats,)), ArgumentType, "4 × f32");
     assert_error!(rig.once("quads", (floats.cast::<[i32; 4]>()?,)), ArgumentType);
     assert_error!(
         rig.once("quads", (floats.slice(1..5)?.cast::<[f32; 4]>()?,)),
@@ -128,8 +128,8 @@ fn void_bool_vectors_and_half_match_as_documented() -> Outcome {
     );
 
     let halves = session.upload(&[half::f16::from_f32(1.5)])?;
-    rig.once("halves", (halves,))?;
-    assert_eq!(session.get(halves, 0)?.to_f32(), 2.5);
+    rig.once("halves", (&halves,))?;
+    assert_eq!(session.get(&halves, 0)?.to_f32(), 2.5);
     assert_error!(rig.once("halves", (halves.cast::<u16>()?,)), ArgumentType);
     Ok(())
 }
@@ -140,10 +140,10 @@ fn every_thread_of_a_grid_runs_once_and_an_empty_grid_runs_none() -> Outcome {
     for grid in [Grid::new(6, 120), Grid::new((2, 3), (12, 10)), Grid::new((1, 2, 3), (4, 5, 6))] {
         let out = session.zeros::<u32>(720)?;
         for empty in [Grid::covering(0), Grid::new((4, 0), 32), Grid::new(4, 0)] {
-            rig.on(empty, "ranks", (out,))?;
+            rig.on(empty, "ranks", (&out,))?;
         }
-        rig.on(grid, "ranks", (out,))?;
-        assert_eq!(session.download(out)?, (0..720).collect::<Vec<_>>());
+        rig.on(grid, "ranks", (&out,))?;
+        assert_eq!(session.download(&out)?, (0..720).collect::<Vec<_>>());
     }
     Ok(())
 }
@@ -166,9 +166,9 @@ fn dynamic_shared_memory_can_pass_48_kib() -> Outcome {
     let rig @ Rig(session, _) = &Rig::new()?;
     let mut values = random::<i32>(1, 15_000);
     let data = session.upload(&values)?;
-    rig.on(Grid::new(1, 128).shared_bytes(60_000), "reverse", (data, 15_000))?;
+    rig.on(Grid::new(1, 128).shared_bytes(60_000), "reverse", (&data, 15_000))?;
     values.reverse();
-    assert!(session.download(data)? == values);
+    assert!(session.download(&data)? == values);
     Ok(())
 }
 
@@ -195,11 +195,11 @@ gpu_tests! {
     fn a_launch_makes_no_heap_allocation() -> Outcome {
         let session = Session::builder().cuda(0).check(devsession::Check::Off).open()?;
         let (add5, data) = (kernel(&session, WRAPPERS, "add5")?, session.zeros::<i32>(4)?);
-        let launch = |_| unsafe { session.launch(&add5, Grid::new(1, 1), (data, data.len())) };
+        let launch = |_| unsafe { session.launch(&add5, Grid::new(1, 1), (&data, data.len())) };
         launch(0)?;
         let before = ALLOCATIONS.get();
         (1..100).try_for_each(launch)?;
-        assert_eq!((before > 0, ALLOCATIONS.get() - before, session.get(data, 3)?), (true, 0, 500));
+        assert_eq!((before > 0, ALLOCATIONS.get() - before, session.get(&data, 3)?), (true, 0, 500));
         Ok(())
     }
 }
@@ -216,7 +216,7 @@ fn a_kernel_can_have_as_many_arguments_as_the_limit_says() -> Outcome {
     unsafe {
         session.launch(&kernel(&session, &source(4096), "many")?, Grid::new(1, 1), &args[..])
     }?;
-    assert_eq!(session.get(out, 0)?, 1 + 2048 + 4095);
+    assert_eq!(session.get(&out, 0)?, 1 + 2048 + 4095);
     assert_error!(session.compile(&source(4097)), Limit, "4097");
     Ok(())
 }

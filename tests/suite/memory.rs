@@ -1,17 +1,9 @@
 //! Allocation, lifetimes, and the operations on a buffer's contents.
 
 use crate::support::*;
-use devsession::{Buffer, Check, Element, Error, Grid, HostPtr, Session};
+use devsession::{Check, Element, Error, Grid, Handle, HostPtr, Session, View, element};
 use proptest::prelude::*;
 use std::any::Any;
-
-#[test]
-fn zeros_clears_memory_that_was_used_before() -> Outcome {
-    let session = Session::new()?;
-    session.free(session.upload(&[7u16; 999])?)?;
-    assert_eq!(session.download(session.zeros::<u16>(999)?)?, [0; 999]);
-    Ok(())
-}
 
 fn fills<T: Element>(session: &Session, value: T) -> Outcome {
     for (len, skew) in [(0, 0), (1, 1), (5, 0), (1000, 3), (70_001, 1)] {
@@ -21,7 +13,7 @@ fn fills<T: Element>(session: &Session, value: T) -> Outcome {
         session.fill(bytes.slice(start..start + len * size_of::<T>())?.cast()?, value)?;
         let mut expected = [vec![9; start], bits(&[value]).repeat(len)].concat();
         expected.resize(bytes.len(), 9);
-        assert!(session.download(bytes)? == expected, "{len} × {}", std::any::type_name::<T>());
+        assert!(session.download(&bytes)? == expected, "{len} × {}", std::any::type_name::<T>());
     }
     Ok(())
 }
@@ -47,8 +39,8 @@ fn a_copy_within_a_buffer_may_overlap() -> Outcome {
         let buffer = session.upload(&expected)?;
         session.copy(buffer.slice(to..to + len)?, buffer.slice(from..from + len)?)?;
         expected.copy_within(from..from + len, to);
-        assert_eq!(session.download(buffer)?, expected);
-        Ok(session.free(buffer)?)
+        assert_eq!(session.download(&buffer)?, expected);
+        Ok(())
     });
     assert_eq!(session.stats()?.live_buffers, 0);
     Ok(())
@@ -57,7 +49,7 @@ fn a_copy_within_a_buffer_may_overlap() -> Outcome {
 #[test]
 fn a_cast_keeps_the_bytes_and_checks_size_and_alignment() -> Outcome {
     let session = Session::new()?;
-    let bytes = session.upload(&[1u8, 0, 0, 0, 2, 0, 0, 0])?;
+    let bytes = session.upload(&[1u8, 0, 0, 0, 2, 0, 0, 0])?.into_handle();
     assert_eq!(session.download(bytes.cast::<u32>()?)?, [1, 2]);
     assert_error!(bytes.slice(..6)?.cast::<u32>(), BadCast, "6 bytes");
     assert_error!(bytes.slice(2..6)?.cast::<u32>(), BadCast, "offset 2");
@@ -69,7 +61,7 @@ fn a_cast_keeps_the_bytes_and_checks_size_and_alignment() -> Outcome {
 #[test]
 fn resize_keeps_the_contents_and_the_label_and_kills_the_old_handles() -> Outcome {
     let session = Session::new()?;
-    let old = session.upload(&[1, 2, 3])?;
+    let old = session.upload(&[1, 2, 3])?.into_handle();
     session.label(old, "weights")?;
     let grown = session.resize(old, 5000)?;
     assert_eq!(session.download(grown.slice(..3)?)?, [1, 2, 3]);
@@ -90,9 +82,9 @@ fn resize_keeps_the_contents_and_the_label_and_kills_the_old_handles() -> Outcom
 #[test]
 fn statistics_and_the_list_follow_the_buffers() -> Outcome {
     let session = Session::new()?;
-    let (first, line) = (session.alloc::<f32>(1000)?, line!());
-    session.label(first, "weights")?;
-    session.free(session.alloc::<u8>(5000)?)?;
+    let (first, line) = (session.zeros::<f32>(1000)?, line!());
+    session.label(&first, "weights")?;
+    drop(session.zeros::<u8>(5000)?);
     let stats = session.stats()?;
     assert_eq!((stats.live_buffers, stats.live_bytes, stats.peak_bytes), (1, 4000, 9000));
     assert!(stats.reserved_bytes >= 4000);
@@ -101,7 +93,7 @@ fn statistics_and_the_list_follow_the_buffers() -> Outcome {
         listed,
         [format!("buffer \"weights\" (1,000 × f32), allocated at {}:{line}", file!())]
     );
-    session.free(first)?;
+    drop(first);
     session.trim()?;
     assert_eq!(session.stats()?.reserved_bytes, 0);
     Ok(())
@@ -112,11 +104,15 @@ fn an_empty_session_can_use_its_whole_budget_whatever_it_did_before() -> Outcome
     for budget in [1000, 1 << 20, (9 << 20) + 1] {
         let session = Session::builder().budget(budget).check(Check::Off).open()?;
         for earlier in [1, budget / 3, budget] {
-            session.free(session.alloc::<u8>(earlier)?)?;
-            let all = session.alloc::<u8>(budget)?;
-            assert_error!(session.alloc::<u8>(256), OutOfMemory, format!("a budget of {budget}"));
+            drop(unsafe { session.alloc::<u8>(earlier) }?);
+            let all = unsafe { session.alloc::<u8>(budget) }?;
+            assert_error!(
+                unsafe { session.alloc::<u8>(256) },
+                OutOfMemory,
+                format!("a budget of {budget}")
+            );
             assert!(session.stats()?.reserved_bytes < budget + 256);
-            session.free(all)?;
+            drop(all);
         }
     }
     Ok(())
@@ -135,43 +131,17 @@ fn pinned_memory_is_reused_and_not_rounded_to_a_power_of_two() -> Outcome {
 }
 
 #[test]
-fn a_scope_frees_its_temporaries_on_every_exit() -> Outcome {
+fn a_buffer_outlives_its_stream_and_any_stream_can_resize_or_free_a_handle() -> Outcome {
     let session = Session::new()?;
-    let outer = session.upload(&[1])?;
-    let (kept, resized) = session.scope(|session| {
-        session.stream()?.alloc::<u8>(10)?;
-        let inner: Vec<Buffer<i32>> = session.scope(|session| {
-            session.upload_rows(&[[1u8]])?;
-            Ok(vec![session.upload(&[2])?, session.upload(&[3, 4])?])
-        })?;
-        assert_eq!(session.stats()?.live_buffers, 4);
-        session.resize(inner[0], 9)?;
-        Ok((inner[1].slice(1..)?, session.resize(outer, 1)?.len()))
-    })?;
-    assert_eq!((session.download(kept)?, resized, session.stats()?.live_buffers), (vec![4], 1, 2));
-
-    assert_error!(session.scope(|session| session.zeros::<u8>(10)?.slice(11..)), OutOfBounds);
-    let panicking = || session.scope::<()>(|session| panic!("{:?}", session.alloc::<u8>(10)));
-    assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(panicking)).is_err());
-    assert_eq!(session.stats()?.live_buffers, 2);
-    Ok(())
-}
-
-#[test]
-fn a_buffer_keeps_its_scope_whichever_stream_resizes_or_frees_it() -> Outcome {
-    let session = Session::new()?;
-    let (outside, mut survivor) = (session.stream()?, None);
-    session.scope(|outer| {
-        outside.resize(outer.alloc::<u8>(8)?, 16)?;
-        let (freed, resized) = (outer.alloc::<u8>(1)?, outer.alloc::<u8>(1)?);
-        outer.scope(|inner| inner.free(freed).and(inner.resize(resized, 2).map(drop)))?;
-        assert_eq!(session.stats()?.live_bytes, 18);
-        outer.stream().map(|stream| survivor = Some(stream))
-    })?;
+    let mut owned = session.stream()?.upload(&[1u8])?;
+    let left = session.stream()?.upload(&[2u8])?.into_handle();
+    owned.resize(2)?;
+    let left = session.stream()?.resize(left, 3)?;
+    assert_eq!((session.download(&owned)?, session.download(left)?), (vec![1, 0], vec![2, 0, 0]));
+    assert_eq!(session.stats()?.live_bytes, 5);
+    session.stream()?.free(left)?;
+    drop(owned);
     assert_eq!(session.stats()?.live_buffers, 0);
-    let late = survivor.unwrap().upload(&[1])?;
-    session.scope(|_| Ok(()))?;
-    assert_eq!(session.get(late, 0)?, 1);
     Ok(())
 }
 
@@ -198,18 +168,18 @@ fn a_panic_in_a_launching_closure_leaks_nothing() -> Outcome {
 #[test]
 fn an_address_that_no_call_gave_out_is_found_all_the_same() -> Outcome {
     let session = Session::builder().check(Check::Off).open()?;
-    let buffers =
+    let mut buffers =
         (0..3).map(|value| session.upload(&[value; 64])).collect::<Result<Vec<_>, _>>()?;
-    let first = session.device_ptr(buffers[0])?;
+    let first = session.device_ptr(&buffers[0])?;
     let read = |index: usize| {
         let mut value = -1;
         unsafe { session.copy_raw(HostPtr::new(&raw mut value), first.wrapping_add(64 * index), 1) }
             .map(|()| value)
     };
     assert_eq!([read(0)?, read(2)?], [0, 2]);
-    session.free(buffers[2])?;
+    drop(buffers.pop());
     assert_error!(read(2), UnknownAddress);
-    session.upload(&[5; 64])?;
+    let _in_its_place = session.upload(&[5; 64])?;
     assert_eq!(read(2)?, 5);
     Ok(())
 }
@@ -218,25 +188,26 @@ fn an_address_that_no_call_gave_out_is_found_all_the_same() -> Outcome {
 fn empty_buffers_work_everywhere() -> Outcome {
     let session = Session::new()?;
     let (empty, other) = (session.upload::<i32>(&[])?, session.zeros::<i32>(0)?);
-    session.fill(empty, 1)?;
-    session.copy(empty, other)?;
-    Session::new().and_then(|far| session.copy_from_session(empty, &far, far.alloc(0)?))?;
+    session.fill(&empty, 1)?;
+    session.copy(&empty, &other)?;
+    Session::new().and_then(|far| session.copy_from_session(&empty, &far, &far.zeros(0)?))?;
     let mut pinned = session.pinned::<i32>(0)?;
-    session.write(empty, &pinned)?;
-    session.download_into(empty, &mut pinned)?;
-    session.pin(&mut [], |pinned| session.write(empty, pinned))??;
-    unsafe { session.copy_raw(session.device_ptr(empty)?, HostPtr::new(std::ptr::null()), 0) }?;
+    session.write(&empty, &pinned)?;
+    session.download_into(&empty, &mut pinned)?;
+    session.pin(&mut [], |pinned| session.write(&empty, pinned))??;
+    unsafe { session.copy_raw(session.device_ptr(&empty)?, HostPtr::new(std::ptr::null()), 0) }?;
     unsafe {
-        session.launch(&kernel(&session, WRAPPERS, "add5")?, Grid::new(1, 32), (empty, 0usize))
+        session.launch(&kernel(&session, WRAPPERS, "add5")?, Grid::new(1, 32), (&empty, 0usize))
     }?;
     assert_eq!(
         (session.download(empty.cast::<u8>()?.slice(..)?)?, pinned.as_slice()?),
         (vec![], &[][..])
     );
     assert_eq!(
-        session.exclusive_scan(empty).and_then(|(offsets, _)| session.download(offsets))?,
+        session.exclusive_scan(&empty).and_then(|(offsets, _)| session.download(&offsets))?,
         [0]
     );
+    let empty = empty.into_handle();
     session.free(session.resize(session.resize(empty, 4)?, 0)?)?;
     assert_eq!(session.free(empty), Err(Error::Freed));
     Ok(())
@@ -244,21 +215,22 @@ fn empty_buffers_work_everywhere() -> Outcome {
 
 #[test]
 fn everything_can_be_dropped_in_any_order_on_any_thread() {
-    for_all(12, Just((0..6).collect::<Vec<usize>>()).prop_shuffle(), |order| {
+    for_all(12, Just((0..7).collect::<Vec<usize>>()).prop_shuffle(), |order| {
         let session = Session::new()?;
         let (module, stream, mut pinned) =
             (session.compile(WRAPPERS)?, session.stream()?, session.pinned::<i32>(1 << 16)?);
         let (kernel, data) = (module.kernel("add5")?, stream.zeros::<i32>(1 << 16)?);
-        unsafe { stream.launch(&kernel, Grid::new(4, 64), (data, data.len())) }?;
-        stream.download_into(data, &mut pinned)?;
+        unsafe { stream.launch(&kernel, Grid::new(4, 64), (&data, data.len())) }?;
+        stream.download_into(&data, &mut pinned)?;
         let event = stream.record()?;
-        let things: [Box<dyn Any + Send>; 6] = [
+        let things: [Box<dyn Any + Send>; 7] = [
             Box::new(session),
             Box::new(module),
             Box::new(kernel),
             Box::new(stream),
             Box::new(pinned),
             Box::new(event),
+            Box::new(data),
         ];
         let mut things = things.map(Some);
         for index in order {
@@ -277,8 +249,8 @@ fn what_outlives_its_session_says_so() -> Outcome {
     let session = Session::new()?;
     let (stream, data) = (session.stream()?, session.upload(&[1])?);
     session.close()?;
-    assert_error!(stream.download(data), Closed);
-    assert_error!(stream.alloc::<u8>(1), Closed);
+    assert_error!(stream.download(&data), Closed);
+    assert_error!(stream.zeros::<u8>(1), Closed);
     assert_error!(stream.pinned::<u8>(1), Closed);
     Ok(())
 }
@@ -288,8 +260,141 @@ fn forgotten_pinned_memory_is_never_handed_out_again() -> Outcome {
     let session = Session::new()?;
     let mut forgotten = session.pinned::<u8>(1 << 20)?;
     let address = forgotten.as_slice()?.as_ptr();
-    session.download_into(session.zeros(1 << 20)?, &mut forgotten)?;
+    session.download_into(&session.zeros(1 << 20)?, &mut forgotten)?;
     std::mem::forget(forgotten);
     assert_ne!(session.pinned::<u8>(1 << 20)?.as_slice()?.as_ptr(), address);
+    Ok(())
+}
+
+/// Sizes in bytes from part of a block to several of the pool's chunks.
+const SIZES: [usize; 4] = [8, 1000, 100_000, 5_000_000];
+
+/// A session whose idle device memory, for buffers of about this size, has no zero in it.
+fn dirty_session(bytes: usize) -> devsession::Result<Session> {
+    let session = Session::builder().check(Check::Off).open()?;
+    let dirt = vec![7u8; 2 * bytes + 4096];
+    drop(session.upload(&dirt)?);
+    // Without this, the tests could pass because the pool gave them fresh memory.
+    assert!(session.download(&unsafe { session.alloc::<u8>(dirt.len()) }?)? == dirt);
+    Ok(session)
+}
+
+fn is_zero(bytes: &[u8]) -> bool {
+    bytes.iter().all(|&byte| byte == 0)
+}
+
+#[test]
+fn zeros_clears_memory_that_was_used_before() -> Outcome {
+    for bytes in SIZES {
+        let session = dirty_session(bytes)?;
+        assert!(session.download(&session.zeros::<u16>(bytes / 2 - 1)?)? == vec![0; bytes / 2 - 1]);
+    }
+    Ok(())
+}
+
+#[test]
+fn resize_shows_no_earlier_bytes_whether_or_not_the_buffer_moves() -> Outcome {
+    for bytes in SIZES {
+        for has_neighbour in [false, true] {
+            let session = dirty_session(bytes)?;
+            let mut data = session.upload(&[1u8, 2, 3])?;
+            let _neighbour = has_neighbour.then(|| session.upload(&[9u8])).transpose()?;
+            let expected = [vec![1, 2, 3], vec![0; bytes - 3]].concat();
+            data.resize(bytes)?;
+            assert!(session.download(&data)? == expected, "{bytes} bytes");
+
+            // Its own former elements must not come back either.
+            session.fill(data.slice(3..)?, 7)?;
+            data.resize(3)?;
+            let grown = session.resize(data.into_handle(), bytes)?;
+            assert!(session.download(grown)? == expected, "{bytes} bytes");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn pitched_buffers_and_rows_show_no_earlier_bytes() -> Outcome {
+    for bytes in SIZES {
+        let session = dirty_session(bytes)?;
+        let image = session.alloc_2d::<u8>([bytes / 4 - 1, 4])?;
+        assert!(is_zero(&session.download(image.buffer())?), "{bytes} bytes");
+
+        let session = dirty_session(bytes)?;
+        let rows = session.alloc_rows::<u8>(&[1, 0, bytes - 1])?;
+        assert!(session.download(rows.values())? == vec![0; bytes]);
+
+        let session = dirty_session(bytes)?;
+        let rows = session.rows_from_counts::<u8, _>(&session.upload(&[1, 0, bytes - 1])?)?;
+        assert!(session.download(rows.values())? == vec![0; bytes]);
+    }
+    Ok(())
+}
+
+#[test]
+fn pinned_memory_shows_no_earlier_bytes() -> Outcome {
+    for bytes in SIZES {
+        let session = Session::new()?;
+        let mut first = session.pinned::<u8>(bytes)?;
+        first.as_mut_slice()?.fill(7);
+        let address = first.as_slice()?.as_ptr();
+        drop(first);
+
+        let mut second = session.pinned::<u8>(bytes)?;
+        assert_eq!(second.as_slice()?.as_ptr(), address, "the memory was not reused");
+        assert!(is_zero(second.as_slice()?), "{bytes} bytes");
+
+        // This time the bytes may still be on their way when the memory is dropped.
+        session.download_into(&session.upload(&vec![7u8; bytes])?, &mut second)?;
+        drop(second);
+        let third = session.pinned::<u8>(bytes)?;
+        session.synchronize()?;
+        assert!(is_zero(third.as_slice()?), "{bytes} bytes");
+    }
+    Ok(())
+}
+
+element! { struct Padded { first: u8, wide: u32, last: u8 } }
+
+/// Sets the fields of each element, and every byte of its padding to 7.
+fn set_with_dirty_padding(elements: &mut [Padded]) {
+    unsafe { elements.as_mut_ptr().write_bytes(7, elements.len()) };
+    for element in elements {
+        (element.first, element.wide, element.last) = (1, 0x0202_0202, 3);
+    }
+}
+
+#[test]
+fn a_structs_padding_reaches_the_device_as_zeros() -> Outcome {
+    const CLEAN: [u8; 12] = [1, 0, 0, 0, 2, 2, 2, 2, 3, 0, 0, 0];
+    for len in SIZES.map(|bytes| bytes.div_ceil(CLEAN.len())) {
+        let session = dirty_session(len * CLEAN.len())?;
+        let mut pageable = vec![Padded { first: 0, wide: 0, last: 0 }; len];
+        let mut pinned = session.pinned::<Padded>(len)?;
+        set_with_dirty_padding(&mut pageable);
+        set_with_dirty_padding(pinned.as_mut_slice()?);
+        // It leaves the memory dirty again for the next way.
+        let check = |way: &str, data: Handle<Padded>| -> Outcome {
+            let mut written = vec![];
+            session.write_to(data, &mut written)?;
+            assert!(written == CLEAN.repeat(data.len()), "{way}, with {len} elements");
+            Ok(session.fill(data.cast()?, 7u8)?)
+        };
+        check("a pageable upload", session.upload(&pageable)?.handle())?;
+        check("a pinned upload", session.upload(&pinned)?.handle())?;
+
+        let data = session.zeros::<Padded>(len)?;
+        session.fill(data.cast()?, 7u8)?;
+        session.write(&data, &pageable)?;
+        check("a pageable write", data.handle())?;
+        session.write(&data, &pinned)?;
+        check("a pinned write", data.handle())?;
+        session.write(&data, View::new_2d(&pinned, [1, len], 1)?)?;
+        check("a write from a view", data.handle())?;
+        session.set(&data, len - 1, pageable[0])?;
+        check("set", data.slice(len - 1..)?)?;
+        session.fill(&data, pageable[0])?;
+        check("fill", data.handle())?;
+    }
     Ok(())
 }

@@ -38,9 +38,10 @@ fn the_checking_mode_names_each_line_whose_answer_may_differ() {
         let session = Session::builder().cpu().check(Check::Guards).open()?;
         let out = session.zeros::<i32>(5)?;
         unsafe {
-            session.launch(&kernel(&session, source, "k")?, Grid::new(1, 32), (out, 3e9f32, 32))
+            session.launch(&kernel(&session, source, "k")?, Grid::new(1, 32), (&out, 3e9f32, 32))
         }?;
-        Ok(session.free(out)?)
+        drop(out);
+        Ok(session.close()?)
     });
     let Some(printed) = printed else { return };
     let warnings: Vec<_> = printed

@@ -1,6 +1,6 @@
 //! What the tests share.
 
-use devsession::{Buffer, Element, Grid, Kernel, Module, Session, Stream};
+use devsession::{Buffer, Element, Grid, Handle, Kernel, Module, Session, Stream};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use std::path::PathBuf;
@@ -19,21 +19,36 @@ macro_rules! assert_error {
     }};
 }
 
-/// Tests that only a GPU can run. Other builds report them as ignored.
+/// Tests that only a GPU can run. Every build compiles them, so those that use cust go in `cust_tests!`.
+///
+/// A test can't skip itself once it runs, and only the feature `cuda` promises a GPU. So other builds
+/// report these tests as ignored, and run them when given `--include-ignored`.
 macro_rules! gpu_tests {
     ($($(#[$attribute:meta])* fn $name:ident() -> Outcome $body:block)*) => {$(
-        #[cfg(feature = "cuda")]
         #[test]
+        #[allow(unused_attributes, reason = "a test may have its own reason to be ignored")]
         $(#[$attribute])*
+        #[cfg_attr(not(feature = "cuda"), ignore = "needs a GPU")]
         fn $name() -> crate::support::Outcome $body
+    )*};
+}
+
+/// GPU tests that use cust, and so compile only with the feature `cuda`. Other builds report them as
+/// ignored, in a module that `--skip needs_cust` leaves out. A file can have one such block.
+macro_rules! cust_tests {
+    ($($(#[$attribute:meta])* fn $name:ident() -> Outcome $body:block)*) => {
+        #[cfg(feature = "cuda")]
+        gpu_tests! { $($(#[$attribute])* fn $name() -> Outcome $body)* }
 
         #[cfg(not(feature = "cuda"))]
-        #[test]
-        #[ignore = "needs a GPU and `--features cuda`"]
-        fn $name() {
-            panic!("this build has no GPU backend");
-        }
-    )*};
+        mod needs_cust {$(
+            #[test]
+            #[ignore = "needs a GPU and `--features cuda`"]
+            fn $name() {
+                panic!("this build has no cust");
+            }
+        )*}
+    };
 }
 
 /// Runs a property on seeded cases.
@@ -134,8 +149,25 @@ pub fn kernel(session: &Session, source: &str, name: &str) -> devsession::Result
 /// Runs a kernel that takes an `int*` on one thread, and returns what it stored.
 pub fn stored(session: &Session, module: &Module, name: &str) -> devsession::Result<i32> {
     let out = session.zeros::<i32>(1)?;
-    unsafe { session.launch(&module.kernel(name)?, Grid::new(1, 1), (out,)) }?;
-    session.get(out, 0)
+    unsafe { session.launch(&module.kernel(name)?, Grid::new(1, 1), (&out,)) }?;
+    session.get(&out, 0)
+}
+
+/// Lets a helper that needs the length of its integers take both `&buffer` and a slice.
+pub trait ToHandle {
+    fn to_handle(self) -> Handle<i32>;
+}
+
+impl ToHandle for Handle<i32> {
+    fn to_handle(self) -> Handle<i32> {
+        self
+    }
+}
+
+impl ToHandle for &Buffer<i32> {
+    fn to_handle(self) -> Handle<i32> {
+        self.handle()
+    }
 }
 
 pub struct Wrappers(Module);
@@ -146,7 +178,8 @@ impl Wrappers {
     }
 
     /// Launches `add5` or `mul5`.
-    pub fn run(&self, stream: &Stream, name: &str, data: Buffer<i32>) -> devsession::Result<()> {
+    pub fn run(&self, stream: &Stream, name: &str, data: impl ToHandle) -> devsession::Result<()> {
+        let data = data.to_handle();
         unsafe {
             stream.launch(
                 &self.0.kernel(name)?,

@@ -54,8 +54,8 @@ pub fn evaluate(session: &Session, calls: &[String]) -> devsession::Result<Vec<V
 
     let run = |call: i32| {
         let kinds = session.zeros::<u32>(MOST_COLUMNS)?;
-        unsafe { session.launch(&kernel, grid, (call, inputs, cells, words, kinds)) }?;
-        let kinds = session.download(kinds)?.into_iter().take_while(|&kind| kind != 0);
+        unsafe { session.launch(&kernel, grid, (call, &inputs, &cells, &words, &kinds)) }?;
+        let kinds = session.download(&kinds)?.into_iter().take_while(|&kind| kind != 0);
         let column = |(index, kind): (usize, u32)| {
             let bits = session.download(words.slice(index * THREADS..(index + 1) * THREADS)?)?;
             Ok(Column { kind, bits })

@@ -1,8 +1,6 @@
 //! Every call gives the same on both backends: the same types, the same special values, and the
 //! same bits unless the GPU only approximates the function. One NaN counts as another.
 
-#![cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports))]
-
 use super::definitions::words;
 use super::evaluate::{Column, evaluate};
 use super::inputs::{EACH, LETTERS, THREADS, input, real, show};
