@@ -197,30 +197,47 @@ fn a_buffer_whose_address_was_recorded_is_missed_when_it_is_gone() -> Outcome {
 
 #[test]
 fn what_is_gone_before_the_recording_ends_is_named_and_can_be_replaced() -> Outcome {
-    let session = Session::new()?;
-    let (data, empty) =
-        (session.upload(&[5])?.into_handle(), session.zeros::<i32>(0)?.into_handle());
+    let (session, lender) = (Session::new()?, Session::new()?);
+    let theirs = lender.upload(&[4])?;
+    let adopted = unsafe { session.adopt(lender.expose(&theirs)?, 1) }?;
+    let (gone, empty) = (adopted.handle(), session.zeros::<i32>(0)?.into_handle());
     let (kernels, module) = (Kernels::new(&session)?, session.compile("__device__ int variable;")?);
-    let (result, variable) = (session.zeros::<i32>(1)?, module.symbol::<i32>("variable")?);
-    let (mut second, (first, ())) = session.recording(|second| {
-        session.recording(|first| {
-            first.copy(&result, data).and(second.copy(&result, data))?;
-            second.copy(&result, variable)?;
-            unsafe { second.launch(&kernels.0.kernel("add")?, Grid::new(0, 1), (empty, 1)) }?;
-            drop(module);
-            session.free(data)
+    let (result, variable) = (session.zeros::<i32>(2)?, module.symbol::<i32>("variable")?);
+    let (mut recording, ()) = session.recording(|stream| {
+        stream.copy(result.slice(..1)?, gone).and(stream.copy(result.slice(1..)?, variable))?;
+        unsafe { stream.launch(&kernels.0.kernel("add")?, Grid::new(0, 1), (empty, 1)) }?;
+        drop((adopted, module));
+        Ok(())
+    })?;
+    let (six, seven, nothing) = (session.upload(&[6])?, session.upload(&[7])?, session.zeros(0)?);
+    assert_error!(replay(&session, &recording), FreedSinceRecording, "1 × i32");
+    recording.swap(gone, &six)?;
+    assert_error!(replay(&session, &recording), FreedSinceRecording, "variable `variable`");
+    recording.swap(variable, &seven).and(session.free(empty))?;
+    assert_error!(replay(&session, &recording), FreedSinceRecording, "0 × i32");
+    recording.swap(empty, &nothing).and(replay(&session, &recording))?;
+    assert_eq!(session.download(&result)?, [6, 7]);
+    Ok(())
+}
+
+#[test]
+fn each_recording_under_way_keeps_a_buffer_that_it_used_and_that_is_dropped() -> Outcome {
+    let session = Session::new()?;
+    let (data, results) = (session.upload(&[5])?, session.zeros::<i32>(2)?);
+    let (outer, (inner, ())) = session.recording(|outer| {
+        session.recording(|inner| {
+            inner.copy(results.slice(..1)?, &data).and(outer.copy(results.slice(1..)?, &data))?;
+            drop(data);
+            Ok(())
         })
     })?;
-    replay(&session, &first)?;
-    assert_eq!(session.get(&result, 0)?, 5);
-    assert_error!(replay(&session, &second), FreedSinceRecording, "1 × i32");
-    let (six, seven, nothing) = (session.upload(&[6])?, session.upload(&[7])?, session.zeros(0)?);
-    second.swap(data, &six)?;
-    assert_error!(replay(&session, &second), FreedSinceRecording, "variable `variable`");
-    second.swap(variable, &seven).and(session.free(empty))?;
-    assert_error!(replay(&session, &second), FreedSinceRecording, "0 × i32");
-    second.swap(empty, &nothing).and(replay(&session, &second))?;
-    assert_eq!(session.get(&result, 0)?, 7);
+    replay(&session, &inner)?;
+    drop(inner);
+    let squatters = squatters(&session)?;
+    replay(&session, &outer)?;
+    assert_eq!(session.download(&results)?, [5, 5]);
+    drop((outer, squatters));
+    assert_eq!(session.stats()?.live_buffers, 1);
     Ok(())
 }
 

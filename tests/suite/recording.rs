@@ -150,7 +150,11 @@ fn a_call_that_needs_the_host_is_refused_with_a_remedy_and_the_recording_goes_on
         assert_error!(recorder.write_file(&data, &file, 0), Unsupported, "`Pinned`");
         assert_error!(recorder.read_file(&data, &file, 0), Unsupported, "between replays");
         assert_error!(recorder.read_from(&data, &[0; 8][..]), Unsupported, "between replays");
-        assert_error!(recorder.resize(unowned, 3), Unsupported, "the new length, and `copy`");
+        assert_error!(
+            recorder.resize(unowned, 3),
+            Unsupported,
+            "the new length, `copy`, and drop or `free`"
+        );
         assert_error!(recorder.exclusive_scan(&data), Unsupported, "`Pinned`");
         assert_error!(
             recorder.with_arena::<u8>(1, 1, |_| panic!("it ran")),

@@ -384,15 +384,20 @@ fn threads_take_turns_with_overlapping_copies_that_each_fit_alone() -> Outcome {
 fn a_resize_that_fits_is_not_refused_for_what_other_threads_do() -> Outcome {
     // One budget holds each thread's buffer twice. The other holds only one buffer, once.
     let roomy = Session::builder().check(Check::Off).budget(24 * BYTES);
-    for builder in [roomy, builder(2, 99)] {
+    for (builder, threads) in [(roomy, 4), (builder(2, 99), 1), (builder(2, 99), 4)] {
         within_a_minute(move || -> Result<()> {
             let session = builder.open()?;
-            on_seeded_threads(4, |seed| {
+            on_seeded_threads(threads, |seed| {
                 let (mut sizes, mut expected) = (fastrand::Rng::with_seed(seed), vec![0]);
                 let mut data = session.upload(&expected)?;
                 for round in 1..=60 {
                     let len = sizes.usize(1..=2 * LEN);
-                    data.resize(len)?;
+                    let (before, resized) = (data.len(), data.resize(len));
+                    assert_eq!(
+                        resized,
+                        Ok(()),
+                        "from {before} to {len} on one of {threads} threads"
+                    );
                     expected.resize(len, 0);
                     assert!(session.download(&data)? == expected, "round {round}");
                     session.fill(data.slice(len / 2..)?, round)?;

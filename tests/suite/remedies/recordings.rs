@@ -54,13 +54,17 @@ fn a_result_is_downloaded_into_pinned_memory_or_tested_as_a_flag() -> Outcome {
 }
 
 #[test]
-fn a_resize_is_recorded_as_an_allocation_and_a_copy() -> Outcome {
+fn a_resize_is_recorded_as_an_allocation_a_copy_and_a_free() -> Outcome {
     let session = Session::new()?;
     let (recording, grown) = session.recording(|recorder| {
         let mut small = recorder.upload(&[1, 2])?;
         assert_error!(small.resize(3), Unsupported, "the new length, and `copy`");
         let small = small.into_handle();
-        assert_error!(recorder.resize(small, 3), Unsupported, "the new length, and `copy`");
+        assert_error!(
+            recorder.resize(small, 3),
+            Unsupported,
+            "the new length, `copy`, and drop or `free`"
+        );
         assert_error!(session.resize(small, 3), Unsupported, "the new length, and `copy`");
         let grown = recorder.zeros::<i32>(3)?;
         recorder.copy(grown.slice(..2)?, small)?;
