@@ -224,6 +224,19 @@ pub(crate) use flat_memory;
 
 flat_memory!(Copy; &Buffer<T>, &mut Buffer<T>, &Arc<Buffer<T>>, &&Buffer<T>);
 
+/// Lets a function take `impl Into<Handle<T>>`, and so both `&buffer` and a slice.
+macro_rules! handle_from {
+    ($($reference:ty),*) => {$(
+        impl<T: Element> From<$reference> for Handle<T> {
+            fn from(buffer: $reference) -> Self {
+                buffer.handle()
+            }
+        }
+    )*};
+}
+
+handle_from!(&Buffer<T>, &mut Buffer<T>, &Arc<Buffer<T>>, &&Buffer<T>);
+
 impl<T> fmt::Debug for Buffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Span { serial, session, bytes, .. } = self.owner.span;

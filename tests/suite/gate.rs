@@ -27,8 +27,13 @@ impl Gate {
         Ok(Self { kernel: kernel(session, HOLD, "hold")?, flags, address })
     }
 
-    pub fn hold(&self, stream: &Stream, reads: impl ToHandle, writes: impl ToHandle) -> Result<()> {
-        let args = (self.address, reads.to_handle(), writes.to_handle());
+    pub fn hold(
+        &self,
+        stream: &Stream,
+        reads: impl Into<devsession::Handle<i32>>,
+        writes: impl Into<devsession::Handle<i32>>,
+    ) -> Result<()> {
+        let args = (self.address, reads.into(), writes.into());
         unsafe { stream.launch(&self.kernel, Grid::new(1, 1), args) }
     }
 

@@ -1,6 +1,6 @@
 //! What the tests share.
 
-use devsession::{Buffer, Element, Grid, Handle, Kernel, Module, Session, Stream};
+use devsession::{Element, Grid, Handle, Kernel, Module, Session, Stream};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use std::path::PathBuf;
@@ -153,23 +153,6 @@ pub fn stored(session: &Session, module: &Module, name: &str) -> devsession::Res
     session.get(&out, 0)
 }
 
-/// Lets a helper that needs the length of its integers take both `&buffer` and a slice.
-pub trait ToHandle {
-    fn to_handle(self) -> Handle<i32>;
-}
-
-impl ToHandle for Handle<i32> {
-    fn to_handle(self) -> Handle<i32> {
-        self
-    }
-}
-
-impl ToHandle for &Buffer<i32> {
-    fn to_handle(self) -> Handle<i32> {
-        self.handle()
-    }
-}
-
 pub struct Wrappers(Module);
 
 impl Wrappers {
@@ -178,8 +161,13 @@ impl Wrappers {
     }
 
     /// Launches `add5` or `mul5`.
-    pub fn run(&self, stream: &Stream, name: &str, data: impl ToHandle) -> devsession::Result<()> {
-        let data = data.to_handle();
+    pub fn run(
+        &self,
+        stream: &Stream,
+        name: &str,
+        data: impl Into<Handle<i32>>,
+    ) -> devsession::Result<()> {
+        let data = data.into();
         unsafe {
             stream.launch(
                 &self.0.kernel(name)?,
