@@ -14,7 +14,7 @@ use crate::transfer::sides::Source;
 use crate::types::handle::Span;
 use crate::types::lock::{Lock, Rank};
 use crate::types::pitched::{Pitched, PitchedCopy};
-use crate::{Error, Result, Stream};
+use crate::{Check, Error, Result, Stream};
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -198,6 +198,11 @@ impl Recorder for Log {
     fn allocate(&self, bytes: usize, tag: Tag) -> Result<Span> {
         self.with(|contents| self.take_freed(contents, false))?;
         let mut owner = self.stream.allocate(bytes, tag)?;
+        // The steps that write it may never run, and the caller can read it before they do. Guard mode
+        // has overwritten it already.
+        if self.stream.core().check != Check::Guards {
+            self.stream.fill(owner.span().typed(), 0u8)?;
+        }
         self.with(|contents| {
             contents.temporaries.note_birth(&owner.span(), contents.steps.len());
             self.stream.engine().rehearse(self.id, |uses| uses.whole(&owner.span(), true))

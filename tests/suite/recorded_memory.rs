@@ -282,3 +282,15 @@ fn the_librarys_own_kernels_are_not_among_the_launches() -> Outcome {
     assert_eq!(session.download(copy.values())?, [2, 2]);
     Ok(())
 }
+
+#[test]
+fn a_buffer_made_in_a_recording_shows_no_earlier_bytes_before_the_first_replay() -> Outcome {
+    let session = Session::builder().check(Check::Off).open()?;
+    drop(session.upload(&[7u8; 1024])?);
+    let (_recording, made) =
+        session.recording(|stream| Ok([stream.zeros(8)?, stream.upload(&[1u8; 8])?]))?;
+    for buffer in &made {
+        assert_eq!(session.download(buffer)?, [0; 8]);
+    }
+    Ok(())
+}
