@@ -82,11 +82,11 @@ impl Engine {
         self.lock().map(|mut state| state.recorders.note_follower(recorder))
     }
 
-    /// Fails unless the handle could be freed, and no recording under way has its buffer.
+    /// Fails unless the handle could be freed, and no recording under way may use its buffer.
     pub fn check_resizable(&self, span: &Span) -> Result<()> {
         let state = self.lock()?;
-        if state.recorders.have_used(state.buffers.resolve_owner(span)?) {
-            let remedy = "its steps need it as it is; allocate the new length, and `copy`";
+        if state.recorders.may_use(state.buffers.resolve_owner(span)?) {
+            let remedy = "its steps may need it as it is; allocate the new length, and `copy`";
             return Err(Error::unrecordable("resizing a buffer that is being recorded", remedy));
         }
         Ok(())

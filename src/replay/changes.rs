@@ -105,8 +105,8 @@ impl Recording {
         let mut changed = self.steps_to_move(index, &one, &other)?;
         changed.extend(self.steps_to_move(index, &other, &one)?);
         if changed.is_empty() {
-            let reason =
-                "is not among the buffers that the recording borrows, and neither is the other";
+            let reason = "is not among the buffers that the recording borrows, and neither is the other; one that was \
+                 dropped while recording belongs to the recording";
             return Err(self.refusal(&one, reason));
         }
         for number in changed {

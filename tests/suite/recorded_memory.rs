@@ -294,3 +294,42 @@ fn a_buffer_made_in_a_recording_shows_no_earlier_bytes_before_the_first_replay()
     }
     Ok(())
 }
+
+#[test]
+fn what_a_pointer_may_lead_to_outlasts_a_drop_and_refuses_a_resize() -> Outcome {
+    let session = Session::new()?;
+    let bump = kernel(&session, "__global__ void bump(int** table) { ++*table[0]; }", "bump")?;
+    let mut target = session.upload(&[1])?;
+    let table = session.upload(&[session.device_ptr(&target)?])?;
+    let (recording, ()) = session.recording(|stream| {
+        on_threads(1, || unsafe { stream.launch(&bump, Grid::new(1, 1), (&table,)) })?;
+        assert_error!(target.resize(100_000), Unsupported, "being recorded");
+        drop(target);
+        Ok(())
+    })?;
+    let stranger = session.upload(&[50])?;
+    unsafe { session.replay(&recording) }?;
+    assert_eq!(session.get(&stranger, 0)?, 50);
+    Ok(())
+}
+
+#[test]
+fn a_temporary_of_two_recordings_shares_its_memory_with_no_other() -> Outcome {
+    let session = Session::builder().budget(16 << 20).open()?;
+    let out = session.zeros::<u32>(1)?;
+    let (writer, reader) = session.recording(|writing| {
+        let scratch = |value| {
+            writing.zeros::<u32>(1 << 18).and_then(|new| writing.fill(&new, value).map(|()| new))
+        };
+        (0..3).try_for_each(|_| scratch(1).map(drop))?;
+        let shared = scratch(5)?;
+        let (reader, ()) = session.recording(|reading| {
+            let shared = shared;
+            reading.copy(&out, shared.slice(..1)?)
+        })?;
+        (0..3).try_for_each(|_| scratch(9).map(drop)).map(|()| reader)
+    })?;
+    unsafe { session.replay(&writer).and(session.replay(&reader)) }?;
+    assert_eq!(session.get(&out, 0)?, 5);
+    Ok(())
+}

@@ -20,7 +20,8 @@ pub(crate) struct Temporary {
     pub key: Key,
     /// Whether the buffer holds no pointers, and no pointer leads to it.
     pub is_plain: bool,
-    /// Whether any call that was not recorded has written it since the recording first met it.
+    /// Whether it carries data from outside the recording: an unrecorded call has written it since the
+    /// recording first met it, or another recording uses it too.
     pub has_data: bool,
 }
 
@@ -30,14 +31,24 @@ struct Recorder {
     buffers: HashSet<Key>,
     /// The members of `buffers` that an unrecorded call has written.
     written: HashSet<Key>,
-    /// The threads that have recorded a step which may follow any pointer, and so use any buffer.
-    followers: HashSet<ThreadId>,
+    /// The thread that began it, and those that have recorded a step which may follow any pointer.
+    threads: HashSet<ThreadId>,
+    /// Whether there is such a step, which may use any buffer that those threads have.
+    follows_pointers: bool,
     pinned: Vec<Use>,
     /// The ranges of tables whose targets are already in `buffers`, and the `Registry::link_changes`
     /// for which that is true.
     followed: (HashSet<(Key, Range<usize>)>, u64),
     /// The temporaries that the recording has not been told of yet. Each has a lease on its behalf.
     freed: Vec<Temporary>,
+}
+
+impl Recorder {
+    /// Whether a step may use a buffer that the calling thread is about to free or resize.
+    fn may_use(&self, key: Key) -> bool {
+        self.buffers.contains(&key)
+            || self.follows_pointers && self.threads.contains(&thread::current().id())
+    }
 }
 
 #[derive(Default)]
@@ -54,7 +65,8 @@ impl Recorders {
 
     pub fn begin(&mut self) -> RecorderId {
         self.last_id += 1;
-        self.open.push(Recorder { id: self.last_id, ..Recorder::default() });
+        let threads = [thread::current().id()].into();
+        self.open.push(Recorder { id: self.last_id, threads, ..Recorder::default() });
         self.last_id
     }
 
@@ -88,11 +100,14 @@ impl Recorders {
 
     /// Notes that the calling thread has recorded a step which may follow any pointer.
     pub fn note_follower(&mut self, id: RecorderId) {
-        self.get(id).map(|recorder| recorder.followers.insert(thread::current().id()));
+        if let Some(recorder) = self.get(id) {
+            recorder.follows_pointers = true;
+            recorder.threads.insert(thread::current().id());
+        }
     }
 
-    pub fn have_used(&self, key: Key) -> bool {
-        self.open.iter().any(|recorder| recorder.buffers.contains(&key))
+    pub fn may_use(&self, key: Key) -> bool {
+        self.open.iter().any(|recorder| recorder.may_use(key))
     }
 
     /// Gives a buffer that the calling thread is freeing to each recording that may use it, and returns
@@ -103,15 +118,15 @@ impl Recorders {
         is_plain: bool,
         span: impl FnOnce() -> Span,
     ) -> usize {
-        let thread = thread::current().id();
-        let may_use = |recorder: &&mut Recorder| {
-            recorder.buffers.contains(&key) || recorder.followers.contains(&thread)
-        };
-        let mut users: Vec<_> = self.open.iter_mut().filter(may_use).collect();
+        let mut users: Vec<_> =
+            self.open.iter_mut().filter(|recorder| recorder.may_use(key)).collect();
         let Some(span) = (!users.is_empty()).then(span) else { return 0 };
+        let is_shared = users.len() > 1;
         for recorder in &mut users {
-            let (is_plain, has_data) =
-                (recorder.buffers.remove(&key) && is_plain, recorder.written.remove(&key));
+            let (is_plain, has_data) = (
+                recorder.buffers.remove(&key) && is_plain,
+                recorder.written.remove(&key) || is_shared,
+            );
             recorder.freed.push(Temporary { span, key, is_plain, has_data });
         }
         users.len()
