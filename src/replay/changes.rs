@@ -43,7 +43,7 @@ impl Recording {
             self.stream.engine().look_at(|uses| declare_addresses(uses, &arg, param))?;
         let (
             Passed::Value { bytes: old, is_plain: true },
-            Given::Value { bytes, pointers: None, .. },
+            Given::Value { pointers: None, .. },
             false,
         ) = (&mut arguments[parameter], arg.0, has_address)
         else {
@@ -54,7 +54,7 @@ impl Recording {
             return Err(Error::invalid("argument to set", reason));
         };
         check_type(&arg, param, name, parameter)?;
-        *old = value_of(bytes);
+        *old = value_of(&arg);
         self.version += 1;
         Ok(())
     }

@@ -3,8 +3,6 @@
 use crate::backend::{Node, Value};
 use crate::driver::owned::OwnedResource;
 use crate::engine::{Rehearsal, Uses};
-use crate::host::bytes::Bytes;
-use crate::host::memcpy;
 use crate::session::arg::{Arg, Given};
 use crate::session::command::Command;
 use crate::session::launch::{Launch, passed};
@@ -58,21 +56,20 @@ pub(super) struct Step {
     pub _graph: Option<OwnedResource>,
 }
 
-pub(super) fn value_of(bytes: Bytes<'_>) -> Value {
-    let mut value = Value::from_elem(0, bytes.len());
-    // SAFETY: both have that many bytes, and the copy leaves padding initialised.
-    unsafe { memcpy::cached(value.as_mut_ptr(), bytes.start(), bytes.len()) };
+pub(super) fn value_of(arg: &Arg<'_>) -> Value {
+    let mut value = Value::new();
+    arg.append_value(&mut value);
     value
 }
 
 /// Declares the buffers whose addresses are in a value that may hold pointers, but whose type does not
 /// say where, as that of a struct from C doesn't. Returns whether there are any.
 pub(super) fn declare_addresses(uses: &mut Uses<'_>, arg: &Arg<'_>, param: &Param) -> bool {
-    let Given::Value { bytes, of, pointers: None } = arg.0 else { return false };
+    let Given::Value { of, pointers: None, .. } = arg.0 else { return false };
     if !param.may_hold_pointers(0, of) {
         return false;
     }
-    let value = value_of(bytes);
+    let value = value_of(arg);
     value.as_chunks().0.iter().filter(|&&word| uses.maybe_pointer(u64::from_ne_bytes(word))).count()
         > 0
 }
@@ -87,10 +84,10 @@ impl RecordedLaunch {
                 follows_pointers |= param.may_hold_pointers(1, Some(of));
                 Passed::Address { span, start, align: param.of.pointee().align }
             }
-            Given::Value { bytes, of, pointers } => {
+            Given::Value { of, pointers, .. } => {
                 follows_pointers |= param.may_hold_pointers(0, of);
                 let is_plain = !declare_addresses(uses, arg, param) && pointers.is_none();
-                Passed::Value { bytes: value_of(bytes), is_plain }
+                Passed::Value { bytes: value_of(arg), is_plain }
             }
             _ => Passed::Value { bytes: Value::from_elem(0, param.size()), is_plain: false },
         };

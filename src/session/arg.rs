@@ -1,10 +1,13 @@
 //! What can be passed to a kernel.
 
-use crate::host::bytes::Bytes;
+use crate::host::bytes::{Bytes, clear_padding};
+use crate::host::memcpy;
 use crate::types::handle::Span;
 use crate::types::shape::{Kind, Type};
 use crate::{DeviceMemory, Element, Handle};
+use smallvec::{Array, SmallVec};
 use std::fmt;
+use std::ops::Range;
 
 pub(crate) type Pointers = fn(usize, &mut dyn FnMut(usize));
 
@@ -15,6 +18,8 @@ pub(crate) enum Given<'a> {
         bytes: Bytes<'a>,
         of: Option<&'static Type>,
         pointers: Option<Pointers>,
+        /// `clear_padding` for its type, if that has any.
+        padding: Option<unsafe fn(Range<usize>, *mut u8)>,
     },
     /// The address `start` bytes into the span.
     Memory {
@@ -85,6 +90,19 @@ impl<'a> Arg<'a> {
         })
     }
 
+    /// Appends the bytes of an argument that is passed by value, with zeros for its padding.
+    pub(crate) fn append_value(&self, to: &mut SmallVec<impl Array<Item = u8>>) {
+        let Given::Value { bytes, padding, .. } = self.0 else { return };
+        let start = to.len();
+        to.resize(start + bytes.len(), 0);
+        let copy = to[start..].as_mut_ptr();
+        // SAFETY: both have that many bytes, and the copy leaves padding initialised.
+        unsafe {
+            memcpy::cached(copy, bytes.start(), bytes.len());
+            padding.into_iter().for_each(|clear| clear(0..bytes.len(), copy));
+        }
+    }
+
     /// Forgets what a handle points to, so that it matches any pointer.
     #[inline(always)]
     #[cfg(feature = "capi")]
@@ -108,7 +126,7 @@ impl<'a> Arg<'a> {
 
     #[cfg(feature = "capi")]
     pub(crate) fn bytes(bytes: Bytes<'a>) -> Self {
-        Self(Given::Value { bytes, of: None, pointers: None })
+        Self(Given::Value { bytes, of: None, pointers: None, padding: None })
     }
 }
 
@@ -134,6 +152,7 @@ impl<T: Element> AsArg for T {
             bytes: Bytes::of(std::slice::from_ref(self)),
             of: Some(const { &T::TYPE }),
             pointers,
+            padding: T::HAS_PADDING.then_some(clear_padding::<T>),
         })
     }
 }
@@ -142,7 +161,12 @@ impl Argument for bool {}
 impl AsArg for bool {
     fn arg(&self) -> Arg<'_> {
         let bytes = Bytes::of::<u8>(if *self { &[1] } else { &[0] });
-        Arg(Given::Value { bytes, of: Some(const { &Type::new(Kind::Bool, 1) }), pointers: None })
+        Arg(Given::Value {
+            bytes,
+            of: Some(const { &Type::new(Kind::Bool, 1) }),
+            pointers: None,
+            padding: None,
+        })
     }
 }
 

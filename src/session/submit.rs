@@ -13,6 +13,7 @@ use crate::types::handle::Span;
 use crate::types::limits::ARGUMENTS;
 use crate::types::pitched::PitchedCopy;
 use crate::{Error, Grid, Result};
+use smallvec::SmallVec;
 use std::cell::Cell;
 
 /// A launch with up to this many arguments keeps them on the stack.
@@ -115,9 +116,19 @@ impl Stream {
             (&mut many.0[..], &mut many.1[..])
         };
         let addresses = Cell::from_mut(addresses).as_slice_of_cells();
+        let mut cleared = SmallVec::<[u8; 512]>::new();
+        let padded =
+            args.iter().filter(|arg| matches!(arg.0, Given::Value { padding: Some(_), .. }));
+        padded.for_each(|arg| arg.append_value(&mut cleared));
+        let mut cleared = &cleared[..];
         for ((value, address), arg) in values.iter_mut().zip(addresses).zip(passed(args)) {
             *value = match &arg.0 {
-                Given::Value { bytes, .. } => bytes.start().cast(),
+                Given::Value { bytes, padding: None, .. } => bytes.start().cast(),
+                Given::Value { bytes, .. } => {
+                    let copy;
+                    (copy, cleared) = cleared.split_at(bytes.len());
+                    copy.as_ptr().cast()
+                }
                 _ => address.as_ptr().cast_const().cast(),
             };
         }

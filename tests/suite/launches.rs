@@ -220,3 +220,25 @@ fn a_kernel_can_have_as_many_arguments_as_the_limit_says() -> Outcome {
     assert_error!(session.compile(&source(4097)), Limit, "4097");
     Ok(())
 }
+
+#[test]
+fn a_struct_that_is_passed_by_value_has_zeros_for_its_padding() -> Outcome {
+    devsession::element! { struct Padded { small: u8, large: [u64; 4] } }
+    let source = "struct Padded { unsigned char small; unsigned long long large[4]; };
+        __global__ void put(Padded* to, Padded first, Padded second) { memcpy(to, &first, 40); memcpy(to + 1, &second, 40); }";
+    let session = Session::new()?;
+    let (put, out) = (kernel(&session, source, "put")?, session.zeros::<Padded>(2)?);
+    let dirty = [[0xabab_abab_abab_ab01u64, 2, 3, 4, 5], [0xabab_abab_abab_ab06, 7, 8, 9, 10]];
+    let [first, second] =
+        dirty.each_ref().map(|words| Arg::new(unsafe { &*words.as_ptr().cast::<Padded>() }));
+    let launch = |stream: &devsession::Stream| unsafe {
+        stream.launch(&put, Grid::new(1, 1), (&out, first, second))
+    };
+    launch(&session)?;
+    assert_eq!(session.download(out.cast::<u64>()?)?, [1, 2, 3, 4, 5, 6, 7, 8, 9, 10]);
+    let (mut recording, ()) = session.recording(|stream| launch(stream))?;
+    recording.set_argument(0, 1, second)?;
+    unsafe { session.replay(&recording) }?;
+    assert_eq!(session.download(out.cast::<u64>()?)?, [6, 7, 8, 9, 10, 6, 7, 8, 9, 10]);
+    Ok(())
+}
