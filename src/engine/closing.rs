@@ -33,6 +33,11 @@ impl Engine {
         self.free_entries(&mut state, entries)
     }
 
+    /// Makes the handles of freed buffers say that the session is closed, as all soon will.
+    pub fn begin_closing(&self) -> Result<()> {
+        self.lock().map(|mut state| state.buffers.is_closing = true)
+    }
+
     /// Refuses further work, and blocks until the calls that are under way have queued theirs.
     /// Returns whether the session was open. Any owners that are left point to `shared`, so that is kept
     /// until the last is gone.

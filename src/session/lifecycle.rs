@@ -33,7 +33,7 @@ impl Session {
     /// Makes another stream, whose work can overlap with that of the others. Does not block.
     pub fn stream(&self) -> Result<Stream> {
         match self.recorder {
-            Some(_) => Ok(self.default.clone()),
+            Some(ref recorder) => recorder.check_open().map(|()| self.default.clone()),
             None => self.open_another(Queue::new(self.driver(), false)?),
         }
     }
@@ -74,8 +74,8 @@ impl Stream {
             // The exports keep the pool after the session has closed, so it should hold no more than it must.
             let free_all =
                 |live: Vec<(Span, _)>| live.iter().for_each(|(span, _)| _ = self.free_span(span));
-            self.driver()
-                .defer(self.live(|_| true).map(free_all).and_then(|()| core.engine.trim()));
+            let live = core.engine.begin_closing().and_then(|()| self.live(|_| true));
+            self.driver().defer(live.map(free_all).and_then(|()| core.engine.trim()));
         }
         if !core.engine.stop(Box::new(self.default_stream()))? {
             return Ok(());

@@ -365,3 +365,25 @@ fn a_copy_between_tensors_that_overlap_is_right_at_once_and_in_a_replay() -> Out
     assert!(session.download(high)?.into_iter().eq((-1..len as i32 - 2).map(|value| value.max(0))));
     Ok(())
 }
+
+#[test]
+fn a_call_that_races_with_a_close_beside_an_export_says_that_the_session_is_closed() -> Outcome {
+    for _ in 0..30 {
+        let session = Session::new()?;
+        let (data, exported) = (session.zeros::<u8>(8)?, session.zeros::<u8>(8)?);
+        let managed = unsafe { session.export_dlpack(&Tensor::new(&exported, &[8])?, -1) }?;
+        let started = std::sync::Barrier::new(2);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                started.wait();
+                let refusal =
+                    std::iter::repeat_with(|| session.label(&data, "data")).find_map(Result::err);
+                assert_eq!(refusal, Some(devsession::Error::Closed));
+            });
+            started.wait();
+            session.clone().close()
+        })?;
+        unsafe { managed.as_ref().deleter.unwrap()(managed.as_ptr()) };
+    }
+    Ok(())
+}

@@ -223,6 +223,8 @@ pub(crate) struct Registry {
     listed: Option<Vec<Key>>,
     /// Counts the changes to any table's links.
     pub(super) link_changes: u64,
+    /// Whether the session is freeing all buffers in order to close.
+    pub is_closing: bool,
 }
 
 impl Registry {
@@ -234,6 +236,7 @@ impl Registry {
             by_address: BTreeMap::new(),
             indexes_all: false,
             listed: None,
+            is_closing: false,
             link_changes: 0,
         };
         if session.is_gpu() {
@@ -386,6 +389,7 @@ impl Registry {
         match (self.session.admit(span.session), self.get(&Span { offset: 0, bytes: 0, ..*span })) {
             (Err(foreign), _) => foreign,
             (_, Some(_)) => Error::ForgedHandle,
+            (_, None) if self.is_closing => Error::Closed,
             (_, None) => Error::Freed,
         }
     }
