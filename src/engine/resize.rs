@@ -121,21 +121,20 @@ impl Engine {
             let fits_twice = bytes + span.bytes + state.spiller.totals().staying <= self.limit;
             if more > 0 && state.memory.site_behind(piece, more, resize.stream.index()).is_some() {
                 let excess = state.memory.excess(more).max(1);
-                if let Err(stuck) = self.spill(state, excess, &[key], 0)? {
-                    return Ok(Err(stuck));
+                match self.spill(state, excess, &[key], 0)? {
+                    Ok(()) => continue,
+                    // Where it lies, it would reach into more chunks than the budget has.
+                    Err(Stuck::NothingMovable) => {}
+                    Err(stuck) => return Ok(Err(stuck)),
                 }
-            } else if more == 0
-                || fits_twice
-                || state.spiller.residence(key) != Some(Residence::Movable)
-            {
+            }
+            if more == 0 || fits_twice || state.spiller.residence(key) != Some(Residence::Movable) {
                 return Ok(Ok(None));
-            } else {
-                // The buffer can neither grow where it is nor be on the device twice, so it goes by way
-                // of the host.
-                match self.obstacle(state, key, 0) {
-                    None => self.move_out(state, key, 0)?,
-                    Some(stuck) => return Ok(Err(stuck)),
-                }
+            }
+            // It can neither grow where it is nor be on the device twice, so it goes by way of the host.
+            match self.obstacle(state, key, 0) {
+                None => self.move_out(state, key, 0)?,
+                Some(stuck) => return Ok(Err(stuck)),
             }
         }
     }

@@ -103,7 +103,8 @@ impl Stream {
     ///
     /// `work` may call the session. Other threads' calls that conflict with the loan wait for it, but
     /// only for a second, in case it is waiting for them: they then count as made inside it. A buffer
-    /// that is freed meanwhile keeps its memory until `work` returns.
+    /// that is freed or resized meanwhile keeps its old memory until `work` returns, and the address
+    /// leads there.
     ///
     /// In a session that spills, the addresses hold only for what `work` queues.
     ///
