@@ -2,7 +2,7 @@
 
 use super::command::Command;
 use super::stream::Stream;
-use crate::backend::Direction;
+use crate::backend::{Direction, Op};
 use crate::host::bytes::{Bytes, clear_padding};
 use crate::types::handle::{DeviceRows, Span};
 use crate::types::pitched::{Pitched, PitchedCopy};
@@ -33,14 +33,32 @@ impl Stream {
             return unsafe { self.run(&Command::Fill { to: *to, rows, pattern, width }) };
         }
         let seed = value.repeat(rows.size[0].min(SEED_BYTES).div_ceil(value.len()));
-        let _one = self.as_one_call(|uses| uses.buffer(to, true).map(drop))?;
-        let first = to.part(0..seed.len());
-        // SAFETY: the seed fits in the first row.
-        unsafe { self.upload_pageable(&first, Pitched::flat(seed.len()), &Bytes::of(&seed)) }?;
-        doublings(&rows, seed.len()).into_iter().try_for_each(|(offset, copy)| {
-            let sides = [offset, 0].map(|start| to.part(start..start + copy.to.extent()));
-            self.run_copy(sides, copy, Direction::Across)
-        })
+        let doublings = doublings(&rows, seed.len());
+        if self.recorder.is_some() {
+            let first = to.part(0..seed.len());
+            // SAFETY: the seed fits in the first row.
+            unsafe { self.upload_pageable(&first, Pitched::flat(seed.len()), &Bytes::of(&seed)) }?;
+            return doublings.into_iter().try_for_each(|(offset, copy)| {
+                let sides = [offset, 0].map(|start| to.part(start..start + copy.to.extent()));
+                self.run_copy(sides, copy, Direction::Across)
+            });
+        }
+        let (mut claim, to) = self.acquire(to, true)?;
+        claim.describe("copy", "fill", rows.len());
+        // SAFETY: the seed fits in the first row, the rows are claimed, and each copy reads what is before
+        // what it writes.
+        unsafe {
+            claim.queue(Op::Upload {
+                to,
+                from: seed.as_ptr(),
+                bytes: seed.len(),
+                pinned: false,
+            })?;
+            for (offset, copy) in doublings {
+                claim.queue(Op::copy(to + offset as u64, to, &copy, Direction::Across))?;
+            }
+        }
+        claim.end()
     }
 
     /// Zeroes the padding of the elements in the rows of the span, which came straight from pinned memory.
