@@ -72,7 +72,7 @@ pub struct ds_options {
     /// The folder that keeps compiled code for later processes, or "" for none. Null leaves that to
     /// `DEVSESSION_CACHE`.
     pub compile_cache: *const c_char,
-    /// The file that gets a timeline for Perfetto. Null leaves that to `DEVSESSION_TRACE`.
+    /// The file that gets a timeline for Perfetto, or "" for none. Null leaves that to `DEVSESSION_TRACE`.
     pub trace: *const c_char,
 }
 

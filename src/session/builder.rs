@@ -195,8 +195,8 @@ impl Builder {
             guard_bytes: check.guard_bytes(),
             separate: check == Check::Separate,
         };
-        let named = || std::env::var_os("DEVSESSION_TRACE").filter(|file| !file.is_empty());
-        let trace = self.trace.or_else(|| named().map(PathBuf::from));
+        let named = || std::env::var_os("DEVSESSION_TRACE").map(PathBuf::from);
+        let trace = self.trace.or_else(named).filter(|file| !file.as_os_str().is_empty());
         let engine = Shared::new(Engine::new(driver.clone(), settings, trace.as_deref())?);
         if let Some(bytes) = self.heap_size {
             engine.retrying_with_room(|| driver.call(|backend| backend.heap_size(bytes)))?;
