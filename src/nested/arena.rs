@@ -176,7 +176,7 @@ impl Stream {
         rows: usize,
         capacity: usize,
     ) -> Result<Arena<T>> {
-        super::layout::Format::pointers(unit).validate::<T>()?;
+        super::layout::Format::pointers(unit).validate()?;
         self.allocate_arena(unit, rows, Mode::Bump { capacity })
     }
 

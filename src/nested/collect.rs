@@ -17,8 +17,8 @@ struct Table {
 }
 
 impl Table {
-    fn new<T, E: Element>(stream: &Stream, table: Handle<E>, format: Format) -> Result<Self> {
-        let Format { unit, stride, pointer, length } = format.validate::<T>()?;
+    fn new<E: Element>(stream: &Stream, table: Handle<E>, format: Format) -> Result<Self> {
+        let Format { unit, stride, pointer, length } = format.validate()?;
         let span = table.cast::<u64>()?.span;
         if !span.bytes.is_multiple_of(stride) {
             return Err(Error::invalid(
@@ -139,7 +139,7 @@ impl Stream {
         layout: RowLayout<HeapPtr<T>, E>,
     ) -> Result<Rows<T>> {
         let table = Handle::of(table);
-        let entries = Table::new::<T, E>(self, table, layout.0)?;
+        let entries = Table::new(self, table, layout.0)?;
         let free = || {
             let args = (entries.pointers.writes(), entries.pointers.stride, entries.rows);
             // SAFETY: the caller's promise; no entry holds the marker.
@@ -167,7 +167,7 @@ impl Stream {
         layout: RowLayout<HeapPtr<T>, E>,
     ) -> Result<Rows<T>> {
         let table = Handle::of(table);
-        let (entries, heap) = (Table::new::<T, E>(self, table, layout.0)?, self.heap_size()?);
+        let (entries, heap) = (Table::new(self, table, layout.0)?, self.heap_size()?);
         let Table { pointers, lengths, rows: count, unit } = entries;
         // SAFETY: the scan writes all of them.
         let (offsets, status) = (unsafe { self.alloc::<u64>(count + 1) }?, self.new_status()?);

@@ -65,16 +65,12 @@ impl Format {
         if let Length::Field(offset, width) = self.length { Some((offset, width)) } else { None }
     }
 
-    /// Checks the format for rows whose values are handed out as `T`s.
-    pub fn validate<T>(self) -> Result<Self> {
-        let size = element_size::<T>();
+    /// Refuses a format that no struct can have.
+    pub fn validate(self) -> Result<Self> {
         let Self { unit, stride, pointer, .. } = self;
         let inside = |offset: usize, size: usize| offset.is_multiple_of(size) && offset < stride;
         let reason = match self.field() {
             _ if !(1..1 << 32).contains(&unit) => format!("an element can't have {unit} bytes"),
-            _ if !unit.is_multiple_of(size) => {
-                format!("an element of {unit} bytes is not a whole number of {size}-byte values")
-            }
             _ if !(1..1 << 32).contains(&stride) || !stride.is_multiple_of(8) => {
                 format!("a struct with a pointer can't have {stride} bytes")
             }

@@ -123,7 +123,7 @@ impl Stream {
         rows: &[impl AsRef<[T]>],
         layout: RowLayout<DevicePtr<T>, E>,
     ) -> Result<Rows<T, E>> {
-        let format = layout.0.validate::<T>()?;
+        let format = layout.0.validate()?;
         let (mut parts, mut offsets) =
             (pages::reserve(rows.len() + 2)?, pages::reserve(rows.len() + 1)?);
         let mut end = 0usize;
@@ -176,7 +176,7 @@ impl Stream {
             end = end.saturating_add(length as u64);
             offsets.push(end);
         }
-        self.send_rows(layout.0.validate::<T>()?, &offsets, None)
+        self.send_rows(layout.0.validate()?, &offsets, None)
     }
 
     /// Allocates rows whose lengths a kernel has counted, and whose values are zero. Only the total
@@ -205,7 +205,7 @@ impl Stream {
         rows: &Rows<T, E>,
         layout: RowLayout<DevicePtr<T>, F>,
     ) -> Result<Rows<T, F>> {
-        let format = Format { unit: rows.format.unit, ..layout.0 }.validate::<T>()?;
+        let format = Format { unit: rows.format.unit, ..layout.0 }.validate()?;
         let _unchanged = self.freeze(&rows.owner.span())?;
         let copy = self.rows_at(rows.offsets(), rows.total(), format)?;
         self.copy(copy.values(), rows.values()).map(|()| copy)

@@ -30,7 +30,7 @@ impl Stream {
         rows: usize,
         mut launch: impl FnMut(&Arena<T>) -> Result<()>,
     ) -> Result<Rows<T>> {
-        Format::pointers(unit).validate::<T>()?;
+        Format::pointers(unit).validate()?;
         self.for_download()?;
         let arena = self.allocate_arena(unit, rows, Mode::Count)?;
         launch(&arena)?;
