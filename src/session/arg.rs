@@ -134,7 +134,8 @@ impl<'a> Arg<'a> {
 /// an [`Element`] or a `bool` by value, or an [`Arg`].
 #[diagnostic::on_unimplemented(
     message = "`{Self}` can't be passed to a kernel",
-    note = "a kernel takes `&buffer` or a handle, and elements by value; upload host data first"
+    note = "a kernel takes `&buffer` or a handle, and elements by value; upload host data first",
+    note = "`ReadOnly` is for loans; a launch takes `Arg::read_only`"
 )]
 pub trait Argument: AsArg {}
 

@@ -196,7 +196,7 @@ pub trait DeviceMemory {
 /// The device's side of a copy or a fill: whatever is [`AsHandle`], or a [`View`](crate::View) of that.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not device memory that holds `{T}`",
-    note = "pass `&buffer`, a handle, or a view of either"
+    note = "pass `&buffer`, a handle, a view of either, or `&image` for a view that owns its buffer"
 )]
 pub trait DeviceView<T> {
     #[doc(hidden)]
@@ -207,7 +207,7 @@ pub trait DeviceView<T> {
 /// cust's buffers.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is neither a `Handle<{T}>` nor a reference to a `Buffer<{T}>`",
-    note = "a buffer frees itself, so pass `&buffer`"
+    note = "a buffer frees itself, so pass `&buffer`; of a view, pass `view.buffer()`, which has the bytes between the rows too"
 )]
 pub trait AsHandle<T>: DeviceView<T> {
     #[doc(hidden)]
