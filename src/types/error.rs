@@ -16,15 +16,15 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     /// The handle's buffer is gone.
     #[error(
-        "the buffer was dropped, freed or resized, or went with its scope or module; \
+        "the buffer was dropped, freed or resized, or went with its module or C scope; \
          its handles can't be used or freed again. Keep the buffer for as long as they are used"
     )]
     Freed,
 
     /// A buffer that a [`Recording`](crate::Recording) uses is gone.
     #[error(
-        "the recording uses {what}, which has been dropped, freed or resized, or went with its scope or \
-         module; record again or, if it is a plain buffer that was passed by its handle, `swap` \
+        "the recording uses {what}, which has been dropped, freed or resized, or went with its module or \
+         C scope; record again or, if it is a plain buffer that was passed by its handle, `swap` \
          another in"
     )]
     #[non_exhaustive]
