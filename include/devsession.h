@@ -52,7 +52,8 @@ struct DLManagedTensorVersioned;
 // The pool uses the driver's virtual memory, where there is any.
 #define DS_VIRTUAL_MEMORY_ON 1
 
-// The pool uses plain allocations, which some MPI libraries are quicker with, and can give back only whole ones.
+// The pool uses plain allocations, which some MPI libraries are quicker with, and can give back only
+// whole ones.
 #define DS_VIRTUAL_MEMORY_OFF 2
 
 // The option's own default.
@@ -243,12 +244,15 @@ typedef struct ds_options {
     // The folder that keeps compiled code for later processes, or "" for none. Null leaves that to
     // `DEVSESSION_CACHE`.
     const char *compile_cache;
-    // The file that gets a timeline for Perfetto. Null leaves that to `DEVSESSION_TRACE`.
+    // The file that gets a timeline for Perfetto, or "" for none. Null leaves that to `DEVSESSION_TRACE`.
     const char *trace;
 } ds_options;
 
 // A queue of work. Results are those of running the calls in the order in which they were made,
-// whatever their streams.
+// whatever their streams. A call that "does not block" waits for no work on the device. It still waits
+// while another thread is in a call on the same bytes, while a spilled buffer finds room, and while
+// the driver's own queue is full. On a stream that is being captured, it also waits for earlier work
+// on its buffers on other streams.
 typedef struct ds_stream {
     // Private.
     uint64_t id;
@@ -539,13 +543,13 @@ extern "C" {
 // failure.
 const char *ds_last_error(void);
 
-// The number of GPUs.
+// The number of GPUs. The first call blocks while the driver starts.
 ds_status ds_device_count(size_t *out);
 
-// Opens a session. `options` may be null.
+// Opens a session. `options` may be null. The first on a GPU blocks while the driver starts.
 ds_status ds_session_open(const struct ds_options *options, struct ds_session *out);
 
-// Like `ds_session_open`, with settings for its memory. Both may be null.
+// Like `ds_session_open`, with settings for its memory. Both may be null. It blocks likewise.
 ds_status ds_session_open_with(const struct ds_options *options,
                                const struct ds_memory_options *memory,
                                struct ds_session *out);
@@ -560,20 +564,20 @@ ds_status ds_session_device(struct ds_session session, int *out);
 // Blocks until the work on all of the session's streams has run.
 ds_status ds_session_synchronize(struct ds_session session);
 
-// Returns to the system the memory that nothing uses.
+// Returns to the system the memory that nothing uses. If there is any, it blocks until all streams are idle.
 ds_status ds_session_trim(struct ds_session session);
 
-// Fills in the fields that both `out->struct_size` and this version of the library have.
+// Fills in the fields that both `out->struct_size` and this version of the library have. Does not block.
 ds_status ds_session_stats(struct ds_session session, struct ds_stats *out);
 
-// Makes another stream, whose work can overlap with that of the others.
+// Makes another stream, whose work can overlap with that of the others. Does not block.
 ds_status ds_stream_create(struct ds_session session, struct ds_stream *out);
 
-// Works on a stream of the caller's, which must live until `ds_stream_destroy` or the session's
-// close. Null is CUDA's legacy stream.
+// Works on a stream of the caller's, which must live until `ds_stream_destroy` or the session's close.
+// Null is CUDA's legacy stream. Does not block.
 ds_status ds_stream_adopt(struct ds_session session, struct CUstream_st *raw, struct ds_stream *out);
 
-// The stream as a `cudaStream_t`, for launches of the caller's own. Null on the CPU backend.
+// The stream as a `cudaStream_t`, for launches of the caller's own. Null on the CPU backend. Does not block.
 ds_status ds_stream_raw(struct ds_stream stream, struct CUstream_st **out);
 
 // Blocks until the work on this stream has run.
@@ -583,21 +587,25 @@ ds_status ds_stream_synchronize(struct ds_stream stream);
 // Scopes that were begun on it must have ended.
 ds_status ds_stream_destroy(struct ds_stream stream);
 
-// Like `cudaMalloc`. The contents are unspecified, and the start is a multiple of 256.
+// Like `cudaMalloc`. The contents are unspecified, and the start is a multiple of 256. It does not
+// block while the pool has room, but may wait for queued work if memory must first go back to the
+// driver or be spilled.
 ds_status ds_alloc(struct ds_stream stream, size_t bytes, struct ds_buffer *out);
 
-// Allocates bytes that are all zero.
+// Allocates bytes that are all zero. It blocks as `ds_alloc` does.
 ds_status ds_zeros(struct ds_stream stream, size_t bytes, struct ds_buffer *out);
 
-// Like `ds_alloc`, in a driver allocation of its own, for `cudaIpcGetMemHandle`. It takes whole steps of
-// 2 MiB and is never spilled, and freeing it blocks until all streams are idle.
+// Like `ds_zeros`, in a driver allocation of its own, for `cudaIpcGetMemHandle`. It takes whole steps
+// of 2 MiB and is never spilled. Allocating it blocks until it is clear, and freeing it until all
+// streams are idle.
 ds_status ds_alloc_shareable(struct ds_stream stream, size_t bytes, struct ds_buffer *out);
 
 // Like `cudaFree`, and work that is queued on the buffer still finishes. It waits for that work only in
 // a checking mode, and for memory that is adopted or shareable, or that goes back to the driver.
 ds_status ds_free(struct ds_stream stream, struct ds_buffer buffer);
 
-// Moves the contents, as far as they fit, to a new buffer, and frees the old one.
+// Gives a new handle with another size and the same contents, as far as they fit. The old handle dies,
+// and added bytes are unspecified. It blocks as `ds_alloc` and `ds_free` do.
 ds_status ds_resize(struct ds_stream stream, struct ds_buffer buffer, size_t bytes, struct ds_buffer *out);
 
 // A handle to part of a buffer. It dies with the buffer, and can't be freed.
@@ -606,39 +614,42 @@ ds_status ds_slice(struct ds_buffer buffer, size_t offset, size_t bytes, struct 
 // The buffer's size in bytes.
 ds_status ds_size(struct ds_buffer buffer, size_t *out);
 
-// Names a buffer in errors and reports.
+// Names a buffer in errors and reports. Does not block.
 ds_status ds_label(struct ds_stream stream, struct ds_buffer buffer, const char *label);
 
-// Like `cudaMemsetAsync`.
+// Like `cudaMemsetAsync`. Does not block.
 ds_status ds_fill(struct ds_stream stream, struct ds_buffer buffer, uint8_t byte);
 
-// Copies host memory to a new buffer. It is done with `from` on return.
+// Copies host memory to a new buffer. It is done with `from` on return. It blocks as `ds_alloc` and
+// `ds_write` do.
 ds_status ds_upload(struct ds_stream stream, const void *from, size_t bytes, struct ds_buffer *out);
 
-// Copies host memory into a buffer of exactly that size. It is done with `from` on return.
+// Copies host memory into a buffer of exactly that size. It is done with `from` on return. It does not
+// block for a few KiB. More may have to wait until the stream's earlier work has run.
 ds_status ds_write(struct ds_stream stream, struct ds_buffer to, const void *from, size_t bytes);
 
 // Copies a buffer into host memory of exactly its size. Blocks until the data has arrived.
 ds_status ds_download(struct ds_stream stream, struct ds_buffer from, void *to, size_t bytes);
 
-// Copies between buffers of the same size, which may overlap. Does not block.
+// Copies between buffers of the same size. Does not block, unless they overlap: the copy then goes
+// through a temporary buffer, and blocks as `ds_alloc` and `ds_free` do.
 ds_status ds_copy(struct ds_stream stream, struct ds_buffer to, struct ds_buffer from);
 
-// Like `ds_write`, into the bytes of `to` from `offset` on.
+// Like `ds_write`, into the bytes of `to` from `offset` on. It blocks likewise.
 ds_status ds_write_at(struct ds_stream stream,
                       struct ds_buffer to,
                       size_t offset,
                       const void *from,
                       size_t bytes);
 
-// Like `ds_download`, of the bytes of `from` from `offset` on.
+// Like `ds_download`, of the bytes of `from` from `offset` on. Blocks.
 ds_status ds_download_at(struct ds_stream stream,
                          struct ds_buffer from,
                          size_t offset,
                          void *to,
                          size_t bytes);
 
-// Like `ds_copy`, of so many bytes from an offset in each buffer.
+// Like `ds_copy`, of so many bytes from an offset in each buffer. It blocks likewise.
 ds_status ds_copy_at(struct ds_stream stream,
                      struct ds_buffer to,
                      size_t to_offset,
@@ -652,15 +663,17 @@ ds_status ds_copy_from_session(struct ds_stream stream,
                                struct ds_stream source,
                                struct ds_buffer from);
 
-// The buffer's address for launches of the caller's own, at any time until it is freed: on this
-// stream (see `ds_stream_raw`) or, for a default stream, in plain `<<<>>>` launches too. They need
-// no synchronisation. Code built with `--default-stream per-thread` must name the stream.
+// The buffer's address for launches of the caller's own, at any time until it is freed: on this stream
+// (see `ds_stream_raw`) or, for a default stream, in plain `<<<>>>` launches too. They need no
+// synchronisation. Code built with `--default-stream per-thread` must name the stream. It blocks only
+// on the CPU backend, until the stream's work and the buffer's are done.
 //
 // Fails if the calling thread's current device is not the session's. `cudaIpcGetMemHandle` on the
 // address fails, or shows another process a neighbour, unless it is from `ds_alloc_shareable`.
 ds_status ds_expose(struct ds_stream stream, struct ds_buffer buffer, struct ds_device_ptr *out);
 
-// The buffer's address, to put in a struct or a table for `ds_launch`. It orders nothing.
+// The buffer's address, to put in a struct or a table for `ds_launch`. It orders nothing, and does not
+// block.
 ds_status ds_address(struct ds_stream stream, struct ds_buffer buffer, struct ds_device_ptr *out);
 
 // The handle for an address, so that code which keeps raw pointers can free and copy by them. A
@@ -670,16 +683,16 @@ ds_status ds_address(struct ds_stream stream, struct ds_buffer buffer, struct ds
 // address that was freed may since have gone to another buffer. Don't write into an arena this way.
 ds_status ds_buffer_at(struct ds_stream stream, struct ds_device_ptr pointer, struct ds_buffer *out);
 
-// Stores the address of `target` in the 8 bytes of `slot`: a pointer variable from
-// `ds_module_symbol`, or an entry of a table. Launches that use the slot then count as writing
-// `target`.
+// Stores the address of `target` in the 8 bytes of `slot`: a pointer variable from `ds_module_symbol`,
+// or an entry of a table. Launches that use the slot then count as writing `target`. Does not block.
 ds_status ds_store_address(struct ds_stream stream, struct ds_buffer slot, struct ds_buffer target);
 
-// Makes a buffer of device memory that the caller owns and keeps allocated until `ds_free`, which
-// waits for the session's work on it and leaves it alone. It counts as exposed on this stream.
+// Makes a buffer of device memory that the caller owns and keeps allocated until `ds_free`, which waits for
+// the session's work on it and leaves it alone. It counts as exposed on this stream. Does not block.
 ds_status ds_adopt(struct ds_stream stream, struct ds_device_ptr start, size_t bytes, struct ds_buffer *out);
 
-// Like `cudaMallocHost`. The contents are unspecified.
+// Like `cudaMallocHost`. The contents are unspecified. If no freed pinned memory fits, it blocks while
+// it pins more, and for all streams if idle pinned memory must go back first.
 ds_status ds_pinned_alloc(struct ds_stream stream, size_t bytes, struct ds_pinned *out);
 
 // Blocks until the copies that use the range are done, and gives its address. The caller may read
@@ -687,31 +700,34 @@ ds_status ds_pinned_alloc(struct ds_stream stream, size_t bytes, struct ds_pinne
 // other ranges meanwhile.
 ds_status ds_pinned_data(struct ds_pinned pinned, size_t offset, size_t bytes, void **out);
 
-// Blocks until its copies are done, and releases it.
+// Releases the memory. Blocks until its copies are done, unless a recording keeps it.
 ds_status ds_pinned_free(struct ds_pinned pinned);
 
-// Fills all of `to` from pinned memory, starting at `offset` there. Does not block.
+// Fills all of `to` from pinned memory, starting at `offset` there. Does not block, unless the pinned
+// memory is another session's.
 ds_status ds_write_pinned(struct ds_stream stream, struct ds_buffer to, struct ds_pinned from, size_t offset);
 
-// Copies all of `from` into pinned memory, starting at `offset` there. Does not block.
+// Copies all of `from` into pinned memory, starting at `offset` there. Does not block, unless the
+// pinned memory is another session's.
 ds_status ds_download_pinned(struct ds_stream stream,
                              struct ds_buffer from,
                              struct ds_pinned to,
                              size_t offset);
 
-// Compiles and loads the device code in CUDA C++ source. `options` may be null.
+// Compiles and loads the device code in CUDA C++ source. `options` may be null. It blocks while it
+// compiles, and on a GPU until the session's running kernels are done.
 ds_status ds_compile(struct ds_session session,
                      const char *source,
                      const struct ds_compile_options *options,
                      struct ds_module *out);
 
-// Like `ds_compile`, for a file.
+// Like `ds_compile`, for a file. It blocks likewise.
 ds_status ds_compile_file(struct ds_session session,
                           const char *path,
                           const struct ds_compile_options *options,
                           struct ds_module *out);
 
-// Loads PTX, a cubin or a fatbin, which needs a GPU.
+// Loads PTX, a cubin or a fatbin, which needs a GPU. It blocks until the session's running kernels are done.
 ds_status ds_load(struct ds_session session, const void *image, size_t bytes, struct ds_module *out);
 
 // The kernel with this name, as the source writes it.
@@ -720,10 +736,12 @@ ds_status ds_module_kernel(struct ds_module module, const char *name, struct ds_
 // A `__device__` or `__constant__` variable as a buffer, to read and write like any other.
 ds_status ds_module_symbol(struct ds_module module, const char *name, struct ds_buffer *out);
 
-// Releases a module with its kernels and variables. Blocks until the device is idle.
+// Releases a module with its kernels and variables. Blocks until the device is idle, unless a
+// recording or a graph keeps the module loaded.
 ds_status ds_module_unload(struct ds_module module);
 
-// Copies `count` rows to the device: row `i` is `lengths[i]` elements at `rows[i]`.
+// Copies `count` rows to the device: row `i` is `lengths[i]` elements at `rows[i]`. It blocks as
+// `ds_upload` does.
 ds_status ds_rows_upload(struct ds_stream stream,
                          const struct ds_row_layout *layout,
                          const void *const *rows,
@@ -731,7 +749,8 @@ ds_status ds_rows_upload(struct ds_stream stream,
                          size_t count,
                          struct ds_rows *out);
 
-// Allocates `count` rows of these lengths, with unspecified elements.
+// Allocates `count` rows of these lengths, with unspecified elements. It uploads their table, and so
+// blocks as `ds_upload` does.
 ds_status ds_rows_alloc(struct ds_stream stream,
                         const struct ds_row_layout *layout,
                         const size_t *lengths,
@@ -757,7 +776,7 @@ ds_status ds_rows_download(struct ds_stream stream, struct ds_rows rows, struct 
 // Releases what `ds_rows_download` gave.
 ds_status ds_host_rows_free(struct ds_host_rows rows);
 
-// Frees the rows and their table.
+// Frees the rows and their table. It blocks as `ds_free` does.
 ds_status ds_rows_free(struct ds_stream stream, struct ds_rows rows);
 
 // Gathers the rows that kernels allocated with `malloc`, from a table of the caller's structs, and
@@ -768,14 +787,14 @@ ds_status ds_collect(struct ds_stream stream,
                      const struct ds_row_layout *layout,
                      struct ds_rows *out);
 
-// Allocates an arena for `rows` rows and `capacity` elements in all.
+// Allocates an arena for `rows` rows and `capacity` elements in all. It blocks as `ds_alloc` does.
 ds_status ds_arena_alloc(struct ds_stream stream,
                          size_t element_size,
                          size_t rows,
                          size_t capacity,
                          struct ds_arena *out);
 
-// Like `ds_expose`. `devsession::Arena<T>::at(out->address)` is the kernel's argument.
+// Like `ds_expose`, and blocks likewise. `devsession::Arena<T>::at(out->address)` is the kernel's argument.
 ds_status ds_arena_expose(struct ds_stream stream, struct ds_arena arena, struct ds_device_ptr *out);
 
 // Copies what kernels took from the arena into new rows, in row order, whose table is a `T**`.
@@ -795,21 +814,22 @@ ds_status ds_size_query(struct ds_stream stream,
                         void *context,
                         struct ds_rows *out);
 
-// Frees an arena. The rows that were made from it stay.
+// Frees an arena. The rows that were made from it stay. It blocks as `ds_free` does.
 ds_status ds_arena_free(struct ds_stream stream, struct ds_arena arena);
 
 // A 1-D grid with at least `threads` threads, in blocks of the size that keeps the device fullest.
+// Does not block.
 ds_status ds_kernel_covering_grid(struct ds_kernel kernel, size_t threads, struct ds_grid *out);
 
-// As many blocks of `threads` threads as the device can run at once, which is the most that a
-// kernel with a grid-wide barrier can have. If `threads` is 0, the block's size is chosen too.
+// As many blocks of `threads` threads as the device can run at once, which is the most that a kernel with a
+// grid-wide barrier can have. If `threads` is 0, the block's size is chosen too. Does not block.
 ds_status ds_kernel_resident_grid(struct ds_kernel kernel,
                                   size_t threads,
                                   size_t shared_bytes,
                                   struct ds_grid *out);
 
-// Queues a kernel, after checking the grid and the arguments against its signature. Does not block.
-// A kernel with a grid-wide barrier is launched cooperatively.
+// Queues a kernel, after checking the grid and the arguments against its signature. Does not block,
+// except in a checking mode. A kernel with a grid-wide barrier is launched cooperatively.
 ds_status ds_launch(struct ds_stream stream,
                     struct ds_kernel kernel,
                     struct ds_grid grid,
@@ -830,35 +850,39 @@ ds_status ds_scope_keep_rows(struct ds_stream scope, struct ds_rows rows);
 // Like `ds_scope_keep`, for an arena.
 ds_status ds_scope_keep_arena(struct ds_stream scope, struct ds_arena arena);
 
-// Frees what still belongs to the scope, as `ds_free` does, and releases its handle. It is refused
-// while a scope inside it is open; otherwise the scope ends even if this reports a failure.
+// Frees what still belongs to the scope, which blocks as `ds_free` does, and releases its handle. It
+// is refused while a scope inside it is open; otherwise the scope ends even if this reports a failure.
 // Closing the session ends its scopes too.
 ds_status ds_scope_end(struct ds_stream scope);
 
-// Fills in the fields that both `out->struct_size` and this version of the library have.
+// Fills in the fields that both `out->struct_size` and this version of the library have. Does not block.
 ds_status ds_session_spill_stats(struct ds_session session, struct ds_spill_stats *out);
 
-// Starts to bring a spilled buffer back, and counts as a use of it. Does not wait for it to arrive.
-// A slice stands for its whole buffer, here and in the next two.
+// Starts to bring a spilled buffer back, and counts as a use of it. Does not block. A slice stands for
+// its whole buffer, here and in the next two.
 ds_status ds_prefetch(struct ds_stream stream, struct ds_buffer buffer);
 
-// Spills a buffer now, behind the work on it. It fails if the session does not spill, or if the
-// buffer must stay, as one does from `ds_expose`, `ds_address` or `ds_store_address` on.
+// Spills a buffer now, behind the work on it. It fails if the session does not spill, or if the buffer
+// must stay, as one does from `ds_expose`, `ds_address` or `ds_store_address` on. Does not block, but
+// may have to pin host memory.
 ds_status ds_evict(struct ds_stream stream, struct ds_buffer buffer);
 
 // Brings a buffer back and keeps it at one address on the device, or with 0 lets it be spilled again.
+// Does not block.
 ds_status ds_keep_resident(struct ds_stream stream, struct ds_buffer buffer, int keep);
 
 // Like `cudaMallocPitch`: `height` rows of `width` bytes, each at a multiple of 256, with unspecified
-// contents. For `cudaMalloc3D`, ask for `height * depth` rows; the plane pitch is `height * pitch`.
+// contents. For `cudaMalloc3D`, ask for `height * depth` rows; the plane pitch is `height * pitch`. It
+// blocks as `ds_alloc` does.
 ds_status ds_alloc_pitched(struct ds_stream stream,
                            size_t width,
                            size_t height,
                            struct ds_buffer *out,
                            size_t *pitch);
 
-// Like `cudaMemcpy2D` and `cudaMemcpy3D` to the device. Here and below, the bytes between the rows
-// are neither read nor written. It is done with `from` on return.
+// Like `cudaMemcpy2D` and `cudaMemcpy3D` to the device. Here and below, the bytes between the rows are
+// neither read nor written. It is done with `from` on return, for which it may block until the
+// stream's earlier work has run.
 ds_status ds_write_view(struct ds_stream stream,
                         struct ds_buffer to,
                         struct ds_view to_view,
@@ -883,15 +907,15 @@ ds_status ds_copy_view(struct ds_stream stream,
                        struct ds_view from_view,
                        struct ds_extent extent);
 
-// Like `cudaMemset2DAsync` and `cudaMemset3DAsync`.
+// Like `cudaMemset2DAsync` and `cudaMemset3DAsync`. Does not block.
 ds_status ds_fill_view(struct ds_stream stream,
                        struct ds_buffer buffer,
                        struct ds_view view,
                        uint8_t byte,
                        struct ds_extent extent);
 
-// Like `ds_write_view`, from pinned memory. Does not block. For `ds_pinned_data`, it uses the whole
-// range from its first row to its last.
+// Like `ds_write_view`, from pinned memory. It blocks only if that is another session's. For
+// `ds_pinned_data`, it uses the whole range from its first row to its last.
 ds_status ds_write_view_pinned(struct ds_stream stream,
                                struct ds_buffer to,
                                struct ds_view to_view,
@@ -899,7 +923,7 @@ ds_status ds_write_view_pinned(struct ds_stream stream,
                                struct ds_view from_view,
                                struct ds_extent extent);
 
-// The reverse of `ds_write_view_pinned`.
+// The reverse of `ds_write_view_pinned`. It blocks only if the pinned memory is another session's.
 ds_status ds_download_view_pinned(struct ds_stream stream,
                                   struct ds_buffer from,
                                   struct ds_view from_view,
@@ -907,8 +931,8 @@ ds_status ds_download_view_pinned(struct ds_stream stream,
                                   struct ds_view to_view,
                                   struct ds_extent extent);
 
-// Fills a buffer with the bytes of the open file `descriptor` from `offset` on, like `pread`, with
-// several threads and bounded host memory. A short file is a `DS_ERROR_IO`.
+// Fills a buffer with the bytes of the open file `descriptor` from `offset` on, like `pread`, with several
+// threads and bounded host memory. A short file is a `DS_ERROR_IO`. Blocks until the bytes are read.
 //
 // `done` may be null. It is written after a `DS_ERROR_IO` too: that many bytes are then in the
 // buffer, and the rest is unchanged.
@@ -919,7 +943,7 @@ ds_status ds_read_file(struct ds_stream stream,
                        size_t *done);
 
 // Writes a buffer's bytes to the open file `descriptor` from `offset` on, like `pwrite`, with bounded
-// host memory.
+// host memory. Blocks until the system has them.
 //
 // `done` may be null. It is written after a `DS_ERROR_IO` too: that many bytes are then in the file.
 ds_status ds_write_file(struct ds_stream stream,
@@ -957,20 +981,20 @@ ds_status ds_event_sleep(struct ds_event event);
 // The device's time from `start` to `end`, or 0 if `end` came first. Blocks until both are reached.
 ds_status ds_event_seconds(struct ds_event start, struct ds_event end, double *out);
 
-// Releases an event, whether or not it has been reached.
+// Releases an event, whether or not it has been reached. Does not block.
 ds_status ds_event_destroy(struct ds_event event);
 
 // Calls `borrower` once, with `context`. What it queues counts as one operation that may write all of
-// the buffers, and can be recorded on a GPU. On the CPU backend it blocks first, and the borrower gets
-// host addresses and a null stream.
+// the buffers, and can be recorded on a GPU. On a GPU it does not block, except in a checking mode. On
+// the CPU backend it blocks first, and the borrower gets host addresses and a null stream.
 ds_status ds_lend(struct ds_stream stream,
                   const struct ds_buffer *buffers,
                   size_t count,
                   ds_borrower borrower,
                   void *context);
 
-// Like `ds_lend`, for a borrower that only reads the first `read_only` of the buffers. Other readers of
-// those, on any thread and stream, run beside it.
+// Like `ds_lend`, for a borrower that only reads the first `read_only` of the buffers. Other readers
+// of those, on any thread and stream, run beside it. It blocks as `ds_lend` does.
 ds_status ds_lend_reading(struct ds_stream stream,
                           const struct ds_buffer *buffers,
                           size_t count,
@@ -978,23 +1002,27 @@ ds_status ds_lend_reading(struct ds_stream stream,
                           ds_borrower borrower,
                           void *context);
 
-// Gives a handle whose launches, fills and copies are recorded instead of queued, until
-// `ds_recording_end`. Allocation through it happens at once. Host memory that is uploaded is read at
-// once, and a `ds_pinned` in each replay. A call that needs results on the host is refused.
+// Gives a handle whose launches, fills and copies are recorded instead of queued, until `ds_recording_end`.
+// Allocation through it happens at once. Host memory that is uploaded is read at once, and a `ds_pinned` in
+// each replay. A call that needs results on the host is refused. Does not block.
 ds_status ds_recording_begin(struct ds_stream stream, struct ds_stream *out);
 
 // Releases the handle that `ds_recording_begin` gave, and gives what was recorded. It is refused while
-// a scope on that handle is open, or if `out` is null; any other failure cancels the recording.
+// a scope on that handle is open, or if `out` is null; any other failure cancels the recording. It
+// blocks as `ds_alloc` does.
 ds_status ds_recording_end(struct ds_stream recorder, struct ds_recording *out);
 
 // Like `ds_recording_end`, but forgets the calls, and frees all that was allocated through the handle.
+// It blocks as `ds_recording_destroy` does.
 ds_status ds_recording_cancel(struct ds_stream recorder);
 
-// Releases a recording. Replays that are queued still run.
+// Releases a recording. Replays that are queued still run. It blocks only if it is the last to keep a
+// module, pinned memory, or a buffer whose `ds_free` would block.
 ds_status ds_recording_destroy(struct ds_recording recording);
 
 // Queues a recording, in order with all other work as one call is. If a buffer that it uses is gone,
-// nothing runs, and the status is `DS_ERROR_FREED`. Does not wait for the device.
+// nothing runs, and the status is `DS_ERROR_FREED`. Does not block, except in a checking mode, and
+// while another thread's `ds_replay_while` has the recording.
 ds_status ds_replay(struct ds_stream stream, struct ds_recording recording);
 
 // Replays a recording while `flag`, an integer of 1, 2, 4 or 8 bytes, is not zero, but no more than
@@ -1010,26 +1038,26 @@ ds_status ds_replay_while(struct ds_stream stream,
 ds_status ds_recording_launches(struct ds_recording recording, size_t *out);
 
 // Gives one launch another value for one parameter, in later replays. Both count from 0. Neither the
-// value nor the one that it replaces may be a buffer or hold the address of one.
+// value nor the one that it replaces may be a buffer or hold the address of one. Does not block.
 ds_status ds_recording_set_argument(struct ds_recording recording,
                                     size_t launch,
                                     size_t parameter,
                                     struct ds_arg value);
 
 // Makes later replays use each of two buffers or slices of one size wherever they used the other. Only
-// one need be in the recording so far, and that one may have been freed.
+// one need be in the recording so far, and that one may have been freed. Does not block.
 ds_status ds_recording_swap(struct ds_recording recording, struct ds_buffer one, struct ds_buffer other);
 
 // Gives the length of the graph's text in Graphviz's language. Like `snprintf`, it writes as much of
 // that as fits in `capacity` bytes with a NUL, and `text` may be null if `capacity` is 0.
 ds_status ds_recording_graphviz(struct ds_recording recording, char *text, size_t capacity, size_t *out);
 
-// Copies arrays that point into each other to one new buffer, which starts with the first of them, and
-// makes their pointers lead to the copies. Each pointer must be null, lead into one of the arrays or
-// just past it, or be from `ds_address`. The host's arrays stay as they are.
+// Copies arrays that point into each other to one new buffer, which starts with the first of them, and makes
+// their pointers lead to the copies. Each pointer must be null, lead into one of the arrays or just past it,
+// or be from `ds_address`. The host's arrays stay as they are. It blocks as `ds_upload` does.
 //
-// A pointer between two arrays that touch may mean either, so they touch in the copy too. Where they can't, which
-// is only next to the first array, such a pointer is refused. A spare element between them cures that.
+// A pointer between two arrays that touch may mean either, so they touch in the copy too. Where they can't,
+// which is only next to the first array, such a pointer is refused. A spare element between them cures that.
 ds_status ds_deep_upload(struct ds_stream stream,
                          const struct ds_array *arrays,
                          size_t count,
@@ -1048,26 +1076,28 @@ ds_status ds_deep_download(struct ds_stream stream,
 //
 // `consumer` is the `stream` of Python's `__dlpack__`, whose work from now on follows the session's on
 // the buffer so far: 0 or 1 is CUDA's legacy stream, 2 the thread's own, -1 none, and any other a
-// `cudaStream_t`. The buffer is also exposed on the default stream. On the CPU backend it blocks instead.
+// `cudaStream_t`. The buffer is also exposed on the default stream. It does not block on a GPU. On the
+// CPU backend it blocks until the buffer's work is done.
 ds_status ds_tensor_export(struct ds_stream stream,
                            const struct ds_tensor *tensor,
                            ptrdiff_t consumer,
                            struct DLManagedTensorVersioned **out);
 
-// Like `ds_tensor_export`, in the form from before DLPack 1. A read-only tensor is refused.
+// Like `ds_tensor_export`, in the form from before DLPack 1. A read-only tensor is refused. It blocks
+// only on the CPU backend.
 ds_status ds_tensor_export_legacy(struct ds_stream stream,
                                   const struct ds_tensor *tensor,
                                   ptrdiff_t consumer,
                                   struct DLManagedTensor **out);
 
-// Takes over another library's tensor, which must be on the session's device, until `ds_tensor_release`
-// or the session's close. After a failure it is still the caller's. It counts as adopted on this stream,
-// so give the producer `ds_stream_raw` to order its work with.
+// Takes over another library's tensor, which must be on the session's device, until
+// `ds_tensor_release` or the session's close. After a failure it is still the caller's. It counts as
+// adopted on this stream, so give the producer `ds_stream_raw` to order its work with. Does not block.
 ds_status ds_tensor_import(struct ds_stream stream,
                            struct DLManagedTensorVersioned *managed,
                            struct ds_tensor *out);
 
-// Like `ds_tensor_import`, for the form from before DLPack 1.
+// Like `ds_tensor_import`, for the form from before DLPack 1. Does not block.
 ds_status ds_tensor_import_legacy(struct ds_stream stream,
                                   struct DLManagedTensor *managed,
                                   struct ds_tensor *out);
