@@ -1,7 +1,7 @@
 //! When is pinned memory worth it? Times the driver's pageable copy, ours and a pinned one from
 //! 4 KiB up, and plots them.
 //!
-//! `cargo run --release --features cuda --example pinned_vs_pageable -- [MAX_MIB] [PLOT.svg]`
+//! `cargo run --release --example pinned_vs_pageable -- [MAX_MIB] [PLOT.svg]`
 
 use devsession::{DevicePtr, Grid, Session};
 use plotters::prelude::*;
@@ -36,20 +36,19 @@ fn median(bytes: usize, mut work: impl FnMut() -> Outcome) -> Outcome<f64> {
 /// The driver's own pageable copy in both directions. Without a GPU, `memcpy` stands in for it.
 fn driver(session: &Session, from: &[u8], to: &mut [u8]) -> Outcome<[f64; 2]> {
     let bytes = from.len();
-    #[cfg(feature = "cuda")]
     if let Some(ordinal) = session.device().ordinal() {
-        use cust::prelude::*;
-        let _context = Context::new(Device::get_device(ordinal as u32)?)?;
-        let mut device = DeviceBuffer::from_slice(from)?;
-        let up = median(bytes, || {
-            Ok(device
-                .copy_from(from)
-                .and_then(|()| cust::context::CurrentContext::synchronize())?)
-        })?;
-        return Ok([up, median(bytes, || Ok(device.copy_to(to)?))?]);
-    }
-    if session.device().is_gpu() {
-        return Err("the driver's copies are timed through cust; add `--features cuda`".into());
+        use cudarc::driver::{CudaContext, result};
+        let context = CudaContext::new(ordinal)?;
+        // SAFETY: the allocation has `bytes` bytes, and is freed after the blocking copies.
+        unsafe {
+            let device = result::malloc_sync(bytes)?;
+            let up = median(bytes, || {
+                Ok(result::memcpy_htod_sync(device, from).and_then(|()| context.synchronize())?)
+            });
+            let down = median(bytes, || Ok(result::memcpy_dtoh_sync(to, device)?));
+            result::free_sync(device)?;
+            return Ok([up?, down?]);
+        }
     }
     let copy = || {
         to.copy_from_slice(std::hint::black_box(from));
