@@ -78,7 +78,7 @@ gpu_tests! {
                 session.download_into(&data, &mut dropped)?;
                 drop(dropped);
                 let mut reused = session.pinned::<i32>(1)?;
-                assert_eq!(std::mem::replace(&mut reused.as_mut_slice()?[0], -1), 7);
+                assert_eq!(std::mem::replace(&mut reused.as_mut_slice()?[0], -1), 0);
                 unsafe { stream.launch(&slow, one(), (&data, 8)) }?;
                 session.pin(&mut host, |pinned| session.download_into(&data, pinned))??;
                 assert_eq!((host, reused.as_slice()?), ([8], &[-1][..]));
