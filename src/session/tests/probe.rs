@@ -39,6 +39,8 @@ pub struct Log {
     /// The next call of this name says that it has come, and then waits to be let go.
     pub held: Option<(&'static str, Sender<()>, Receiver<()>)>,
     pub waits: usize,
+    /// The stream of each call that queued work.
+    pub streams: Vec<(&'static str, Raw)>,
     /// The size of a device that the sessions with this log share, if it is to be a small one.
     pub capacity: Option<usize>,
     /// The size of each allocation and chunk.
@@ -242,12 +244,14 @@ impl Backend for Probe {
     }
 
     unsafe fn enqueue(&self, stream: Raw, op: &Op<'_>) -> Result<()> {
-        self.note(match op {
+        let call = match op {
             Op::Launch { .. } => "launch",
             Op::Record(_) | Op::Wait(_) => "event",
             Op::Graph(_) => "graph",
             _ => "copy",
-        })?;
+        };
+        self.log.lock().streams.push((call, stream));
+        self.note(call)?;
         if let Op::Wait(_) = op {
             let mut log = self.log.lock();
             log.waits += 1;

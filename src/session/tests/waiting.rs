@@ -260,3 +260,20 @@ fn the_last_export_releases_a_closed_sessions_memory_but_not_under_a_call() -> R
     }
     Ok(())
 }
+
+#[test]
+fn a_graph_is_never_launched_on_a_stream_that_another_call_is_using() -> Result<()> {
+    let (session, log) = open(Session::builder(), Cpu::new());
+    let (ours, theirs) = (session.zeros::<i32>(1)?, session.zeros::<i32>(1)?);
+    let (recording, ()) = session.recording(|stream| stream.fill(&ours, 7))?;
+    let stream_of = |name| log.lock().streams.iter().rfind(|(call, _)| *call == name).unwrap().1;
+    unsafe { session.replay(&recording) }?;
+    assert_eq!(stream_of("graph"), stream_of("copy"), "alone, it takes no detour");
+
+    session.fill(&ours, 0)?;
+    let replay = |_: &dyn Fn()| unsafe { session.replay(&recording) };
+    while_held(&log, "copy", || session.fill(&theirs, 1), replay)??;
+    assert_ne!(stream_of("graph"), stream_of("copy"));
+    assert_eq!([session.get(&ours, 0)?, session.get(&theirs, 0)?], [7, 1]);
+    Ok(())
+}
