@@ -95,17 +95,16 @@ pub(crate) fn check_type(
 ) -> Result<()> {
     let param = &declared.of;
     let fits = match arg.0 {
-        Given::Value { of: Some(of), .. } | Given::Memory { of, .. } => param.accepts(of),
+        Given::Value { of: Some(of), .. } | Given::Memory { of, .. } => {
+            return declared.check(of).map_err(|misfit| {
+                mismatch(kernel, index, format_args!("{}", misfit.0), format_args!("{}", misfit.1))
+            });
+        }
         Given::Value { bytes, .. } => param.shape().size == bytes.len(),
         Given::Null | Given::Indirect { .. } => param.accepts(&Type::UNKNOWN.behind(Kind::Pointer)),
     };
     if !fits {
         return Err(mismatch(kernel, index, format_args!("{param}"), format_args!("{arg:?}")));
-    }
-    if let Given::Value { of: Some(of), .. } | Given::Memory { of, .. } = arg.0 {
-        declared.check(of).map_err(|misfit| {
-            mismatch(kernel, index, format_args!("{}", misfit.0), format_args!("{}", misfit.1))
-        })?;
     }
     Ok(())
 }

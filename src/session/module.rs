@@ -198,7 +198,7 @@ impl Module {
                 requested: asked.to_string(),
             });
         }
-        let misfit = variable.element.check(const { &T::TYPE }).err().map(|misfit| *misfit);
+        let misfit = variable.element.check_detail(&T::TYPE).err().map(|misfit| *misfit);
         misfit.map_or(Ok(()), |(declared, requested)| {
             Err(Error::SymbolType { name: name.into(), declared, requested })
         })?;

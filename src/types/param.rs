@@ -5,7 +5,6 @@
 
 use super::shape::{Kind, Shape, Type};
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// A field of a struct at any depth of nesting, with its offset from the outermost struct's start.
@@ -22,17 +21,26 @@ pub(crate) struct FlatField {
 #[derive(Debug, Clone)]
 pub(crate) struct Param {
     pub of: Type,
-    detail: Option<Arc<Detail>>,
+    detail: Option<Detail>,
+    passed: Passed,
 }
 
-#[derive(Debug)]
+/// The address of the last argument type that passed a parameter's checks.
+#[derive(Debug, Default)]
+struct Passed(AtomicUsize);
+
+impl Clone for Passed {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
+#[derive(Debug, Clone)]
 struct Detail {
     /// The type as compiled code shows it, which is less reliable than a type from source.
     hint: Type,
     /// The fields of the struct that the parameter is or points to.
     fields: Vec<FlatField>,
-    /// The address of the last argument type that passed the checks.
-    passed: AtomicUsize,
 }
 
 /// Descriptions for an error: what the parameter must be, and what its argument is instead.
@@ -48,13 +56,15 @@ impl Param {
             shape,
             target: Shape::UNKNOWN,
         }));
-        Self { of, detail: (!fields.is_empty()).then(|| Detail::new(Type::UNKNOWN, fields)) }
+        let detail = (!fields.is_empty()).then_some(Detail { hint: Type::UNKNOWN, fields });
+        Self { of, detail, passed: Passed::default() }
     }
 
     /// A parameter of compiled code. It takes any argument of its size that does not contradict `hint`.
     pub fn loose(hint: Type) -> Self {
-        let detail = (hint.shape().kind != Kind::Unknown).then(|| Detail::new(hint, vec![]));
-        Self { of: Type::new(Kind::Unknown, hint.shape().size), detail }
+        let detail =
+            (hint.shape().kind != Kind::Unknown).then_some(Detail { hint, fields: vec![] });
+        Self { of: Type::new(Kind::Unknown, hint.shape().size), detail, passed: Passed::default() }
     }
 
     #[inline]
@@ -95,39 +105,40 @@ impl Param {
         (covered > 0 && size < covered + size_of::<u64>()).then_some(false)
     }
 
-    /// Checks the fields and the hint against an argument type that `self.of` has accepted already.
+    /// Checks an argument's type. The same type again costs one comparison.
     #[inline(always)]
     pub fn check(&self, given: &'static Type) -> Result<(), Box<Misfit>> {
-        match &self.detail {
-            Some(detail)
-                if detail.passed.load(Ordering::Relaxed) != std::ptr::from_ref(given).addr() =>
-            {
-                detail.check(&self.of, given)
-            }
-            _ => Ok(()),
+        match self.passed.0.load(Ordering::Relaxed) == std::ptr::from_ref(given).addr() {
+            true => Ok(()),
+            false => self.check_anew(given),
         }
-    }
-}
-
-impl Detail {
-    fn new(hint: Type, fields: Vec<FlatField>) -> Arc<Self> {
-        Arc::new(Self { hint, fields, passed: AtomicUsize::new(0) })
     }
 
     #[cold]
-    fn check(&self, of: &Type, given: &'static Type) -> Result<(), Box<Misfit>> {
-        if contradicts(&self.hint, given) {
-            return Err(Box::new((self.hint.to_string(), given.to_string())));
+    fn check_anew(&self, given: &'static Type) -> Result<(), Box<Misfit>> {
+        if !self.of.accepts(given) {
+            return Err(Box::new((self.of.to_string(), given.to_string())));
         }
+        self.check_detail(given)?;
+        self.passed.0.store(std::ptr::from_ref(given).addr(), Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Checks only the fields and the hint, against a type that is known to fit `self.of`.
+    pub fn check_detail(&self, given: &Type) -> Result<(), Box<Misfit>> {
+        let Some(Detail { hint, fields }) = &self.detail else { return Ok(()) };
+        if contradicts(hint, given) {
+            return Err(Box::new((hint.to_string(), given.to_string())));
+        }
+        let of = &self.of;
         let structs = of.0.iter().zip(&given.0).find(|(want, _)| want.is_compound());
         if let Some((_, have)) = structs.filter(|(want, have)| want.size == have.lane) {
-            let mut fields = vec![];
-            flatten(have, "", 0, &mut fields);
-            if let Some((want, have)) = compare(&self.fields, &fields) {
+            let mut flat = vec![];
+            flatten(have, "", 0, &mut flat);
+            if let Some((want, have)) = compare(fields, &flat) {
                 return Err(Box::new((format!("{of} with {want}"), format!("one with {have}"))));
             }
         }
-        self.passed.store(std::ptr::from_ref(given).addr(), Ordering::Relaxed);
         Ok(())
     }
 }

@@ -165,7 +165,6 @@ impl Type {
 
     /// Whether a parameter of this type can take a value of type `given`. The sign of an integer
     /// passed by value is free, as it is in C.
-    #[inline]
     pub(crate) fn accepts(&self, given: &Self) -> bool {
         let (want, have) = (self.shape(), given.shape());
         if want.size != have.size {
