@@ -136,11 +136,17 @@ impl Stream {
     /// Allocates memory that is not cleared, with an owner that frees it.
     #[inline]
     pub(crate) fn allocate(&self, bytes: usize, tag: Tag) -> Result<Owner> {
-        match self.allocate_warm(bytes, tag, true) {
-            // SAFETY: the engine has counted the owner.
-            Some(span) => Ok(unsafe { Owner::counted(self, span) }),
-            None => Owner::new(self, self.allocate_unowned(bytes, tag)?),
-        }
+        // Both paths give two numbers, which stay in registers. A whole span would go through memory.
+        let (key, serial) = match self.allocate_warm(bytes, tag, true) {
+            Some(span) => (span.key, span.serial),
+            None => {
+                let span = self.allocate_unowned(bytes, tag)?;
+                self.engine().add_owner(&span)?;
+                (span.key, span.serial)
+            }
+        };
+        // SAFETY: the engine has counted the owner.
+        Ok(unsafe { Owner::counted(self, Span::owning(self.engine().id(), key, serial, 0, bytes)) })
     }
 
     #[inline(always)]

@@ -35,6 +35,8 @@ pub struct Stream {
 pub(crate) struct StreamInner {
     open: OpenStream,
     core: Shared<Core>,
+    /// The core's engine, one load nearer to every call.
+    engine: Shared<Engine>,
     /// The session's default stream, unless this is it.
     default: Option<Shared<StreamInner>>,
 }
@@ -42,22 +44,28 @@ pub(crate) struct StreamInner {
 impl StreamInner {
     #[inline(always)]
     pub fn engine(&self) -> &Shared<Engine> {
-        &self.core.engine
+        &self.engine
     }
 }
 
 impl Stream {
     /// Opens a session's first stream.
     pub(crate) fn open_default(core: &Shared<Core>, queue: Queue) -> Result<Self> {
-        let open = core.engine.open_stream(queue)?;
-        Ok(Self::direct_on(Shared::new(StreamInner { open, core: core.clone(), default: None })))
+        Self::open(core, queue, None)
     }
 
     /// Opens another stream in the same session.
     pub(crate) fn open_another(&self, queue: Queue) -> Result<Self> {
-        let (open, default) =
-            (self.engine().open_stream(queue)?, Some(self.default_inner().clone()));
-        Ok(Self::direct_on(Shared::new(StreamInner { open, core: self.core().clone(), default })))
+        Self::open(self.core(), queue, Some(self.default_inner().clone()))
+    }
+
+    fn open(
+        core: &Shared<Core>,
+        queue: Queue,
+        default: Option<Shared<StreamInner>>,
+    ) -> Result<Self> {
+        let (open, engine) = (core.engine.open_stream(queue)?, core.engine.clone());
+        Ok(Self::direct_on(Shared::new(StreamInner { open, core: core.clone(), engine, default })))
     }
 
     pub(crate) fn direct_on(inner: Shared<StreamInner>) -> Self {

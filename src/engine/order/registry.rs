@@ -253,20 +253,24 @@ impl Registry {
         self.last_serial += 1;
         let (serial, place_in_list) =
             (self.last_serial, self.listed.as_ref().map_or(0, Vec::len) as u32);
+        // Values that a closure captured would be read back from memory while their stores are in flight.
         let key = self.entries.insert_with_key(|_| Entry {
-            serial,
-            address,
-            bytes,
-            origin,
+            serial: 0,
+            address: 0,
+            bytes: 0,
+            origin: Origin::Empty,
             extras: None,
             usage: Usage::default(),
-            tag,
-            place_in_list,
+            tag: Tag::BYTES,
+            place_in_list: 0,
             indexed: false,
             is_address_known: false,
             has_owner: false,
             life: Life::Live,
         });
+        let entry = &mut self.entries[key];
+        (entry.serial, entry.address, entry.bytes) = (serial, address, bytes);
+        (entry.origin, entry.tag, entry.place_in_list) = (origin, tag, place_in_list);
         if let Some(listed) = &mut self.listed {
             listed.push(key);
         }
