@@ -266,9 +266,10 @@ impl Stream {
 
     /// Every copy on the device, of elements of `unit` bytes.
     pub(crate) fn copy_rows(&self, to: DeviceRows, from: DeviceRows, unit: usize) -> Result<()> {
-        let [written, read] = self
-            .match_shapes(&to, from.shape, "the source", unit)
-            .or_else(|mismatch| self.check_handle(&from.span).and(Err(mismatch)))?;
+        let [written, read] = match self.match_shapes(&to, from.shape, "the source", unit) {
+            Ok(layouts) => layouts,
+            Err(mismatch) => return self.check_handle(&from.span).and(Err(mismatch)),
+        };
         let (spans, rows) = ([to.span, from.span], PitchedCopy::new(written, read));
         let [target, source] = self.engine().comparable(spans)?;
         if !target.overlaps(&source) || !overlaps(&rows, [target.offset, source.offset]) {
@@ -309,8 +310,22 @@ impl Stream {
     }
 
     /// The layouts of both sides, with one size. An error calls the second side `other`.
-    #[inline]
+    #[inline(always)]
     fn match_shapes(
+        &self,
+        device: &DeviceRows,
+        shape: SideLayout,
+        other: &'static str,
+        unit: usize,
+    ) -> Result<[Pitched; 2]> {
+        let bytes = device.span.bytes;
+        if !device.shape.is_view && !shape.is_view && shape.layout.size[0] == bytes {
+            return Ok([Pitched::flat(bytes); 2]);
+        }
+        self.match_unlike_shapes(device, shape, other, unit)
+    }
+
+    fn match_unlike_shapes(
         &self,
         device: &DeviceRows,
         shape: SideLayout,

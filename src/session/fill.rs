@@ -28,7 +28,7 @@ impl Stream {
                 && value.chunks(width).all(|part| Some(part) == value.get(..width))
         };
         if let Some(width) = [1, 2, 4].into_iter().find(repeats).or(rows.is_empty().then_some(1)) {
-            let pattern = u32::from_le_bytes(std::array::from_fn(|byte| value[byte % width]));
+            let pattern = u32::from_le_bytes(std::array::from_fn(|byte| value[byte & (width - 1)]));
             // SAFETY: it is no launch.
             return unsafe { self.run(&Command::Fill { to: *to, rows, pattern, width }) };
         }

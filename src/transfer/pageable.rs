@@ -209,5 +209,5 @@ pub(super) unsafe fn queue(
     host: Packed,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
-    device.cut(range, host, &mut |op| unsafe { claim.queue(op) })
+    device.cut(range, host, |op| unsafe { claim.queue(op) })
 }

@@ -54,15 +54,24 @@ impl DeviceSide {
     }
 
     /// Gives `queue` the operations that move a range of the bytes, which lie packed at `host`.
-    #[inline]
+    #[inline(always)]
     pub fn cut(
         &self,
         range: Range<usize>,
         host: Packed,
-        queue: &mut dyn FnMut(Op<'_>) -> Result<()>,
+        mut queue: impl FnMut(Op<'_>) -> Result<()>,
     ) -> Result<()> {
-        let first = range.start;
-        let mut queue_box = |(start, offset, rows): (usize, usize, Pitched)| {
+        let (first, bytes) = (range.start, range.len());
+        if self.layout.is_flat() && bytes > 0 {
+            let device = self.address + first as u64;
+            return queue(match host {
+                Packed::From { start, pinned } => {
+                    Op::Upload { to: device, from: start, bytes, pinned }
+                }
+                Packed::To(start) => Op::Download { to: start, from: device, bytes },
+            });
+        }
+        self.layout.boxes(range).try_for_each(|(start, offset, rows)| {
             let (device, skipped) = (self.address + offset as u64, (start - first) as u64);
             let packed = Pitched::packed(rows.size);
             match host {
@@ -75,11 +84,7 @@ impl DeviceSide {
                     queue(Op::copy(start as u64 + skipped, device, &copy, Direction::Down))
                 }
             }
-        };
-        match self.layout.is_flat() && !range.is_empty() {
-            true => queue_box((first, first, Pitched::flat(range.len()))),
-            false => self.layout.boxes(range).try_for_each(queue_box),
-        }
+        })
     }
 }
 

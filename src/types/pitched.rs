@@ -138,15 +138,20 @@ pub(crate) struct PitchedCopy {
 }
 
 impl PitchedCopy {
+    #[inline]
     pub fn flat(bytes: usize) -> Self {
         Self { to: Pitched::flat(bytes), from: Pitched::flat(bytes) }
     }
 
     /// Simplifies a copy by joining the rows and planes that are adjacent on both sides. Any axis
     /// of length 1 then comes last, with the pitch that it would have if it were packed.
-    #[inline]
+    #[inline(always)]
     pub fn new(to: Pitched, from: Pitched) -> Self {
         debug_assert_eq!(to.size, from.size);
+        if to.is_flat() { Self::flat(to.size[0]) } else { Self::of_several_rows(to, from) }
+    }
+
+    fn of_several_rows(to: Pitched, from: Pitched) -> Self {
         if to.is_empty() {
             return Self { to: Pitched::flat(0), from: Pitched::flat(0) };
         }
