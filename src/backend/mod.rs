@@ -86,7 +86,7 @@ pub(crate) enum Op<'a> {
     /// Done with the arguments on return.
     Launch {
         function: Raw,
-        geometry: Geometry,
+        geometry: &'a Geometry,
         arguments: &'a [*const c_void],
     },
     Graph(Raw),
@@ -178,7 +178,7 @@ impl Node {
     pub fn with_op(&self, queue: impl FnOnce(Op<'_>) -> Result<()>) -> Result<()> {
         match *self {
             Self::Empty => Ok(()),
-            Self::Launch { function, geometry, ref arguments } => {
+            Self::Launch { function, ref geometry, ref arguments } => {
                 queue(Op::Launch { function, geometry, arguments: &addresses(arguments) })
             }
             Self::Copy { to, from, ref copy, direction } => {

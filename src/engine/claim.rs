@@ -46,29 +46,43 @@ pub(crate) struct Claim<'a> {
 }
 
 impl Engine {
-    /// Queues one operation in order with its uses. `declare` declares those and returns the operation, if
-    /// there is any. It runs again whenever the call has had to wait, since a buffer may be gone by then.
+    /// Queues one operation in order with its uses. `declare` declares those, and runs again whenever the
+    /// call has had to wait, since a buffer may be gone by then. `op` makes the operation, if there is any,
+    /// from what that returned. If the driver lacks memory for it, it is tried again with more room.
     ///
     /// # Safety
     /// The operation is valid, and touches nothing but those uses, in the way that they say.
     #[inline(always)]
-    pub unsafe fn submit<'o>(
+    pub unsafe fn submit<'o, R>(
         &self,
         stream: &OpenStream,
         kernel: Option<&Arc<str>>,
-        declare: impl FnMut(&mut Uses<'_>) -> Result<Option<Op<'o>>>,
+        mut declare: impl FnMut(&mut Uses<'_>) -> Result<R>,
+        op: impl Fn(R) -> Option<Op<'o>>,
     ) -> Result<()> {
-        let mut claim = Claim::on_maybe_captured(self, stream)?;
-        let declared = claim.admit(&mut self.lock()?, declare)?;
-        if let Some(op) = declared {
-            if claim.graph.is_some() && !op.is_replayable() {
-                return Err(Error::captured());
-            }
-            kernel.into_iter().for_each(|kernel| claim.suspect(kernel));
-            // SAFETY: the caller's promise.
-            unsafe { claim.queue(op) }?;
-        }
-        claim.end()
+        // Inlining the closures leaves each caller only the code for its own kind of command.
+        self.retrying_with_room(
+            #[inline(always)]
+            || {
+                let mut claim = Claim::new(self, stream);
+                claim.note_capture()?;
+                let declared = claim.lock_and_admit(
+                    #[inline(always)]
+                    |uses| declare(uses),
+                )?;
+                if let Some(op) = op(declared) {
+                    if claim.graph.is_some() && !op.is_replayable() {
+                        return Err(Error::captured());
+                    }
+                    if let Some(kernel) = kernel {
+                        claim.suspect(kernel);
+                    }
+                    // SAFETY: the caller's promise.
+                    unsafe { claim.queue(op) }?;
+                }
+                claim.end()
+            },
+        )
     }
 
     /// Claims the uses that `declare` declares, for work that takes long or has several steps.
@@ -83,7 +97,7 @@ impl Engine {
             return Err(Error::captured());
         }
         let mut claim = Claim::new(self, stream);
-        let declared = claim.admit(&mut self.lock()?, declare)?;
+        let declared = claim.lock_and_admit(declare)?;
         Ok((claim, declared))
     }
 
@@ -114,7 +128,7 @@ impl Engine {
 
 impl<'a> Claim<'a> {
     #[inline(always)]
-    fn new(engine: &'a Engine, stream: &'a OpenStream) -> Self {
+    pub(super) fn new(engine: &'a Engine, stream: &'a OpenStream) -> Self {
         Self {
             turn: Turn::new(engine),
             stream,
@@ -143,14 +157,22 @@ impl<'a> Claim<'a> {
         self.has_other_streams
     }
 
-    /// A claim that is not admitted yet, whose work goes into a graph if the stream is being captured.
+    /// Lets the work of a claim that is not admitted yet go into a graph, if the stream is being captured.
     #[inline(always)]
-    pub(super) fn on_maybe_captured(engine: &'a Engine, stream: &'a OpenStream) -> Result<Self> {
-        let mut claim = Self::new(engine, stream);
-        if stream.queue().is_shared() {
-            claim.graph = stream.queue().capture()?;
+    pub(super) fn note_capture(&mut self) -> Result<()> {
+        if self.stream.queue().is_shared() {
+            self.graph = self.stream.queue().capture()?;
         }
-        Ok(claim)
+        Ok(())
+    }
+
+    /// `admit` under the lock. It does not use `Engine::lock`, whose guard is slow to get out of a `Result`.
+    #[inline(always)]
+    fn lock_and_admit<R>(&mut self, declare: impl FnMut(&mut Uses<'_>) -> Result<R>) -> Result<R> {
+        self.turn.engine.driver.health()?;
+        let mut state = self.turn.engine.state.lock();
+        state.check_open()?;
+        self.admit(&mut state, declare)
     }
 
     /// Steps 1 and 2.
@@ -318,12 +340,17 @@ impl<'a> Claim<'a> {
     #[inline(always)]
     pub fn end(&mut self) -> Result<()> {
         self.end_interval();
-        self.end_locked(&mut self.turn.engine.lock_anyway()?)
+        self.turn.engine.driver.process.check()?;
+        self.end_locked(&mut self.turn.engine.state.lock())
     }
 
     #[inline(always)]
     pub(super) fn end_locked(&mut self, state: &mut LockedState<'_>) -> Result<()> {
-        let recorded = self.record_uses(state);
+        let Some(tick) = self.record_plain_uses(state) else {
+            self.turn.give_up(state);
+            return Ok(());
+        };
+        let recorded = self.record_the_rest(state, tick);
         self.turn.give_up(state);
         recorded
     }
@@ -333,13 +360,10 @@ impl<'a> Claim<'a> {
         self.end_interval();
         let (engine, _traced) = (self.engine(), self.engine().trace_memory_afterwards());
         let mut state = engine.lock_anyway()?;
-        engine.driver.defer(self.record_uses(&mut state));
+        if let Some(tick) = self.record_plain_uses(&mut state) {
+            engine.driver.defer(self.record_the_rest(&mut state, tick));
+        }
         engine.free_claimed(&mut state, &mut self.turn, span, successor)
-    }
-
-    #[inline(always)]
-    fn record_uses(&mut self, state: &mut LockedState<'_>) -> Result<()> {
-        self.record_plain_uses(state).map_or(Ok(()), |tick| self.record_the_rest(state, tick))
     }
 
     /// Gives the work a tick, and records it for each use. Returns the tick if `record_the_rest` is needed.

@@ -26,7 +26,8 @@ impl Engine {
     /// Makes the stream wait for the work on the spans and on the buffers that they link to, and exposes all
     /// of those on the stream until the loan ends. Each span comes with whether the borrower may write it.
     pub fn lend<'a>(&'a self, stream: &'a OpenStream, spans: &[(Span, bool)]) -> Result<Loan<'a>> {
-        let mut loan = Loan { claim: Claim::on_maybe_captured(self, stream)?, lent: vec![] };
+        let mut loan = Loan { claim: Claim::new(self, stream), lent: vec![] };
+        loan.claim.note_capture()?;
         let mut state = self.lock()?;
         loan.lent = hand_over(&mut loan.claim, &mut state, false, |uses| uses.lent(spans))?;
         loan.lent.iter().for_each(|used| state.add_lease(used.key, true));
@@ -38,7 +39,8 @@ impl Engine {
 
     /// Like `lend`, for all of a buffer and the rest of its life.
     pub fn expose(&self, stream: &OpenStream, span: &Span) -> Result<()> {
-        let mut claim = Claim::on_maybe_captured(self, stream)?;
+        let mut claim = Claim::new(self, stream);
+        claim.note_capture()?;
         hand_over(&mut claim, &mut self.lock()?, true, |uses| uses.whole(span, true)).map(drop)
     }
 }
@@ -81,9 +83,10 @@ impl Loan<'_> {
             (self.claim.engine(), self.claim.stream, std::mem::take(&mut self.lent));
         self.claim.end_interval();
         // The borrower may have begun or ended a capture, and other calls may have come inside the loan.
-        let mut work = Claim::on_maybe_captured(engine, stream);
+        let mut work = Claim::new(engine, stream);
+        let noted = work.note_capture();
         let mut state = engine.lock_anyway()?;
-        let counted = work.as_mut().map_err(|error| error.clone()).and_then(|work| {
+        let counted = noted.and_then(|()| {
             engine.driver.health().and(state.check_open())?;
             work.admit(&mut state, |uses| {
                 uses.list.extend_from_slice(&lent);
@@ -94,7 +97,7 @@ impl Loan<'_> {
             lent.iter().for_each(|used| state.end_exposure(used, stream.index()));
             recorded.map(|()| work.graph.is_none())
         });
-        work.iter_mut().for_each(|work| work.turn.give_up(&mut state));
+        work.turn.give_up(&mut state);
         let alive = lent.iter().filter(|used| {
             state.buffers.entry(used.key).is_some_and(|entry| entry.life == Life::Live)
         });

@@ -136,15 +136,15 @@ impl Recorder for Log {
 
     fn record(&self, command: &Command<Launch<'_>>) -> Result<()> {
         self.with(|contents| {
-            let (mut has_work, mut recorded) = (false, None);
+            let mut recorded = None;
             let rehearsal = self.rehearse(contents, |uses| {
-                has_work = command.declare(uses)?.is_some();
+                command.declare(uses)?;
                 recorded = Some(command.map_launch(|launch| RecordedLaunch::of(launch, uses)));
                 Ok(())
             })?;
             match *command {
                 Command::Launch(_) => {}
-                _ if !has_work => return Ok(()),
+                _ if !command.has_work() => return Ok(()),
                 Command::Copy { from: pinned, direction: Direction::Up { .. }, .. }
                 | Command::Copy { to: pinned, direction: Direction::Down, .. } => {
                     self.lease(contents, &pinned)?

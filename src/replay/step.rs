@@ -93,7 +93,7 @@ impl RecordedLaunch {
         };
         let arguments =
             passed(launch.args).zip(&kernel.signature().function.params).map(copy).collect();
-        Self { kernel: kernel.clone(), geometry: launch.geometry, arguments, follows_pointers }
+        Self { kernel: kernel.clone(), geometry: *launch.geometry, arguments, follows_pointers }
     }
 }
 

@@ -44,24 +44,40 @@ impl<L> Command<L> {
 }
 
 impl Command<Launch<'_>> {
-    /// Declares what the command uses, but follows no links. Returns the operation on the present
-    /// addresses, unless there is nothing to do.
+    /// Declares what the command uses, but follows no links. Returns the present addresses of `to` and
+    /// `from`, where it has those.
     #[inline(always)]
-    pub fn declare(&self, uses: &mut Uses<'_>) -> Result<Option<Op<'_>>> {
-        Ok(match *self {
-            Self::Launch(ref launch) => launch.declare(uses)?,
-            Self::Copy { ref to, ref from, ref rows, direction } => {
-                let (target, source) = match direction {
-                    Direction::Across => uses.copy(to, from, !rows.to.is_flat())?,
-                    _ => (uses.buffer(to, true)?, uses.buffer(from, false)?),
-                };
-                (!rows.to.is_empty()).then(|| Op::copy(target, source, rows, direction))
+    pub fn declare(&self, uses: &mut Uses<'_>) -> Result<(u64, u64)> {
+        Ok(match self {
+            Self::Launch(launch) => launch.declare(uses).map(|()| (0, 0))?,
+            Self::Copy { to, from, rows, direction: Direction::Across } => {
+                uses.copy(to, from, !rows.to.is_flat())?
             }
-            Self::Fill { ref to, ref rows, pattern, width } => {
-                let target = uses.buffer(to, true)?;
-                (!rows.is_empty()).then(|| Op::fill(target, rows, pattern, width))
-            }
-            Self::Foreign(graph) => Some(Op::Graph(graph)),
+            Self::Copy { to, from, .. } => (uses.buffer(to, true)?, uses.buffer(from, false)?),
+            Self::Fill { to, .. } => (uses.buffer(to, true)?, 0),
+            Self::Foreign(_) => (0, 0),
+        })
+    }
+
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        match self {
+            Self::Launch(launch) => !launch.geometry.is_empty(),
+            Self::Copy { rows, .. } => !rows.to.is_empty(),
+            Self::Fill { rows, .. } => !rows.is_empty(),
+            Self::Foreign(_) => true,
+        }
+    }
+
+    /// The operation on the addresses that `declare` gave, unless there is nothing to do.
+    #[inline(always)]
+    pub fn op(&self, (to, from): (u64, u64)) -> Option<Op<'_>> {
+        Some(match *self {
+            _ if !self.has_work() => return None,
+            Self::Launch(ref launch) => launch.op(),
+            Self::Copy { ref rows, direction, .. } => Op::copy(to, from, rows, direction),
+            Self::Fill { ref rows, pattern, width, .. } => Op::fill(to, rows, pattern, width),
+            Self::Foreign(graph) => Op::Graph(graph),
         })
     }
 }

@@ -38,7 +38,7 @@ impl Stream {
         // SAFETY: it was just made, and an event can be released at any time.
         let owned = unsafe { OwnedResource::new(driver, Resource::Event(raw)) };
         // SAFETY: the event is alive, and no memory is named.
-        unsafe { engine.submit(stream, None, |_| Ok(Some(Op::Record(raw)))) }?;
+        unsafe { engine.submit(stream, None, |_| Ok(()), |()| Some(Op::Record(raw))) }?;
         Ok(Event { raw, owned: Arc::new(owned), engine: engine.clone() })
     }
 }

@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering;
 /// A launch whose grid and whose number of arguments have been checked.
 pub(crate) struct Launch<'a> {
     pub kernel: &'a Kernel,
-    pub geometry: Geometry,
+    pub geometry: &'a Geometry,
     pub args: &'a [Arg<'a>],
     /// For each parameter, the address that it gets if it is given device memory.
     pub(super) addresses: &'a [Cell<u64>],
@@ -28,8 +28,8 @@ pub(crate) struct Launch<'a> {
 impl Launch<'_> {
     /// Checks the arguments, and declares what they and the module's variables use.
     #[inline(always)]
-    pub fn declare(&self, uses: &mut Uses<'_>) -> Result<Option<Op<'_>>> {
-        let (Signature { name, function, .. }, geometry) = (self.kernel.signature(), self.geometry);
+    pub fn declare(&self, uses: &mut Uses<'_>) -> Result<()> {
+        let Signature { name, function, .. } = self.kernel.signature();
         let mut index = 0;
         for arg in self.args {
             if let Given::Indirect { span, write } = &arg.0 {
@@ -40,8 +40,14 @@ impl Launch<'_> {
             index += 1;
         }
         self.kernel.program.declare(uses);
-        let (function, arguments) = (function.raw, self.values);
-        Ok((!geometry.is_empty()).then_some(Op::Launch { function, geometry, arguments }))
+        Ok(())
+    }
+
+    /// The operation, once `declare` has filled in the addresses.
+    #[inline(always)]
+    pub fn op(&self) -> Op<'_> {
+        let function = self.kernel.signature().function.raw;
+        Op::Launch { function, geometry: self.geometry, arguments: self.values }
     }
 }
 

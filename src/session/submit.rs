@@ -7,7 +7,6 @@ use super::launch::{Launch, passed, warn_of_signs};
 use super::module::Kernel;
 use super::stream::Stream;
 use crate::backend::Direction;
-use crate::engine::Uses;
 use crate::types::grid::GridSync;
 use crate::types::handle::Span;
 use crate::types::limits::ARGUMENTS;
@@ -15,6 +14,7 @@ use crate::types::pitched::PitchedCopy;
 use crate::{Error, Grid, Result};
 use smallvec::SmallVec;
 use std::cell::Cell;
+use std::ffi::c_void;
 
 /// A launch with up to this many arguments keeps them on the stack.
 const MAX_ON_STACK: usize = 16;
@@ -36,19 +36,26 @@ impl Stream {
         };
         let (engine, checking, mut to_check) =
             (self.engine(), self.core().check != Check::Off, None);
-        let mut declare = |uses: &mut Uses<'_>| {
-            let op = command.declare(uses)?;
-            if kernel.is_some() {
-                uses.follow_links(checking);
-                if checking && op.is_some() && !uses.is_captured() {
-                    to_check = Some(uses.spans());
-                }
-            }
-            Ok(op)
-        };
         // SAFETY: the caller's promise. The host touches pinned memory only after waiting for its uses.
-        let submit = || unsafe { engine.submit(self.in_engine(), kernel, &mut declare) };
-        engine.retrying_with_room(submit)?;
+        unsafe {
+            engine.submit(
+                self.in_engine(),
+                kernel,
+                #[inline(always)]
+                |uses| {
+                    let addresses = command.declare(uses)?;
+                    if kernel.is_some() {
+                        uses.follow_links(checking);
+                        if checking && command.has_work() && !uses.is_captured() {
+                            to_check = Some(uses.spans());
+                        }
+                    }
+                    Ok(addresses)
+                },
+                #[inline(always)]
+                |addresses| command.op(addresses),
+            )
+        }?;
         match (to_check, kernel) {
             (Some(used), Some(name)) => self.check_work(&used, &format!("kernel `{name}`")),
             _ => Ok(()),
@@ -93,15 +100,15 @@ impl Stream {
         let function = &signature.function;
         let expected = function.params.len();
         let given = passed(args).count();
-        let geometry = grid.fit(function.max_threads, function.max_shared);
+        let mut geometry = grid.fit(function.max_threads, function.max_shared);
         let fits =
             engine.id() == program.engine.id() && args.len() <= ARGUMENTS.max && given == expected;
-        let Some(mut geometry) = geometry.filter(|_| fits) else {
+        let (Some(geometry), true) = (&mut geometry, fits) else {
             return self.refuse_launch(kernel, grid, args.len(), given);
         };
 
         if function.grid_sync != GridSync::Never {
-            geometry.cooperative = kernel.is_cooperative(grid, &geometry)?;
+            geometry.cooperative = kernel.is_cooperative(grid, geometry)?;
         }
         if self.core().check != Check::Off {
             warn_of_signs(signature, args);
@@ -116,21 +123,18 @@ impl Stream {
             (&mut many.0[..], &mut many.1[..])
         };
         let addresses = Cell::from_mut(addresses).as_slice_of_cells();
-        let mut cleared = SmallVec::<[u8; 512]>::new();
-        let padded =
-            args.iter().filter(|arg| matches!(arg.0, Given::Value { padding: Some(_), .. }));
-        padded.for_each(|arg| arg.append_value(&mut cleared));
-        let mut cleared = &cleared[..];
+        let (mut is_padded, mut copies) = (false, None);
         for ((value, address), arg) in values.iter_mut().zip(addresses).zip(passed(args)) {
             *value = match &arg.0 {
-                Given::Value { bytes, padding: None, .. } => bytes.start().cast(),
-                Given::Value { bytes, .. } => {
-                    let copy;
-                    (copy, cleared) = cleared.split_at(bytes.len());
-                    copy.as_ptr().cast()
+                Given::Value { bytes, padding, .. } => {
+                    is_padded |= padding.is_some();
+                    bytes.start().cast()
                 }
                 _ => address.as_ptr().cast_const().cast(),
             };
+        }
+        if is_padded {
+            clear_padding(args, values, copies.insert(SmallVec::new()));
         }
         // SAFETY: the caller's promise.
         unsafe { self.run(&Command::Launch(Launch { kernel, geometry, args, addresses, values })) }
@@ -150,5 +154,21 @@ impl Stream {
             }
             _ => kernel.bad_grid(grid, grid.misfit(function.max_threads, function.max_shared)),
         })
+    }
+}
+
+/// Points the value of each argument that has padding to a copy in `copies`, where the padding is zero.
+fn clear_padding(args: &[Arg<'_>], values: &mut [*const c_void], copies: &mut SmallVec<[u8; 512]>) {
+    let padded_len = |arg: &Arg<'_>| match arg.0 {
+        Given::Value { bytes, padding: Some(_), .. } => Some(bytes.len()),
+        _ => None,
+    };
+    args.iter().filter(|arg| padded_len(arg).is_some()).for_each(|arg| arg.append_value(copies));
+    let mut start = 0;
+    for (value, arg) in values.iter_mut().zip(passed(args)) {
+        if let Some(len) = padded_len(arg) {
+            *value = copies[start..].as_ptr().cast();
+            start += len;
+        }
     }
 }

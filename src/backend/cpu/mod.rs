@@ -206,7 +206,7 @@ impl Backend for Cpu {
                     worker.push(strided::fill(to, *layout, pattern, width));
                 }
                 Op::Launch { function, geometry, arguments } => {
-                    worker.push(borrow::<CpuKernel>(function).launch(geometry, arguments));
+                    worker.push(borrow::<CpuKernel>(function).launch(*geometry, arguments));
                 }
                 Op::Graph(graph) => {
                     let queue = |node: &Node| node.with_op(|op| self.enqueue(stream, &op));

@@ -122,7 +122,7 @@ impl Cuda {
                     strided::fill(stream, to, layout, pattern, width)
                 }
                 Op::Launch { function, geometry, arguments } => {
-                    api::check("cuLaunchKernelEx", launch(stream, function, &geometry, arguments))
+                    api::check("cuLaunchKernelEx", launch(stream, function, geometry, arguments))
                 }
                 Op::Graph(graph) => (*(graph as *const Graph)).launch(stream),
                 Op::Record(event) => call!(cuEventRecord(event as CUevent, stream)),
