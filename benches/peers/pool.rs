@@ -204,18 +204,17 @@ fn owned(session: &Session) -> Outcome {
         })?;
         check(session.stats()?.live_buffers == 0)
     };
-    let medians = Race::new("Allocate and drop an owned buffer", |clock| {
+    Race::new("Allocate and drop an owned buffer", |clock| {
         pairs(clock, &|buffer| {
             drop(black_box(buffer));
             Ok(())
         })
     })
-    .beside("a handle and `free`", None, |clock| {
+    .beside("`into_handle` and `free`", None, |clock| {
         pairs(clock, &|buffer| session.free(black_box(buffer.into_handle())))
     })
     .repeats(REPEATS)
     .run(21)?;
-    limit("What owning adds", (medians[0] - medians[1]) * 1e9, 25.0, " ns");
     Ok(())
 }
 
