@@ -194,6 +194,9 @@ impl Engine {
     /// Releases the items retired as `When::InPassing`, oldest first, while their work is done. Does
     /// not wait.
     pub(super) fn release_finished(&self, state: &mut LockedState<'_>) -> Result<()> {
+        if state.memory.retired().is_empty() {
+            return Ok(());
+        }
         let (mut finished, mut polled, mut asked) = (vec![], Vec::<Tick>::new(), Ok(()));
         while asked.is_ok() {
             let State { memory, schedule, .. } = &mut **state;
@@ -213,10 +216,10 @@ impl Engine {
 
     /// Waits for all streams, and releases all that is retired. Returns whether that was anything.
     pub(super) fn release_retired(&self, state: &mut LockedState<'_>) -> Result<bool> {
-        let retired = state.memory.retired().take_all();
-        if retired.is_empty() {
+        if state.memory.retired().is_empty() {
             return Ok(false);
         }
+        let retired = state.memory.retired().take_all();
         self.change_memory(state, |state| {
             let waited = self.wait_for_streams(state);
             self.release_if_over(state, retired, &waited);
@@ -276,6 +279,9 @@ impl Engine {
 impl State {
     /// Step 2 for the entries whose leases have ended, for a caller that can't block.
     pub(super) fn collect_unleased(&mut self) {
+        if self.graph_leases.is_empty() && self.unleased.is_empty() {
+            return;
+        }
         self.end_graph_leases();
         self.remove_unleased().into_iter().for_each(|item| self.memory.retired().add(item));
     }

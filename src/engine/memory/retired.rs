@@ -62,6 +62,10 @@ impl Retired {
 pub(crate) struct RetiredList(VecDeque<Retired>);
 
 impl RetiredList {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn add(&mut self, retired: Retired) {
         self.0.insert(self.0.partition_point(|other| other.when <= retired.when), retired);
     }

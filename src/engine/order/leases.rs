@@ -18,6 +18,10 @@ impl GraphLeases {
         self.0[place].1.insert(key)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Forgets the graphs that are gone, and returns an entry's key for each of their leases.
     pub fn take_ended(&mut self) -> Vec<Key> {
         self.0.extract_if(.., |(graph, _)| !graph.is_alive()).flat_map(|(_, keys)| keys).collect()

@@ -1,6 +1,6 @@
 //! The open streams: their queues, their clocks, and which of them have unfinished work.
 
-use super::timeline::{Tick, Timeline};
+use super::timeline::{Tick, Ticks, Timeline};
 use crate::Result;
 use crate::driver::fence::Fence;
 use crate::driver::queue::Queue;
@@ -137,14 +137,15 @@ impl Schedule {
     }
 
     /// The ends of the streams that may have unfinished work.
-    pub fn unfinished_ends(&mut self) -> Vec<Tick> {
-        let mut ends = vec![];
-        for stream in std::mem::take(&mut self.active) {
-            self.is_active[stream] = false;
+    pub fn unfinished_ends(&mut self) -> Ticks {
+        let (mut ends, mut place) = (Ticks::new(), 0);
+        while let Some(&stream) = self.active.get(place) {
             let end = self.end(stream);
             if self.streams[stream].is_some() && !self.timeline.is_done(end) {
-                self.activate(stream);
                 ends.push(end);
+                place += 1;
+            } else {
+                self.is_active[self.active.swap_remove(place)] = false;
             }
         }
         ends
