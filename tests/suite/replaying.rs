@@ -398,7 +398,7 @@ gpu_tests! {
 fn replays_on_a_stream_leave_other_threads_waits_on_it_alone() -> Outcome {
     let session = Session::new()?;
     let source = "__global__ void store(int* x, int value, int spin) {
-        for (volatile int i = 0; i < spin; i = i + 1) {}
+        for (const long long start = clock64(); clock64() - start < spin;) {}
         *x = value;
     }";
     let (store, streams) =
@@ -421,7 +421,7 @@ fn replays_on_a_stream_leave_other_threads_waits_on_it_alone() -> Outcome {
     let count_stale = |writer: &Stream, reader: &Stream| -> devsession::Result<usize> {
         let (data, mut stale) = (session.zeros::<i32>(2)?, 0);
         for round in 1..=rounds {
-            unsafe { writer.launch(&store, Grid::new(1, 1), (data.slice(..1)?, round, 10_000)) }?;
+            unsafe { writer.launch(&store, Grid::new(1, 1), (data.slice(..1)?, round, 200_000)) }?;
             reader.copy(data.slice(1..)?, data.slice(..1)?)?;
             stale += usize::from(reader.get(data.slice(1..)?, 0)? != round);
         }

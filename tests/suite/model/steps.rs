@@ -7,7 +7,8 @@ pub const KERNELS: &str = "
     #include <devsession.cuh>
     #define EACH(i, n) for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x)
     __global__ void mix(unsigned* to, const unsigned* from, size_t len, unsigned salt, unsigned delay) {
-        for (volatile unsigned i = 0; i < delay; i = i + 1) {}
+        if (delay && blockIdx.x + threadIdx.x == 0)
+            for (const long long start = clock64(); clock64() - start < delay;) {}
         EACH(i, len) to[i] = 3 * to[i] + from[i] + salt;
     }
     __global__ void add_behind(unsigned** table, size_t len, unsigned salt) { EACH(i, len) table[0][i] += salt; }
@@ -73,7 +74,7 @@ impl Step {
             starts: lens.map(|whole| rng.usize(..=whole - len)),
             len,
             salt: rng.u32(..),
-            delay: if rng.u8(..8) == 0 { rng.u32(..3000) } else { 0 },
+            delay: if rng.u8(..8) == 0 { rng.u32(..200_000) } else { 0 },
         }
     }
 
