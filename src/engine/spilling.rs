@@ -175,13 +175,14 @@ impl Engine {
     }
 
     /// Runs `attempt` as the mover, and again while only other threads' claims are in its way. It gives
-    /// up after `LOAN_PATIENCE` if those threads may be waiting for this one.
+    /// up after `LOAN_PATIENCE` if those threads may be waiting for this one. When one thread gives up,
+    /// the others' patience starts anew, since that thread may be about to leave them the room.
     pub(super) fn as_mover<R>(
         &self,
         state: &mut LockedState<'_>,
         mut attempt: impl FnMut(&mut LockedState<'_>) -> Attempt<R>,
     ) -> Attempt<R> {
-        let mut deadline = None;
+        let mut stuck_since = None;
         loop {
             self.await_mover(state)?;
             state.has_mover = true;
@@ -196,11 +197,12 @@ impl Engine {
             if !matches!(outcome, Ok(Err(Stuck::Busy))) {
                 return state.check_open().and(outcome);
             }
-            deadline = state
-                .claims
-                .may_wait_for_this_thread()
-                .then(|| deadline.unwrap_or_else(|| Instant::now() + LOAN_PATIENCE));
-            if deadline.is_some_and(|deadline| Instant::now() > deadline) {
+            stuck_since = match state.claims.may_wait_for_this_thread() {
+                true => stuck_since.or(Some(Instant::now())).max(state.mover_gave_up),
+                false => None,
+            };
+            if stuck_since.is_some_and(|since| since.elapsed() > LOAN_PATIENCE) {
+                state.mover_gave_up = Some(Instant::now());
                 return outcome;
             }
             self.changed.wait_for(state, RETRY);

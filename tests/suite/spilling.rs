@@ -419,7 +419,12 @@ fn of_two_borrowers_that_need_each_others_room_one_gives_way() {
         let session = builder(2, 9).open().unwrap();
         let (buffers, both_lent) = (filled(&session, 0..2).unwrap(), std::sync::Barrier::new(2));
         let borrow = |buffer| {
-            session.lend(buffer, |_, _| (both_lent.wait(), uncleared::<u8>(&session, BYTES)).1)
+            session.lend(buffer, |_, _| {
+                both_lent.wait();
+                // The one that gives way may be slow to end its loan.
+                let dawdle = |_: &_| std::thread::sleep(std::time::Duration::from_millis(100));
+                uncleared::<u8>(&session, BYTES).inspect_err(dawdle)
+            })
         };
         std::thread::scope(|scope| {
             [0, 1]
