@@ -2,6 +2,28 @@
 //!
 //! Nothing here calls into cust's driver bindings unless a program uses it, so other programs still
 //! start without a driver.
+//!
+//! A view of cust's memory borrows it. So this compiles:
+//!
+//! ```no_run
+//! # use devsession::*;
+//! # fn run(session: Session, buffer: cust::memory::DeviceBuffer<u8>) -> Result<()> {
+//! let view = View::new_2d(&buffer, [8, 8], 8)?;
+//! session.fill(view, 7u8)?;
+//! drop(buffer);
+//! # Ok(()) }
+//! ```
+//!
+//! And this does not:
+//!
+//! ```compile_fail
+//! # use devsession::*;
+//! # fn run(session: Session, buffer: cust::memory::DeviceBuffer<u8>) -> Result<()> {
+//! let view = View::new_2d(&buffer, [8, 8], 8)?;
+//! drop(buffer);
+//! session.fill(view, 7u8)?;
+//! # Ok(()) }
+//! ```
 
 use crate::session::arg::device_memory;
 use crate::session::buffer::flat_memory;
