@@ -61,30 +61,36 @@ impl DeviceSide {
         host: Packed,
         mut queue: impl FnMut(Op<'_>) -> Result<()>,
     ) -> Result<()> {
-        let (first, bytes) = (range.start, range.len());
-        if self.layout.is_flat() && bytes > 0 {
-            let device = self.address + first as u64;
-            return queue(match host {
-                Packed::From { start, pinned } => {
-                    Op::Upload { to: device, from: start, bytes, pinned }
-                }
-                Packed::To(start) => Op::Download { to: start, from: device, bytes },
-            });
+        let first = range.start;
+        if self.layout.is_flat() && !range.is_empty() {
+            return self.queue_box(first, Pitched::flat(range.len()), host, 0, &mut queue);
         }
         self.layout.boxes(range).try_for_each(|(start, offset, rows)| {
-            let (device, skipped) = (self.address + offset as u64, (start - first) as u64);
-            let packed = Pitched::packed(rows.size);
-            match host {
-                Packed::From { start, pinned } => {
-                    let (copy, up) = (PitchedCopy::new(rows, packed), Direction::Up { pinned });
-                    queue(Op::copy(device, start as u64 + skipped, &copy, up))
-                }
-                Packed::To(start) => {
-                    let copy = PitchedCopy::new(packed, rows);
-                    queue(Op::copy(start as u64 + skipped, device, &copy, Direction::Down))
-                }
-            }
+            self.queue_box(offset, rows, host, start - first, &mut queue)
         })
+    }
+
+    /// Queues the move of the rows at `offset`, which lie packed `skipped` bytes into `host`.
+    #[inline(always)]
+    fn queue_box(
+        &self,
+        offset: usize,
+        rows: Pitched,
+        host: Packed,
+        skipped: usize,
+        queue: &mut impl FnMut(Op<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let (device, packed) = (self.address + offset as u64, Pitched::packed(rows.size));
+        match host {
+            Packed::From { start, pinned } => {
+                let (copy, up) = (PitchedCopy::new(rows, packed), Direction::Up { pinned });
+                queue(Op::copy(device, start as u64 + skipped as u64, &copy, up))
+            }
+            Packed::To(start) => {
+                let copy = PitchedCopy::new(packed, rows);
+                queue(Op::copy(start as u64 + skipped as u64, device, &copy, Direction::Down))
+            }
+        }
     }
 }
 
