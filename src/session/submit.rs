@@ -134,7 +134,7 @@ impl Stream {
             };
         }
         if is_padded {
-            clear_padding(args, values, copies.insert(SmallVec::new()));
+            pass_cleared_copies(args, values, copies.insert(SmallVec::new()));
         }
         // SAFETY: the caller's promise.
         unsafe { self.run(&Command::Launch(Launch { kernel, geometry, args, addresses, values })) }
@@ -158,7 +158,11 @@ impl Stream {
 }
 
 /// Points the value of each argument that has padding to a copy in `copies`, where the padding is zero.
-fn clear_padding(args: &[Arg<'_>], values: &mut [*const c_void], copies: &mut SmallVec<[u8; 512]>) {
+fn pass_cleared_copies(
+    args: &[Arg<'_>],
+    values: &mut [*const c_void],
+    copies: &mut SmallVec<[u8; 512]>,
+) {
     let padded_len = |arg: &Arg<'_>| match arg.0 {
         Given::Value { bytes, padding: Some(_), .. } => Some(bytes.len()),
         _ => None,
