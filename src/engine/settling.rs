@@ -207,7 +207,7 @@ impl Engine {
         };
         search.targets.sort_unstable_by_key(|target| target.addresses.start);
         match origin {
-            // The host can't read a module's hidden variables or the heap.
+            // The host can't read the heap, for which a module's entry stands.
             Origin::Module | Origin::Foreign | Origin::Pinned(_) => search.leads_elsewhere = true,
             Origin::Spilled => {
                 let mut scan = |part: Range<usize>, start| {

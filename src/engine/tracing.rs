@@ -66,7 +66,7 @@ impl State {
             (_, Origin::Foreign, _) => entry.name(),
             (Some(label), ..) => label.into(),
             (_, Origin::Pinned(_), _) => "pinned memory".into(),
-            (_, Origin::Module, _) => "a module's variables".into(),
+            (_, Origin::Module, _) => "the kernels' heap".into(),
             (.., Some(site)) => format!("the buffer from {}:{}", site.file(), site.line()),
             _ => format!("buffer {}", entry.serial),
         }

@@ -323,19 +323,18 @@ impl<'a> Uses<'a> {
     }
 
     /// Each span that has been declared as written. Links must have been followed one by one.
-    /// The flag says whether it has a module's hidden variables too.
-    pub fn written(&self) -> (Vec<Span>, bool) {
-        let (mut spans, mut has_hidden) = (vec![], false);
+    pub fn written(&self) -> Vec<Span> {
+        let mut spans = vec![];
         for Use { key, access, .. } in self.list.iter().filter(|used| used.access.write) {
             let entry = &self.buffers[*key];
             match entry.origin {
-                Origin::Module => has_hidden = true,
+                Origin::Module => {}
                 _ if entry.life == Life::Freed => {}
                 Origin::Foreign if access.range.len() == entry.bytes => {}
                 _ => spans.push(self.buffers.whole(*key).part(access.range.clone())),
             }
         }
-        (spans, has_hidden)
+        spans
     }
 
     /// The whole of each buffer that has been declared so far.

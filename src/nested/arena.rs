@@ -172,9 +172,7 @@ impl Stream {
             runs += 1;
             match outcome {
                 // A second overflow means that the sizes vary from run to run.
-                Err(Error::ArenaFull { needed, .. })
-                    if runs < MAX_RUNS && journal.is_complete() =>
-                {
+                Err(Error::ArenaFull { needed, .. }) if runs < MAX_RUNS => {
                     capacity = needed.saturating_mul(runs.min(2))
                 }
                 outcome => return outcome.and_then(|rows| freed.map(|()| rows)),

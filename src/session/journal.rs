@@ -35,8 +35,6 @@ struct Contents {
     first_kernel: Option<Option<Arc<str>>>,
     /// Whether the next kernel decides what becomes of the saved bytes.
     is_second_run: bool,
-    /// Whether a kernel may have written a variable that has no address to copy from.
-    has_lost: bool,
     saved: Vec<(Span, Saved)>,
     /// The key, offset and size of each saved span.
     seen: HashSet<(u64, usize, usize)>,
@@ -45,10 +43,7 @@ struct Contents {
 /// What is about to write.
 #[derive(Clone, Copy)]
 pub(crate) enum Writer<'a> {
-    Kernel {
-        name: &'a Arc<str>,
-        has_statics: bool,
-    },
+    Kernel(&'a Arc<str>),
     /// A borrower's work, or a replay.
     Unnamed,
     /// A copy or a fill.
@@ -70,7 +65,6 @@ impl Journal {
             resized: HashSet::new(),
             first_kernel: None,
             is_second_run: false,
-            has_lost: false,
             saved: vec![],
             seen: HashSet::new(),
         })))
@@ -91,11 +85,6 @@ impl Journal {
         work()
     }
 
-    /// Whether `undo` would put back all that kernels have written.
-    pub fn is_complete(&self) -> bool {
-        !self.0.borrow().has_lost
-    }
-
     /// Puts the saved bytes back.
     pub fn undo(&self) -> Result<()> {
         self.0.borrow_mut().undo()
@@ -111,7 +100,7 @@ impl Journal {
 impl Contents {
     fn note(&mut self, writer: Writer<'_>, written: &[Span]) -> Result<()> {
         let kernel = match writer {
-            Writer::Kernel { name, .. } => Some(name),
+            Writer::Kernel(name) => Some(name),
             Writer::Unnamed => None,
             // What comes before the first kernel is made again before a second run undoes anything.
             Writer::Data if self.is_second_run || self.first_kernel.is_none() => return Ok(()),
@@ -232,17 +221,13 @@ impl Stream {
         if open.is_empty() || self.recorder().is_some() {
             return Ok(());
         }
-        let (written, has_hidden) = self.engine().look_at(|uses| {
+        let written = self.engine().look_at(|uses| {
             declare(uses)?;
             if !matches!(writer, Writer::Data) {
                 uses.follow_links(true);
             }
             Ok::<_, Error>(uses.written())
         })??;
-        let is_lost = has_hidden && !matches!(writer, Writer::Kernel { has_statics: false, .. });
-        open.iter().try_for_each(|contents| {
-            contents.borrow_mut().has_lost |= is_lost;
-            contents.borrow_mut().note(writer, &written)
-        })
+        open.iter().try_for_each(|contents| contents.borrow_mut().note(writer, &written))
     }
 }

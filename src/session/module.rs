@@ -19,7 +19,7 @@ use std::sync::{Arc, OnceLock};
 const MAX_NOTES: usize = 4;
 
 pub(crate) struct Program {
-    /// The entry that stands for the module itself.
+    /// The entry that stands for the module itself, and for what its kernels keep in the heap.
     key: Key,
     kernels: Vec<Signature>,
     /// The kernels that each symbol, and each name in its canonical spelling, stands for.
@@ -29,7 +29,6 @@ pub(crate) struct Program {
     variables: Vec<(VariableDecl, Span)>,
     /// The entry of each variable, and whether kernels may write it.
     uses: Vec<(Key, bool)>,
-    has_hidden_variables: bool,
     functions: Option<Arc<Functions>>,
     /// `None` only while it is dropped.
     module: Option<OwnedResource>,
@@ -42,9 +41,8 @@ pub(crate) struct Signature {
     pub function: Function,
     /// The largest block that the kernel is meant for. The CPU backend runs larger ones too.
     pub bound: usize,
-    /// They are worked out when the kernel is first looked up.
     habits: Habits,
-    pub has_statics: bool,
+    /// They are worked out when the kernel is first looked up.
     flows: OnceLock<Flows>,
 }
 
@@ -65,8 +63,8 @@ impl Program {
     #[inline(always)]
     pub fn declare(&self, uses: &mut Uses<'_>, flows: &Flows) {
         // A graph keeps the module loaded by the use of its entry.
-        let has_own = self.has_hidden_variables || flows.reach_the_heap || uses.is_captured();
-        let own = has_own.then_some((self.key, self.has_hidden_variables || flows.reach_the_heap));
+        let has_own = flows.reach_the_heap || uses.is_captured();
+        let own = has_own.then_some((self.key, flows.reach_the_heap));
         let first = flows.each.len() - self.uses.len() - 1;
         for (&(key, write), flow) in self.uses.iter().chain(&own).zip(&flows.each[first..]) {
             let first = uses.count();
@@ -82,7 +80,6 @@ impl Program {
         let params = &kernel.function.params;
         let variables: Vec<_> =
             self.variables.iter().map(|(variable, _)| &variable.element).collect();
-        let has_hidden = self.has_hidden_variables;
         match self
             .functions
             .as_ref()
@@ -94,9 +91,9 @@ impl Program {
                 let may_poll = bodies
                     .into_iter()
                     .any(|body| body.contains(".volatile") || body.contains(".sys."));
-                Flows { may_poll, ..Flows::of_code(each, of_variables, &variables, has_hidden) }
+                Flows { may_poll, ..Flows::of_code(each, of_variables, &variables) }
             }
-            None => Flows::of_types(params, &variables, has_hidden, kernel.habits),
+            None => Flows::of_types(params, &variables, kernel.habits),
         }
     }
 }
@@ -119,7 +116,6 @@ impl Module {
                 bound: function.max_threads.min(kernel.bound.unwrap_or(usize::MAX)),
                 function,
                 habits: kernel.habits,
-                has_statics: kernel.has_statics,
                 flows: OnceLock::new(),
             });
         let mut program = Program {
@@ -129,7 +125,6 @@ impl Module {
             unresolved: image.unresolved.clone(),
             variables: vec![],
             uses: vec![],
-            has_hidden_variables: image.has_hidden_variables,
             functions: image.functions.clone(),
             module: Some(module),
             engine: engine.clone(),
@@ -137,7 +132,7 @@ impl Module {
         for (variable, place) in image.variables.iter().zip(loaded.variables) {
             let Some((address, bytes)) = place else { continue };
             let (span, key) = engine.register_variable(
-                &variable.name,
+                if variable.name.is_empty() { "a function's static" } else { &variable.name },
                 address,
                 bytes,
                 variable.element.of.shape(),
@@ -217,15 +212,15 @@ impl Module {
     /// ```
     pub fn symbol<T: Element>(&self, name: &str) -> Result<Handle<T>> {
         NAME_BYTES.check(name.len())?;
-        let variables = &self.0.variables;
+        let variables =
+            || self.0.variables.iter().filter(|(variable, _)| !variable.name.is_empty());
         let wanted = name.split_whitespace().collect::<String>();
         let wanted = wanted.trim_start_matches("::");
-        let Some((variable, span)) = variables
-            .iter()
+        let Some((variable, span)) = variables()
             .find(|(variable, _)| variable.name == wanted)
-            .or_else(|| variables.iter().find(|(variable, _)| variable.alias == wanted))
+            .or_else(|| variables().find(|(variable, _)| variable.alias == wanted))
         else {
-            let available = sorted(variables.iter().map(|(variable, _)| &*variable.name));
+            let available = sorted(variables().map(|(variable, _)| &*variable.name));
             return Err(Error::UnknownSymbol { name: name.into(), available });
         };
         if T::TYPE != u8::TYPE {

@@ -32,15 +32,11 @@ impl Stream {
         if let Some(recorder) = self.recorder() {
             return recorder.record(command);
         }
-        let signature = match command {
-            Command::Launch(launch) => Some(launch.kernel.signature()),
+        let kernel = match command {
+            Command::Launch(launch) => Some(&launch.kernel.signature().name),
             _ => None,
         };
-        let kernel = signature.map(|kernel| &kernel.name);
-        let writer = signature.map_or(Writer::Data, |kernel| Writer::Kernel {
-            name: &kernel.name,
-            has_statics: kernel.has_statics,
-        });
+        let writer = kernel.map_or(Writer::Data, Writer::Kernel);
         self.journal(writer, |uses| command.declare(uses).map(drop))?;
         let (engine, checking, mut to_check) =
             (self.engine(), self.core().check != Check::Off, None);

@@ -40,7 +40,6 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Image> {
 
     let symbols = sections.symbols(Le, bytes, SHT_SYMTAB).map_err(damaged)?;
     let (mut kernels, mut variables) = (vec![], vec![]);
-    let mut has_hidden_variables = false;
     for (index, symbol) in symbols.enumerate() {
         let Some(section) = symbols.symbol_section(Le, symbol, index).map_err(damaged)? else {
             continue;
@@ -63,11 +62,8 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Image> {
                 if constant_space || section.starts_with(b".nv.global") =>
             {
                 let variable = VariableDecl::untyped(&name, constant_space);
-                has_hidden_variables |= variable.is_none()
-                    && !(constant_space
-                        || names::is_compiler_constant(&name)
-                        || names::is_library_constant(&name));
-                variables.extend(variable);
+                let is_constant = variable.is_incidental() || names::is_library_constant(&name);
+                variables.extend((!is_constant).then_some(variable));
             }
             _ => {}
         }
@@ -77,7 +73,6 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Image> {
         is_relocatable: header.e_type(Le) == ET_REL,
         kernels,
         variables,
-        has_hidden_variables,
         ..Image::default()
     })
 }

@@ -16,8 +16,6 @@ pub(crate) struct Image {
     pub is_relocatable: bool,
     pub kernels: Vec<KernelDecl>,
     pub variables: Vec<VariableDecl>,
-    /// Whether kernels may write a variable that is not listed, such as a function's `static`.
-    pub has_hidden_variables: bool,
     /// Its functions, if it came with PTX.
     pub functions: Option<Arc<Functions>>,
     /// For each use of a template kernel that gave no instance, the kernel's name and a note for errors.
@@ -45,12 +43,11 @@ pub(crate) struct KernelDecl {
     /// The most threads that its `__launch_bounds__` allows, if it is from source.
     pub bound: Option<usize>,
     pub habits: Habits,
-    /// Whether its code may name one of the module's hidden variables.
-    pub has_statics: bool,
 }
 
 #[derive(Debug, Clone)]
 pub(crate) struct VariableDecl {
+    /// Empty if it can't be looked up, like a function's `static`.
     pub name: String,
     /// The name without its inline namespaces.
     pub alias: String,
@@ -64,17 +61,15 @@ pub(crate) struct VariableDecl {
 }
 
 impl VariableDecl {
-    /// `None` if the symbol is not a variable of the user's.
-    pub fn untyped(symbol: &str, constant_space: bool) -> Option<Self> {
-        let (name, element) = (names::variable(symbol)?, Param::new(Type::UNKNOWN, vec![]));
-        Some(Self {
-            alias: name.clone(),
-            name,
-            symbol: symbol.into(),
-            element,
-            constant_space,
-            bytes: 0,
-        })
+    pub fn untyped(symbol: &str, constant_space: bool) -> Self {
+        let name = names::variable(symbol).unwrap_or_default();
+        let element = Param::new(Type::UNKNOWN, vec![]);
+        Self { alias: name.clone(), name, symbol: symbol.into(), element, constant_space, bytes: 0 }
+    }
+
+    /// Whether it has no name, and no kernel can write it.
+    pub fn is_incidental(&self) -> bool {
+        self.name.is_empty() && (self.constant_space || names::is_compiler_constant(&self.symbol))
     }
 }
 
@@ -89,7 +84,6 @@ impl KernelDecl {
             grid_sync: GridSync::Never,
             bound: None,
             habits: Habits::ANY,
-            has_statics: true,
         }
     }
 }

@@ -2,8 +2,8 @@
 //! Whether the rest is valid is for the driver to say.
 
 use super::image::{Functions, Image, KernelDecl, VariableDecl};
+use super::mangled;
 use super::text::{self, without_comments};
-use super::{mangled, names};
 use crate::types::grid::GridSync;
 use crate::types::shape::{Kind, Type};
 use crate::{Error, Result};
@@ -24,8 +24,7 @@ pub(super) fn parse_bytes(bytes: &[u8]) -> Result<Image> {
 pub(crate) fn parse(text: &str) -> Result<Image> {
     let code = without_comments(text);
     let (mut kernels, mut variables) = (vec![], vec![]);
-    let (mut unlisted, mut functions) = (HashSet::new(), Functions::default());
-    let mut function = "";
+    let (mut functions, mut function) = (Functions::default(), "");
     // A body is skipped whole, since bodies are most of the text.
     for (declarations, body) in parts(&code) {
         let (mut tokens, mut depth, mut external) = (tokens(declarations), 0usize, false);
@@ -58,15 +57,8 @@ pub(crate) fn parse(text: &str) -> Result<Image> {
                     let name = tokens.find(|word| {
                         !word.starts_with(|c: char| ".()".contains(c) || c.is_ascii_digit())
                     });
-                    match name.map(|name| (name, VariableDecl::untyped(name, token == ".const"))) {
-                        Some((_, Some(variable))) => variables.push(variable),
-                        Some((name, None))
-                            if token == ".global" && !names::is_compiler_constant(name) =>
-                        {
-                            _ = unlisted.insert(name)
-                        }
-                        _ => {}
-                    }
+                    let variable = name.map(|name| VariableDecl::untyped(name, token == ".const"));
+                    variables.extend(variable.filter(|variable| !variable.is_incidental()));
                 }
                 _ => {}
             }
@@ -89,20 +81,18 @@ pub(crate) fn parse(text: &str) -> Result<Image> {
             .for_each(|kernel| kernel.grid_sync = grid_sync(&kernel.symbol, &functions));
     }
     // The toolkit's headers define many constants that nothing refers to.
-    let words = || code.split(|c: char| !in_word(c)).filter(|word| word.starts_with('_'));
-    let plain = unlisted.iter().filter(|name| !name.starts_with('_')).count();
-    let has_hidden_variables = plain > 0
-        || !unlisted.is_empty()
-            && words().filter(|word| unlisted.contains(word)).count() > unlisted.len();
-    for kernel in kernels.iter_mut().filter(|_| has_hidden_variables) {
-        let mut named = functions.reached_from(&kernel.symbol).into_iter().flat_map(tokens);
-        kernel.has_statics = named.any(|word| unlisted.contains(word));
+    if variables.iter().any(|variable| variable.name.is_empty()) {
+        let (mut seen, words) = (HashSet::new(), code.split(|c: char| !in_word(c)));
+        let repeated: HashSet<_> =
+            words.filter(|word| word.starts_with('_') && !seen.insert(*word)).collect();
+        variables.retain(|VariableDecl { name, symbol, .. }| {
+            !name.is_empty() || !symbol.starts_with('_') || repeated.contains(&**symbol)
+        });
     }
     Ok(Image {
         code: [text.as_bytes(), b"\0"].concat(),
         kernels,
         variables,
-        has_hidden_variables,
         functions: Some(Arc::new(functions)),
         ..Image::default()
     })
@@ -263,11 +253,11 @@ mod tests {
     }
 
     #[test]
-    fn an_unlisted_variable_is_hidden_only_if_a_kernel_may_write_it() {
+    fn a_variable_without_a_name_is_listed_only_if_a_kernel_may_write_it() {
         let hidden = |name: &str, body: &str| {
             let text =
                 format!(".version 8.0 .global .u32 {name}; .entry k() {{ {body} {name};\n}}");
-            super::parse(&text).unwrap().has_hidden_variables
+            super::parse(&text).unwrap().variables.iter().any(|variable| variable.name.is_empty())
         };
         assert!(hidden("_ZZ3getvE1v", "mov.u64 %rd1,") && hidden("__v", "mov.u64 %rd1,"));
         assert!(!hidden("$str", "mov.u64 %rd1,") && !hidden("listed", "mov.u64 %rd1,"));

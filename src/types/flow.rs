@@ -1,7 +1,7 @@
 //! What a kernel may do with the addresses that it is given, and with those that it finds in memory.
 
 use super::param::Param;
-use super::shape::{Kind, Shape, Type};
+use super::shape::{Kind, Shape};
 
 /// What a kernel may do by way of one parameter, or of its module's variables.
 ///
@@ -166,7 +166,7 @@ impl Flow {
     }
 }
 
-/// A kernel's flows: one for each parameter, one for each of its module's variables, and one for the hidden ones.
+/// A kernel's flows: one for each parameter, one for each of its module's variables, and one for the heap.
 pub(crate) struct Flows {
     pub each: Vec<Flow>,
     /// Whether all are plain, as most kernels' are.
@@ -179,12 +179,7 @@ pub(crate) struct Flows {
 
 impl Flows {
     /// From what compiled code does with each parameter, and with all variables together.
-    pub fn of_code(
-        mut each: Vec<Flow>,
-        shared: Flow,
-        variables: &[&Param],
-        has_hidden: bool,
-    ) -> Self {
+    pub fn of_code(mut each: Vec<Flow>, shared: Flow, variables: &[&Param]) -> Self {
         let of_variable = |element: &&Param| match Flow::of_variable(element, true).follows[1] {
             true => shared,
             false => shared.without_contents(),
@@ -192,26 +187,18 @@ impl Flows {
         each.extend(variables.iter().map(of_variable));
         let reach_the_heap =
             shared.receives[1] && each.iter().any(|flow| flow.stores[0] || flow.stores[1]);
-        each.push(if has_hidden || reach_the_heap { shared } else { Flow::default() });
+        each.push(if reach_the_heap { shared } else { Flow::default() });
         Self::new(each, reach_the_heap)
     }
 
     /// All that the types allow. Code with no casts can still copy an address that is an integer already.
-    pub fn of_types(
-        params: &[Param],
-        variables: &[&Param],
-        has_hidden: bool,
-        habits: Habits,
-    ) -> Self {
-        let unknown = Param::new(Type::UNKNOWN, vec![]);
-        let hidden =
-            (has_hidden && habits.hides_pointers).then(|| Flow::of_variable(&unknown, true));
+    pub fn of_types(params: &[Param], variables: &[&Param], habits: Habits) -> Self {
         let [allowed, stored, widest] =
             [habits.makes_pointers, habits.hides_pointers, true].map(|reinterprets| {
                 let of_params = params.iter().map(|param| Flow::of_type(param, reinterprets));
                 let of_variables =
                     variables.iter().map(|element| Flow::of_variable(element, reinterprets));
-                Vec::from_iter(of_params.chain(of_variables).chain([hidden.unwrap_or_default()]))
+                Vec::from_iter(of_params.chain(of_variables).chain([Flow::default()]))
             });
         let takes_pointers = stored.iter().any(Flow::receives_any);
         let each = (0..widest.len()).map(|index| {

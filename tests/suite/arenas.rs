@@ -191,7 +191,7 @@ fn a_kernels_other_writes_count_once() -> Outcome {
 }
 
 #[test]
-fn a_replay_and_a_copy_in_the_closure_count_once_and_a_static_is_never_run_again() -> Outcome {
+fn a_replay_and_a_copy_in_the_closure_count_once_and_so_does_a_static() -> Outcome {
     let session = Session::new()?;
     let (module, seeds) = (session.compile(STATEFUL)?, session.upload(&[0, 1, 2, 5])?);
     let (total, drawing) = (session.upload(&[100])?, seeds.slice(..3)?);
@@ -222,8 +222,13 @@ fn a_replay_and_a_copy_in_the_closure_count_once_and_a_static_is_never_run_again
             session.launch(&count, Grid::new(1, 1), (arena,))
         })
     };
-    assert_error!(run(1), ArenaFull);
+    assert_eq!(session.download(run(1)?.values())?, [1, 1]);
     assert_eq!(session.download(run(2)?.values())?, [2, 2]);
+    let asked = session.size_query::<i32>(1, |arena| unsafe {
+        session.launch(&count, Grid::new(1, 1), (arena,))
+    })?;
+    assert_eq!(session.download(asked.values())?, [3, 3]);
+    assert_error!(module.symbol::<u8>(""), UnknownSymbol);
     Ok(())
 }
 

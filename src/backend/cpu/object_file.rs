@@ -3,7 +3,7 @@
 //! Each function and variable has a section of its own, so relocations show what refers to what.
 
 use crate::source::extract::Unit;
-use crate::source::image::Image;
+use crate::source::image::{Image, VariableDecl};
 use crate::source::signature::{self, Probe, Row};
 use crate::source::{Source, names};
 use crate::types::grid::GridSync;
@@ -214,14 +214,15 @@ pub(super) fn describe(source: &Source, unit: &Unit, object: &[u8]) -> Result<Im
             && !is_ours(name(symbol))
             && !name(symbol).starts_with('.')
     });
-    let hidden = data.filter_map(|symbol| symbol.section_index());
-    let hidden: Vec<_> =
-        hidden.filter(|index| is_writable(*index) && !listed.contains(index)).collect();
-    image.has_hidden_variables = !hidden.is_empty();
-    for kernel in image.kernels.iter_mut().filter(|_| !hidden.is_empty()) {
-        let reached = reached(&references, section_of(&kernel.symbol));
-        kernel.has_statics = hidden.iter().any(|section| reached.contains(section));
-    }
+    let statics = data.filter(|symbol| {
+        symbol.section_index().is_some_and(|index| is_writable(index) && !listed.contains(&index))
+    });
+    image.variables.extend(statics.map(|symbol| VariableDecl {
+        name: String::new(),
+        alias: String::new(),
+        bytes: symbol.size() as usize,
+        ..VariableDecl::untyped(name(&symbol), false)
+    }));
     Ok(image)
 }
 

@@ -106,9 +106,13 @@ pub(super) fn load(image: &Image) -> Result<Loaded> {
             max_shared: MAX_SHARED,
         });
     let variables = image.variables.iter().map(|variable| {
-        let address = find(std::slice::from_ref(&variable.symbol))?;
+        let address = find(std::slice::from_ref(&variable.symbol));
+        if variable.name.is_empty() {
+            // The linker drops a `static` that no kernel reaches.
+            return Ok(address.ok().map(|address| (address as u64, variable.bytes)));
+        }
         // SAFETY: `DEVSESSION_VARIABLE` defines this pointer.
-        Ok(Some((unsafe { address.cast::<u64>().read() }, variable.bytes)))
+        Ok(Some((unsafe { address?.cast::<u64>().read() }, variable.bytes)))
     });
     let (functions, variables) = (functions.collect(), variables.collect::<Result<Vec<_>>>()?);
     let _variables =

@@ -137,12 +137,12 @@ impl Compiler for Gpu {
             let probe = rows
                 .remove(&*kernel.symbol)
                 .and_then(|rows| signature::read(unit, &rows).into_iter().next());
-            let from_code = (kernel.grid_sync, kernel.has_statics);
+            let grid_sync = kernel.grid_sync;
             match probe {
                 Some(probe) => *kernel = probe.into_kernel(unit, &kernel.symbol, &instances),
                 None => signature::name_instance(kernel, unit, &instances),
             }
-            (kernel.grid_sync, kernel.has_statics) = from_code;
+            kernel.grid_sync = grid_sync;
         }
         let typed = signature::read(unit, &rows.remove(LIST).unwrap_or_default());
         for typed in typed.into_iter().filter_map(|probe| probe.into_variable(unit, String::new()))

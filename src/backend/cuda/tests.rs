@@ -96,7 +96,7 @@ fn flows(image: &Image, name: &str) -> String {
     let (functions, params) = (image.functions.as_ref().unwrap(), kernel.params.as_ref().unwrap());
     let (each, shared) =
         crate::source::ptx_flow::analyse(functions, &kernel.symbol, params).unwrap();
-    let flows = crate::types::flow::Flows::of_code(each, shared, &[], false).each;
+    let flows = crate::types::flow::Flows::of_code(each, shared, &[]).each;
     let describe = |(flow, param): (&crate::types::flow::Flow, &crate::types::param::Param)| {
         let is_address = param.of.shape().is_integer() && flow.follows[0];
         let marks = [

@@ -123,13 +123,6 @@ fn habits(tokens: &[&str], is_alias: impl Fn(&str) -> bool) -> Habits {
     };
     // Whether the token starts a way to make a pointer, and one to hide it.
     let effects = |at: usize| {
-        if text(at) == "static" {
-            // A function's static pointer is a variable that nothing lists.
-            let mut head =
-                tokens[at..].iter().take_while(|word| !matches!(**word, ";" | "(" | "=" | "{"));
-            return [head.clone().any(|word| *word == "*")
-                && text(at + head.by_ref().count()) != "("; 2];
-        }
         if text(at) != "(" {
             return [REINTERPRETING.contains(&text(at)); 2];
         }
@@ -192,7 +185,6 @@ mod tests {
             ("{ int a; } { Node* a; t[0] = (long)a; }", [false, true]),
             ("void f(int** rows) { t[0] = (long)rows[0]; }", [false, true]),
             ("(int*&)t[0] = row;", [true, true]),
-            ("static int* saved;", [true, true]),
             ("size_t i = (size_t)blockIdx.x * 4;", [false, false]),
             (
                 "void f(const float* in, int i) { sum += (long)(in[i] > 0) + (size_t)i; }",
@@ -201,7 +193,6 @@ mod tests {
             ("if (a) b[i] = (float)c[i];", [false, false]),
             ("x = (a) * b + (a * b) * c;", [false, false]),
             ("void f(int*, long n);", [false, false]),
-            ("static int* f(); static int n = a * b;", [false, false]),
             ("y = (unsigned int)x + (size_t)4;", [false, false]),
         ];
         for (code, expected) in cases {
