@@ -123,6 +123,14 @@ pub(crate) fn physical_memory() -> usize {
     pages.max(0) as usize * size.max(0) as usize
 }
 
+/// Whether this process can read the byte.
+pub(crate) fn is_readable(byte: *const u8) -> bool {
+    let word = byte as usize & !7;
+    // SAFETY: the system reads a signal mask from the word, and then refuses the request, which is none.
+    let status = unsafe { libc::syscall(libc::SYS_rt_sigprocmask, -1, word, 0usize, 8usize) };
+    status != 0 && std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,8 +1,9 @@
 //! The kinds of host memory that a copy can read and write, and the untyped form that it works with.
 
 use super::pinned::{Pinned, PinnedSlice, PinnedSliceMut, Region};
-use crate::backend::cpu::is_cpu_device_address;
+use crate::backend::cpu::{is_cpu_device_address, is_cpu_heap_address};
 use crate::backend::cuda::is_gpu_address;
+use crate::host::pages::is_readable;
 #[cfg(feature = "ndarray")]
 use crate::host::strided::Strided;
 use crate::types::handle::SideLayout;
@@ -54,12 +55,18 @@ impl<'a> HostSide<'a> {
 }
 
 /// Refuses a raw pointer, which the error calls `name`, if it is a device address of any session or library.
-/// It costs one question to the driver.
+/// It costs one question to the driver, and one to the system.
 pub(crate) fn check_host_pointer(name: &str, pointer: *const u8) -> Result<()> {
     let address = pointer as u64;
     if is_gpu_address(address) || is_cpu_device_address(address) {
         let reason = format!(
             "`{name}` is the device address {address:#x}; pass host memory there, or copy on the device"
+        );
+        return Err(Error::invalid("host pointer", reason));
+    }
+    if !is_readable(pointer) || is_cpu_heap_address(address) {
+        let reason = format!(
+            "`{name}` is {address:#x}, which is not the host's memory; if a kernel's `malloc` gave it, use `collect`"
         );
         return Err(Error::invalid("host pointer", reason));
     }

@@ -24,7 +24,9 @@ impl<T: Element> CopyFrom<HostPtr<T>> for DevicePtr<T> {
     unsafe fn copy(self, from: HostPtr<T>, len: usize, stream: &Stream) -> Result<()> {
         let span = stream.locate(self, len)?;
         // SAFETY: the caller's promise.
-        unsafe { stream.write_rows::<T>(span.into(), HostSide::flat(checked("from", from)?, len)) }
+        unsafe {
+            stream.write_rows::<T>(span.into(), HostSide::flat(checked("from", from, len)?, len))
+        }
     }
 }
 
@@ -34,7 +36,7 @@ impl<T: Element> CopyFrom<DevicePtr<T>> for HostPtr<T> {
         unsafe {
             stream.read_rows(
                 stream.locate(from, len)?.into(),
-                HostSide::flat(checked("to", self)?, len),
+                HostSide::flat(checked("to", self, len)?, len),
                 size_of::<T>(),
             )
         }
@@ -51,12 +53,12 @@ impl<T: Element> CopyFrom<DevicePtr<T>> for DevicePtr<T> {
     }
 }
 
-fn checked<T>(name: &str, pointer: HostPtr<T>) -> Result<*mut T> {
+fn checked<T>(name: &str, pointer: HostPtr<T>, len: usize) -> Result<*mut T> {
     let pointer = pointer.as_ptr();
     if pointer.is_null() {
         return Err(Error::invalid("host pointer", "it is null"));
     }
-    check_host_pointer(name, pointer.cast()).map(|()| pointer)
+    if len == 0 { Ok(pointer) } else { check_host_pointer(name, pointer.cast()).map(|()| pointer) }
 }
 
 impl Stream {

@@ -149,6 +149,19 @@ fn a_variables_address_is_refused_as_a_host_pointer() -> Outcome {
 }
 
 #[test]
+fn an_address_from_a_kernels_malloc_is_refused_as_a_host_pointer() -> Outcome {
+    let session = Session::new()?;
+    let take = "__global__ void take(size_t* out) { *out = (size_t)malloc(64); }";
+    let (out, to) = (session.zeros::<u64>(1)?, session.zeros::<u8>(8)?);
+    unsafe { session.launch(&kernel(&session, take, "take")?, Grid::new(1, 1), (&out,)) }?;
+    let (host, to) =
+        (HostPtr::new((session.get(&out, 0)? + 9) as *mut u8), session.device_ptr(&to)?);
+    assert_error!(unsafe { session.copy_raw(to, host, 8) }, Invalid, "`from`", "`malloc`");
+    assert_error!(unsafe { session.copy_raw(host, to, 8) }, Invalid, "`to`", "`malloc`");
+    Ok(())
+}
+
+#[test]
 fn sizes_that_overflow_or_do_not_fit_are_refused() -> Outcome {
     let session = Session::new()?;
     let kept = session.upload(&[7])?;

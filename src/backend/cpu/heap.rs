@@ -58,3 +58,8 @@ pub(super) extern "C" fn release(memory: *mut c_void) {
         unsafe { libc::free(memory) };
     }
 }
+
+pub(crate) fn is_cpu_heap_address(address: u64) -> bool {
+    let (heap, address) = (HEAP.get().lock(), address as usize);
+    heap.sizes.range(..=address).next_back().is_some_and(|(start, &bytes)| address - start < bytes)
+}

@@ -16,6 +16,7 @@ mod stacks;
 mod strided;
 
 pub(crate) use addresses::is_cpu_device_address;
+pub(crate) use heap::is_cpu_heap_address;
 
 use super::{Backend, Change, Direction, Foreign, Goal, Loaded, Node, Op, Raw, Repeat, Resource};
 use crate::host::pages;
