@@ -70,10 +70,15 @@ impl Uses<'_> {
                 || flow.follows[2] && self.buffers.is_table(key)
         };
         if flows.iter().any(leads_anywhere) {
-            let anywhere = self.buffers.anywhere();
-            self.list.push(Use::new(anywhere, 0..1, false));
-            self.any_extras = true;
+            self.any_address();
         }
+    }
+
+    /// Declares every buffer whose address has been given out or stored.
+    pub fn any_address(&mut self) {
+        let anywhere = self.buffers.anywhere();
+        self.list.push(Use::new(anywhere, 0..1, false));
+        self.any_extras = true;
     }
 
     /// Notes that the kernel may write into `table` whatever it may store.

@@ -7,6 +7,7 @@ use crate::engine::Uses;
 use crate::types::flow::Flows;
 use crate::types::grid::Geometry;
 use crate::types::param::Param;
+use crate::types::pointer::{LIKELY_ADDRESSES, may_hide_address};
 use crate::types::shape::{Kind, Type};
 use crate::{Error, Result};
 use smallvec::SmallVec;
@@ -174,9 +175,16 @@ pub(crate) fn declare_value(
     pointers.into_iter().for_each(|pointers| pointers(0, &mut |offset| offsets.push(offset)));
     let has_others = flows.each[index].is_address()
         && of.is_none_or(|of| pointers.is_none() || of.shape().has_wide_integers());
+    let is_disguised = |word| {
+        param.size() == 8
+            && flows.each[index].follows[0]
+            && may_hide_address(word)
+            && word >= LIKELY_ADDRESSES.end
+    };
     for (offset, &word) in (0..).step_by(8).zip(value.as_chunks().0) {
         match u64::from_ne_bytes(word) {
             word if offsets.binary_search(&offset).is_ok() => uses.pointer(word, write)?,
+            word if has_others && is_disguised(word) => uses.any_address(),
             // A look at pinned memory must not wait for a kernel that is waiting for the host.
             word if has_others => uses.maybe_pointer(
                 word,

@@ -2,7 +2,8 @@
 //!
 //! Elements with a `DevicePtr` are searched in full. Bytes and 64-bit integers are searched only in a session
 //! that has given out an address or pinned memory, and past their first 4 KiB only if that has one. What is not searched
-//! counts as unknown, which costs a kernel that follows pointers there its overlap.
+//! counts as unknown, which costs a kernel that follows pointers there its overlap. So do bytes and integers with a
+//! word that may be an address in disguise.
 
 use super::stream::Stream;
 use crate::Result;
@@ -12,7 +13,7 @@ use crate::transfer::sides::Source;
 use crate::types::flow::{Holds, Uploaded};
 use crate::types::handle::Span;
 use crate::types::pitched::Pitched;
-use crate::types::pointer::LIKELY_ADDRESSES;
+use crate::types::pointer::{LIKELY_ADDRESSES, may_hide_address};
 use std::ops::Range;
 
 const PIECE: usize = 4 << 10;
@@ -44,8 +45,9 @@ impl Stream {
         &self,
         source: &dyn Source,
         bytes: usize,
-        mut is_table: bool,
+        is_typed: bool,
     ) -> Result<Option<Vec<(usize, u64)>>> {
+        let mut is_table = is_typed;
         let known = if is_table { [0..0, 0..0] } else { self.engine().known_addresses()? };
         let is_known = |word: &u64| known[0].contains(word) | known[1].contains(word);
         let (mut piece, mut found) =
@@ -64,8 +66,11 @@ impl Stream {
             if !is_table {
                 return Ok(None);
             }
-            let is_address =
-                |&(_, word): &(usize, u64)| LIKELY_ADDRESSES.contains(&word) || is_known(&word);
+            let is_address = |&(_, word): &(usize, u64)| {
+                LIKELY_ADDRESSES.contains(&word)
+                    || is_known(&word)
+                    || !is_typed && may_hide_address(word)
+            };
             found.extend((start..).step_by(8).zip(words.iter().copied()).filter(is_address));
         }
         Ok(Some(found))

@@ -203,6 +203,10 @@ impl Flows {
         let takes_pointers = stored.iter().any(Flow::receives_any);
         let each = (0..widest.len()).map(|index| {
             let mut flow = Flow { follows: allowed[index].follows, ..widest[index] };
+            // A cast can read an address out of integers of any width.
+            flow.follows[1] |= habits.makes_pointers
+                && habits.hides_pointers
+                && params.get(index).is_some_and(|param| param.of.pointee().is_integer());
             flow.stores[0] &= takes_pointers || !stored[index].follows[0];
             flow
         });

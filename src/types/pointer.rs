@@ -6,6 +6,11 @@ use std::marker::PhantomData;
 /// Where drivers and systems put large allocations. A number outside this is taken for no address.
 pub(crate) const LIKELY_ADDRESSES: std::ops::Range<u64> = 1 << 32..1 << 49;
 
+/// Whether the word is large enough to be an address with a tag, or the part of an unaligned one.
+pub(crate) fn may_hide_address(word: u64) -> bool {
+    i32::try_from(word as i64).is_err()
+}
+
 /// A device address, for struct fields, symbols and foreign launches. The host can't follow it.
 ///
 /// Unlike a [`Handle`](crate::Handle), it does not notice when its memory is freed.

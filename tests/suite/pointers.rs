@@ -29,6 +29,10 @@ const CASTING: &str = "
     __global__ void bump_word(const unsigned long long* table, int slot) { busy(); *(int*)table[slot] += 1; }
     __global__ void bump_at(size_t address) { busy(); *(int*)address += 1; }
     __global__ void bump_blob(const unsigned char* blob, int offset) { busy(); **(int* const*)(blob + offset) += 1; }
+    __global__ void bump_tagged(const unsigned long long* table, int slot) { busy(); *(int*)(table[slot] << 8 >> 8) += 1; }
+    __global__ void bump_at_tagged(size_t address) { busy(); *(int*)(address << 8 >> 8) += 1; }
+    __global__ void bump_packed(const unsigned char* blob, int offset) { busy(); int* row; memcpy(&row, blob + offset, 8); *row += 1; }
+    __global__ void bump_narrow(const unsigned* blob) { busy(); **(int* const*)blob += 1; }
     __global__ void point_word(unsigned long long* table, int* row) { *table = (unsigned long long)row; }
     __global__ void bump_node(int** nodes) { *((int**)*nodes)[1] += 1; }
     __global__ void add(unsigned long long* to, const unsigned long long* from) { *to += *from; }";
@@ -91,6 +95,28 @@ fn ways() -> Vec<(&'static str, Way)> {
         ("bytes", |rig, row| {
             let bytes = [[0; 8], rig.device_ptr(row)?.address().to_ne_bytes()].concat();
             rig.run("bump_blob", (&rig.upload(&bytes)?, 8))
+        }),
+        ("a tagged address beside a plain one", |rig, row| {
+            let other = rig.zeros::<i32>(1)?;
+            let words =
+                [rig.device_ptr(&other)?.address(), rig.device_ptr(row)?.address() | 5 << 56];
+            rig.run("bump_tagged", (&rig.upload(&words)?, 1))
+        }),
+        ("a tagged integer", |rig, row| {
+            rig.run("bump_at_tagged", (rig.device_ptr(row)?.address() | 5 << 56,))
+        }),
+        ("an unaligned address beside an aligned one", |rig, row| {
+            let other = rig.zeros::<i32>(1)?;
+            let [other, row] = [rig.device_ptr(&other)?, rig.device_ptr(row)?]
+                .map(|pointer| pointer.address().to_ne_bytes());
+            rig.run(
+                "bump_packed",
+                (&rig.upload(&[&other, &[0; 3][..], &row, &[0; 5]].concat())?, 11),
+            )
+        }),
+        ("32-bit words", |rig, row| {
+            let address = rig.device_ptr(row)?.address();
+            rig.run("bump_narrow", (&rig.upload(&[address as u32, (address >> 32) as u32])?,))
         }),
         ("bytes from a reader", |rig, row| {
             let blob = rig.zeros::<u8>(8)?;

@@ -118,6 +118,8 @@ fn habits(tokens: &[&str], is_alias: impl Fn(&str) -> bool) -> Habits {
         }
         first => is_word(first) && !is_number(at) || matches!(first, "&" | "*"),
     };
+    // Whether the name is declared as a pointer to pointers.
+    let is_table = |at| tokens.windows(3).any(|three| three == ["*", "*", text(at)]);
     let is_wide = |word: &str| {
         !NARROW.contains(&word) && (word == "long" || word.ends_with("_t") || is_alias(word))
     };
@@ -142,7 +144,8 @@ fn habits(tokens: &[&str], is_alias: impl Fn(&str) -> bool) -> Habits {
             Some("*") => [
                 true,
                 !words.next().is_some_and(is_numeric)
-                    || text(after) == "&" && text(after + 2) != "[",
+                    || text(after) == "&" && text(after + 2) != "["
+                    || is_table(after + usize::from(matches!(text(after), "(" | "&"))),
             ],
             Some("&") => [true; 2],
             Some(last) if is_numeric(last) => {
@@ -173,6 +176,7 @@ mod tests {
             ("*(int*)table[0] = 1;", [true, false]),
             ("void f(char* o) { *(uint4*)(o + 16) = *(const uint4*)&o[0]; }", [true, false]),
             ("t[0] = *(long*)&row;", [true, true]),
+            ("void f(int** rows) { t[0] = *(long*)rows; }", [true, true]),
             ("*(int**)t = row;", [true, true]),
             ("t[0] = (unsigned long long)row;", [false, true]),
             ("return (uintptr_t)&row[1];", [false, true]),
