@@ -4,6 +4,7 @@
 #ifdef DEVSESSION_CPU
 #include "devsession/cpu/runtime.h"
 #include "devsession/cpu/checks.h"
+#include "devsession/cpu/polling.h"
 #include "devsession/cpu/maths.h"
 #include "devsession/cpu/intrinsics.h"
 #include "devsession/cpu/atomics.h"

@@ -13,9 +13,11 @@ use crate::types::capture::Capture;
 use crate::types::grid::{Geometry, GridSync};
 use crate::types::param::Param;
 use crate::types::pitched::{Pitched, PitchedCopy};
+use crate::types::watch::Watch;
 use crate::{Device, Error, Result};
 use smallvec::SmallVec;
 use std::ffi::c_void;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// A backend's own name for a stream, an event, a chunk, a module, a function or a graph.
@@ -96,6 +98,18 @@ pub(crate) enum Op<'a> {
         geometry: &'a Geometry,
         arguments: &'a [*const c_void],
     },
+    /// A launch in a checking mode. Only the CPU backend can watch it.
+    Watched {
+        function: Raw,
+        geometry: &'a Geometry,
+        arguments: &'a [*const c_void],
+        watch: &'a Arc<Watch>,
+    },
+    /// Fills new memory with `0xff`, which counts as no write.
+    Poison {
+        to: u64,
+        bytes: usize,
+    },
     Graph(Raw),
     Record(Raw),
     /// Waits for what the event follows now, even if it is recorded again later.
@@ -131,6 +145,16 @@ impl<'a> Op<'a> {
         match layout.is_flat() {
             true => Self::Fill { to, bytes: layout.size[0], pattern, width },
             false => Self::StridedFill { to, layout, pattern, width },
+        }
+    }
+
+    /// The same work, under the watch if it is a launch and there is one.
+    pub fn under(self, watch: Option<&'a Arc<Watch>>) -> Self {
+        match (self, watch) {
+            (Self::Launch { function, geometry, arguments }, Some(watch)) => {
+                Self::Watched { function, geometry, arguments, watch }
+            }
+            _ => self,
         }
     }
 

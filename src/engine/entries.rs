@@ -10,6 +10,7 @@ use super::state::{Engine, State};
 use super::turn::Turn;
 use crate::types::handle::{SessionId, Span};
 use crate::types::shape::{Kind, Shape};
+use crate::types::watch::RowBounds;
 use crate::{DevicePtr, Error, Result};
 
 /// A session's memory, in bytes unless it says otherwise.
@@ -113,8 +114,8 @@ impl Engine {
     }
 
     /// Notes that a new buffer holds pointers into itself, from the span's start on.
-    pub fn set_nested(&self, span: &Span) -> Result<()> {
-        self.annotate(span, |extras| extras.nested_from = Some(span.offset))
+    pub fn set_nested(&self, span: &Span, rows: Option<RowBounds>) -> Result<()> {
+        self.annotate(span, |extras| (extras.nested_from, extras.rows) = (Some(span.offset), rows))
     }
 
     /// Notes that the first word of `slot`, in a new buffer, points into `target`.

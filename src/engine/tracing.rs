@@ -42,14 +42,16 @@ impl Traced {
             Op::Upload { bytes, .. } => ("upload", bytes),
             Op::Download { bytes, .. } => ("download", bytes),
             Op::Copy { bytes, .. } | Op::CopyFromGpu { bytes, .. } => ("copy", bytes),
-            Op::Fill { bytes, .. } => ("fill", bytes),
+            Op::Fill { bytes, .. } | Op::Poison { bytes, .. } => ("fill", bytes),
             Op::StridedCopy { copy, direction: Direction::Up { .. }, .. } => {
                 ("upload", copy.to.len())
             }
             Op::StridedCopy { copy, direction: Direction::Down, .. } => ("download", copy.to.len()),
             Op::StridedCopy { copy, .. } => ("copy", copy.to.len()),
             Op::StridedFill { layout, .. } => ("fill", layout.len()),
-            Op::Launch { .. } | Op::Graph(_) | Op::Record(_) | Op::Wait(_) => return,
+            Op::Launch { .. } | Op::Watched { .. } | Op::Graph(_) | Op::Record(_) | Op::Wait(_) => {
+                return;
+            }
         };
         if !self.is_described {
             self.title.get_or_insert(("copy", name.into()));

@@ -1,8 +1,8 @@
 //! How an operation tells the engine what it touches.
 
 use super::memory::allocator::Allocator;
-use super::order::access::{Key, Role, Use};
-use super::order::registry::{Life, Origin, Reach, Registry};
+use super::order::access::{Access, Key, Role, Use};
+use super::order::registry::{Entry, Life, Origin, Reach, Registry};
 use super::order::stores::Stored;
 use crate::types::flow::{Flow, Holds};
 use crate::types::handle::{SessionId, Span};
@@ -161,6 +161,7 @@ impl<'a> Uses<'a> {
             let (is_read_only, is_table) =
                 (entry.origin.is_read_only(), entry.holds() == Holds::Surely);
             has_table |= is_table;
+            entry.extras.iter_mut().for_each(|extras| extras.was_lent |= write);
             if write && !is_table {
                 entry.write_unseen(&span.range());
             }
@@ -335,6 +336,12 @@ impl<'a> Uses<'a> {
             }
         }
         spans
+    }
+
+    /// Each use so far, but for those of groups.
+    pub fn entries(&self) -> impl Iterator<Item = (&Entry, &Access)> {
+        let plain = self.list.iter().filter(|used| !used.role.is_for_group());
+        plain.map(|used| (&self.buffers[used.key], &used.access))
     }
 
     /// The whole of each buffer that has been declared so far.

@@ -9,7 +9,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
 const STACK: usize = 2 << 20;
@@ -25,7 +25,7 @@ const UNBLOCKED_SIGNALS: [libc::c_int; 7] = [
     libc::SIGPROF,
 ];
 
-type Body<'a> = Box<dyn FnOnce() + Send + 'a>;
+type Body = Box<dyn FnOnce() + Send>;
 
 /// A running thread. Dropping this lets it run on.
 pub(crate) struct Thread<T> {
@@ -61,41 +61,14 @@ pub(crate) fn spawn<T: Send + 'static>(
     name: &'static CStr,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<Thread<T>> {
-    // SAFETY: the work borrows nothing.
-    unsafe { spawn_borrowing(name, work) }
-}
-
-/// Starts a thread for each of `works`, stopping at the first that can't be started. Then runs `own`
-/// on this thread, passing it that failure if there was one, and blocks until all threads have ended.
-pub(crate) fn beside(
-    name: &'static CStr,
-    works: impl IntoIterator<Item = impl FnOnce() + Send>,
-    own: impl FnOnce(io::Result<()>),
-) {
-    let mut threads = vec![];
-    let lead = catch_unwind(AssertUnwindSafe(|| {
-        // SAFETY: every thread is joined below, whatever panics.
-        let start = |work| unsafe { spawn_borrowing(name, work) }.map(|new| threads.push(new));
-        own(works.into_iter().try_for_each(start))
-    }));
-    let outcome = threads.into_iter().map(Thread::join).fold(lead, Result::and);
-    outcome.unwrap_or_else(|panic| resume_unwind(panic))
-}
-
-/// # Safety
-/// The thread is joined before what `work` borrows is gone.
-unsafe fn spawn_borrowing<T: Send>(
-    name: &'static CStr,
-    work: impl FnOnce() -> T + Send,
-) -> io::Result<Thread<T>> {
     extern "C" fn enter(body: *mut c_void) -> *mut c_void {
         // SAFETY: it is the box that was made for this thread.
-        unsafe { Box::from_raw(body.cast::<Body<'_>>())() };
+        unsafe { Box::from_raw(body.cast::<Body>())() };
         std::ptr::null_mut()
     }
     let outcome = Arc::new(OnceLock::new());
     let reported = outcome.clone();
-    let body: Body<'_> = Box::new(move || {
+    let body: Body = Box::new(move || {
         // SAFETY: the name is a C string.
         unsafe { libc::pthread_setname_np(libc::pthread_self(), name.as_ptr()) };
         _ = reported.set(catch_unwind(AssertUnwindSafe(work)).into());
@@ -138,22 +111,5 @@ mod tests {
         let before = blocked();
         assert_eq!(super::spawn(c"test", blocked).unwrap().join().unwrap(), [true, true, false]);
         assert_eq!(blocked(), before);
-    }
-
-    #[test]
-    fn a_panic_reaches_the_caller_only_when_every_thread_has_ended() {
-        use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-        let (ended, start) = (&AtomicUsize::new(0), &std::sync::Barrier::new(4));
-        let works = (0..3).map(|index| {
-            move || {
-                start.wait();
-                assert_ne!(index, 0, "the first thread panics");
-                ended.fetch_add(1, Relaxed);
-            }
-        });
-        let panic =
-            std::panic::catch_unwind(|| super::beside(c"test", works, |_| _ = start.wait()));
-        assert!(panic.unwrap_err().downcast::<String>().unwrap().contains("the first thread"));
-        assert_eq!(ended.load(Relaxed), 2);
     }
 }

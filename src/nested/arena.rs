@@ -226,7 +226,7 @@ impl Stream {
             offsets,
             ..zeroed()
         };
-        self.set_nested(&span.part(span.bytes..span.bytes))?;
+        self.set_nested(&span.part(span.bytes..span.bytes), None)?;
         self.write_noted(&arena.header().span, &[header])?;
         self.fill(span.part(ALIGNMENT..span.bytes).typed(), 0u8)?;
         Ok(arena)

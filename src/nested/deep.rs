@@ -181,7 +181,7 @@ impl Stream {
                 self.engine().set_unknown(&deep.owner.span())?;
             }
         }
-        self.set_nested(&deep.owner.span())?;
+        self.set_nested(&deep.owner.span(), None)?;
         self.write_noted(&deep.owner.span(), &block[..bytes])?;
         Ok(deep)
     }

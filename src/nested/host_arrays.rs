@@ -224,7 +224,7 @@ impl Stream {
         let words =
             places.iter().flat_map(|place| [place.offset, place.bytes]).chain([base as usize]);
         block.write(trailer, Bytes::of(&Vec::from_iter(words)));
-        self.set_nested(&deep.owner.span())?;
+        self.set_nested(&deep.owner.span(), None)?;
         self.write_noted(&deep.owner.span(), &block.bytes_mut()[..bytes])?;
         Ok(deep)
     }

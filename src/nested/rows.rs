@@ -15,6 +15,7 @@ use crate::types::flow::Uploaded;
 use crate::types::handle::{ALIGNMENT, Span, element_size};
 use crate::types::limits::byte_size;
 use crate::types::pitched::Pitched;
+use crate::types::watch::RowBounds;
 use crate::{Arg, AsHandle, DevicePtr, Element, Error, Handle, Integer, Result, Stream};
 use std::marker::PhantomData;
 
@@ -310,7 +311,13 @@ impl Stream {
             format,
             types: PhantomData,
         };
-        self.set_nested(&rows.table().span).map(|()| rows)
+        let bounds = RowBounds {
+            offsets: rows.offsets_start(),
+            table: rows.table_start(),
+            count: rows.rows,
+            unit: format.unit,
+        };
+        self.set_nested(&rows.table().span, Some(bounds)).map(|()| rows)
     }
 
     /// Makes the table on the host, and sends it with the offsets and any values in one copy.

@@ -215,24 +215,29 @@ impl Stream {
     /// As for `replay`.
     pub(super) unsafe fn run_step(&self, recording: &Recording, step: &Step) -> Result<()> {
         let (engine, checking) = (self.engine(), self.core().check != Check::Off);
-        let culprit = match &step.command {
-            Command::Launch(launch) => Some(format!("kernel `{}`", launch.kernel.name())),
-            Command::Foreign(_) => Some("the code that borrowed it".into()),
-            Command::Copy { .. } | Command::Fill { .. } => None,
-        };
+        let kernel = step.kernel().map(|kernel| &kernel.signature().name).filter(|_| checking);
         let hidden = (step.order == Order::Everything).then(|| recording.hidden.values());
         let footprint = Footprint::of(std::slice::from_ref(step), hidden.into_iter().flatten());
-        let used = engine.retrying_with_room(|| {
-            let (mut claim, (addresses, used)) = engine.acquire(self.for_work()?, |uses| {
-                let (addresses, _) = footprint.declare(uses, &recording.names)?;
-                uses.follow_links(checking);
-                Ok((addresses, if checking { uses.spans() } else { vec![] }))
-            })?;
+        let (used, watch) = engine.retrying_with_room(|| {
+            let (mut claim, (addresses, used, watch)) =
+                engine.acquire(self.for_work()?, |uses| {
+                    let (addresses, _) = footprint.declare(uses, &recording.names)?;
+                    uses.follow_links(checking);
+                    let watch = kernel.and_then(|kernel| self.watch(uses, kernel, 0));
+                    Ok((addresses, if checking { uses.spans() } else { vec![] }, watch))
+                })?;
             footprint.kernels.iter().for_each(|kernel| claim.suspect(kernel));
             // SAFETY: the caller's promise; the node has the addresses of the claim's uses.
-            step.node(|span| addresses.of(span)).with_op(|op| unsafe { claim.queue(op) })?;
-            claim.end().map(|()| used)
+            step.node(|span| addresses.of(span))
+                .with_op(|op| unsafe { claim.queue(op.under(watch.as_ref())) })?;
+            claim.end().map(|()| (used, watch))
         })?;
-        culprit.filter(|_| checking).map_or(Ok(()), |culprit| self.check_work(&used, &culprit))
+        match (kernel, &step.command) {
+            (Some(kernel), _) => self.check_kernel(&used, kernel, watch.as_ref()),
+            (_, Command::Foreign(_)) if checking => {
+                self.check_work(&used, "the code that borrowed it")
+            }
+            _ => Ok(()),
+        }
     }
 }

@@ -5,6 +5,7 @@ use crate::host::bytes::Bytes;
 use crate::transfer::sides::DeviceSide;
 use crate::types::handle::Span;
 use crate::types::pitched::Pitched;
+use crate::types::watch::RowBounds;
 use crate::{AsHandle, DeviceMemory, DevicePtr, Handle, Result};
 
 impl Stream {
@@ -67,9 +68,9 @@ impl Stream {
     }
 
     /// Notes that a new buffer holds pointers into itself, from the span's start on.
-    pub(crate) fn set_nested(&self, pointers: &Span) -> Result<()> {
+    pub(crate) fn set_nested(&self, pointers: &Span, rows: Option<RowBounds>) -> Result<()> {
         self.engine().fix_address(self.in_engine(), pointers)?;
-        self.engine().set_nested(pointers)
+        self.engine().set_nested(pointers, rows)
     }
 
     /// The buffer that a stored pointer leads to, or `None` for null and for foreign memory.

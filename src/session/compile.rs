@@ -1,6 +1,6 @@
 //! Compiles and loads code.
 
-use super::check::{Check, report};
+use super::check::Check;
 use super::lifecycle::Session;
 use super::module::{Kernel, Module};
 use super::stream::Stream;
@@ -21,13 +21,13 @@ impl Session {
 
     /// Like [`compile`](Self::compile), with defines, include folders and other options. It blocks likewise.
     pub fn compile_with(&self, source: &str, options: &CompileOptions) -> Result<Module> {
-        self.build(Source::from_text(source, options)?)
+        self.build(Source::from_text(source, options)?, true)
     }
 
     /// Like [`compile_with`](Self::compile_with), for a file, which can include those beside it. It
     /// blocks likewise.
     pub fn compile_file(&self, path: impl AsRef<Path>, options: &CompileOptions) -> Result<Module> {
-        self.build(Source::from_file(path.as_ref(), options)?)
+        self.build(Source::from_file(path.as_ref(), options)?, true)
     }
 
     /// Loads PTX, a cubin or a fatbin, which needs a GPU but no NVRTC. Launches are checked for the
@@ -54,7 +54,7 @@ impl Stream {
         }
         let module = match self.device().is_gpu() {
             true => Module::load(self.engine(), &parse_image(ptx.as_bytes(), None)?)?,
-            false => self.build(Source::from_text(source, &CompileOptions::new())?)?,
+            false => self.build(Source::from_text(source, &CompileOptions::new())?, false)?,
         };
         module.store_no_addresses();
         Ok(builtin.insert(module).clone())
@@ -76,16 +76,16 @@ impl Stream {
         self.driver().call(|backend| backend.heap_size(0))
     }
 
-    fn build(&self, source: Source) -> Result<Module> {
+    /// Only a user's code is compiled for the checking modes. Our own copies values that nothing wrote, as it should.
+    fn build(&self, source: Source, is_users: bool) -> Result<Module> {
         let (driver, core) = (self.driver(), self.core());
         driver.health()?;
         let source = Source {
-            checking: core.check != Check::Off,
+            checking: is_users && core.check != Check::Off,
             cache: core.compile_cache.clone(),
             ..source
         };
         let image = driver.call(|backend| backend.compile(&source))?;
-        image.warnings.iter().for_each(|warning| report(format_args!("{warning}")));
         Module::load(self.engine(), &image)
     }
 }

@@ -4,13 +4,13 @@ use super::buffer_info::BufferInfo;
 use super::check::{Check, GUARD_BYTES, report};
 use super::stream::Stream;
 use crate::backend::Op;
-use crate::engine::{Claim, Entry, Origin};
+use crate::engine::{Access, Claim, Entry, Origin, Uses};
 use crate::types::handle::Span;
+use crate::types::watch::{Given, Watch};
 use crate::{Error, Result};
+use std::sync::{Arc, OnceLock};
 
 const GUARD: u8 = 0xa5;
-/// Reads as NaN in any float, and as -1 in any signed integer.
-const NEW: u8 = 0xff;
 const FREED: u8 = 0xdd;
 
 impl Stream {
@@ -27,7 +27,7 @@ impl Stream {
                     span.bytes + 2 * GUARD_BYTES,
                     GUARD,
                 ))?;
-                claim.queue(Op::fill_bytes(address, span.bytes, NEW))?;
+                claim.queue(Op::Poison { to: address, bytes: span.bytes })?;
             }
             self.engine().set_guarded(span).and(claim.end())
         };
@@ -63,6 +63,60 @@ impl Stream {
             Err(error) => self.engine().free(span).and(Err(error)),
         };
         audit.and(freed)
+    }
+
+    /// What to check of a kernel whose uses have been declared, with links followed one by one. The first
+    /// `direct` of them are its arguments'.
+    #[cold]
+    pub(crate) fn watch(
+        &self,
+        uses: &Uses<'_>,
+        kernel: &Arc<str>,
+        direct: usize,
+    ) -> Option<Arc<Watch>> {
+        let used: Vec<_> =
+            uses.entries().filter(|(entry, _)| entry.origin != Origin::Module).collect();
+        let describe = |(index, &(entry, access)): (usize, &(&Entry, &Access))| {
+            let (range, extras) = (&access.range, entry.extras.as_deref());
+            let whole = match entry.origin {
+                Origin::Variable { .. } => {
+                    format!("the variable `{}`", entry.label().unwrap_or_default())
+                }
+                Origin::Pinned(_) => entry.name(),
+                _ => BufferInfo::of(entry).to_string(),
+            };
+            let is_alone =
+                || used.iter().filter(|(other, _)| other.serial == entry.serial).count() == 1;
+            Given {
+                addresses: entry.address + range.start as u64..entry.address + range.end as u64,
+                write: access.write,
+                name: if range.len() == entry.bytes {
+                    whole
+                } else {
+                    format!("the slice at bytes {range:?} of {whole}")
+                },
+                is_written_unseen: extras
+                    .is_none_or(|extras| extras.was_lent || !extras.exposures.is_empty()),
+                rows: extras
+                    .and_then(|extras| extras.rows)
+                    .filter(|_| index < direct && range.len() == entry.bytes && is_alone()),
+            }
+        };
+        let given = || used.iter().enumerate().map(describe).collect();
+        (!self.device().is_gpu()).then(|| {
+            Arc::new(Watch { kernel: kernel.clone(), given: given(), finding: OnceLock::new() })
+        })
+    }
+
+    /// Like `check_work`, for a kernel that may have been watched.
+    pub(crate) fn check_kernel(
+        &self,
+        used: &[Span],
+        kernel: &str,
+        watch: Option<&Arc<Watch>>,
+    ) -> Result<()> {
+        let guards = self.check_work(used, &format!("kernel `{kernel}`"));
+        watch.and_then(|watch| watch.finding.get()).map_or(guards, |finding| Err(finding.clone()))
     }
 
     /// Waits for the stream, then looks at the guards of what `culprit` used.

@@ -39,8 +39,6 @@ pub(crate) struct Signature {
     pub name: Arc<str>,
     symbol: String,
     pub function: Function,
-    /// The largest block that the kernel is meant for. The CPU backend runs larger ones too.
-    pub bound: usize,
     habits: Habits,
     /// They are worked out when the kernel is first looked up.
     flows: OnceLock<Flows>,
@@ -113,7 +111,6 @@ impl Module {
             image.kernels.iter().zip(loaded.functions).map(|(kernel, function)| Signature {
                 name: kernel.name.as_str().into(),
                 symbol: kernel.symbol.clone(),
-                bound: function.max_threads.min(kernel.bound.unwrap_or(usize::MAX)),
                 function,
                 habits: kernel.habits,
                 flows: OnceLock::new(),

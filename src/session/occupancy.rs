@@ -32,7 +32,7 @@ impl Kernel {
     /// can have.
     pub fn resident_grid(&self, threads: Option<usize>, shared_bytes: usize) -> Result<Grid> {
         let threads = threads.map_or_else(|| self.best_block(shared_bytes), Ok)?;
-        let bound = self.signature().bound;
+        let bound = self.signature().function.max_threads;
         if !(1..=bound).contains(&threads) {
             return Err(self.bad_grid(
                 &Grid::new(1, threads),
@@ -45,7 +45,7 @@ impl Kernel {
 
     /// The largest block with which the most threads run at once.
     fn best_block(&self, shared_bytes: usize) -> Result<usize> {
-        let most = self.signature().bound;
+        let most = self.signature().function.max_threads;
         let sizes = (1..=most / WARP).map(|warps| warps * WARP).chain([most]);
         let running =
             sizes.map(|size| Ok((self.resident_blocks(size, shared_bytes)? * size, size)));

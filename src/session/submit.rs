@@ -8,6 +8,7 @@ use super::launch::{Launch, passed};
 use super::module::Kernel;
 use super::stream::Stream;
 use crate::backend::Direction;
+use crate::engine::Uses;
 use crate::types::grid::GridSync;
 use crate::types::handle::Span;
 use crate::types::limits::ARGUMENTS;
@@ -15,8 +16,9 @@ use crate::types::param::Param;
 use crate::types::pitched::PitchedCopy;
 use crate::{Error, Grid, Result};
 use smallvec::SmallVec;
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::ffi::c_void;
+use std::sync::Arc;
 
 /// A launch with up to this many arguments keeps them on the stack.
 const MAX_ON_STACK: usize = 16;
@@ -38,32 +40,46 @@ impl Stream {
         };
         let writer = kernel.map_or(Writer::Data, Writer::Kernel);
         self.journal(writer, |uses| command.declare(uses).map(drop))?;
-        let (engine, checking, mut to_check) =
-            (self.engine(), self.core().check != Check::Off, None);
+        if let Some(kernel) = kernel.filter(|_| self.core().check != Check::Off) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.run_checked(command, kernel) };
+        }
         // SAFETY: the caller's promise. The host touches pinned memory only after waiting for its uses.
         unsafe {
-            engine.submit(
+            self.engine().submit(
                 self.in_engine(),
                 kernel,
                 #[inline(always)]
                 |uses| {
                     let addresses = command.declare(uses)?;
                     if kernel.is_some() {
-                        uses.follow_links(checking);
-                        if checking && command.has_work() && !uses.is_captured() {
-                            to_check = Some(uses.spans());
-                        }
+                        uses.follow_links(false);
                     }
                     Ok(addresses)
                 },
                 #[inline(always)]
                 |addresses| command.op(addresses),
             )
-        }?;
-        match (to_check, kernel) {
-            (Some(used), Some(name)) => self.check_work(&used, &format!("kernel `{name}`")),
-            _ => Ok(()),
         }
+    }
+
+    /// # Safety
+    /// As for `run`.
+    #[cold]
+    unsafe fn run_checked(&self, launch: &Command<Launch<'_>>, kernel: &Arc<str>) -> Result<()> {
+        let (mut used, watch) = (None, OnceCell::new());
+        let declare = |uses: &mut Uses<'_>| {
+            let (addresses, direct) = (launch.declare(uses)?, uses.count());
+            uses.follow_links(true);
+            used = (launch.has_work() && !uses.is_captured()).then(|| uses.spans());
+            Ok((addresses, self.watch(uses, kernel, direct)))
+        };
+        let op = |(addresses, made): (_, Option<_>)| {
+            Some(launch.op(addresses)?.under(made.map(|made| watch.get_or_init(|| made))))
+        };
+        // SAFETY: as in `run`.
+        unsafe { self.engine().submit(self.in_engine(), Some(kernel), declare, op) }?;
+        used.map_or(Ok(()), |used| self.check_kernel(&used, kernel, watch.get()))
     }
 
     /// Runs a `Command::Copy`.

@@ -38,7 +38,10 @@ const SHARED: [Header; 3] = [
     ("devsession.cuh", include_str!("../../include/devsession.cuh")),
 ];
 
-const CPU_ONLY: [Header; 17] = [
+const CPU_ONLY: [Header; 20] = [
+    support!("cpu/block.h"),
+    support!("cpu/polling.h"),
+    support!("cpu/watch.cpp"),
     support!("cpu/runtime.h"),
     support!("cpu/checks.h"),
     support!("cpu/vectors.h"),

@@ -20,8 +20,6 @@ pub(crate) struct Image {
     pub functions: Option<Arc<Functions>>,
     /// For each use of a template kernel that gave no instance, the kernel's name and a note for errors.
     pub unresolved: Vec<(String, String)>,
-    /// Warnings for the checking modes to print.
-    pub warnings: Vec<String>,
 }
 
 /// By its symbol, the text of each PTX function's body and the names of a kernel's parameters.
@@ -42,6 +40,8 @@ pub(crate) struct KernelDecl {
     pub grid_sync: GridSync,
     /// The most threads that its `__launch_bounds__` allows, if it is from source.
     pub bound: Option<usize>,
+    /// The bytes of its `__shared__` variables, on the CPU backend.
+    pub static_shared: usize,
     pub habits: Habits,
 }
 
@@ -83,6 +83,7 @@ impl KernelDecl {
             params,
             grid_sync: GridSync::Never,
             bound: None,
+            static_shared: 0,
             habits: Habits::ANY,
         }
     }

@@ -276,7 +276,13 @@ pub enum Error {
     #[non_exhaustive]
     ArenaFull { capacity: usize, needed: usize },
 
-    /// Checking mode found a write outside a buffer.
+    /// A checking mode on the CPU backend found a race, a write to what counts as read, or a read of memory
+    /// that nothing wrote. It stopped the kernel there.
+    #[error("{report}")]
+    #[non_exhaustive]
+    KernelBug { report: String },
+
+    /// A checking mode found an access outside the memory that a kernel was given.
     #[error("{report}")]
     #[non_exhaustive]
     Overrun { report: String },

@@ -64,7 +64,8 @@ pub(crate) enum Rank {
     CpuAddresses,
     CpuEvent,
     CpuTasks,
-    CpuGridBarrier,
+    CpuUnwritten,
+    CpuGrid,
     CpuStacks,
     CpuHeap,
     /// The futures that wait, and then one future's waker.

@@ -21,3 +21,4 @@ pub(crate) mod pointer;
 pub(crate) mod shape;
 mod span;
 pub(crate) mod tuples;
+pub(crate) mod watch;

@@ -29,6 +29,7 @@ mod grids;
 mod groups;
 mod held_streams;
 mod intrinsics;
+mod kernel_bugs;
 mod launches;
 mod memory;
 mod model;

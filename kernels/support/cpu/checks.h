@@ -1,4 +1,4 @@
-// What the compiler's sanitizers call where C++ leaves a result open. Each is given its place first.
+// Where C++ leaves a result open: the GPU's result if the source could be made to ask for it, and otherwise a fault.
 #pragma once
 
 namespace devsession_cpu {
@@ -7,24 +7,48 @@ struct Place {
     unsigned line, column;
 };
 
-// Each place is reported once.
-inline void warn(const char* what, Place* place) {
-    if (__atomic_exchange_n(&place->column, ~0u, __ATOMIC_RELAXED) != ~0u) block->warn(what, place->file, place->line);
+// A GPU's conversions saturate. NaN gives 0, or the top bit alone if either type has 64 bits.
+template <class Integer, class Real> constexpr Integer to_integer(Real x) {
+    const Integer top = Integer(1ull << (8 * sizeof(Integer) - 1)), least = Integer(-1) < 0 ? top : 0;
+    if (x != x) return sizeof(Integer) == 8 || sizeof(Real) == 8 ? top : 0;
+    return x <= Real(least) ? least : x >= Real(Integer(~least)) ? ~least : Integer(x);
 }
+
+template <class T> struct Shifted {
+    T value;
+    template <class By> constexpr T operator<<(By by) const { return unsigned(by) < 8 * sizeof(T) ? value << unsigned(by) : 0; }
+    template <class By> constexpr T operator>>(By by) const {
+        return unsigned(by) < 8 * sizeof(T) ? value >> unsigned(by) : value < 0 ? -1 : 0;
+    }
+};
 } // namespace devsession_cpu
 
-// The compilers declare these names themselves, each with its own types.
-#define DEVSESSION_CHECK(name, ...)                                                       \
-    void devsession_check_##name(devsession_cpu::Place*) asm("__ubsan_handle_" #name);    \
-    void devsession_check_##name(devsession_cpu::Place* place) { __VA_ARGS__; }
+// `(int)x` becomes `(int)(devsession_cast<int>)x`.
+template <class To> struct devsession_cast {
+    To value;
+    template <class From> constexpr explicit devsession_cast(From x) : value((To)x) {}
+    constexpr explicit devsession_cast(float x) : value(devsession_cpu::to_integer<To>(x)) {}
+    constexpr explicit devsession_cast(double x) : value(devsession_cpu::to_integer<To>(x)) {}
+    constexpr explicit operator To() const { return value; }
+};
 
-// The processor would end the whole process for these.
-DEVSESSION_CHECK(divrem_overflow, devsession_cpu::fail("an integer division by zero, or of the least integer by -1,", place->file, place->line))
-DEVSESSION_CHECK(missing_return, devsession_cpu::fail("no `return` at the end of the function", place->file, place->line))
+// `x << n` becomes `x << devsession_shift() << n`.
+struct devsession_shift {
+    template <class T> friend constexpr auto operator<<(T x, devsession_shift) { return devsession_cpu::Shifted<decltype(+x)>{+x}; }
+};
 
-DEVSESSION_CHECK(shift_out_of_bounds, devsession_cpu::warn("this shift is by the width of its type or more; a GPU shifts every bit out, and the CPU backend may not", place))
-DEVSESSION_CHECK(float_cast_overflow, devsession_cpu::warn("this number is outside the integer type that it is converted to; a GPU gives the nearest value, and the CPU backend may not", place))
+// The sanitizers' handlers. The compilers declare these names themselves, each with its own types.
+#define DEVSESSION_CHECK(name, ...)                                                                         \
+    DEVSESSION_OPAQUE void devsession_check_##name(devsession_cpu::Place*) asm("__ubsan_handle_" #name);    \
+    DEVSESSION_OPAQUE void devsession_check_##name(devsession_cpu::Place* place) { __VA_ARGS__; }
+#define DEVSESSION_FAULT(name, what) DEVSESSION_CHECK(name, devsession_cpu::fail(what, place->file, place->line))
+DEVSESSION_FAULT(divrem_overflow, "an integer division by zero, or of the least integer by -1,")
+DEVSESSION_FAULT(missing_return, "no `return` at the end of the function")
+DEVSESSION_FAULT(type_mismatch_v1_abort, "a misaligned address")
+DEVSESSION_FAULT(shift_out_of_bounds_abort, "a shift by its type's width or more")
+DEVSESSION_FAULT(float_cast_overflow_abort, "a float that does not fit the integer type that it is converted to")
 
 // Signed integers wrap, as on a GPU.
 DEVSESSION_CHECK(add_overflow) DEVSESSION_CHECK(sub_overflow) DEVSESSION_CHECK(mul_overflow) DEVSESSION_CHECK(negate_overflow)
+#undef DEVSESSION_FAULT
 #undef DEVSESSION_CHECK

@@ -78,7 +78,7 @@ template <class Group_, class Element_>
 inline void memcpy_async(const Group_& group_, Element_* to_, const Element_* from_, size_t bytes_) {
     const size_t first_ = bytes_ * group_.thread_rank() / group_.size();
     const size_t end_ = bytes_ * (group_.thread_rank() + 1) / group_.size();
-    __builtin_memcpy((char*)to_ + first_, (const char*)from_ + first_, end_ - first_);
+    memcpy((char*)to_ + first_, (const char*)from_ + first_, end_ - first_);
 }
 template <class Group_, class Element_>
 inline void memcpy_async(const Group_& group_, Element_* to_, size_t room_, const Element_* from_, size_t count_) {

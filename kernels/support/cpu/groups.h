@@ -169,8 +169,9 @@ template <unsigned Size_> struct Tile_<Size_, true> {
         __syncwarp();
         if (devsession_cpu::own_lane_() == 0) {
             const unsigned round_ = shared_().round_;
-            if (++shared_().arrived_ == Size_ / 32) shared_().arrived_ = 0, ++shared_().round_;
-            while (shared_().round_ == round_) __nanosleep(0);
+            __threadfence();
+            if (atomicInc(&shared_().arrived_, Size_ / 32 - 1) == Size_ / 32 - 1) ++shared_().round_;
+            while (shared_().round_ == round_) __nanosleep(0), __ldcv(&shared_().round_);
         }
         __syncwarp();
     }

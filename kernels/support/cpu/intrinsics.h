@@ -184,16 +184,19 @@ template <class T> constexpr bool takes_cache_hints = is_among<
 template <class T, bool = takes_cache_hints<T>> struct Hinted {};
 template <class T> struct Hinted<T, true> { typedef T Value; };
 }
-// Loads that pass the nearest cache are used to poll, so the compiler must repeat them.
-#define DEVSESSION_LOAD(name, order)                                                          \
-    template <class T> inline typename devsession_cpu::Hinted<T>::Value name(const T* from) { \
-        return __atomic_signal_fence(order), *from;                                           \
+template <class T> DEVSESSION_OPAQUE inline T devsession_load(const T* from) { return *from; }
+#define DEVSESSION_LOAD(name) \
+    template <class T> DEVSESSION_INLINED typename devsession_cpu::Hinted<T>::Value name(const T* from) { return *from; }
+// Loads that pass the nearest cache are used to poll.
+#define DEVSESSION_POLL(name)                                                                             \
+    template <class T> DEVSESSION_INLINED typename devsession_cpu::Hinted<T>::Value name(const T* from) { \
+        return devsession_cpu::poll(from, sizeof(T), devsession_reads), devsession_load(from);            \
     }
 #define DEVSESSION_STORE(name) \
     template <class T> inline void name(T* to, typename devsession_cpu::Hinted<T>::Value value) { *to = value; }
-DEVSESSION_LOAD(__ldg, __ATOMIC_RELAXED) DEVSESSION_LOAD(__ldca, __ATOMIC_RELAXED)
-DEVSESSION_LOAD(__ldcs, __ATOMIC_RELAXED) DEVSESSION_LOAD(__ldlu, __ATOMIC_RELAXED)
-DEVSESSION_LOAD(__ldcg, __ATOMIC_SEQ_CST) DEVSESSION_LOAD(__ldcv, __ATOMIC_SEQ_CST)
+DEVSESSION_LOAD(__ldg) DEVSESSION_LOAD(__ldca) DEVSESSION_LOAD(__ldcs) DEVSESSION_LOAD(__ldlu)
+DEVSESSION_POLL(__ldcg) DEVSESSION_POLL(__ldcv)
 DEVSESSION_STORE(__stwb) DEVSESSION_STORE(__stcg) DEVSESSION_STORE(__stcs) DEVSESSION_STORE(__stwt)
 #undef DEVSESSION_LOAD
+#undef DEVSESSION_POLL
 #undef DEVSESSION_STORE

@@ -7,13 +7,6 @@ constexpr long double pi = 3.14159265358979323846264338327950288L;
 constexpr long double root_of_pi = 1.77245385090551602729816748334114518L;
 constexpr long double root_of_two = 1.41421356237309504880168872420969808L;
 
-// A GPU's conversions saturate. NaN gives 0, or the top bit alone if either type has 64 bits.
-template <class To, class From> inline To to_integer(From whole) {
-    constexpr To top = To(1ull << (8 * sizeof(To) - 1)), least = To(-1) < 0 ? top : 0, most = To(~least);
-    if (whole != whole) return sizeof(To) == 8 || sizeof(From) == 8 ? top : 0;
-    return whole <= From(least) ? least : whole >= From(most) ? most : To(whole);
-}
-
 // Whole turns are taken off first, which is exact.
 inline double sine_of_half_turns(double x) {
     if (x - __builtin_trunc(x) == 0) return __builtin_copysign(0, x);

@@ -1,8 +1,8 @@
-// CUDA's qualifiers, indices and barriers for a host compiler. The scheduler on the other side of
-// `ThreadBlock` and `Wait` is src/backend/cpu/block.rs.
+// CUDA's qualifiers, indices and barriers for a host compiler.
 #pragma once
 
-typedef decltype(sizeof 0) size_t;
+#include "block.h"
+
 typedef decltype((char*)0 - (char*)0) ptrdiff_t;
 typedef long clock_t;
 #define NULL __null
@@ -24,49 +24,56 @@ typedef long clock_t;
 #define __builtin_align__(bytes) __align__(bytes)
 #define __builtin_assume(condition) ((void)0)
 
+// Where the compiler reports accesses to memory, it leaves out those of an opaque function.
+#ifdef DEVSESSION_INSTRUMENTED
+#define DEVSESSION_OPAQUE __attribute__((no_sanitize("thread", "alignment")))
+#define DEVSESSION_APART DEVSESSION_OPAQUE __attribute__((noinline))
+#else
+#define DEVSESSION_OPAQUE __attribute__((no_sanitize("alignment")))
+#define DEVSESSION_APART
+#endif
+#ifdef DEVSESSION_WATCHED
+#define DEVSESSION_WATCH(...) __VA_ARGS__
+#else
+#define DEVSESSION_WATCH(...)
+#endif
+#define DEVSESSION_INLINED __attribute__((always_inline)) inline
+// The section keeps it away from shared memory.
+#define DEVSESSION_PER_CORE __attribute__((section(".tdata.devsession"))) thread_local
+
 #include "vectors.h"
 
-static thread_local uint3 threadIdx, blockIdx;
-static thread_local dim3 blockDim, gridDim;
+// The loader finds every other symbol from these.
+extern "C" {
+__attribute__((visibility("default"))) extern const char devsession_anchor = 0;
+__attribute__((visibility("default"))) DEVSESSION_PER_CORE char devsession_thread_anchor = 0;
+}
+
+static DEVSESSION_PER_CORE uint3 threadIdx, blockIdx;
+static DEVSESSION_PER_CORE dim3 blockDim, gridDim;
 constexpr int warpSize = 32;
 
 namespace devsession_cpu {
 
-enum Reason : unsigned { block_barrier, warp_barrier, convergence, pause, grid_barrier };
+static DEVSESSION_PER_CORE ThreadBlock* block;
 
-struct Wait {
-    Reason reason;
-    unsigned thread;
-    unsigned mask; // In: the lanes to wait for. Out: the lanes, or the number of threads, that came.
-    unsigned long long value;
-    unsigned long long values[32];
-};
+DEVSESSION_OPAQUE inline unsigned thread_rank() { return block->rank; }
 
-struct ThreadBlock {
-    uint3 blocks, threads, index;
-    unsigned next, count;
-    void (*wait)(ThreadBlock*, Wait*);
-    void (*fail)(ThreadBlock*, const char* what, const char* file, int line);
-    void (*warn)(const char* what, const char* file, int line);
-    void* (*allocate)(size_t);
-    void (*release)(void*);
-};
-
-static thread_local ThreadBlock* block;
-
-inline unsigned thread_rank() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
-
-inline Wait wait(Reason reason, unsigned mask, unsigned long long value) {
+DEVSESSION_INLINED Wait wait_here(Reason reason, unsigned mask, unsigned long long value, size_t polled) {
     const uint3 self = threadIdx;
+    const unsigned polls = block->polls;
     Wait state;
-    state.reason = reason, state.thread = thread_rank(), state.mask = mask, state.value = value;
+    state.reason = reason, state.thread = block->rank, state.mask = mask, state.value = value, state.values[0] = polled;
+    DEVSESSION_WATCH(devsession_watch_wait(&state, false));
     block->wait(block, &state);
-    threadIdx = self;
+    threadIdx = self, block->rank = state.thread, block->polls = polls;
+    DEVSESSION_WATCH(devsession_watch_wait(&state, true));
     return state;
 }
+DEVSESSION_OPAQUE inline Wait wait(Reason reason, unsigned mask, unsigned long long value) { return wait_here(reason, mask, value, 0); }
 
-[[noreturn]] inline void fail(const char* what, const char* file, int line) {
-    block->fail(block, what, file, line);
+[[noreturn]] DEVSESSION_OPAQUE __attribute__((noinline)) inline void fail(const char* what, const char* file = nullptr, int line = 0) {
+    block->fail(block, what, file, line, __builtin_return_address(0));
     __builtin_unreachable();
 }
 
@@ -85,25 +92,28 @@ template <class T> struct IsTrivial { static const bool value = __has_trivial_co
 template <class T, bool = IsTrivial<T>::value> struct Parameter {
     typedef T passed;
     const T* value;
-    Parameter(void* from) : value(static_cast<T*>(from)) {}
-    const T& get() { return *value; }
+    DEVSESSION_INLINED Parameter(void* from) : value(static_cast<T*>(from)) {}
+    DEVSESSION_INLINED const T& get() { return *value; }
 };
 template <class T> struct Parameter<T, false> {
     typedef void* passed;
     alignas(T) char copy[sizeof(T)];
-    Parameter(void* from) { __builtin_memcpy(copy, from, sizeof(T)); }
-    void* get() { return copy; }
+    DEVSESSION_INLINED Parameter(void* from) { __builtin_memcpy(copy, from, sizeof(T)); }
+    DEVSESSION_INLINED void* get() { return copy; }
 };
 
 // Runs the block's threads that have not started. When one of them waits, the scheduler calls this
 // again on another stack.
 template <class... T, size_t... I>
-inline void run_threads(ThreadBlock* self, void (*kernel)(typename Parameter<T>::passed...), void** arguments, Indices<I...>) {
-    block = self, blockIdx = self->index, blockDim = self->threads, gridDim = self->blocks;
-    const unsigned width = self->threads.x, height = self->threads.y;
+DEVSESSION_INLINED void run_threads(ThreadBlock* self, void (*kernel)(typename Parameter<T>::passed...), void** arguments, Indices<I...>) {
+    block = self;
+    __builtin_memcpy(&blockIdx, self->index, 12), __builtin_memcpy(&blockDim, self->threads, 12), __builtin_memcpy(&gridDim, self->blocks, 12);
+    DEVSESSION_WATCH(if (self->next == 0) devsession_watch_block());
+    const unsigned width = self->threads[0], height = self->threads[1];
     uint3& thread = threadIdx;
     while (self->next < self->count) {
-        const unsigned rank = self->next++;
+        const unsigned rank = self->rank = self->next++;
+        self->polls = 0;
         thread = rank < width ? uint3{rank, 0, 0} : uint3{rank % width, rank / width % height, rank / width / height};
         kernel(Parameter<T>(arguments[I]).get()...);
     }
@@ -111,7 +121,7 @@ inline void run_threads(ThreadBlock* self, void (*kernel)(typename Parameter<T>:
 
 template <class Function> struct Entry;
 template <class... T> struct Entry<void(T...)> {
-    static void run(ThreadBlock* self, void (*kernel)(typename Parameter<T>::passed...), void** arguments) {
+    DEVSESSION_OPAQUE static void run(ThreadBlock* self, void (*kernel)(typename Parameter<T>::passed...), void** arguments) {
         run_threads<T...>(self, kernel, arguments, typename Count<sizeof...(T)>::indices());
     }
 };
@@ -124,9 +134,6 @@ template <class To, class From> inline To bits(const From& from) {
 
 } // namespace devsession_cpu
 
-// The loader finds every other symbol from this one.
-extern "C" __attribute__((visibility("default"))) const char devsession_anchor = 0;
-
 template <class Function> constexpr auto devsession_entry_of = &devsession_cpu::Entry<Function>::run;
 
 inline int __syncthreads_count(int vote) {
@@ -135,31 +142,61 @@ inline int __syncthreads_count(int vote) {
 inline void __syncthreads() { __syncthreads_count(0); }
 inline int __syncthreads_or(int vote) { return __syncthreads_count(vote) != 0; }
 inline int __syncthreads_and(int vote) { return __syncthreads_count(!vote) == 0; }
-inline void __nanosleep(unsigned) { devsession_cpu::wait(devsession_cpu::pause, 0, 0); }
-inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
-inline void __threadfence_block() { __threadfence(); }
-inline void __threadfence_system() { __threadfence(); }
 
-[[noreturn]] inline void __trap() { devsession_cpu::fail("trap", nullptr, 0); }
+[[noreturn]] DEVSESSION_INLINED void __trap() { devsession_cpu::fail("trap"); }
 #define assert(...) ((__VA_ARGS__) ? (void)0 : devsession_cpu::fail("assert(" #__VA_ARGS__ ") failed", __FILE__, __LINE__))
 
 extern "C" {
-int printf(const char*, ...);
+int vsnprintf(char*, size_t, const char*, __builtin_va_list);
+int devsession_host_vprintf(const char*, __builtin_va_list) asm("vprintf");
 void* memcpy(void*, const void*, size_t);
 void* memset(void*, int, size_t);
 int clock_gettime(int, long (*)[2]);
 }
 
+// It reads its arguments once before it takes the output's lock, so that a bad one faults without that.
+DEVSESSION_OPAQUE inline int devsession_printf(const char* format, ...) {
+    __builtin_va_list values;
+    __builtin_va_start(values, format), vsnprintf(nullptr, 0, format, values), __builtin_va_end(values);
+    __builtin_va_start(values, format);
+    const int printed = devsession_host_vprintf(format, values);
+    return __builtin_va_end(values), printed;
+}
+#define printf devsession_printf
+
+#ifdef DEVSESSION_WATCHED
+DEVSESSION_APART inline void* devsession_memcpy(void* to, const void* from, size_t bytes) {
+    devsession_watch_access(to, bytes, devsession_writes, __builtin_return_address(0));
+    devsession_watch_access(from, bytes, devsession_reads, __builtin_return_address(0));
+    return memcpy(to, from, bytes);
+}
+DEVSESSION_APART inline void* devsession_memset(void* to, int value, size_t bytes) {
+    devsession_watch_access(to, bytes, devsession_writes, __builtin_return_address(0));
+    return memset(to, value, bytes);
+}
+#define memcpy devsession_memcpy
+#define memset devsession_memset
+#endif
+
 // Counts nanoseconds, as a GPU at 1 GHz would.
-inline long long clock64() {
+DEVSESSION_OPAQUE inline long long clock64() {
     long now[2];
+    devsession_cpu::block->has_read_clock = true;
     clock_gettime(1, &now);
     return now[0] * 1000000000LL + now[1];
 }
 inline clock_t clock() { return clock64(); }
 
-inline void* devsession_malloc(size_t bytes) { return devsession_cpu::block->allocate(bytes); }
-inline void devsession_free(void* memory) { devsession_cpu::block->release(memory); }
+DEVSESSION_OPAQUE inline void* devsession_malloc(size_t bytes) {
+    void* memory = devsession_cpu::block->allocate(bytes);
+    DEVSESSION_WATCH(devsession_watch_allocation(memory));
+    return memory;
+}
+DEVSESSION_OPAQUE __attribute__((noinline)) inline void devsession_free(void* memory) {
+    DEVSESSION_WATCH(devsession_watch_allocation(nullptr));
+    devsession_cpu::block->release(devsession_cpu::block, memory, __builtin_return_address(0));
+    asm volatile("");
+}
 #define malloc devsession_malloc
 #define free devsession_free
 inline void* operator new(size_t, void* place) noexcept { return place; }

@@ -1,6 +1,7 @@
 //! Runs the system's C++ compiler on CUDA source, in a private folder and without a shell.
 
-use super::object_file;
+use super::library::OUR_FOLDER;
+use super::{object_file, shared};
 use crate::source::Source;
 use crate::source::build::{Compiler, build};
 use crate::source::cache::Output;
@@ -11,7 +12,6 @@ use crate::source::input::TEXT_NAME;
 use crate::source::target::Target;
 use crate::{Error, Result};
 use std::ffi::OsString;
-use std::fmt::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -22,12 +22,26 @@ const CUDA_VERSION: (u32, u32) = (13, 0);
 /// Kernels alias freely and let signed integers wrap; they have no exceptions, no arrays of variable
 /// length and no system headers.
 /// Hidden visibility keeps templates' statics from being shared between modules.
-const COMPILE: &str = "-c -O2 -Werror=vla -Wno-narrowing -fPIC -pipe -nostdinc -DDEVSESSION_CPU -fno-exceptions -fno-rtti \
+const COMPILE: &str = "-O2 -g1 -Werror=vla -Wno-narrowing -fPIC -pipe -nostdinc -DDEVSESSION_CPU -fno-exceptions -fno-rtti \
     -fno-threadsafe-statics -fno-strict-aliasing -fwrapv -fcheck-new -ffp-contract=off -fno-math-errno \
     -fsigned-char -fvisibility=hidden -ffunction-sections -fdata-sections \
-    -fsanitize=integer-divide-by-zero,signed-integer-overflow,return";
-/// Extra sanitizers for the checking modes. `kernels/support/cpu/checks.h` has all sanitizers' handlers.
-const CHECKING: &str = "-fsanitize=shift-exponent,float-cast-overflow";
+    -fno-delete-null-pointer-checks -fstack-clash-protection -fno-optimize-sibling-calls \
+    -fsanitize=integer-divide-by-zero,signed-integer-overflow,return,alignment,shift-exponent,float-cast-overflow \
+    -fno-sanitize-recover=alignment,shift-exponent,float-cast-overflow";
+/// For g++ and for clang: a call before each access to memory, which `polling.h` and `watch.cpp` take in place
+/// of the sanitizer's runtime. Code stays in the source's order and is not doubled, so that the scheduler can
+/// tell which lanes are behind, and no load is made that the source does not make.
+const INSTRUMENT: [&str; 2] = [
+    "--param=tsan-distinguish-volatile=1 --param=tsan-instrument-func-entry-exit=0 -fno-reorder-blocks \
+     -fno-reorder-blocks-and-partition -fno-thread-jumps -fno-tree-loop-im -fno-hoist-adjacent-loads",
+    "-mllvm -tsan-distinguish-volatile -mllvm -tsan-instrument-func-entry-exit=0 -mllvm -tsan-instrument-memintrinsics=0 \
+     -mllvm -tsan-instrument-read-before-write -mllvm -jump-threading-threshold=0 -mllvm -disable-block-placement \
+     -mllvm -disable-tail-duplicate -mllvm -disable-early-taildup",
+];
+/// How `watch.cpp` is compiled.
+const WATCHER: &str = "-O2 -std=gnu++17 -fPIC -pipe -nostdinc -fno-exceptions -fno-rtti -fno-strict-aliasing -fvisibility=hidden";
+/// In a checking mode, the bytes that belong to nothing before each variable.
+const RED_ZONE: usize = 256;
 /// Unused sections are dropped, so that a function that no kernel reaches may call an undefined one.
 const LINK: &str =
     "-shared -nodefaultlibs -Wl,--gc-sections,-z,defs,-z,noexecstack,-Bsymbolic -lm -lc -lgcc";
@@ -42,10 +56,9 @@ pub(super) fn compile(source: &Source) -> Result<Image> {
     let capability =
         source.options.chosen_architecture()?.map_or(CAPABILITY, |chosen| chosen.capability);
     // Our own headers need C++17.
-    let (standard, checking) =
-        (source.options.standard_year().max(17), if source.checking { CHECKING } else { "" });
-    let options =
-        format!("{COMPILE} {checking} -std=gnu++{standard} -D__CUDA_ARCH__={capability}0");
+    let standard = source.options.standard_year().max(17);
+    let watched = if source.checking { "-DDEVSESSION_WATCHED" } else { "" };
+    let options = format!("{COMPILE} {watched} -std=gnu++{standard} -D__CUDA_ARCH__={capability}0");
     let target = Target { is_gpu: false, capability, version: CUDA_VERSION, toolkit: vec![] };
     build(source, &Cpu { source, target, options })
 }
@@ -56,25 +69,20 @@ impl Compiler for Cpu<'_> {
     }
 
     fn settings(&self) -> String {
-        format!("{} {LINK}", self.options)
+        format!("{} {LINK} {INSTRUMENT:?} {WATCHER} {RED_ZONE}", self.options)
     }
 
     fn identity(&self, _: &Unit) -> Result<String> {
-        let version = run(|command| command.arg("--version"))?.stdout;
         let ours: String = headers::for_cpu().flat_map(|(name, text)| [name, text]).collect();
-        let shared = super::program::MAX_SHARED;
-        Ok(format!(
-            "{} {} {shared} {ours}",
-            std::env::consts::ARCH,
-            String::from_utf8_lossy(&version)
-        ))
+        let shared = shared::assembly(&[String::new()]);
+        Ok(format!("{} {} {shared} {ours}", std::env::consts::ARCH, version()?))
     }
 
     fn run(&self, unit: &Unit) -> Result<Output> {
         let folder = tempfile::Builder::new().prefix("devsession-").tempdir();
         let folder = folder.map_err(|error| Error::file(std::env::temp_dir(), error))?;
-        let [include, input, object, shared, library] =
-            ["include", "unit.cpp", "unit.o", "shared.s", "unit.so"]
+        let [include, input, assembly, object, shared, library] =
+            ["include", "unit.cpp", "unit.s", "unit.o", "shared.s", "unit.so"]
                 .map(|name| folder.path().join(name));
         for (name, text) in headers::for_cpu() {
             write(&include.join(name), text)?;
@@ -85,29 +93,59 @@ impl Compiler for Cpu<'_> {
         let home = if self.source.path.is_some() { Path::new(".") } else { folder.path() };
         let read = |path: &Path| std::fs::read(path).map_err(|error| Error::file(path, error));
 
-        let compiled = run(|command| {
-            command
-                .current_dir(home)
-                .arg("-I")
-                .args([&include, &input])
-                .arg("-o")
-                .arg(&object)
-                .args(self.options.split_whitespace())
-        })?;
-        if !compiled.status.success() {
-            return Ok(refused(&compiled));
+        let is_instrumented = unit.has_volatile || self.source.checking;
+        let mut command = compiler();
+        command
+            .current_dir(home)
+            .arg("-I")
+            .args([&include, &input])
+            .args(self.options.split_whitespace());
+        // The last of these that matches counts.
+        for (from, to) in [
+            (&*std::path::absolute(home).unwrap_or_default(), "."),
+            (&include, OUR_FOLDER),
+            (&input, OUR_FOLDER),
+        ] {
+            command.arg(format!("-fdebug-prefix-map={}={to}", from.display()));
         }
-        let code = read(&object)?;
-        let arrays = object_file::dynamic_shared(&code)?;
-        write(&shared, &define_shared(&arrays))?;
-        let inputs = [&object].into_iter().chain((!arrays.is_empty()).then_some(&shared));
-        let linked = run(|command| {
-            command.args(inputs).arg("-o").arg(&library).args(LINK.split_whitespace())
-        })?;
-        Ok(if linked.status.success() {
-            Output::Built(vec![code, read(&library)?])
-        } else {
-            refused(&linked)
+        if is_instrumented {
+            command
+                .args(["-DDEVSESSION_INSTRUMENTED", "-fsanitize=thread", "-S", "-o"])
+                .arg(&assembly);
+            if let Err(log) = run(command
+                .args(INSTRUMENT[usize::from(version()?.contains("clang"))].split_whitespace()))?
+            {
+                return Ok(Output::Refused(log));
+            }
+            let text = String::from_utf8_lossy(&read(&assembly)?).into_owned();
+            write(
+                &assembly,
+                &if self.source.checking {
+                    with_red_zones(&text)
+                } else {
+                    without_plain_hooks(&text)
+                },
+            )?;
+            command = compiler();
+            command.arg(&assembly);
+        }
+        if let Err(log) = run(command.args(["-c", "-o"]).arg(&object))? {
+            return Ok(Output::Refused(log));
+        }
+        let (code, mut command) = (read(&object)?, compiler());
+        if self.source.checking {
+            command
+                .args(WATCHER.split_whitespace())
+                .arg("-I")
+                .args([&include, &include.join("devsession/cpu/watch.cpp")]);
+        }
+        if let Some(arrays) = object_file::shared_arrays(&code)? {
+            write(&shared, &shared::assembly(&arrays))?;
+            command.arg(&shared);
+        }
+        Ok(match run(command.arg(&object).arg("-o").arg(&library).args(LINK.split_whitespace()))? {
+            Ok(_) => Output::Built(vec![code, read(&library)?]),
+            Err(log) => Output::Refused(log),
         })
     }
 
@@ -116,32 +154,56 @@ impl Compiler for Cpu<'_> {
             return Err(Error::bad_image("the compiler's output is incomplete"));
         };
         let image = object_file::describe(self.source, unit, object)?;
-        Ok(Image { code: library.clone(), warnings: unit.warnings.clone(), ..image })
+        Ok(Image { code: library.clone(), ..image })
     }
 }
 
-/// Assembly that puts every `extern __shared__` array at the start of one thread-local area.
-fn define_shared(symbols: &[String]) -> String {
-    let mut text = String::from(".section .tbss,\"awT\",%nobits\n.balign 1024\n");
-    for symbol in symbols {
-        _ = writeln!(text, ".globl {symbol}\n.hidden {symbol}\n{symbol}:");
-    }
-    text + &format!(".zero {}\n", super::program::MAX_SHARED)
+/// Without checks, only a `volatile` access needs its call.
+fn without_plain_hooks(assembly: &str) -> String {
+    let is_plain_hook = |line: &&str| {
+        let mut words = line.split_whitespace();
+        matches!(words.next(), Some("call" | "callq" | "bl"))
+            && words.next().is_some_and(|name| {
+                name.contains("__tsan_") && !name.contains("volatile") && !name.contains("atomic")
+            })
+    };
+    assembly.split_inclusive('\n').filter(|line| !is_plain_hook(line)).collect()
 }
 
-fn run(arguments: impl FnOnce(&mut Command) -> &mut Command) -> Result<std::process::Output> {
-    let compiler =
-        std::env::var_os("CXX").filter(|name| !name.is_empty()).unwrap_or(OsString::from("c++"));
-    let output =
-        arguments(&mut Command::new(&compiler)).env("LC_ALL", "C").stdin(Stdio::null()).output();
-    output.map_err(|error| Error::NoCompiler {
-        compiler: compiler.to_string_lossy().into_owned(),
-        reason: error.to_string(),
-    })
+fn with_red_zones(assembly: &str) -> String {
+    let pad = |line: &str| {
+        let section = line.trim_start().strip_prefix(".section").unwrap_or_default().trim_start();
+        let has_variable =
+            [".tbss.", ".bss.", ".data."].iter().any(|kind| section.starts_with(kind));
+        if has_variable { format!("{line}.zero {RED_ZONE}\n") } else { line.into() }
+    };
+    assembly.split_inclusive('\n').map(pad).collect()
 }
 
-fn refused(output: &std::process::Output) -> Output {
-    Output::Refused(String::from_utf8_lossy(&output.stderr).into_owned())
+fn compiler() -> Command {
+    let name = std::env::var_os("CXX").filter(|name| !name.is_empty());
+    let mut command = Command::new(name.unwrap_or(OsString::from("c++")));
+    command.env("LC_ALL", "C").stdin(Stdio::null());
+    command
+}
+
+fn version() -> Result<String> {
+    run(compiler().arg("--version")).map(|printed| printed.unwrap_or_default())
+}
+
+/// Gives what the compiler printed, or its complaints if it failed.
+fn run(command: &mut Command) -> Result<std::result::Result<String, String>> {
+    let output = command.output().map_err(|error| Error::NoCompiler {
+        compiler: command.get_program().to_string_lossy().into_owned(),
+        reason: match error.raw_os_error() {
+            Some(libc::ECHILD) => {
+                "this process ignores SIGCHLD, and so can't learn how its children end".into()
+            }
+            _ => error.to_string(),
+        },
+    })?;
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    Ok(if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) })
 }
 
 fn write(path: &Path, text: &str) -> Result<()> {

@@ -7,6 +7,7 @@ use crate::types::lock::{Lock, Rank};
 use crate::{Error, Result};
 use std::collections::BTreeMap;
 use std::ffi::c_void;
+use std::ops::Range;
 
 const DEFAULT_SIZE: usize = 8 << 20;
 const GRAIN: usize = 16;
@@ -15,7 +16,8 @@ struct Heap {
     size: usize,
     taken: usize,
     used: bool,
-    sizes: BTreeMap<usize, usize>,
+    /// By its address, the size of each allocation and what the checking mode notes of it.
+    sizes: BTreeMap<usize, (usize, Vec<u64>)>,
 }
 
 static HEAP: PerProcess<Lock<Heap>> = PerProcess::new(|| {
@@ -33,10 +35,10 @@ pub(super) fn resize(at_least: usize, memory: usize) -> Result<usize> {
     Ok(heap.size)
 }
 
-pub(super) extern "C" fn allocate(bytes: usize) -> *mut c_void {
+pub(super) extern "C" fn allocate(asked: usize) -> *mut c_void {
     let mut heap = HEAP.get().lock();
     heap.used = true;
-    let bytes = bytes
+    let bytes = asked
         .checked_next_multiple_of(GRAIN)
         .filter(|&bytes| bytes > 0 && bytes <= heap.size - heap.taken);
     let Some(bytes) = bytes else { return std::ptr::null_mut() };
@@ -44,22 +46,38 @@ pub(super) extern "C" fn allocate(bytes: usize) -> *mut c_void {
     let memory = unsafe { libc::calloc(bytes, 1) };
     if !memory.is_null() {
         heap.taken += bytes;
-        heap.sizes.insert(memory as usize, bytes);
+        heap.sizes.insert(memory as usize, (asked, vec![]));
     }
     memory
 }
 
-/// Ignores an address that is not the heap's.
-pub(super) extern "C" fn release(memory: *mut c_void) {
+/// Returns `false` for an address that is neither null nor an allocation's.
+pub(super) fn release(memory: *mut c_void) -> bool {
     let mut heap = HEAP.get().lock();
-    if let Some(bytes) = heap.sizes.remove(&(memory as usize)) {
-        heap.taken -= bytes;
-        // SAFETY: `allocate` got it from `calloc`, and it has just left the list.
-        unsafe { libc::free(memory) };
+    let Some((bytes, _)) = heap.sizes.remove(&(memory as usize)) else { return memory.is_null() };
+    heap.taken -= bytes.next_multiple_of(GRAIN);
+    // SAFETY: `allocate` got it from `calloc`, and it has just left the list.
+    unsafe { libc::free(memory) };
+    true
+}
+
+/// The notes on the allocation that holds an address, which `make` gives the first time, or null.
+pub(super) fn notes_on(address: usize, make: impl FnOnce(Range<usize>) -> Vec<u64>) -> *mut u64 {
+    match HEAP.get().lock().sizes.range_mut(..=address).next_back() {
+        Some((&start, (bytes, notes))) if address - start < *bytes => {
+            if notes.is_empty() {
+                *notes = make(start..start + *bytes);
+            }
+            notes.as_mut_ptr()
+        }
+        _ => std::ptr::null_mut(),
     }
 }
 
 pub(crate) fn is_cpu_heap_address(address: u64) -> bool {
     let (heap, address) = (HEAP.get().lock(), address as usize);
-    heap.sizes.range(..=address).next_back().is_some_and(|(start, &bytes)| address - start < bytes)
+    heap.sizes
+        .range(..=address)
+        .next_back()
+        .is_some_and(|(start, (bytes, _))| address - start < *bytes)
 }

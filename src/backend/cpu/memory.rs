@@ -19,6 +19,8 @@ pub(super) struct Memory {
     allocations: HashMap<u64, (Listed, Pages)>,
     pub reservations: HashMap<u64, Listed>,
     chunk_sizes: HashMap<Raw, usize>,
+    /// The size of each pinned range of host memory.
+    pub pins: HashMap<usize, usize>,
 }
 
 impl Memory {
@@ -28,6 +30,7 @@ impl Memory {
             allocations: HashMap::new(),
             reservations: HashMap::new(),
             chunk_sizes: HashMap::new(),
+            pins: HashMap::new(),
         }
     }
 

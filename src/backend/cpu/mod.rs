@@ -5,15 +5,21 @@ mod addresses;
 mod block;
 mod compile;
 mod graph;
-mod grid_barrier;
+mod grid;
 mod heap;
+mod library;
 mod memory;
 mod object_file;
+mod polling;
 mod program;
 mod queue;
 mod raw;
+mod shared;
 mod stacks;
 mod strided;
+mod traps;
+mod unwritten;
+mod watch;
 
 pub(crate) use addresses::is_cpu_device_address;
 pub(crate) use heap::is_cpu_heap_address;
@@ -36,11 +42,15 @@ use raw::{borrow, into_raw};
 use std::mem::MaybeUninit;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
+use unwritten::Unwritten;
+use watch::Watcher;
 
 pub(crate) struct Cpu {
     device: Device,
     memory: Lock<Memory>,
     fault: Fault,
+    /// It is there from the first new buffer of a checking mode on.
+    unwritten: OnceLock<Arc<Lock<Unwritten>>>,
     /// Whether work runs only when something waits for it: the latest that a GPU could run it.
     lazy: bool,
 }
@@ -69,6 +79,7 @@ impl Cpu {
             device,
             memory: Lock::new(Rank::CpuMemory, Memory::new(memory)),
             fault: Fault::default(),
+            unwritten: OnceLock::new(),
             lazy: false,
         }
     }
@@ -84,6 +95,12 @@ impl Cpu {
         let mut cpu = Self::lazy();
         cpu.device.ordinal = Some(ordinal);
         cpu
+    }
+
+    fn unwritten(&self) -> Arc<Lock<Unwritten>> {
+        self.unwritten
+            .get_or_init(|| Arc::new(Lock::new(Rank::CpuUnwritten, Unwritten::default())))
+            .clone()
     }
 
     fn health(&self) -> Result<()> {
@@ -149,7 +166,8 @@ impl Backend for Cpu {
         Ok(unsafe { memory::map(address, bytes) })
     }
 
-    unsafe fn pin(&self, _: *mut u8, _: usize) -> Result<()> {
+    unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Result<()> {
+        self.memory.lock().pins.insert(start as usize, bytes);
         Ok(())
     }
 
@@ -179,7 +197,7 @@ impl Backend for Cpu {
                 }
                 Resource::Chunk(chunk) => self.memory.lock().release_chunk(chunk),
                 Resource::Mapping { address, bytes } => memory::unmap(address, bytes)?,
-                Resource::Pin(_) => {}
+                Resource::Pin(start) => _ = self.memory.lock().pins.remove(&start),
                 Resource::Stream(raw) => drop(Box::from_raw(raw as *mut Worker)),
                 Resource::Event(raw) => drop(Box::from_raw(raw as *mut Event)),
                 Resource::Module(raw) => drop(Box::from_raw(raw as *mut CpuModule)),
@@ -198,6 +216,15 @@ impl Backend for Cpu {
         // SAFETY: the handles are live, and the caller keeps the memory valid until the task has run.
         unsafe {
             let worker = borrow::<Worker>(stream);
+            if let Some((maps, (to, rows))) =
+                self.unwritten.get().cloned().zip(unwritten::written_by(op))
+            {
+                worker.push(move || {
+                    let (mut maps, starts) = (maps.lock(), rows.rows().map(|row| to + row as u64));
+                    starts.for_each(|start| maps.note_write(start..start + rows.size[0] as u64));
+                    Ok(())
+                });
+            }
             match *op {
                 Op::Upload { to, from, bytes, pinned: false } => {
                     let mut held = pages::reserve::<MaybeUninit<u8>>(bytes)?;
@@ -222,7 +249,33 @@ impl Backend for Cpu {
                     worker.push(strided::fill(to, *layout, pattern, width));
                 }
                 Op::Launch { function, geometry, arguments } => {
-                    worker.push(borrow::<CpuKernel>(function).launch(*geometry, arguments));
+                    worker.push(borrow::<CpuKernel>(function).launch(
+                        *geometry,
+                        arguments,
+                        |_, _| Ok(None),
+                    ));
+                }
+                Op::Watched { function, geometry, arguments, watch } => {
+                    let (watch, maps) = (watch.clone(), self.unwritten());
+                    let pins = self
+                        .memory
+                        .lock()
+                        .pins
+                        .iter()
+                        .map(|(&start, bytes)| start..start + bytes)
+                        .collect();
+                    worker.push(borrow::<CpuKernel>(function).launch(
+                        *geometry,
+                        arguments,
+                        move |library, arguments| {
+                            Watcher::new(library, watch, arguments, &mut maps.lock(), pins)
+                        },
+                    ));
+                }
+                Op::Poison { to, bytes } => {
+                    let (maps, fill) =
+                        (self.unwritten(), strided::fill(to, Pitched::flat(bytes), 0xff, 1));
+                    worker.push(move || fill().map(|()| maps.lock().add(to, bytes)));
                 }
                 Op::Graph(graph) => {
                     let queue = |node: &Node| node.with_op(|op| self.enqueue(stream, &op));
@@ -317,7 +370,7 @@ impl Backend for Cpu {
     }
 
     unsafe fn resident_blocks(&self, _: Raw, threads: usize, _: usize) -> Result<usize> {
-        Ok(program::resident_blocks(threads))
+        Ok(grid::resident_blocks(threads))
     }
 
     fn heap_size(&self, at_least: usize) -> Result<usize> {

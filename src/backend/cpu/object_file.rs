@@ -14,6 +14,8 @@ use object::{
     Endianness, Object, ObjectSection, ObjectSymbol, RelocationTarget, SectionIndex, SymbolKind,
 };
 use std::collections::{HashMap, HashSet};
+use std::ffi::CString;
+use std::ops::Range;
 
 const MAX_STATIC_SHARED: u64 = 48 << 10;
 const MAX_CONSTANT: usize = 64 << 10;
@@ -34,18 +36,56 @@ fn name<'a>(symbol: &Symbol<'a, '_>) -> &'a str {
     symbol.name().unwrap_or_default()
 }
 
-/// The symbols of `extern __shared__` arrays.
-pub(super) fn dynamic_shared(object: &[u8]) -> Result<Vec<String>> {
+/// The symbols of `extern __shared__` arrays, or `None` if it has no shared memory at all.
+pub(super) fn shared_arrays(object: &[u8]) -> Result<Option<Vec<String>>> {
     let file = parse(object)?;
-    let arrays = file
-        .symbols()
-        .filter(|symbol| symbol.is_undefined() && symbol.elf_symbol().st_type() == STT_TLS);
-    Ok(arrays.map(|symbol| name(&symbol).into()).collect())
+    let shared: Vec<_> = file.symbols().filter(is_shared).collect();
+    let arrays = shared.iter().filter(|symbol| symbol.is_undefined());
+    Ok((!shared.is_empty()).then(|| arrays.map(|symbol| name(symbol).into()).collect()))
 }
 
-/// Where each symbol of a shared object is, from its start.
-pub(super) fn offsets(library: &[u8]) -> Result<HashMap<&str, u64>> {
-    Ok(parse(library)?.symbols().map(|symbol| (name(&symbol), symbol.address())).collect())
+fn is_shared(symbol: &Symbol<'_, '_>) -> bool {
+    let is_index =
+        ["threadIdx", "blockIdx", "blockDim", "gridDim"].contains(&&*names::demangle(name(symbol)));
+    symbol.elf_symbol().st_type() == STT_TLS
+        && !is_index
+        && !is_ours(name(symbol))
+        && ["_ZGV", "_ZZN18cooperative_groups", "_ZN12_GLOBAL__N_14self", "_TLS_MODULE_BASE_", "."]
+            .iter()
+            .all(|start| !name(symbol).starts_with(start))
+}
+
+/// Where things are in a shared object: from its start or, if they are thread-local, from the start of those.
+pub(super) struct Layout {
+    pub offsets: HashMap<String, usize>,
+    /// All that kernels can write lies past this.
+    pub constants_end: usize,
+    /// For a `__shared__` variable, what a report calls it.
+    pub thread_locals: Vec<(Range<usize>, Option<CString>)>,
+}
+
+pub(super) fn layout(library: &[u8]) -> Result<Layout> {
+    let file = parse(library)?;
+    let offsets = file.symbols().map(|symbol| (name(&symbol).into(), symbol.address() as usize));
+    let writable = [".data", ".bss"].into_iter().filter_map(|name| file.section_by_name(name));
+    let locals = file
+        .symbols()
+        .filter(|symbol| symbol.kind() == SymbolKind::Tls && symbol.size() > 0)
+        .map(|symbol| {
+            let (start, path) = (symbol.address() as usize, names::with_parameters(name(&symbol)));
+            let short =
+                path.as_deref().unwrap_or(name(&symbol)).rsplit("::").next().unwrap_or_default();
+            let called = CString::new(format!("the shared variable `{short}`")).ok();
+            (start..start + symbol.size() as usize, called.filter(|_| is_shared(&symbol)))
+        });
+    Ok(Layout {
+        offsets: offsets.collect(),
+        constants_end: writable
+            .map(|section| section.address() as usize)
+            .min()
+            .unwrap_or(library.len()),
+        thread_locals: locals.collect(),
+    })
 }
 
 /// The symbols that a static variable of `function` may have, given the `ending` that names the variable.
@@ -117,9 +157,7 @@ pub(super) fn describe(source: &Source, unit: &Unit, object: &[u8]) -> Result<Im
     let is_guard = |symbol: Symbol<'_, '_>| {
         name(&symbol).starts_with("_ZGV") && symbol.kind() != SymbolKind::Tls
     };
-    if file
-        .sections()
-        .any(|section| section.name().is_ok_and(|name| name.starts_with(".init_array")))
+    if file.sections().any(|section| section.name().is_ok_and(|name| name == ".init_array"))
         || file.symbols().any(is_guard)
     {
         return refuse(
@@ -146,10 +184,7 @@ pub(super) fn describe(source: &Source, unit: &Unit, object: &[u8]) -> Result<Im
     let instances: Vec<_> = instances.collect();
 
     let mut image = Image::default();
-    let shared: Vec<_> = file
-        .symbols()
-        .filter(|symbol| symbol.kind() == SymbolKind::Tls && !is_ours(name(symbol)))
-        .collect();
+    let shared: Vec<_> = file.symbols().filter(is_shared).collect();
     for (function, probe) in kernels {
         let mut kernel = probe.into_kernel(unit, name(&function), &instances);
         let reached = reached(&references, function.section_index());
@@ -162,15 +197,7 @@ pub(super) fn describe(source: &Source, unit: &Unit, object: &[u8]) -> Result<Im
         {
             kernel.grid_sync = GridSync::Surely;
         }
-        let is_index = |symbol: &Symbol<'_, '_>| {
-            ["threadIdx", "blockIdx", "blockDim", "gridDim"]
-                .contains(&&*names::demangle(name(symbol)))
-        };
-        let arrays = shared.iter().filter(|symbol| {
-            is_reached(symbol.section_index())
-                && !is_index(symbol)
-                && !name(symbol).starts_with("_ZGV")
-        });
+        let arrays = shared.iter().filter(|symbol| is_reached(symbol.section_index()));
         let bytes: u64 = arrays.map(|symbol| symbol.size()).sum();
         if bytes > MAX_STATIC_SHARED {
             return refuse(format!(
@@ -178,6 +205,7 @@ pub(super) fn describe(source: &Source, unit: &Unit, object: &[u8]) -> Result<Im
                 kernel.name
             ));
         }
+        kernel.static_shared = bytes as usize;
         image.kernels.push(kernel);
     }
 

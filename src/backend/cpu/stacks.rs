@@ -9,7 +9,7 @@ use crate::types::lock::{Lock, Rank, Signal};
 use corosensei::stack::DefaultStack;
 
 /// A GPU thread can have 512 KiB of local memory. Pages that are never touched cost nothing.
-const STACK_BYTES: usize = 640 << 10;
+pub(super) const STACK_BYTES: usize = 640 << 10;
 pub(super) const MAX_RESERVED: usize = 16 << 10;
 /// How many spare stacks are kept while no block has a reservation.
 const MAX_IDLE: usize = 4096;

@@ -133,7 +133,9 @@ impl Cuda {
                 Op::StridedFill { to, layout, pattern, width } => {
                     strided::fill(stream, to, layout, pattern, width)
                 }
-                Op::Launch { function, geometry, arguments } => {
+                Op::Poison { to, bytes } => strided::fill_flat(stream, to, bytes, 0xff, 1),
+                Op::Launch { function, geometry, arguments }
+                | Op::Watched { function, geometry, arguments, .. } => {
                     api::check("cuLaunchKernelEx", launch(stream, function, geometry, arguments))
                 }
                 Op::Graph(graph) => (*(graph as *const Graph)).launch(stream),

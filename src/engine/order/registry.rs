@@ -11,6 +11,7 @@ use super::usage::Usage;
 use crate::engine::memory::pool::Piece;
 use crate::types::flow::Holds;
 use crate::types::handle::{SessionId, Span, element_size};
+use crate::types::watch::RowBounds;
 use crate::{Element, Error, Result};
 use slotmap::{Key as _, KeyData, SlotMap};
 use std::collections::BTreeMap;
@@ -117,6 +118,9 @@ pub(crate) struct Extras {
     pub returns: u64,
     /// Whether its guard zones have been painted. Another thread can list the buffer before they are.
     pub guarded: bool,
+    /// For the checking modes: whether a borrower may have written it, and where its rows are.
+    pub was_lent: bool,
+    pub rows: Option<RowBounds>,
     /// Whether it was allocated in a recording, whose steps have yet to give it its contents.
     pub is_unfilled: bool,
 }

@@ -245,7 +245,7 @@ impl Backend for Probe {
 
     unsafe fn enqueue(&self, stream: Raw, op: &Op<'_>) -> Result<()> {
         let call = match op {
-            Op::Launch { .. } => "launch",
+            Op::Launch { .. } | Op::Watched { .. } => "launch",
             Op::Record(_) | Op::Wait(_) => "event",
             Op::Graph(_) => "graph",
             _ => "copy",

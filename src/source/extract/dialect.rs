@@ -3,8 +3,10 @@
 use super::declarations::{Kind, Space};
 use super::edits::Edits;
 use super::program::{Program, Side};
+use super::syntax::Syntax;
 use crate::source::preprocess::expanded::FIRST_USER_FILE;
 use crate::source::preprocess::lexer::Kind as TokenKind;
+use std::ops::Range;
 
 pub(super) fn adapt(program: &Program<'_, '_>, kept: &[bool], edits: &mut Edits) {
     let syntax = &program.syntax;
@@ -59,6 +61,88 @@ pub(super) fn adapt(program: &Program<'_, '_>, kept: &[bool], edits: &mut Edits)
             _ => {}
         }
     }
+}
+
+/// Makes casts and shifts give the GPU's results where C++ leaves those open. Fails, with a line for the log,
+/// on what a GPU's compiler refuses and the host's would take.
+pub(super) fn adapt_for_cpu(program: &Program<'_, '_>, edits: &mut Edits) -> Result<(), String> {
+    let syntax = &program.syntax;
+    let users = |at: &usize| edits.kept[*at] && syntax.tokens[*at].file >= FIRST_USER_FILE;
+    let users: Vec<_> = (0..syntax.tokens.len()).filter(users).collect();
+    for &at in users.iter().filter(|&&at| syntax.text(at) == "__shared__") {
+        let end = syntax.find(at..syntax.tokens.len(), &[";"]).unwrap_or(at);
+        let is_value = |at: usize| {
+            syntax.text(at) == "="
+                || syntax.text(at) == "{"
+                    && syntax.inside(at).all(|at| syntax.text(at) != ";")
+                    && !syntax.inside(at).is_empty()
+        };
+        if syntax.outermost(at..end).any(is_value) {
+            let place = program.expanded.place(&syntax.tokens[at]);
+            return Err(format!(
+                "{place}: error: a `__shared__` variable can't have an initializer; have one thread set it, and then call `__syncthreads()`"
+            ));
+        }
+    }
+    let has_own_shift = users
+        .iter()
+        .any(|&at| syntax.before(at) == "operator" && matches!(syntax.text(at), "<<" | ">>"));
+    let bodies = program.declarations.iter().filter_map(|function| function.body.clone()).flatten();
+    for at in bodies.filter(|at| users.binary_search(at).is_ok()) {
+        match syntax.text(at) {
+            "<<" | ">>" if !has_own_shift && is_shift_by_variable(syntax, at) => {
+                edits.insert(at, "<< ::devsession_shift()")
+            }
+            "(" if is_cast(syntax, at) => {
+                if let Some(integer) = wide_integer(syntax, syntax.inside(at)) {
+                    edits.append(syntax.inside(at).end, &format!("(::devsession_cast<{integer}>)"));
+                }
+            }
+            "static_cast" => {
+                let open = syntax.after_operand(at);
+                if let Some(integer) =
+                    wide_integer(syntax, at + 2..open - 1).filter(|_| syntax.text(open) == "(")
+                {
+                    edits.surround(
+                        open..syntax.after(open),
+                        &format!("((::devsession_cast<{integer}>)"),
+                        ")",
+                    );
+                }
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// A `>>` that two `<` come before may close templates, and is left alone.
+fn is_shift_by_variable(syntax: &Syntax<'_, '_>, at: usize) -> bool {
+    let statement = (0..at).rev().take_while(|&at| !matches!(syntax.text(at), ";" | "{"));
+    let opened = statement.filter(|&at| syntax.text(at) == "<" && syntax.tokens[at - 1].is_word());
+    (syntax.is_name(at + 1) || syntax.text(at + 1) == "(")
+        && syntax.before(at) != "..."
+        && (syntax.text(at) == "<<" || opened.count() < 2)
+}
+
+/// Whether these parentheses stand where a cast's would, before an operand that may be a float.
+fn is_cast(syntax: &Syntax<'_, '_>, open: usize) -> bool {
+    let (before, operand) = (syntax.before(open), syntax.after(open));
+    let follows_operator = !syntax.tokens[open - 1].is_word() && !matches!(before, ")" | "]" | ">")
+        || before == "return";
+    follows_operator && matches!(syntax.text(operand), "(" | "-" | "*")
+        || (follows_operator || matches!(before, ")" | ">")) && syntax.is_name(operand)
+}
+
+/// The text of a type, if it is plainly an integer of 32 or 64 bits.
+fn wide_integer(syntax: &Syntax<'_, '_>, range: Range<usize>) -> Option<String> {
+    const WORDS: [&str; 10] = [
+        "int", "long", "signed", "unsigned", "uint", "size_t", "int32_t", "uint32_t", "int64_t",
+        "uint64_t",
+    ];
+    let words: Vec<_> = range.take(5).map(|at| syntax.text(at)).collect();
+    (!words.is_empty() && words.len() < 5 && words.iter().all(|word| WORDS.contains(word)))
+        .then(|| words.join(" "))
 }
 
 fn is_global_or_std(program: &Program<'_, '_>, at: usize) -> bool {

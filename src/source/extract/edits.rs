@@ -15,11 +15,13 @@ pub(super) struct Edits {
     pub kept: Vec<bool>,
     /// Text to put before a token, whether or not that is kept.
     inserted: BTreeMap<usize, String>,
+    /// Likewise, to put after one.
+    appended: BTreeMap<usize, String>,
 }
 
 impl Edits {
     pub fn new(tokens: usize) -> Self {
-        Self { kept: vec![true; tokens], inserted: BTreeMap::new() }
+        Self { kept: vec![true; tokens], inserted: BTreeMap::new(), appended: BTreeMap::new() }
     }
 
     pub fn set(&mut self, range: Range<usize>, kept: bool) {
@@ -28,6 +30,33 @@ impl Edits {
 
     pub fn insert(&mut self, before: usize, text: &str) {
         _ = write!(self.inserted.entry(before).or_default(), "{text} ");
+    }
+
+    pub fn append(&mut self, after: usize, text: &str) {
+        _ = write!(self.appended.entry(after).or_default(), " {text}");
+    }
+
+    /// Puts text around these tokens, and around what has been put beside them.
+    pub fn surround(&mut self, range: Range<usize>, before: &str, after: &str) {
+        self.inserted.entry(range.start).or_default().insert_str(0, before);
+        self.append(range.end - 1, after);
+    }
+
+    /// Removes these tokens with what has been put beside them, and returns the text of all that.
+    pub fn take(&mut self, tokens: &[Token<'_>], range: Range<usize>) -> String {
+        let text = self.words(tokens, range.clone());
+        range.clone().for_each(|at| _ = (self.inserted.remove(&at), self.appended.remove(&at)));
+        self.set(range, false);
+        text
+    }
+
+    fn words(&self, tokens: &[Token<'_>], range: Range<usize>) -> String {
+        let words = range.flat_map(|at| {
+            let [before, after] =
+                [&self.inserted, &self.appended].map(|all| all.get(&at).map(String::as_str));
+            [before, self.kept[at].then_some(tokens[at].text), after]
+        });
+        words.flatten().collect::<Vec<_>>().join(" ")
     }
 
     /// Writes the kept tokens and the insertions as text. `passes` says which toolkit headers to
@@ -53,7 +82,8 @@ impl Edits {
             let Some(kept) = self.kept.get(range.clone()) else { return out.text + "\n" };
             at = range.end;
             let is_edited =
-                self.inserted.range(range.clone()).any(|(&before, _)| before > range.start);
+                self.inserted.range(range.clone()).any(|(&before, _)| before > range.start)
+                    || self.appended.range(range.clone()).any(|(&after, _)| after + 1 < range.end);
             let written = match call {
                 None => &expanded.tokens[range.clone()],
                 Some(call)
@@ -64,15 +94,10 @@ impl Edits {
                     &call.written
                 }
                 Some(call) => {
-                    let mut words = vec![];
-                    for index in range {
-                        words.extend(self.inserted.get(&index).map(String::as_str));
-                        words.extend(self.kept[index].then_some(expanded.tokens[index].text));
-                    }
                     call.frozen
                         .iter()
                         .for_each(|(name, _)| out.own_line(&format!("#undef {name}")));
-                    out.aside(&call.written[0], &words.join(" "));
+                    out.aside(&call.written[0], &self.words(&expanded.tokens, range));
                     call.frozen
                         .iter()
                         .for_each(|(_, text)| out.own_line(&format!("#define {text}")));
@@ -84,6 +109,9 @@ impl Edits {
             }
             if kept.first() == Some(&true) {
                 written.iter().for_each(|token| out.token(token));
+            }
+            if let Some(text) = range.last().and_then(|last| self.appended.get(&last)) {
+                out.aside(&written[written.len() - 1], text);
             }
         }
     }

@@ -6,13 +6,13 @@ mod declarations;
 mod dialect;
 mod edits;
 mod instances;
+mod order;
 mod probes;
 mod program;
 mod reduction;
 mod selection;
 mod syntax;
 mod unit;
-mod warnings;
 
 pub(crate) use probes::ProbedKind;
 pub(crate) use unit::{FOUND_FILE, Guesses, HostName, Reducible, Unit};

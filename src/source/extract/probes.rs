@@ -1,11 +1,11 @@
 //! Adds what makes the compiler tell the types of kernels, variables and fields, in the one pass
 //! that also compiles them. `kernels/support/probe.h` has the other side.
 
-use super::casts;
 use super::declarations::{Declaration, Kind, Space, Template};
 use super::program::{Program, Side};
 use super::selection::Selection;
 use crate::types::flow::Habits;
+use std::collections::HashMap;
 use std::fmt::Write;
 
 /// A kernel or a variable, by the names that it can be looked up with.
@@ -34,8 +34,12 @@ pub(super) struct Probes {
 }
 
 impl Probes {
-    pub fn add(program: &Program<'_, '_>, selection: &mut Selection<'_, '_, '_>) -> Self {
-        let (mut probes, habits) = (Self::default(), casts::of_kernels(program, selection));
+    pub fn add(
+        program: &Program<'_, '_>,
+        selection: &mut Selection<'_, '_, '_>,
+        habits: &HashMap<usize, Habits>,
+    ) -> Self {
+        let mut probes = Self::default();
         for (index, declaration) in program.declarations.iter().enumerate() {
             if !selection.kept[index] {
                 continue;
@@ -49,7 +53,7 @@ impl Probes {
                     bound(program, declaration),
                     parameters(program, declaration)
                 );
-                selection.edits.insert(body.start + 1, &probe);
+                selection.edits.append(body.start, &probe);
                 probes.probed.push(Probed {
                     paths: paths(declaration.name(&program.syntax)),
                     kind: ProbedKind::Kernel,

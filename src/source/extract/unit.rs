@@ -4,10 +4,10 @@ use super::probes::{Probed, ProbedKind, Probes};
 use super::program::{Program, Side};
 use super::reduction::{self, Reduced};
 use super::selection::Selection;
-use super::{dialect, instances, warnings};
+use super::{casts, dialect, instances, order};
 use crate::source::headers;
 use crate::source::input::Source;
-use crate::source::preprocess::expanded::{Expanded, UnknownVersion};
+use crate::source::preprocess::expanded::{Expanded, FIRST_USER_FILE, UnknownVersion};
 use crate::source::preprocess::lexer::lex;
 use crate::source::preprocess::{MISJUDGED, preprocess};
 use crate::source::target::Target;
@@ -54,8 +54,8 @@ pub(crate) struct Unit {
     pub host_names: Vec<HostName>,
     /// The headers that were left out, and whether kept code seems to use them.
     pub left_out: Vec<(String, bool)>,
-    /// Warnings about code whose result on the CPU backend may differ from a GPU's.
-    pub warnings: Vec<String>,
+    /// Whether the user's code that is kept has the word `volatile`, other than after `asm`.
+    pub has_volatile: bool,
     /// The options that make NVRTC take what nvcc and g++ always do.
     pub extensions: Vec<&'static str>,
     /// Whether the kept code uses one of the types that `Guesses::long_long` decides.
@@ -95,7 +95,7 @@ impl Unit {
             }
             other => other?,
         };
-        let (unit, kept) = Self::extract(&arena, &program, source, guesses)?;
+        let (unit, kept) = Self::extract(&arena, &program, source, target, guesses)?;
         // Only a retry reduces anything, and the attempt before it has made the check below.
         if !guesses.reduced.is_empty() {
             return Ok(unit);
@@ -106,7 +106,8 @@ impl Unit {
             let (other, outcome) = preprocess(&arena, source, target, &flipped);
             let other = outcome.and_then(|()| Program::read(&other, &source.name));
             let first_try = Guesses::default();
-            let other = other.and_then(|other| Self::extract(&arena, &other, source, &first_try));
+            let other =
+                other.and_then(|other| Self::extract(&arena, &other, source, target, &first_try));
             if other.is_ok_and(|(_, other)| other != kept) {
                 let log = format!(
                     "{place}: error: device code depends on `{name}`, which would come from <{header}>, \
@@ -136,6 +137,7 @@ impl Unit {
         arena: &'a Bump,
         program: &Program<'_, 'a>,
         source: &Source,
+        target: &Target,
         guesses: &Guesses,
     ) -> Result<(Self, Vec<&'a str>)> {
         let Program { expanded, syntax, .. } = program;
@@ -156,9 +158,20 @@ impl Unit {
             );
             return Err(Error::Unsupported { what: "dynamic parallelism", reason });
         }
+        let has_volatile = kept().any(|at| {
+            syntax.text(at) == "volatile"
+                && syntax.text(at + 1) != "("
+                && syntax.tokens[at].file >= FIRST_USER_FILE
+        });
         let kept: Vec<_> = kept().map(|at| syntax.text(at)).collect();
+        let habits = casts::of_kernels(program, &selection);
         dialect::adapt(program, &selection.kept, &mut selection.edits);
-        let Probes { probed, records, preamble } = Probes::add(program, &mut selection);
+        if !target.is_gpu {
+            dialect::adapt_for_cpu(program, &mut selection.edits)
+                .map_err(|log| Error::Compile { name: source.name.clone(), log })?;
+            order::spell_out(program, &mut selection.edits);
+        }
+        let Probes { probed, records, preamble } = Probes::add(program, &mut selection, &habits);
 
         let used = selection.mentioned.iter().chain(&expanded.unknown);
         let is_used = |header: &str| {
@@ -184,7 +197,7 @@ impl Unit {
                 .iter()
                 .map(|header| (header.clone(), is_used(header)))
                 .collect(),
-            warnings: if source.checking { warnings::find(program, &selection) } else { vec![] },
+            has_volatile,
             extensions: extensions(&kept),
             uses_int64: kept.contains(&"DEVSESSION_INT64"),
             long_long: guesses.long_long,
