@@ -14,6 +14,7 @@ use crate::{Error, Result};
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 
 /// The compute capability and the CUDA version that the source sees in its macros.
 const CAPABILITY: u32 = 75;
@@ -39,7 +40,9 @@ const INSTRUMENT: [&str; 2] = [
      -mllvm -disable-tail-duplicate -mllvm -disable-early-taildup",
 ];
 /// How `watch.cpp` is compiled.
-const WATCHER: &str = "-O2 -std=gnu++17 -fPIC -pipe -nostdinc -fno-exceptions -fno-rtti -fno-strict-aliasing -fvisibility=hidden";
+const WATCHER: &str = "-c -O2 -std=gnu++17 -fPIC -pipe -nostdinc -fno-exceptions -fno-rtti -fno-strict-aliasing -fvisibility=hidden";
+/// That takes a second, so a process does it once.
+static WATCHER_OBJECT: OnceLock<Vec<u8>> = OnceLock::new();
 /// In a checking mode, the bytes that belong to nothing before each variable.
 const RED_ZONE: usize = 256;
 /// Unused sections are dropped, so that a function that no kernel reaches may call an undefined one.
@@ -120,7 +123,7 @@ impl Compiler for Cpu<'_> {
             let text = String::from_utf8_lossy(&read(&assembly)?).into_owned();
             write(
                 &assembly,
-                &if self.source.checking {
+                if self.source.checking {
                     with_red_zones(&text)
                 } else {
                     without_plain_hooks(&text)
@@ -134,13 +137,26 @@ impl Compiler for Cpu<'_> {
         }
         let (code, mut command) = (read(&object)?, compiler());
         if self.source.checking {
-            command
-                .args(WATCHER.split_whitespace())
-                .arg("-I")
-                .args([&include, &include.join("devsession/cpu/watch.cpp")]);
+            let path = folder.path().join("watch.o");
+            match WATCHER_OBJECT.get() {
+                Some(known) => write(&path, known)?,
+                None => {
+                    let mut command = compiler();
+                    command.args(WATCHER.split_whitespace()).arg("-I").arg(&include);
+                    if let Err(log) = run(command
+                        .arg(include.join("devsession/cpu/watch.cpp"))
+                        .arg("-o")
+                        .arg(&path))?
+                    {
+                        return Ok(Output::Refused(log));
+                    }
+                    _ = WATCHER_OBJECT.set(read(&path)?);
+                }
+            }
+            command.arg(path);
         }
         if let Some(arrays) = object_file::shared_arrays(&code)? {
-            write(&shared, &shared::assembly(&arrays))?;
+            write(&shared, shared::assembly(&arrays))?;
             command.arg(&shared);
         }
         Ok(match run(command.arg(&object).arg("-o").arg(&library).args(LINK.split_whitespace()))? {
@@ -206,7 +222,7 @@ fn run(command: &mut Command) -> Result<std::result::Result<String, String>> {
     Ok(if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) })
 }
 
-fn write(path: &Path, text: &str) -> Result<()> {
+fn write(path: &Path, text: impl AsRef<[u8]>) -> Result<()> {
     let created = path.parent().map_or(Ok(()), std::fs::create_dir_all);
     created.and_then(|()| std::fs::write(path, text)).map_err(|error| Error::file(path, error))
 }
