@@ -316,8 +316,8 @@ pub(crate) trait Backend: Send + Sync {
     /// Whether the device can copy from and to all of this host range by itself.
     fn is_pinned(&self, start: *const u8, bytes: usize) -> Result<bool>;
 
-    /// A `default` stream is ordered with CUDA's legacy stream; others are not.
-    fn create_stream(&self, default: bool) -> Result<Raw>;
+    /// A `default` stream is ordered with CUDA's legacy stream; others are not. 0 is the lowest priority.
+    fn create_stream(&self, default: bool, priority: u32) -> Result<Raw>;
 
     fn create_event(&self, timed: bool) -> Result<Raw>;
 

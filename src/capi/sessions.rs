@@ -388,9 +388,21 @@ pub unsafe extern "C" fn ds_session_stats(session: ds_session, out: *mut ds_stat
 /// Makes another stream, whose work can overlap with that of the others. Does not block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_stream_create(session: ds_session, out: *mut ds_stream) -> ds_status {
+    // SAFETY: the header's rule for pointers.
+    unsafe { ds_stream_create_with_priority(session, 0, out) }
+}
+
+/// Like `ds_stream_create`. A GPU starts its kernels' blocks before those that wait on streams with a lower
+/// number. Other streams have 0, and a number past the device's highest counts as that.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_stream_create_with_priority(
+    session: ds_session,
+    priority: u32,
+    out: *mut ds_stream,
+) -> ds_status {
     let make = || {
         let open = session.get()?;
-        session.add(open.stream()?)
+        session.add(open.stream_with_priority(priority)?)
     };
     // SAFETY: the header's rule for pointers.
     unsafe { give(out, make) }

@@ -21,6 +21,7 @@ use std::sync::{Arc, RwLock};
 pub(crate) struct Queue {
     pub(super) driver: Arc<Driver>,
     raw: Raw,
+    priority: u32,
     /// Whether other code has the handle.
     shared: AtomicBool,
     /// Every driver call on the stream holds it for reading, and the launch of a graph for writing.
@@ -39,10 +40,10 @@ struct Detour {
 }
 
 impl Detour {
-    fn new(driver: &Arc<Driver>) -> Result<Self> {
+    fn new(driver: &Arc<Driver>, priority: u32) -> Result<Self> {
         // SAFETY: each was just made, and can be released with work on it.
         unsafe {
-            let stream = driver.call(|backend| backend.create_stream(false))?;
+            let stream = driver.call(|backend| backend.create_stream(false, priority))?;
             let owned = OwnedResource::new(driver, Resource::Stream(stream));
             let event = driver.call(|backend| backend.create_event(false))?;
             let _owned = [owned, OwnedResource::new(driver, Resource::Event(event))];
@@ -53,25 +54,26 @@ impl Detour {
 
 impl Queue {
     pub fn new(driver: &Arc<Driver>, default: bool) -> Result<Self> {
-        let raw = driver.call(|backend| backend.create_stream(default))?;
+        Self::with_priority(driver, default, 0)
+    }
+
+    pub fn with_priority(driver: &Arc<Driver>, default: bool, priority: u32) -> Result<Self> {
+        let raw = driver.call(|backend| backend.create_stream(default, priority))?;
         // SAFETY: it was just made, and a stream can be released with work on it.
-        Ok(Self::over(
-            driver,
-            raw,
-            Some(unsafe { OwnedResource::new(driver, Resource::Stream(raw)) }),
-        ))
+        let owned = unsafe { OwnedResource::new(driver, Resource::Stream(raw)) };
+        Ok(Self::over(driver, raw, priority, Some(owned)))
     }
 
     /// # Safety
     /// The stream outlives the queue's last use.
     pub unsafe fn adopt(driver: &Arc<Driver>, raw: Raw) -> Self {
-        Self::over(driver, raw, None)
+        Self::over(driver, raw, 0, None)
     }
 
-    fn over(driver: &Arc<Driver>, raw: Raw, owned: Option<OwnedResource>) -> Self {
+    fn over(driver: &Arc<Driver>, raw: Raw, priority: u32, owned: Option<OwnedResource>) -> Self {
         let (shared, suspects) = (owned.is_none().into(), driver.suspects.for_new_queue());
         let (in_use, detour) = (RwLock::new(()), Lock::new(Rank::Detour, None));
-        Self { driver: driver.clone(), raw, shared, in_use, detour, suspects, owned }
+        Self { driver: driver.clone(), raw, priority, shared, in_use, detour, suspects, owned }
     }
 
     pub fn is_adopted(&self) -> bool {
@@ -134,7 +136,7 @@ impl Queue {
         let (mut detour, _in_use) = (self.detour.lock(), self.in_use.read());
         let &mut Detour { stream, event, .. } = match &mut *detour {
             Some(made) => made,
-            none => none.insert(Detour::new(&self.driver)?),
+            none => none.insert(Detour::new(&self.driver, self.priority)?),
         };
         // SAFETY: the caller's promise. If the first stream can't be made to wait for the graph, the
         // host waits.

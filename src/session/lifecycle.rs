@@ -32,9 +32,16 @@ impl Session {
 
     /// Makes another stream, whose work can overlap with that of the others. Does not block.
     pub fn stream(&self) -> Result<Stream> {
+        self.stream_with_priority(0)
+    }
+
+    /// Like [`stream`](Self::stream). A GPU starts its kernels' blocks before those that wait on streams
+    /// with a lower number, but stops no block that is running. Other streams have 0, and a number past the
+    /// device's highest, which is 5 on an H100, counts as that. Results don't depend on it.
+    pub fn stream_with_priority(&self, priority: u32) -> Result<Stream> {
         match &self.route {
             Route::Recorded(recorder) => recorder.check_open().map(|()| self.default.clone()),
-            _ => self.open_another(Queue::new(self.driver(), false)?),
+            _ => self.open_another(Queue::with_priority(self.driver(), false, priority)?),
         }
     }
 

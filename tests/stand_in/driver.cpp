@@ -547,6 +547,7 @@ FILLS(32)
 // Streams and events.
 
 CALL(cuStreamCreate, (void** stream, unsigned flags), *stream = new_stream(live_context(), flags).get())
+CALL(cuStreamCreateWithPriority, (void** stream, unsigned flags, int), *stream = new_stream(live_context(), flags).get())
 CALL(cuStreamDestroy_v2, (void* handle), const StreamRef stream = stream_of(handle); stream->run_to(stream->end()); state.streams.erase(handle))
 CALL(cuStreamGetCtx, (void* stream, Context** context), *context = stream_of(stream)->context)
 CALL(cuStreamGetFlags, (void* stream, unsigned* flags), *flags = stream_of(stream)->flags)

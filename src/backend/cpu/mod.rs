@@ -175,7 +175,7 @@ impl Backend for Cpu {
         Ok(false)
     }
 
-    fn create_stream(&self, _: bool) -> Result<Raw> {
+    fn create_stream(&self, _: bool, _: u32) -> Result<Raw> {
         Ok(into_raw(Worker::new(self.fault.clone(), self.lazy)?))
     }
 

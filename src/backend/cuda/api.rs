@@ -355,7 +355,7 @@ table! {
         stream: CUstream,
     ) -> c_int;
 
-    pub fn cuStreamCreate(stream: *mut CUstream, flags: c_uint) -> c_int;
+    pub fn cuStreamCreateWithPriority(stream: *mut CUstream, flags: c_uint, priority: c_int) -> c_int;
     pub fn cuStreamDestroy_v2(stream: CUstream) -> c_int;
     pub fn cuStreamGetCtx(stream: CUstream, context: *mut CUcontext) -> c_int;
     pub fn cuCtxSynchronize() -> c_int;

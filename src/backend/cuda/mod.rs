@@ -265,10 +265,13 @@ impl Backend for Cuda {
             && start + bytes as u64 <= found.start + found.bytes as u64)
     }
 
-    fn create_stream(&self, default: bool) -> Result<Raw> {
+    fn create_stream(&self, default: bool, priority: u32) -> Result<Raw> {
         let (_context, mut stream) = (self.context.enter()?, null_mut());
+        // The driver counts downwards, and takes the nearest priority that the device has.
+        let (flags, priority) =
+            (if default { 0 } else { NON_BLOCKING }, -(priority.min(100) as c_int));
         // SAFETY: the output is a local.
-        unsafe { call!(cuStreamCreate(&mut stream, if default { 0 } else { NON_BLOCKING })) }?;
+        unsafe { call!(cuStreamCreateWithPriority(&mut stream, flags, priority)) }?;
         Ok(stream as Raw)
     }
 
@@ -345,7 +348,7 @@ impl Backend for Cuda {
             waited.and(self.release(Resource::Stream(stream)))
         };
         let lasts = ![api::INVALID_VALUE, api::OUT_OF_MEMORY].contains(&code)
-            && matches!(self.create_stream(false).and_then(wait_for_nothing),
+            && matches!(self.create_stream(false, 0).and_then(wait_for_nothing),
                 Err(Error::Driver { code: again, .. }) if again == code);
         if lasts { api::fault(code, reason) } else { error }
     }

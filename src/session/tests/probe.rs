@@ -187,9 +187,9 @@ impl Backend for Probe {
         self.note("is_pinned").and_then(|()| self.inner.is_pinned(start, bytes))
     }
 
-    fn create_stream(&self, default: bool) -> Result<Raw> {
+    fn create_stream(&self, default: bool, priority: u32) -> Result<Raw> {
         self.note("create_stream")?;
-        self.inner.create_stream(default).inspect(|&raw| self.made(Resource::Stream(raw)))
+        self.inner.create_stream(default, priority).inspect(|&raw| self.made(Resource::Stream(raw)))
     }
 
     fn create_event(&self, timed: bool) -> Result<Raw> {
