@@ -10,7 +10,7 @@ mod pieces;
 use crate::source::Source;
 use crate::source::image::Image;
 use crate::types::capture::Capture;
-use crate::types::grid::{Geometry, GridSync};
+use crate::types::grid::{Clusters, Geometry, GridSync};
 use crate::types::param::Param;
 use crate::types::pitched::{Pitched, PitchedCopy};
 use crate::types::watch::Watch;
@@ -267,6 +267,7 @@ pub(crate) struct Function {
     pub raw: Raw,
     pub params: Vec<Param>,
     pub grid_sync: GridSync,
+    pub clusters: Clusters,
     pub max_threads: usize,
     pub max_shared: usize,
 }
@@ -395,16 +396,11 @@ pub(crate) trait Backend: Send + Sync {
     /// A GPU's compute capability, such as 90.
     fn capability(&self) -> Option<u32>;
 
-    /// How many such blocks of the function can run at once.
+    /// How many such blocks of the function can run at once, in whole clusters.
     ///
     /// # Safety
     /// See the trait.
-    unsafe fn resident_blocks(
-        &self,
-        function: Raw,
-        threads: usize,
-        shared_bytes: usize,
-    ) -> Result<usize>;
+    unsafe fn resident_blocks(&self, function: Raw, geometry: &Geometry) -> Result<usize>;
 
     /// Gives the heap behind kernels' `malloc` at least this size, and returns the size it has.
     fn heap_size(&self, at_least: usize) -> Result<usize>;

@@ -191,6 +191,37 @@ pub unsafe extern "C" fn ds_launch(
     args: *const ds_arg,
     count: usize,
 ) -> ds_status {
+    // SAFETY: the header's rule for pointers.
+    unsafe { launch(stream, kernel, grid, None, args, count) }
+}
+
+/// Like `ds_launch`, with the blocks in clusters of `cluster[0]` by `cluster[1]` by `cluster[2]`. That needs
+/// sm_90 or later, and each must divide the grid's count. A kernel with sizes in `__cluster_dims__` needs only
+/// `ds_launch`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ds_launch_clusters(
+    stream: ds_stream,
+    kernel: ds_kernel,
+    grid: ds_grid,
+    cluster: *const usize,
+    args: *const ds_arg,
+    count: usize,
+) -> ds_status {
+    // SAFETY: the header's rule for pointers.
+    unsafe { launch(stream, kernel, grid, Some(cluster), args, count) }
+}
+
+/// # Safety
+/// The header's rule for pointers.
+#[inline(always)]
+unsafe fn launch(
+    stream: ds_stream,
+    kernel: ds_kernel,
+    grid: ds_grid,
+    cluster: Option<*const usize>,
+    args: *const ds_arg,
+    count: usize,
+) -> ds_status {
     boundary(|| {
         let (stream, kernel) = stream.get_with(kernel)?;
         let ds_grid { blocks: [bx, by, bz], threads: [tx, ty, tz], shared_bytes } = grid;
@@ -202,7 +233,12 @@ pub unsafe extern "C" fn ds_launch(
         }
         let [blocks, threads] =
             [(bx, by, bz), (tx, ty, tz)].map(|(x, y, z)| (x as i64, y as i64, z as i64));
-        let grid = Grid::new(blocks, threads).shared_bytes(shared_bytes);
+        let mut grid = Grid::new(blocks, threads).shared_bytes(shared_bytes);
+        if let Some(cluster) = cluster {
+            // SAFETY: the header's rule for pointers.
+            let size = unsafe { &*array("cluster", cluster, 3)? };
+            grid = grid.cluster((size[0], size[1], size[2]));
+        }
         // SAFETY: the header's rule for pointers.
         let args = unsafe { &*array("args", args, count)? };
         let (mut few, mut many) = ([Arg::NULL; 8], vec![]);

@@ -33,7 +33,11 @@ fn names(error: &Error) -> &'static [[&'static str; 2]] {
             ["replay_while", "ds_replay_while"],
         ],
         UnknownKernel { .. } => &[["CompileOptions::instance", "ds_compile_options.instances"]],
-        BadGrid { .. } => &[["Kernel::resident_grid", "ds_kernel_resident_grid"]],
+        BadGrid { .. } | Fault { .. } => &[
+            ["Kernel::resident_grid", "ds_kernel_resident_grid"],
+            ["Grid::cluster", "ds_launch_clusters"],
+            ["Grid::shared_bytes", "ds_grid.shared_bytes"],
+        ],
         HeapExhausted { .. } | HeapInUse { .. } => {
             &[["Builder::heap_size", "ds_options.heap_size"]]
         }

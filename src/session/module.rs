@@ -8,6 +8,7 @@ use crate::source::image::{Functions, Image, VariableDecl};
 use crate::source::{names, ptx_flow};
 use crate::types::flow::{Flows, Habits};
 use crate::types::fork::Shared;
+use crate::types::grid::{Clusters, GridSync};
 use crate::types::handle::Span;
 use crate::types::limits::{ARGUMENT_BYTES, ARGUMENTS, NAME_BYTES};
 use crate::{Element, Error, Handle, Result};
@@ -39,6 +40,8 @@ pub(crate) struct Signature {
     pub name: Arc<str>,
     symbol: String,
     pub function: Function,
+    /// Whether it may have a grid-wide barrier, or asks for clusters.
+    pub needs_fitting: bool,
     habits: Habits,
     /// They are worked out when the kernel is first looked up.
     flows: OnceLock<Flows>,
@@ -111,6 +114,8 @@ impl Module {
             image.kernels.iter().zip(loaded.functions).map(|(kernel, function)| Signature {
                 name: kernel.name.as_str().into(),
                 symbol: kernel.symbol.clone(),
+                needs_fitting: function.grid_sync != GridSync::Never
+                    || matches!(function.clusters, Clusters::Needed | Clusters::Fixed(_)),
                 function,
                 habits: kernel.habits,
                 flows: OnceLock::new(),

@@ -1,10 +1,11 @@
 //! Grids that are chosen by how many of a kernel's blocks the device can run at once.
 
 use super::module::Kernel;
-use crate::types::grid::{Geometry, GridSync};
+use crate::types::grid::{Clusters, Geometry, GridSync};
 use crate::{Error, Grid, Result};
 
 const WARP: usize = 32;
+const PORTABLE_CLUSTER: u8 = 8;
 
 impl Kernel {
     /// A 1-D grid with at least `threads` threads, in blocks of the size that keeps the device fullest.
@@ -22,7 +23,10 @@ impl Kernel {
     /// ```
     pub fn covering_grid(&self, threads: usize) -> Result<Grid> {
         let block = self.best_block(0)?.min(threads.max(1).saturating_add(WARP - 1) / WARP * WARP);
-        Ok(Grid::new(threads.div_ceil(block), block))
+        Ok(Grid::new(
+            threads.div_ceil(block).next_multiple_of(self.fixed_cluster()[0].max(1).into()),
+            block,
+        ))
     }
 
     /// As many blocks as the device can run at once, each of `threads` threads with `shared_bytes` of
@@ -53,35 +57,54 @@ impl Kernel {
     }
 
     fn resident_blocks(&self, threads: usize, shared_bytes: usize) -> Result<usize> {
-        let (function, engine) = (&self.signature().function, &self.program.engine);
-        engine.check_open()?;
-        let grid = Grid::new(1, threads).shared_bytes(shared_bytes);
-        if grid.fit(function.max_threads, function.max_shared).is_none() {
-            return Err(
-                self.bad_grid(&grid, grid.misfit(function.max_threads, function.max_shared))
-            );
+        let (function, grid) =
+            (&self.signature().function, Grid::new(1, threads).shared_bytes(shared_bytes));
+        self.program.engine.check_open()?;
+        match grid.fit(function.max_threads, function.max_shared) {
+            Some(geometry) => {
+                self.blocks_at_once(&Geometry { cluster: self.fixed_cluster(), ..geometry })
+            }
+            None => {
+                Err(self.bad_grid(&grid, grid.misfit(function.max_threads, function.max_shared)))
+            }
         }
-        // SAFETY: the kernel keeps its module loaded.
-        engine
-            .driver()
-            .call(|backend| unsafe { backend.resident_blocks(function.raw, threads, shared_bytes) })
     }
 
-    /// Whether to launch all of the blocks at once, as a grid-wide barrier needs.
+    fn fixed_cluster(&self) -> [u8; 3] {
+        if let Clusters::Fixed(size) = self.signature().function.clusters { size } else { [0; 3] }
+    }
+
+    fn blocks_at_once(&self, geometry: &Geometry) -> Result<usize> {
+        let (function, driver) = (self.signature().function.raw, self.program.engine.driver());
+        // SAFETY: the kernel keeps its module loaded.
+        driver.call(|backend| unsafe { backend.resident_blocks(function, geometry) })
+    }
+
+    /// Settles a launch's clusters, and whether all of its blocks run at once, as a grid-wide barrier needs.
     #[cold]
-    pub(crate) fn is_cooperative(&self, grid: &Grid, geometry: &Geometry) -> Result<bool> {
-        if geometry.is_empty() {
-            return Ok(false);
+    pub(crate) fn fit_to_device(&self, grid: &Grid, geometry: &mut Geometry) -> Result<()> {
+        let function = &self.signature().function;
+        geometry.cluster =
+            grid.fit_cluster(function.clusters).map_err(|reason| self.bad_grid(grid, reason))?;
+        let is_portable = geometry.cluster.iter().product::<u8>() <= PORTABLE_CLUSTER;
+        if geometry.is_empty() || is_portable && function.grid_sync == GridSync::Never {
+            return Ok(());
         }
-        let most = self.resident_blocks(grid.threads(), geometry.shared_bytes as usize)?;
-        if grid.blocks() > most && self.signature().function.grid_sync == GridSync::Surely {
-            let reason = format!(
+        let reason = match self.blocks_at_once(geometry)? {
+            0 => format!(
+                "this GPU has no room for one such cluster; {PORTABLE_CLUSTER} blocks always fit"
+            ),
+            most if grid.blocks() > most && function.grid_sync == GridSync::Surely => format!(
                 "it has a grid-wide barrier, so all of its blocks must run at once, and only {most} can; \
                  `Kernel::resident_grid` gives such a grid"
-            );
-            return Err(self.bad_grid(grid, reason));
-        }
-        Ok(grid.blocks() <= most)
+            ),
+            most => {
+                geometry.cooperative =
+                    grid.blocks() <= most && function.grid_sync != GridSync::Never;
+                return Ok(());
+            }
+        };
+        Err(self.bad_grid(grid, reason))
     }
 
     pub(crate) fn bad_grid(&self, grid: &Grid, reason: String) -> Error {

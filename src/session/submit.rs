@@ -9,7 +9,6 @@ use super::module::Kernel;
 use super::stream::Stream;
 use crate::backend::Direction;
 use crate::engine::Uses;
-use crate::types::grid::GridSync;
 use crate::types::handle::Span;
 use crate::types::limits::ARGUMENTS;
 use crate::types::param::Param;
@@ -131,8 +130,8 @@ impl Stream {
             return self.refuse_launch(kernel, grid, args.len(), given);
         };
 
-        if function.grid_sync != GridSync::Never {
-            geometry.cooperative = kernel.is_cooperative(grid, geometry)?;
+        if signature.needs_fitting | grid.has_clusters() {
+            kernel.fit_to_device(grid, geometry)?;
         }
 
         let mut few = ([0; MAX_ON_STACK], [std::ptr::null(); MAX_ON_STACK]);

@@ -4,6 +4,7 @@ use std::fmt;
 
 const MAX_BLOCKS: [i64; 3] = [i32::MAX as i64, 65_535, 65_535];
 const MAX_THREADS: [i64; 3] = [1024, 1024, 64];
+const MAX_CLUSTER: usize = 16;
 const COVERING_THREADS: usize = 256;
 
 /// The blocks, threads and dynamic shared memory of a launch: CUDA's `<<<blocks, threads, bytes>>>`.
@@ -22,6 +23,7 @@ pub struct Grid {
     blocks: [i64; 3],
     threads: [i64; 3],
     shared_bytes: usize,
+    cluster: Option<[i16; 3]>,
 }
 
 /// A [`Grid`] that has been checked against a kernel's limits, in the types that the driver takes.
@@ -32,6 +34,17 @@ pub(crate) struct Geometry {
     pub shared_bytes: u32,
     /// Whether all of its blocks must run at once.
     pub cooperative: bool,
+    /// The blocks in each cluster, or zeros.
+    pub cluster: [u8; 3],
+}
+
+/// What a kernel and its device ask of a grid's clusters.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Clusters {
+    Unsupported,
+    Optional,
+    Needed,
+    Fixed([u8; 3]),
 }
 
 /// Whether a kernel has a grid-wide barrier.
@@ -46,7 +59,7 @@ pub(crate) enum GridSync {
 impl Grid {
     /// `blocks` blocks of `threads` threads. Each is a number, or a tuple of two or three.
     pub fn new(blocks: impl Extent, threads: impl Extent) -> Self {
-        Self { blocks: blocks.axes(), threads: threads.axes(), shared_bytes: 0 }
+        Self { blocks: blocks.axes(), threads: threads.axes(), shared_bytes: 0, cluster: None }
     }
 
     /// A 1-D grid with at least `threads` threads.
@@ -58,6 +71,55 @@ impl Grid {
     #[must_use]
     pub fn shared_bytes(self, shared_bytes: usize) -> Self {
         Self { shared_bytes, ..self }
+    }
+
+    /// Groups its blocks into clusters of this many, which needs sm_90 or later. Each axis must divide the
+    /// grid's. A kernel with sizes in `__cluster_dims__` needs no such call.
+    #[must_use]
+    pub fn cluster(self, blocks: impl Extent) -> Self {
+        let clamped =
+            blocks.axes().map(|count| count.clamp(i16::MIN.into(), i16::MAX.into()) as i16);
+        Self { cluster: Some(clamped), ..self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_clusters(&self) -> bool {
+        self.cluster.is_some()
+    }
+
+    /// The size of its clusters for a kernel that asks this of them, or why it can have none.
+    pub(crate) fn fit_cluster(&self, asked: Clusters) -> Result<[u8; 3], String> {
+        let size = match (self.cluster, asked) {
+            (None, Clusters::Unsupported | Clusters::Optional) => return Ok([0; 3]),
+            (Some(_), Clusters::Unsupported) => {
+                return Err("clusters need a GPU of sm_90 or later".into());
+            }
+            (None, Clusters::Needed) => {
+                return Err(
+                    "its `__cluster_dims__` has no sizes, so give them with `Grid::cluster`".into(),
+                );
+            }
+            (Some(given), Clusters::Fixed(size)) if given != size.map(i16::from) => {
+                return Err(format!(
+                    "its `__cluster_dims__` asks for clusters of {}",
+                    show(size.map(i64::from))
+                ));
+            }
+            (_, Clusters::Fixed(size)) => size.map(i64::from),
+            (Some(given), _) => given.map(i64::from),
+        };
+        if !(1..=MAX_CLUSTER).contains(&product(size)) {
+            return Err(format!(
+                "a cluster can have 1 to {MAX_CLUSTER} blocks, and an unused axis is 1"
+            ));
+        }
+        match (0..3).all(|axis| self.blocks[axis] % size[axis] == 0) {
+            true => Ok(size.map(|count| count as u8)),
+            false => Err(format!(
+                "along each axis its blocks must be a multiple of a cluster's, which has {}",
+                show(size)
+            )),
+        }
     }
 
     /// How many blocks it has, along all axes together.
@@ -82,6 +144,7 @@ impl Grid {
             threads: self.threads.map(|count| count as u32),
             shared_bytes: self.shared_bytes as u32,
             cooperative: false,
+            cluster: [0; 3],
         })
     }
 
@@ -127,6 +190,12 @@ fn outside(counts: &[i64; 3], least: i64, limits: [i64; 3]) -> Option<usize> {
 }
 
 impl Geometry {
+    /// Whether it needs none of a launch's attributes.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        !self.cooperative && self.cluster[0] == 0
+    }
+
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         let [x, y, z] = self.blocks;
@@ -135,14 +204,19 @@ impl Geometry {
     }
 }
 
+fn show(axes: [i64; 3]) -> String {
+    match axes {
+        [x, 1, 1] => format!("{x}"),
+        [x, y, 1] => format!("{x}×{y}"),
+        [x, y, z] => format!("{x}×{y}×{z}"),
+    }
+}
+
 impl fmt::Display for Grid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let show = |axes: [i64; 3]| match axes {
-            [x, 1, 1] => format!("{x}"),
-            [x, y, 1] => format!("{x}×{y}"),
-            [x, y, z] => format!("{x}×{y}×{z}"),
-        };
-        write!(f, "{} blocks of {} threads", show(self.blocks), show(self.threads))
+        write!(f, "{} blocks of {} threads", show(self.blocks), show(self.threads))?;
+        self.cluster
+            .map_or(Ok(()), |size| write!(f, " in clusters of {}", show(size.map(i64::from))))
     }
 }
 

@@ -100,3 +100,66 @@ fn a_chosen_grid_covers_the_work_within_the_kernels_bounds() -> Outcome {
     assert_error!(mark.covering_grid(1), Closed);
     Ok(())
 }
+
+const CLUSTERED: &str = "#include <cooperative_groups.h>
+    __device__ void take_from_next(int* out) {
+        __shared__ int own;
+        if (!out) __trap();
+        auto cluster = cooperative_groups::this_cluster();
+        own = blockIdx.y * gridDim.x + blockIdx.x, cluster.sync();
+        out[own] = *cluster.map_shared_rank(&own, (cluster.block_rank() + 1) % cluster.num_blocks());
+        cluster.sync();
+    }
+    __global__ void any(int* out) { take_from_next(out); }
+    __global__ void __cluster_dims__(8) eight(int* out) { take_from_next(out); }
+    __global__ void __cluster_dims__() some(int* out) { take_from_next(out); }";
+
+#[test]
+fn a_cluster_that_does_not_suit_its_grid_is_refused() -> Outcome {
+    let session = Session::new()?;
+    let (k, count) = (
+        kernel(&session, "__global__ void k(int* n) { atomicAdd(n, 1); }", "k")?,
+        session.zeros::<i32>(1)?,
+    );
+    let launch = |grid| unsafe { session.launch(&k, grid, (&count,)) };
+    assert_error!(launch(Grid::new(6, 1).cluster(4)), BadGrid, "in clusters of 4", "multiple");
+    assert_error!(launch(Grid::new(8, 1).cluster((2, 2))), BadGrid, "multiple");
+    for size in [0, -1, 32, 65_537] {
+        assert_error!(launch(Grid::new(32, 1).cluster(size)), BadGrid, "1 to 16 blocks");
+    }
+    launch(Grid::new(0, 1).cluster(2)).and(launch(Grid::new((4, 2), 1).cluster((2, 2))))?;
+    assert_eq!(session.get(&count, 0)?, 8);
+    Ok(())
+}
+
+gpu_tests! {
+    fn clusters_run_from_source_from_a_cubin_and_in_a_replay() -> Outcome {
+        let session = Session::cuda(0)?;
+        let cubin = crate::compiled_code::nvcc(CLUSTERED, "-cubin -arch=native");
+        for module in [session.compile(CLUSTERED)?, session.load(cubin)?] {
+            let out = session.zeros::<i32>(1024)?;
+            let launch = |stream: &devsession::Stream, name, grid| unsafe { stream.launch(&module.kernel(name)?, grid, (&out,)) };
+            let check = |blocks: i32, size: i32| {
+                let expected = (0..blocks).map(|block| block / size * size + (block + 1) % size);
+                assert_eq!(session.download(out.slice(..blocks as usize)?)?, Vec::from_iter(expected));
+                session.fill(&out, 0)
+            };
+            for blocks in [8, 248, 256, 264, 1024] {
+                launch(&session, "eight", Grid::new(blocks, 1024)).and(check(blocks, 8))?;
+            }
+            for size in [1, 2, 16] {
+                launch(&session, "any", Grid::new(64, 32).cluster(size)).and(check(64, size))?;
+            }
+            let (recording, ()) = session.recording(|recorded| {
+                launch(recorded, "eight", Grid::new(8, 32)).and(launch(recorded, "some", Grid::new(64, 32).cluster(4)))
+            })?;
+            unsafe { session.replay(&recording) }.and(check(64, 4))?;
+            assert_error!(launch(&session, "eight", Grid::new(12, 32)), BadGrid, "multiple");
+            assert_error!(launch(&session, "eight", Grid::new(16, 32).cluster(4)), BadGrid, "clusters of 8");
+            assert_error!(launch(&session, "some", Grid::new(16, 32)), BadGrid, "`Grid::cluster`");
+            let eight = module.kernel("eight")?;
+            assert_eq!([eight.covering_grid(100)?.blocks() % 8, eight.resident_grid(None, 0)?.blocks() % 8], [0, 0]);
+        }
+        Ok(())
+    }
+}

@@ -154,3 +154,31 @@ fn events_measure_from_the_first_to_the_second() -> Outcome {
     assert!(!end.since(&start)?.is_zero() && start.since(&end)?.is_zero());
     Ok(())
 }
+
+#[test]
+fn a_streams_priority_changes_no_result() -> Outcome {
+    let session = Session::new()?;
+    let (total, add) = (
+        session.zeros::<i32>(1)?,
+        kernel(&session, "__global__ void add(int* n, int by) { *n = *n * 10 + by; }", "add")?,
+    );
+    let streams = [0, 1, u32::MAX].map(|priority| session.stream_with_priority(priority));
+    for (digit, stream) in (1..).zip(streams) {
+        unsafe { stream?.launch(&add, devsession::Grid::new(1, 1), (&total, digit)) }?;
+    }
+    assert_eq!(session.get(&total, 0)?, 123);
+    Ok(())
+}
+
+gpu_tests! {
+    fn the_driver_sees_a_streams_priority() -> Outcome {
+        let session = Session::cuda(0)?;
+        let (word, mut seen) = (session.zeros::<i32>(1)?, [1; 3]);
+        for (priority, seen) in [0, 1, u32::MAX].into_iter().zip(&mut seen) {
+            let stream = session.stream_with_priority(priority)?;
+            stream.lend(&word, |_, raw| driver!(cuStreamGetPriority(raw => *mut std::ffi::c_void, seen => *mut i32)))?;
+        }
+        assert!(seen[..2] == [0, -1] && seen[2] <= -1, "{seen:?}");
+        Ok(())
+    }
+}

@@ -30,6 +30,7 @@ use crate::host::{cores, memcpy};
 use crate::source::Source;
 use crate::source::image::Image;
 use crate::types::capture::Capture;
+use crate::types::grid::Geometry;
 use crate::types::lock::{Lock, Rank};
 use crate::types::pitched::Pitched;
 use crate::{Device, Error, Result};
@@ -369,8 +370,8 @@ impl Backend for Cpu {
         None
     }
 
-    unsafe fn resident_blocks(&self, _: Raw, threads: usize, _: usize) -> Result<usize> {
-        Ok(grid::resident_blocks(threads))
+    unsafe fn resident_blocks(&self, _: Raw, geometry: &Geometry) -> Result<usize> {
+        Ok(grid::resident_blocks(geometry.threads.iter().product::<u32>() as usize))
     }
 
     fn heap_size(&self, at_least: usize) -> Result<usize> {

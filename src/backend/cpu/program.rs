@@ -11,7 +11,7 @@ use crate::Result;
 use crate::backend::{Function, Loaded, Raw};
 use crate::host::bytes::{Blob, Bytes};
 use crate::source::image::Image;
-use crate::types::grid::Geometry;
+use crate::types::grid::{Clusters, Geometry};
 use crate::types::handle::ALIGNMENT;
 use crate::types::param::Param;
 use std::ffi::c_void;
@@ -63,6 +63,7 @@ pub(super) fn load(image: &Image) -> Result<Loaded> {
             raw: std::ptr::from_ref(entry) as Raw,
             params,
             grid_sync: kernel.grid_sync,
+            clusters: Clusters::Optional,
             max_threads: kernel.bound.unwrap_or(MAX_THREADS).min(MAX_THREADS),
             max_shared: MAX_SHARED - kernel.static_shared,
         });

@@ -4,6 +4,7 @@
 //! cust's own bindings would link every program to the driver, and return a closed enum from CUDA
 //! 11.4, in which a newer driver's code would be undefined behaviour.
 
+use crate::types::grid::Geometry;
 use crate::{Error, Result};
 use libloading::Library;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -52,14 +53,43 @@ pub(super) struct LaunchConfig {
     pub attribute_count: c_uint,
 }
 
-/// `CUlaunchAttribute`, for one that is an integer.
+/// `CUlaunchAttribute`, for one that is made of integers.
 #[repr(C, align(8))]
 pub(super) struct LaunchAttribute {
     pub id: [c_uint; 2],
     pub value: [c_int; 16],
 }
 
-pub(super) static COOPERATIVE: LaunchAttribute = LaunchAttribute { id: [2, 0], value: [1; 16] };
+/// The attributes of a launch, or of a graph's node.
+#[cold]
+pub(super) fn attributes(geometry: &Geometry) -> Vec<LaunchAttribute> {
+    const COOPERATIVE: c_uint = 2;
+    const CLUSTER: c_uint = 4;
+    let attribute = |id, values: [u8; 3]| LaunchAttribute {
+        id: [id, 0],
+        value: std::array::from_fn(|index| values.get(index).map_or(0, |&value| value.into())),
+    };
+    let all = [(COOPERATIVE, [geometry.cooperative.into(), 0, 0]), (CLUSTER, geometry.cluster)];
+    all.into_iter()
+        .filter(|(_, values)| values[0] != 0)
+        .map(|(id, values)| attribute(id, values))
+        .collect()
+}
+
+impl LaunchConfig {
+    #[inline(always)]
+    pub fn new(geometry: &Geometry, stream: CUstream, attributes: &[LaunchAttribute]) -> Self {
+        let Geometry { blocks, threads, shared_bytes, .. } = *geometry;
+        Self {
+            blocks,
+            threads,
+            shared_bytes,
+            stream,
+            attributes: attributes.as_ptr(),
+            attribute_count: attributes.len() as c_uint,
+        }
+    }
+}
 
 /// `CUDA_KERNEL_NODE_PARAMS_v1`.
 #[repr(C)]
@@ -502,6 +532,7 @@ table! {
         threads: c_int,
         shared_bytes: usize,
     ) -> c_int;
+    pub fn cuOccupancyMaxActiveClusters(clusters: *mut c_int, function: CUfunction, config: *const LaunchConfig) -> c_int;
     pub fn cuLaunchKernelEx(
         config: *const LaunchConfig,
         function: CUfunction,

@@ -32,7 +32,7 @@ pub(super) struct Graph {
 /// One of the driver's nodes.
 enum Part<'a> {
     Empty,
-    Kernel(&'a KernelNode, bool),
+    Kernel(&'a KernelNode, &'a Geometry),
     Copy(&'a api::Copy3d),
     Fill(&'a MemsetNode),
     Child(CUgraph),
@@ -45,13 +45,13 @@ enum Part<'a> {
 unsafe fn parts(node: &Node, each: &mut dyn FnMut(Part<'_>) -> Result<()>) -> Result<()> {
     match *node {
         Node::Empty => each(Part::Empty),
-        Node::Launch { function, geometry, ref arguments } => {
-            let Geometry { blocks, threads, shared_bytes, cooperative } = geometry;
+        Node::Launch { function, ref geometry, ref arguments } => {
+            let Geometry { blocks, threads, shared_bytes, .. } = *geometry;
             let addresses = addresses(arguments);
             let (function, arguments, extra) = (function as _, addresses.as_ptr(), null());
             each(Part::Kernel(
                 &KernelNode { function, blocks, threads, shared_bytes, arguments, extra },
-                cooperative,
+                geometry,
             ))
         }
         Node::Copy { to, from, ref copy, direction } => {
@@ -210,9 +210,10 @@ impl Graph {
                     call!(cuGraphAddChildGraphNode(&mut node, to, after, count, child))
                 }
             }?;
-            if let Part::Kernel(_, true) = part {
-                let api::LaunchAttribute { id: [id, _], value } = &api::COOPERATIVE;
-                call!(cuGraphKernelNodeSetAttribute(node, *id, value.as_ptr()))?;
+            if let Part::Kernel(_, geometry) = part {
+                for api::LaunchAttribute { id: [id, _], value } in api::attributes(geometry) {
+                    call!(cuGraphKernelNodeSetAttribute(node, id, value.as_ptr()))?;
+                }
             }
         }
         Ok(node)

@@ -43,6 +43,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 use virtual_memory::VirtualMemory;
 
+const INVALID_CLUSTER_SIZE: c_int = 912;
 const PORTABLE_AND_MAPPED: c_uint = 1 | 2;
 const NON_BLOCKING: c_uint = 1;
 const UNTIMED: c_uint = 2;
@@ -177,15 +178,8 @@ unsafe fn launch(
     geometry: &Geometry,
     arguments: &[*const c_void],
 ) -> c_int {
-    let Geometry { blocks, threads, shared_bytes, cooperative } = *geometry;
-    let config = api::LaunchConfig {
-        blocks,
-        threads,
-        shared_bytes,
-        stream,
-        attributes: if cooperative { &api::COOPERATIVE } else { null() },
-        attribute_count: cooperative.into(),
-    };
+    let attributes = if geometry.is_plain() { vec![] } else { api::attributes(geometry) };
+    let config = api::LaunchConfig::new(geometry, stream, &attributes);
     // It takes 1% to 2% less time than `cuLaunchKernel`.
     // SAFETY: the caller's promise.
     unsafe { api::cuLaunchKernelEx(&config, function as _, arguments.as_ptr(), null()) }
@@ -429,28 +423,37 @@ impl Backend for Cuda {
         Some(self.capability)
     }
 
-    unsafe fn resident_blocks(
-        &self,
-        function: Raw,
-        threads: usize,
-        shared_bytes: usize,
-    ) -> Result<usize> {
-        let (_context, mut blocks) = (self.context.enter()?, 0);
-        // SAFETY: the function is live, and the output is a local.
-        unsafe {
-            call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
-                &mut blocks,
-                function as _,
-                threads as c_int,
-                shared_bytes
-            ))
-        }?;
-        Ok(blocks as usize * self.device.processors)
+    unsafe fn resident_blocks(&self, function: Raw, geometry: &Geometry) -> Result<usize> {
+        let (_context, mut count, function) = (self.context.enter()?, 0, function as _);
+        let Geometry { threads, shared_bytes, cluster, .. } = *geometry;
+        if cluster[0] == 0 {
+            let (threads, bytes) =
+                (threads.iter().product::<u32>() as c_int, shared_bytes as usize);
+            // SAFETY: the function is live, and the output is a local.
+            unsafe {
+                call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                    &mut count, function, threads, bytes
+                ))
+            }?;
+            return Ok(count as usize * self.device.processors);
+        }
+        let one = Geometry { blocks: cluster.map(u32::from), cooperative: false, ..*geometry };
+        let attributes = api::attributes(&one);
+        let config = api::LaunchConfig::new(&one, null_mut(), &attributes);
+        // SAFETY: likewise.
+        match unsafe { call!(cuOccupancyMaxActiveClusters(&mut count, function, &config)) } {
+            Err(Error::Driver { code: INVALID_CLUSTER_SIZE | api::INVALID_VALUE, .. }) => Ok(0),
+            asked => asked.map(|()| count as usize * one.blocks.iter().product::<u32>() as usize),
+        }
     }
 
     fn load(&self, image: &Image) -> Result<Loaded> {
         let _context = self.context.enter()?;
-        program::load(image, context::attribute(self.ordinal, MAX_SHARED)?)
+        program::load(
+            image,
+            context::attribute(self.ordinal, MAX_SHARED)?,
+            self.capability() >= Some(90),
+        )
     }
 
     fn heap_size(&self, at_least: usize) -> Result<usize> {

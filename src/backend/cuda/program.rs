@@ -5,6 +5,7 @@ use super::api::{CUfunction, CUmodule};
 use crate::backend::{Function, Loaded, Raw};
 use crate::source::image::{Image, KernelDecl};
 use crate::source::mangled;
+use crate::types::grid::Clusters;
 use crate::types::shape::{Kind, Type};
 use crate::{Error, Result};
 use std::ffi::{CStr, CString, c_int, c_void};
@@ -15,9 +16,11 @@ const CUBIN_INPUT: c_int = 0;
 const MAX_THREADS: c_int = 0;
 const STATIC_SHARED: c_int = 1;
 const MAX_DYNAMIC_SHARED: c_int = 8;
+const CLUSTERS_NEEDED_AND_SIZE: [c_int; 4] = [10, 11, 12, 13];
+const ALLOWS_LARGE_CLUSTERS: c_int = 14;
 
 /// The context must be current. `max_shared` is what the device gives one block.
-pub(super) fn load(image: &Image, max_shared: usize) -> Result<Loaded> {
+pub(super) fn load(image: &Image, max_shared: usize, has_clusters: bool) -> Result<Loaded> {
     let linked = image.is_relocatable.then(|| link(&image.code)).transpose()?;
     let (mut module, code) = (null_mut(), linked.as_ref().unwrap_or(&image.code).as_ptr());
     // SAFETY: PTX ends in a NUL, a cubin was checked to be whole, and there are two options.
@@ -25,7 +28,8 @@ pub(super) fn load(image: &Image, max_shared: usize) -> Result<Loaded> {
         call!(cuModuleLoadDataEx(&mut module, code, 2, options, values))
     })?;
     let describe = || {
-        let functions = image.kernels.iter().map(|kernel| function(module, kernel, max_shared));
+        let functions =
+            image.kernels.iter().map(|kernel| function(module, kernel, max_shared, has_clusters));
         let variables = image.variables.iter().map(|declared| variable(module, &declared.symbol));
         let (functions, variables) =
             (functions.collect::<Result<_>>()?, variables.collect::<Result<_>>()?);
@@ -71,7 +75,12 @@ fn link(cubin: &[u8]) -> Result<Vec<u8>> {
     })
 }
 
-fn function(module: CUmodule, kernel: &KernelDecl, max_shared: usize) -> Result<Function> {
+fn function(
+    module: CUmodule,
+    kernel: &KernelDecl,
+    max_shared: usize,
+    has_clusters: bool,
+) -> Result<Function> {
     let symbol = CString::new(&*kernel.symbol).map_err(Error::bad_image)?;
     let (mut function, mut threads, mut shared) = (null_mut(), 0, 0);
     // SAFETY: the module is live, and the outputs are locals.
@@ -91,8 +100,25 @@ fn function(module: CUmodule, kernel: &KernelDecl, max_shared: usize) -> Result<
         raw: function as Raw,
         params,
         grid_sync: kernel.grid_sync,
+        clusters: if has_clusters { clusters(function)? } else { Clusters::Unsupported },
         max_threads: threads as usize,
         max_shared,
+    })
+}
+
+fn clusters(function: CUfunction) -> Result<Clusters> {
+    let mut values = [0; 4];
+    // SAFETY: the function is live, and the outputs are locals.
+    unsafe {
+        call!(cuFuncSetAttribute(function, ALLOWS_LARGE_CLUSTERS, 1))?;
+        for (value, attribute) in values.iter_mut().zip(CLUSTERS_NEEDED_AND_SIZE) {
+            call!(cuFuncGetAttribute(value, attribute, function))?;
+        }
+    }
+    Ok(match values.map(|value| value.min(255) as u8) {
+        [0, 0, ..] => Clusters::Optional,
+        [_, 0, ..] => Clusters::Needed,
+        [_, size @ ..] => Clusters::Fixed(size),
     })
 }
 

@@ -49,7 +49,7 @@ pub(super) fn calls() -> Option<(CreateCondition, AddNode)> {
 /// How many rounds of these nodes one pass should hold.
 pub(super) fn rounds_in_a_pass(nodes: &[Node]) -> usize {
     let is_plain =
-        |node: &Node| matches!(node, Node::Launch { geometry, .. } if !geometry.cooperative);
+        |node: &Node| matches!(node, Node::Launch { geometry, .. } if geometry.is_plain());
     if nodes.len() <= MAX_KERNELS && nodes.iter().all(is_plain) { ROUNDS_IN_A_PASS } else { 1 }
 }
 
@@ -142,8 +142,13 @@ impl Loop {
         let bytes =
             |words: &[u64]| words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Value>();
         let arguments = words.chunks(1).chain([&switches[..]]).map(bytes).collect();
-        let geometry =
-            Geometry { blocks: [1; 3], threads: [1; 3], shared_bytes: 0, cooperative: false };
+        let geometry = Geometry {
+            blocks: [1; 3],
+            threads: [1; 3],
+            shared_bytes: 0,
+            cooperative: false,
+            cluster: [0; 3],
+        };
         Node::Launch { function: test, geometry, arguments }
     }
 }

@@ -282,11 +282,10 @@ impl Backend for Probe {
     unsafe fn resident_blocks(
         &self,
         function: Raw,
-        threads: usize,
-        shared_bytes: usize,
+        geometry: &crate::types::grid::Geometry,
     ) -> Result<usize> {
         // SAFETY: the caller's promise.
-        unsafe { self.inner.resident_blocks(function, threads, shared_bytes) }
+        unsafe { self.inner.resident_blocks(function, geometry) }
     }
 
     fn heap_size(&self, at_least: usize) -> Result<usize> {
