@@ -5,9 +5,10 @@ use super::image::{Image, KernelDecl, VariableDecl};
 use super::names;
 use crate::types::grid::GridSync;
 use crate::{Error, Result};
-use object::LittleEndian as Le;
 use object::elf::{ET_REL, FileHeader64, SHT_SYMTAB, STT_FUNC, STT_OBJECT};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
+use object::{LittleEndian as Le, SymbolIndex};
+use std::collections::{HashMap, HashSet};
 
 const EM_CUDA: u16 = 190;
 /// In a symbol's `st_other`: it is a kernel, not a device function.
@@ -16,8 +17,31 @@ const ENTRY: u8 = 0x10;
 const STT_CUDA_OBJECT: u8 = 13;
 /// The section types that a relocatable cubin gives its global, local and shared memory.
 const WITHOUT_DATA: [u32; 3] = [0x7000_0007, 0x7000_0009, 0x7000_000a];
-/// The opcodes of a trap and of a cache's invalidation, from sm_70 on. The grid's barrier has both.
-const GRID_SYNC_OPCODES: [u16; 2] = [0x95c, 0x98f];
+/// From sm_70 on, the opcodes of a trap and of the atomics that give a result.
+const TRAP: u64 = 0x95c;
+const ATOMICS: [u64; 4] = [0x38a, 0x98a, 0x3a8, 0x9a8];
+/// An instruction's second word if it reads the constant with the address of the grid's barrier: before sm_90,
+/// on that, and in two forms after it.
+const READS_WORKSPACE: [u64; 4] = [0x2400, 0x1200, 0x4a80, 0x9500];
+/// The same if it has the number by which the barrier flips its counter's sign.
+const FLIPS_SIGN: [u64; 2] = [0x8000_0000, 0x8000_0001];
+
+/// Whether a kernel has a grid-wide barrier, given the code of each function that it may reach.
+fn grid_sync(functions: &[&[u8]]) -> GridSync {
+    let has = |code: &[u8], shift: u32, mask: u64, values: &[u64]| {
+        let halves =
+            code.as_chunks::<8>().0.iter().step_by(2).map(|&half| u64::from_le_bytes(half));
+        halves.into_iter().any(|bits| values.contains(&(bits >> shift & mask)))
+    };
+    let any =
+        |shift, mask, values: &[u64]| functions.iter().any(|code| has(code, shift, mask, values));
+    let flips = functions.iter().any(|code| has(code, 32, !0, &FLIPS_SIGN));
+    GridSync::by_signs(
+        any(0, 0xfff, &ATOMICS) && any(0, 0xfff, &[TRAP]),
+        any(32, !0, &READS_WORKSPACE),
+        flips,
+    )
+}
 
 pub(crate) fn parse(bytes: &[u8]) -> Result<Image> {
     let damaged = |error| Error::bad_image(format!("the cubin is truncated or damaged ({error})"));
@@ -39,23 +63,57 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Image> {
     }
 
     let symbols = sections.symbols(Le, bytes, SHT_SYMTAB).map_err(damaged)?;
+    let mut callees = HashMap::<_, HashSet<_>>::new();
+    for section in sections.iter() {
+        let plain = section
+            .rel(Le, bytes)
+            .map_err(damaged)?
+            .into_iter()
+            .flat_map(|(all, _)| all)
+            .map(|one| one.r_sym(Le));
+        let added = section
+            .rela(Le, bytes)
+            .map_err(damaged)?
+            .into_iter()
+            .flat_map(|(all, _)| all)
+            .map(|one| one.r_sym(Le, false));
+        let function = |index: u32| {
+            let index = SymbolIndex(index as usize);
+            let symbol =
+                symbols.symbol(index).ok().filter(|symbol| symbol.st_type() == STT_FUNC)?;
+            symbols.symbol_section(Le, symbol, index).ok()?
+        };
+        callees
+            .entry(section.info_link(Le))
+            .or_default()
+            .extend(plain.chain(added).filter_map(function));
+    }
     let (mut kernels, mut variables) = (vec![], vec![]);
     for (index, symbol) in symbols.enumerate() {
-        let Some(section) = symbols.symbol_section(Le, symbol, index).map_err(damaged)? else {
+        let Some(own) = symbols.symbol_section(Le, symbol, index).map_err(damaged)? else {
             continue;
         };
-        let header = sections.section(section).map_err(damaged)?;
+        let header = sections.section(own).map_err(damaged)?;
         let section = sections.section_name(Le, header).map_err(damaged)?;
         let name = String::from_utf8_lossy(symbols.symbol_name(Le, symbol).map_err(damaged)?);
         let constant_space = section.starts_with(b".nv.constant");
         match symbol.st_type() {
             STT_FUNC if symbol.st_other() & ENTRY != 0 => {
-                let instructions = header.data(Le, bytes).map_err(damaged)?.chunks_exact(16);
-                let opcodes = instructions.map(|bits| u16::from_le_bytes([bits[0], bits[1] & 15]));
-                let may_sync = GRID_SYNC_OPCODES
-                    .iter()
-                    .all(|sign| opcodes.clone().any(|opcode| opcode == *sign));
-                let grid_sync = if may_sync { GridSync::Perhaps } else { GridSync::Never };
+                let (mut reached, mut next) = (vec![own], 0);
+                while let Some(section) = reached.get(next) {
+                    let new: Vec<_> = callees
+                        .get(section)
+                        .into_iter()
+                        .flatten()
+                        .filter(|to| !reached.contains(to))
+                        .collect();
+                    reached.extend(new);
+                    next += 1;
+                }
+                let code = reached
+                    .into_iter()
+                    .filter_map(|index| sections.section(index).ok()?.data(Le, bytes).ok());
+                let grid_sync = grid_sync(&code.collect::<Vec<_>>());
                 kernels.push(KernelDecl { grid_sync, ..KernelDecl::new(&name, None) })
             }
             STT_OBJECT | STT_CUDA_OBJECT

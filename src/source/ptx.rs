@@ -113,12 +113,14 @@ fn parts(mut rest: &str) -> impl Iterator<Item = (&str, &str)> {
     })
 }
 
-/// Finds whether a kernel or its callees have a grid-wide barrier. That is an atomic on a
-/// workspace, whose address the driver leaves in two `%envreg` registers.
+/// Finds whether a kernel or its callees have a grid-wide barrier. The driver leaves the address of
+/// its workspace in two `%envreg` registers.
 fn grid_sync(kernel: &str, functions: &Functions) -> GridSync {
     let bodies = functions.reached_from(kernel);
     let has = |text| bodies.iter().any(|body| body.contains(text));
-    if has("%envreg2") && has("atom.") { GridSync::Surely } else { GridSync::Never }
+    let reads_workspace = has("%envreg2");
+    let flips_sign = reads_workspace && (has("-2147483647") || has("-2147483648"));
+    GridSync::by_signs(has("atom.") && has("trap"), reads_workspace, flips_sign)
 }
 
 impl Functions {

@@ -51,9 +51,20 @@ pub(crate) enum Clusters {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum GridSync {
     Never,
-    /// The kernel is from a cubin and has a barrier's instructions, which may also serve something else.
+    /// The kernel has some of a barrier's instructions, which may also serve something else.
     Perhaps,
     Surely,
+}
+
+impl GridSync {
+    /// The barrier traps unless the driver has given it a workspace, and flips the sign of a counter there with an atomic.
+    pub fn by_signs(has_atomic_and_trap: bool, reads_workspace: bool, flips_sign: bool) -> Self {
+        match (has_atomic_and_trap, reads_workspace, flips_sign) {
+            (false, ..) | (_, false, false) => Self::Never,
+            (true, true, true) => Self::Surely,
+            _ => Self::Perhaps,
+        }
+    }
 }
 
 impl Grid {

@@ -17,7 +17,8 @@ pub const ROUND: &str = "#include <cooperative_groups.h>
             wait();
         }
     }
-    __global__ void count(unsigned* total) { atomicAdd(total, cg::this_grid().thread_rank() > 0); }";
+    __global__ void count(unsigned* total) { atomicAdd(total, cg::this_grid().thread_rank() > 0); }
+    __global__ void count_in_step(unsigned* total) { wait_for(cg::this_thread_block()); atomicAdd(total, cg::this_grid().thread_rank() == 0); }";
 
 /// Each block takes its neighbour's value three times over, on the largest grid that can.
 pub fn pass_values_round(session: &Session, pass: &Kernel) -> Outcome {
@@ -56,7 +57,8 @@ fn a_grid_wide_barrier_runs_or_is_refused_before_it_does() -> Outcome {
     );
     // Its neighbour in the module has no such limit.
     unsafe { session.launch(&module.kernel("count")?, grid, (&total,)) }?;
-    assert_eq!(session.get(&total, 0)? as usize, (most + 1) * 128 - 1);
+    unsafe { session.launch(&module.kernel("count_in_step")?, grid, (&total,)) }?;
+    assert_eq!(session.get(&total, 0)? as usize, (most + 1) * 128);
     Ok(())
 }
 
@@ -133,6 +135,21 @@ fn a_cluster_that_does_not_suit_its_grid_is_refused() -> Outcome {
 }
 
 gpu_tests! {
+    fn a_grid_wide_barrier_is_found_in_every_kind_of_compiled_code() -> Outcome {
+        let (session, kinds) = (Session::cuda(0)?, ["-cubin", "-cubin -G", "-cubin -rdc=true", "-ptx -G"]);
+        let build = |kind| move || crate::compiled_code::nvcc(ROUND, &format!("{kind} -arch=native"));
+        let images = std::thread::scope(|scope| kinds.map(|kind| scope.spawn(build(kind))).map(|built| built.join().unwrap()));
+        for (kind, image) in kinds.into_iter().zip(images) {
+            println!("{kind}");
+            let (module, total, large) = (session.load(image)?, session.zeros::<u32>(1)?, Grid::new(10_000, 128));
+            pass_values_round(&session, &module.kernel("pass")?)?;
+            assert_error!(unsafe { session.launch(&module.kernel("pass")?, large, (&total,)) }, BadGrid, "grid-wide barrier");
+            unsafe { session.launch(&module.kernel("count")?, large, (&total,)) }?;
+            assert_eq!(session.get(&total, 0)?, 10_000 * 128 - 1);
+        }
+        Ok(())
+    }
+
     fn clusters_run_from_source_from_a_cubin_and_in_a_replay() -> Outcome {
         let session = Session::cuda(0)?;
         let cubin = crate::compiled_code::nvcc(CLUSTERED, "-cubin -arch=native");

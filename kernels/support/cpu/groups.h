@@ -7,7 +7,11 @@ namespace devsession_cpu {
 // both of the others: it names the grid, and waits for a group of any kind.
 extern "C" __attribute__((noinline)) inline void devsession_sync_grid() { wait(grid_barrier, 0, 0); }
 extern "C" __attribute__((noinline)) inline void devsession_sync_group() { wait(grid_barrier, 0, 1); }
-extern "C" __attribute__((noinline)) inline void devsession_name_grid() { asm volatile(""); }
+// A call of it is left out unless the group's kind matters.
+extern "C" DEVSESSION_OPAQUE __attribute__((noinline, const)) inline int devsession_name_grid(int kind_) {
+    asm("" : "+r"(kind_));
+    return kind_;
+}
 
 inline unsigned own_lane_() { return thread_rank() % 32; }
 inline unsigned lanes_before_(unsigned mask_, unsigned lane_) { return __popc(mask_ & ((1u << lane_) - 1)); }
@@ -72,7 +76,7 @@ template <unsigned Threads_> inline thread_block this_thread_block(block_tile_me
 }
 
 class grid_group : public thread_group {
-    grid_group() : thread_group(of_grid_) {}
+    grid_group() : thread_group(Kind_(devsession_cpu::devsession_name_grid(of_grid_))) {}
     friend grid_group this_grid();
 
 public:
@@ -95,7 +99,7 @@ public:
                 blockIdx.z * blockDim.z + threadIdx.z};
     }
 };
-inline grid_group this_grid() { return devsession_cpu::devsession_name_grid(), grid_group(); }
+inline grid_group this_grid() { return {}; }
 
 // What coalesced groups and tiles of up to a warp have in common.
 struct Lanes_ : thread_group {
