@@ -1,6 +1,7 @@
 //! Picks a device's code out of a fatbin.
 
 use super::image::Image;
+use super::target::runs_on;
 use super::{cubin, ptx};
 use crate::types::limits::IMAGE_BYTES;
 use crate::{Error, Result};
@@ -13,8 +14,9 @@ const PTX: usize = 1;
 const CUBIN: usize = 2;
 const LZ4: usize = 0x2000;
 const ZSTD: usize = 0x8000;
-/// Built for a target such as `sm_90a`, which no later device runs.
+/// The flags of a target such as `sm_90a`, and of one such as `sm_100f`.
 const EXACT: usize = 0x10_0000;
+const FAMILY: usize = 0x20_0000;
 
 struct Entry<'a> {
     kind: usize,
@@ -85,12 +87,12 @@ impl Entry<'_> {
 pub(super) fn parse(bytes: &[u8], capability: Option<u32>) -> Result<Image> {
     let entries = entries(bytes)?;
     let best = |kind| {
-        let runs = |entry: &&Entry<'_>| match capability {
-            None => true,
-            Some(device) if entry.flags & EXACT != 0 => entry.capability == device,
-            Some(device) => {
-                entry.capability <= device && (kind == PTX || entry.capability / 10 == device / 10)
-            }
+        let runs = |entry: &&Entry<'_>| {
+            let suffix =
+                [(EXACT, 'a'), (FAMILY, 'f')].into_iter().find(|(flag, _)| entry.flags & flag != 0);
+            capability.is_none_or(|device| {
+                runs_on(device, entry.capability, suffix.map(|(_, letter)| letter), kind == PTX)
+            })
         };
         let usable = entries.iter().filter(|entry| entry.kind == kind).filter(runs);
         usable.max_by_key(|entry| (entry.capability, entry.flags & EXACT))

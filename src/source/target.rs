@@ -17,6 +17,18 @@ const SYSTEM_MACROS: &str = "__GLIBC__ 2\n__GLIBC_MINOR__ 36\n__GLIBCXX__ 202208
     __CHAR_BIT__ 8\n__STDC_HOSTED__ 1\n__cpp_lib_void_t 201411L\n__cpp_lib_bool_constant 201505L\n\
     __cpp_lib_integer_sequence 201304L\n__cpp_lib_type_trait_variable_templates 201510L\n";
 
+/// The Tegra GPUs, whose machine code no other runs, and which run no other's.
+const TEGRAS: [u32; 7] = [32, 53, 62, 72, 87, 101, 110];
+
+/// Whether a device runs code for this compute capability, which may have the suffix `a` or `f`.
+pub(crate) fn runs_on(device: u32, capability: u32, suffix: Option<char>, is_ptx: bool) -> bool {
+    let in_family = capability / 10 == device / 10
+        && !TEGRAS.contains(&device)
+        && !TEGRAS.contains(&capability);
+    capability == device
+        || capability < device && suffix != Some('a') && (in_family || is_ptx && suffix.is_none())
+}
+
 pub(crate) struct Target {
     pub is_gpu: bool,
     /// The compute capability that the code is for, such as 90.
@@ -53,5 +65,32 @@ impl Target {
             } else {
                 "DEVSESSION_CPU 1\n__CUDACC_VER_BUILD__ 88"
             }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn code_runs_only_where_its_kind_does() {
+        // For each device and target: whether machine code runs, and whether PTX does.
+        let cases = [
+            (89, 86, None, [true, true]),
+            (89, 87, None, [false, true]),
+            (87, 86, None, [false, true]),
+            (87, 87, None, [true, true]),
+            (103, 101, None, [false, true]),
+            (103, 100, Some('f'), [true, true]),
+            (120, 100, Some('f'), [false, false]),
+            (103, 100, Some('a'), [false, false]),
+            (90, 80, None, [false, true]),
+            (80, 86, None, [false, false]),
+        ];
+        for (device, capability, suffix, expected) in cases {
+            assert_eq!(
+                [false, true].map(|is_ptx| super::runs_on(device, capability, suffix, is_ptx)),
+                expected,
+                "{capability} on {device}"
+            );
+        }
     }
 }

@@ -8,7 +8,7 @@ use crate::source::extract::Unit;
 use crate::source::image::Image;
 use crate::source::options::Architecture;
 use crate::source::signature::{self, Row};
-use crate::source::target::Target;
+use crate::source::target::{Target, runs_on};
 use crate::source::{Source, headers, ptx};
 use crate::{Error, Result};
 use std::collections::HashMap;
@@ -39,19 +39,15 @@ pub(super) fn compile_with(
     let newest = nvrtc.newest_up_to(capability).unwrap_or(capability);
     let Architecture { capability: number, suffix, is_virtual } =
         chosen.unwrap_or(Architecture { capability: newest, suffix: None, is_virtual: false });
-    let in_family = number <= capability && number / 10 == capability / 10;
     let name = format!("{number}{}", String::from_iter(suffix));
-    if number > capability
-        || suffix == Some('a') && number != capability
-        || suffix.is_some() && !in_family
-    {
+    if !runs_on(capability, number, suffix, true) {
         return Err(Error::invalid(
             "architecture",
             format!("this GPU is sm_{capability}, and can't run code for sm_{name}"),
         ));
     }
     // Machine code loads on a driver that is older than NVRTC; PTX may not.
-    let runs_cubin = in_family && !is_virtual;
+    let runs_cubin = runs_on(capability, number, suffix, false) && !is_virtual;
     let given = &source.options;
     let mut options = vec![
         format!("-arch={}_{name}", if runs_cubin { "sm" } else { "compute" }),

@@ -1,6 +1,7 @@
 //! Loads an NVRTC that suits the driver and the device, and wraps one compilation.
 
 use super::toolkit::{self, ROOT_VARIABLES};
+use crate::source::target::runs_on;
 use crate::{Error, Result};
 use libloading::Library;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
@@ -119,11 +120,12 @@ impl Nvrtc {
 
     /// The newest architecture that it knows and such a device runs.
     pub fn newest_up_to(&self, capability: u32) -> Option<u32> {
-        self.architectures
+        let known = self
+            .architectures
             .iter()
             .map(|&known| known as u32)
-            .filter(|&known| known <= capability)
-            .max()
+            .filter(|&known| known <= capability);
+        known.max_by_key(|&known| (runs_on(capability, known, None, false), known))
     }
 
     /// # Safety
