@@ -34,9 +34,17 @@ const SPELLINGS: [(&str, &str); 23] = [
     ("restrict", ""),
 ];
 
+/// A symbol without what nvcc puts before a `static` one in relocatable code: `__nv_static_`, and a length with
+/// that many characters.
+pub(crate) fn unprefixed(symbol: &str) -> &str {
+    let rest = symbol.strip_prefix("__nv_static_").and_then(|rest| rest.split_once('_'));
+    rest.and_then(|(len, rest)| rest.get(len.parse().ok()?..)?.strip_prefix('_')).unwrap_or(symbol)
+}
+
 /// The qualified name, without parameters and without the namespaces that can't be written.
 pub(crate) fn demangle(symbol: &str) -> String {
-    demangle_with(symbol, DemangleOptions::new().no_params()).unwrap_or_else(|| symbol.into())
+    demangle_with(symbol, DemangleOptions::new().no_params())
+        .unwrap_or_else(|| unprefixed(symbol).into())
 }
 
 /// Such as `scale(float*, int)`.
@@ -45,6 +53,7 @@ pub(crate) fn with_parameters(symbol: &str) -> Option<String> {
 }
 
 fn demangle_with(symbol: &str, options: DemangleOptions) -> Option<String> {
+    let symbol = unprefixed(symbol);
     let parsed = Symbol::new(symbol).ok().filter(|_| symbol.starts_with("_Z"))?;
     let name = parsed
         .demangle_with_options(&options.no_return_type())
@@ -138,6 +147,7 @@ mod tests {
     fn names_come_back_as_they_were_written() {
         assert_eq!(demangle("add5"), "add5");
         assert_eq!(demangle("_ZL1sPi"), "s");
+        assert_eq!(demangle("__nv_static_25__e7b57ff7_4_g_cu_b20da259__Z4statPi"), "stat");
         assert_eq!(demangle("_Z1tILi3EfEvPT0_"), "t<3, float>");
         assert_eq!(demangle("_ZN36_GLOBAL__N__00000000_4_k_cu_e0c519072anEv"), "an");
         assert_eq!(variable("_ZN34_INTERNAL_00000000_4_k_cu_e0c519072ns2svE").unwrap(), "ns::sv");

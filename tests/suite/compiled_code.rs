@@ -30,6 +30,14 @@ pub fn nvcc(source: &str, flags: &str) -> Vec<u8> {
 }
 
 gpu_tests! {
+    fn a_static_kernel_in_a_relocatable_cubin_has_its_name() -> Outcome {
+        let source = "static __device__ int bias = 7; static __global__ void k(int* out) { *out = bias++; } void run() { k<<<1, 1>>>(0); }";
+        let session = Session::cuda(0)?;
+        let module = session.load(nvcc(source, "-cubin -arch=native -rdc=true"))?;
+        assert_eq!([stored(&session, &module, "k")?, session.get(module.symbol("bias")?, 0)?], [7, 8]);
+        Ok(())
+    }
+
     fn every_kind_loads_and_its_launches_are_checked() -> Outcome {
         use devsession::{Arg, Grid};
         let source = "__device__ int bias = 2; __device__ int zeros[9000];
