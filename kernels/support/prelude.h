@@ -30,4 +30,13 @@ template <class T> __device__ __forceinline__ constexpr auto devsession_exponent
     return x;
 }
 
+// Goes around each call of `isnan` and its kin, which give an `int` where nvcc's give a `bool`.
+__device__ __forceinline__ constexpr bool devsession_truth(int x) { return x != 0; }
+template <class T> __device__ __forceinline__ constexpr T devsession_truth(T x) { return x; }
+
+// Stands for a member type that involves the host's libraries. A template can see that it is there, and no more.
+template <unsigned long long N> struct devsession_host_type {
+    static_assert(N + 1 == N, "device code looks into a type from the host's libraries");
+};
+
 #include "devsession/probe.h"

@@ -2,6 +2,7 @@
 // end up as comments in PTX or as data in an object file. src/source/signature.rs reads them.
 #pragma once
 
+struct CUtensorMap_st;
 struct __half;
 struct __half2;
 struct __nv_bfloat16;
@@ -83,6 +84,8 @@ DEVSESSION_SHAPES(unsigned long, ulong, unsigned_)
 DEVSESSION_SHAPES(unsigned long long, ulonglong, unsigned_)
 DEVSESSION_SHAPES(float, float, real)
 DEVSESSION_SHAPES(double, double, real)
+// The host has a tensor map only as its words.
+template <class Void> struct Shape<CUtensorMap_st, Void> : Shape<unsigned long long[16], void> {};
 #undef DEVSESSION_SHAPES
 #undef DEVSESSION_SHAPE
 

@@ -7,7 +7,7 @@ use super::sessions::ds_session;
 use super::status::{Outcome, boundary, ds_status};
 use crate::types::fork::Process;
 use crate::types::lock::{Lock, Rank};
-use crate::{CompileOptions, Kernel, Module, Session};
+use crate::{CompileOptions, Error, Kernel, Module, Session};
 use std::collections::HashMap;
 use std::ffi::{OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
@@ -64,6 +64,10 @@ pub struct ds_compile_options {
     pub fmad: u32,
     /// A `DS_SWITCH_` constant, for `-lineinfo`. The default is on in the checking modes.
     pub line_info: u32,
+    /// Other files, whose functions and variables the kernels can use.
+    pub linked_files: *const *const c_char,
+    /// Headers as text, which an `#include` finds before any file: a name, its text, the next name, and so on.
+    pub headers: *const *const c_char,
 }
 
 // SAFETY: it holds only integers and raw pointers.
@@ -92,6 +96,13 @@ unsafe fn compile_options(options: *const ds_compile_options) -> Outcome<Compile
         }
         all = strings(options.include_dirs)
             .fold(all, |all, folder| all.include_dir(OsStr::from_bytes(folder.to_bytes())));
+        all = strings(options.linked_files)
+            .fold(all, |all, file| all.link(OsStr::from_bytes(file.to_bytes())));
+        let mut headers = strings(options.headers).map(|part| part.to_string_lossy().into_owned());
+        while let Some(name) = headers.next() {
+            let missing = || Error::invalid("headers", format!("{name:?} has no text after it"));
+            all = all.header(&name, headers.next().ok_or_else(missing)?);
+        }
         all = strings(options.instances)
             .fold(all, |all, instance| all.instance(instance.to_string_lossy()));
         all = strings(options.flags).fold(all, |all, flag| all.flag(flag.to_string_lossy()));

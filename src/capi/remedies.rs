@@ -18,6 +18,7 @@ fn names(error: &Error) -> &'static [[&'static str; 2]] {
         ],
         Io { .. } => &[["read_from", "DS_AT_POSITION"], ["write_to", "DS_AT_POSITION"]],
         Compile { .. } => &[
+            ["CompileOptions::link", "ds_compile_options.linked_files"],
             ["CompileOptions::define", "ds_compile_options.defines"],
             ["CompileOptions::include_dir", "ds_compile_options.include_dirs"],
             ["Grid::shared_bytes", "ds_grid.shared_bytes"],

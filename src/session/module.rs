@@ -27,6 +27,7 @@ pub(crate) struct Program {
     by_name: HashMap<String, Vec<usize>>,
     /// For each use of a template kernel that gave no instance, the kernel and a note.
     unresolved: Vec<(String, String)>,
+    other_functions: Vec<(String, String, bool)>,
     variables: Vec<(VariableDecl, Span)>,
     /// The entry of each variable, and whether kernels may write it.
     uses: Vec<(Key, bool)>,
@@ -125,6 +126,7 @@ impl Module {
             kernels: kernels.collect(),
             by_name: index_names(image),
             unresolved: image.unresolved.clone(),
+            other_functions: image.other_functions.clone(),
             variables: vec![],
             uses: vec![],
             functions: image.functions.clone(),
@@ -180,12 +182,21 @@ impl Module {
                     .iter()
                     .filter(|(kernel, _)| kernel == template)
                     .map(|(_, note)| note);
-                let remedy = match name.contains('<') {
-                    true => format!(
+                let other =
+                    self.0.other_functions.iter().find(|(function, ..)| function == template);
+                let remedy = match (
+                    other.filter(|_| notes.clone().next().is_none()),
+                    name.contains('<'),
+                ) {
+                    (Some((_, place, is_host)), _) => format!(
+                        "the one at {place} is a {} function, and only a `__global__` one can be launched",
+                        if *is_host { "host" } else { "`__device__`" }
+                    ),
+                    (_, true) => format!(
                         "if it is a template's instance, add `CompileOptions::instance({:?})`",
                         name.trim()
                     ),
-                    false => format!(
+                    (_, false) => format!(
                         "if it is a template, name an instance, as in `CompileOptions::instance(\"{template}<...>\")`"
                     ),
                 };

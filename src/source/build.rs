@@ -9,7 +9,7 @@ use super::image::Image;
 use super::input::Source;
 use super::preprocess::MISJUDGED;
 use super::target::Target;
-use crate::Result;
+use crate::{Error, Result};
 
 const MAX_ATTEMPTS: usize = 64;
 
@@ -31,14 +31,23 @@ pub(crate) fn build(source: &Source, compiler: &impl Compiler) -> Result<Image> 
     let mut guesses = Guesses::default();
     // The log of each failed attempt, with the names that were left out of the next because of it.
     let mut earlier: Vec<(String, Vec<String>)> = vec![];
+    let mut previous = None;
     loop {
-        let unit = Unit::new(source, compiler.target(), &guesses)?;
+        let unit =
+            match (Unit::new(source, compiler.target(), &guesses), previous.zip(earlier.last())) {
+                // What the last attempt's errors got left out is needed after all.
+                (Err(Error::HostCode { .. }), Some((unit, (log, _)))) => {
+                    return Err(diagnosis::refusal(source, compiler.target(), unit, log));
+                }
+                (unit, _) => unit?,
+            };
         let output = output(source, compiler, &unit, |log| revise(&unit, log, &guesses).is_some())?;
         let log = match &*output {
             Output::Refused(log) => log,
             Output::Built(parts) => {
                 return Ok(Image {
                     unresolved: unit.unresolved.clone(),
+                    other_functions: unit.functions.clone(),
                     ..compiler.image(&unit, parts)?
                 });
             }
@@ -46,8 +55,8 @@ pub(crate) fn build(source: &Source, compiler: &impl Compiler) -> Result<Image> 
         if let Some((revised, names)) =
             revise(&unit, log, &guesses).filter(|_| earlier.len() + 1 < MAX_ATTEMPTS)
         {
-            guesses = revised;
             earlier.push((log.clone(), names));
+            (guesses, previous) = (revised, Some(unit));
             continue;
         }
         let log = if guesses.long_long { earlier.last().map_or(log, |(log, _)| log) } else { log };

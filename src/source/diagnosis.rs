@@ -25,7 +25,8 @@ const UNDEFINED: [&str; 4] =
     ["undefined reference", "Unresolved extern", "but not defined", "undefined hidden symbol"];
 
 /// Signs in the CPU backend's log of what only a GPU can run.
-const GPU_ONLY: [(&[&str], &str); 4] = [
+const GPU_ONLY: [(&[&str], &str); 5] = [
+    (&["'__cluster_dims__'", "'this_cluster'"], "a kernel that uses its cluster"),
     (&["Assembler messages", "in 'asm'", "in asm", "<inline asm>", "invalid 'asm'"], "inline PTX"),
     (
         &["'tex1D", "'tex2D", "'tex3D", "'texCube", "'surf1D", "'surf2D", "'surf3D"],
@@ -138,30 +139,26 @@ pub(super) fn refusal(source: &Source, target: &Target, unit: Unit, log: &str) -
         .iter()
         .find(|(signs, _)| signs.iter().any(|sign| log.contains(sign)))
         .map(|(_, what)| what.to_string());
-    let header = unit
+    let missing: Vec<_> =
+        absent.split(['"', '\'']).skip(1).step_by(2).flat_map(|name| name.split("::")).collect();
+    let declarers = unit
         .left_out
         .iter()
-        .find(|(_, is_used)| *is_used)
-        .map(|(header, _)| format!("what <{header}> declares"));
+        .filter(|header| missing.iter().any(|name| headers::may_declare(header, name)));
+    let header = declarers.clone().find(|header| headers::device_names(header).is_some());
+    let header = header.map(|header| format!("what <{header}> declares"));
     if let Some(what) = sign.or(header).filter(|_| !target.is_gpu) {
         let reason = format!(
             "the CPU backend can't run {what}; use a GPU, or `#ifndef DEVSESSION_CPU`\n{short}"
         );
         return Error::Unsupported { what: "this source", reason };
     }
-    // An undeclared name is most likely a typo, so mention only headers that could have declared it.
-    let may_declare = |header: &str| {
-        !headers::is_built_in(header) && (!headers::is_standard(header) || absent.contains("std"))
-    };
-    let left_out: Vec<_> = unit
-        .left_out
-        .iter()
-        .filter(|(header, _)| may_declare(header))
-        .map(|(header, _)| format!("<{header}>"))
-        .collect();
+    let left_out: Vec<_> = declarers.map(|header| format!("<{header}>")).collect();
     let note = if log.contains("cannot open source file") && target.toolkit.is_empty() {
         "\nThe toolkit's headers were not found; install them, or set CUDA_HOME.".into()
-    } else if !absent.is_empty() && !left_out.is_empty() {
+    } else if !undefined.is_empty() {
+        "\nIf another file defines it, name that in `CompileOptions::link`.".into()
+    } else if !left_out.is_empty() {
         format!(
             "\nThese are the host's headers, whose declarations device code can't use: {}.",
             left_out.join(", ")

@@ -4,7 +4,7 @@
 //! `kernels/support/library` stands in for the parts of the standard library that nvcc lets a kernel use.
 
 use super::target::Target;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 macro_rules! support {
     ($file:literal) => {
@@ -84,16 +84,23 @@ const SYSTEM: &str = "alloca.h dirent.h dlfcn.h execinfo.h fcntl.h getopt.h glob
 const RUNTIME: &str = "cuda.h cuda_runtime.h cuda_runtime_api.h cuda_device_runtime_api.h \
     cuda_profiler_api.h builtin_types.h channel_descriptor.h common_functions.h device_atomic_functions.h \
     device_double_functions.h device_functions.h device_launch_parameters.h device_types.h \
-    driver_functions.h driver_types.h host_config.h host_defines.h math_functions.h sm_2* sm_3* sm_6* \
-    surface_* texture_* vector_functions.h vector_types.h";
+    driver_functions.h driver_types.h host_config.h host_defines.h math_functions.h sm_20_* sm_30_* sm_32_* \
+    sm_35_* sm_60_* sm_61_* surface_functions.h surface_indirect_functions.h surface_types.h texture_fetch_functions.h \
+    texture_indirect_functions.h texture_types.h vector_functions.h vector_types.h";
 
-const HOST_LIBRARIES: &str = "cublas* cudnn* cufft* cufile.h cupti* curand.h curand_mtgp32_host.h \
-    cusolver* cusparse* cutensor* cuda_egl_interop.h cuda_gl_interop.h cuda_occupancy.h cudaGL.h \
-    cudaEGL.h cudaVDPAU.h cudaProfiler.h cudaTypedefs.h nccl.h npp* nvjpeg.h nvJitLink.h nvml.h nvrtc.h nvToolsExt* nvtx3/* \
-    cub/device/* cub/util_allocator.cuh thrust/*";
+const HOST_LIBRARIES: &str = "cublas.h cublas_v2.h cublas_api.h cublasLt.h cublasXt.h cudnn.h cudnn_frontend.h \
+    cudnn_backend.h cudnn_version.h cufft.h cufftXt.h cufftw.h cufftMp.h cufile.h cupti.h curand.h curand_mtgp32_host.h \
+    cusolverDn.h cusolverSp.h cusolverRf.h cusolverMg.h cusolver_common.h cusparse.h cusparse_v2.h cusparseLt.h cutensor.h \
+    cuda_egl_interop.h cuda_gl_interop.h cuda_occupancy.h cudaGL.h cudaEGL.h cudaVDPAU.h cudaProfiler.h cudaTypedefs.h \
+    nccl.h npp.h nppi.h npps.h nppdefs.h nvjpeg.h nvJitLink.h nvml.h nvrtc.h nvToolsExt.h nvToolsExtCuda.h \
+    nvToolsExtCudaRt.h nvtx3/* cub/device/* cub/util_allocator.cuh thrust/*";
+
+/// PyTorch's and Python's headers for the host, which are left out wherever they are.
+const FRAMEWORKS: &str = "torch/* pybind11/* Python.h ATen/ATen.h ATen/Tensor.h ATen/Dispatch.h ATen/cuda/CUDAContext.h \
+    ATen/cuda/Exceptions.h c10/cuda/CUDAException.h c10/cuda/CUDAGuard.h c10/cuda/CUDAStream.h";
 
 /// The toolkit's headers for device code, each with the prefixes of the names that it declares.
-const DEVICE: [(&str, &[&str]); 10] = [
+const DEVICE: [(&str, &[&str]); 12] = [
     (
         "cuda_fp16.h",
         &["half", "__half", "__h", "__float2half", "__floats2half", "__nv_half", "nv_half"],
@@ -102,7 +109,10 @@ const DEVICE: [(&str, &[&str]); 10] = [
     ("cuComplex.h", &["cuComplex", "cuFloatComplex", "cuDoubleComplex", "make_cu", "cufft"]),
     ("cooperative_groups*", &["cooperative_groups"]),
     ("mma.h crt/mma.h", &["nvcuda"]),
-    ("curand_*", &["curand", "skipahead"]),
+    (
+        "curand_kernel.h curand_uniform.h curand_normal.h curand_globals.h curand_discrete.h curand_discrete2.h curand_lognormal.h curand_poisson.h curand_precalc.h curand_philox4x32_x.h curand_mrg32k3a.h curand_mtgp32*",
+        &["curand", "skipahead"],
+    ),
     ("cub/*", &["cub", "CUB_"]),
     (
         "thrust/complex.h thrust/functional.h thrust/pair.h thrust/swap.h thrust/tuple.h thrust/version.h \
@@ -110,10 +120,12 @@ const DEVICE: [(&str, &[&str]); 10] = [
         &["thrust", "THRUST_"],
     ),
     ("cuda/* nv/*", &["cuda", "nv", "NV_", "CCCL_", "_CCCL_", "_LIBCUDACXX_"]),
+    ("cuda_fp4.h cuda_fp6.h cuda_fp8.h", &["__nv_"]),
     (
-        "cuda_fp* cuda_awbarrier* cuda_pipeline* library_types.h math_constants.h nvfunctional devsession.cuh",
-        &[""],
+        "cuda_awbarrier* cuda_pipeline* nvfunctional",
+        &["nvcuda", "__pipeline", "__mbarrier", "nvstd"],
     ),
+    ("library_types.h math_constants.h devsession.cuh", &[""]),
 ];
 
 const SYSTEM_FOLDERS: [&str; 4] = [
@@ -155,12 +167,37 @@ pub(super) fn is_quick(name: &str) -> bool {
 
 /// The prefixes of the names that a toolkit header declares, or `None` if device code can't use it.
 pub(super) fn device_names(name: &str) -> Option<&'static [&'static str]> {
-    let is_host = lists(HOST_LIBRARIES, name) && !name.starts_with("thrust/");
+    // The names of libcu++'s headers have no extension.
+    let is_host = lists(HOST_LIBRARIES, name) && !name.starts_with("thrust/")
+        || lists("cuda/* nv/*", name)
+            && name.contains('.')
+            && !name.contains("/__")
+            && !name.ends_with("experimental.cuh");
     DEVICE.iter().find(|(list, _)| !is_host && lists(list, name)).map(|(_, names)| *names)
 }
 
 pub(super) fn is_known(name: &str) -> bool {
-    is_standard(name) || lists(HOST_LIBRARIES, name) || device_names(name).is_some()
+    is_standard(name)
+        || lists(HOST_LIBRARIES, name)
+        || is_framework(name)
+        || device_names(name).is_some()
+}
+
+pub(super) fn is_framework(name: &str) -> bool {
+    lists(FRAMEWORKS, name)
+}
+
+/// Whether a header that is left out may have declared a name.
+pub(super) fn may_declare(header: &str, name: &str) -> bool {
+    let stem = header.split(['/', '.', '_']).next().unwrap_or(header).to_lowercase();
+    match device_names(header) {
+        Some(starts) => starts.iter().any(|start| {
+            name.starts_with(start) && (!start.is_empty() || name.starts_with("CUDA"))
+        }),
+        None if is_framework(header) => ["torch", "at", "c10", "py"].contains(&name),
+        None if is_standard(header) => !is_built_in(header) && name == "std",
+        None => !is_known(header) || name.to_lowercase().starts_with(&stem[..stem.len().min(5)]),
+    }
 }
 
 /// Whether the user named a folder whose known headers are the system's or the toolkit's.
@@ -179,16 +216,16 @@ pub(crate) fn is_toolkit_folder(folder: &Path) -> bool {
     signs.iter().any(|sign| folder.join(sign).is_file())
 }
 
-fn is_installed(name: &str, target: &Target) -> bool {
-    let mut folders =
+pub(super) fn installed(name: &str, target: &Target) -> Option<PathBuf> {
+    let folders =
         SYSTEM_FOLDERS.iter().map(Path::new).chain(target.toolkit.iter().map(|folder| &**folder));
-    folders.any(|folder| folder.join(name).is_file())
+    folders.map(|folder| folder.join(name)).find(|path| path.is_file())
 }
 
 pub(super) fn origin(name: &str, target: &Target) -> Origin {
     if device_names(name).is_some() && (target.is_gpu || for_cpu().any(|(ours, _)| ours == name)) {
         Origin::Device
-    } else if is_known(name) || is_installed(name, target) {
+    } else if is_known(name) || installed(name, target).is_some() {
         Origin::Host
     } else {
         Origin::Missing
@@ -199,7 +236,7 @@ pub(super) fn origin(name: &str, target: &Target) -> Origin {
 pub(super) fn exists(name: &str, target: &Target) -> bool {
     let is_separate =
         lists("mpi.h GL/* EGL/* GLFW/* X11/* cudnn* cutensor* nccl.h experimental/*", name);
-    is_known(name) && !is_separate || is_installed(name, target)
+    is_known(name) && !is_separate && !is_framework(name) || installed(name, target).is_some()
 }
 
 /// The device headers that header `name` includes, and that a source may therefore use without including.
@@ -219,6 +256,9 @@ pub(super) fn brought_by(name: &str, target: &Target) -> impl Iterator<Item = &'
         _ if lists("cooperative_groups* mma.h cub/* cuda_fp8.h nccl.h", name) => {
             &["cuda_fp16.h", "cuda_bf16.h"]
         }
+        _ if is_framework(name) && !lists("pybind11/* Python.h", name) => {
+            &["cuda_fp16.h", "cuda_bf16.h"]
+        }
         "cuda_bf16.h" => &["cuda_fp16.h"],
         _ => &[],
     };
@@ -230,6 +270,7 @@ pub(super) fn brings_limits(name: &str) -> bool {
     lists("stdint.h inttypes.h float.h cstdint cinttypes cfloat cuda.h", name)
         || lists(CPP_LIBRARY, name)
         || lists(HOST_LIBRARIES, name)
+        || is_framework(name)
 }
 
 /// The header among `left_out` whose version a macro of this name would give.

@@ -20,6 +20,8 @@ pub(crate) struct Image {
     pub functions: Option<Arc<Functions>>,
     /// For each use of a template kernel that gave no instance, the kernel's name and a note for errors.
     pub unresolved: Vec<(String, String)>,
+    /// The name and the place of each function in the source that is no kernel, and whether it is the host's.
+    pub other_functions: Vec<(String, String, bool)>,
 }
 
 /// By its symbol, the text of each PTX function's body and the names of a kernel's parameters.

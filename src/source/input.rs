@@ -25,8 +25,9 @@ pub(crate) struct Source {
 impl Source {
     pub fn from_text(text: &str, options: &CompileOptions) -> Result<Self> {
         let mut options = options.clone().validated()?;
-        options.include_dirs =
-            options.include_dirs.iter().map(|folder| absolute(folder)).collect::<Result<_>>()?;
+        for path in options.include_dirs.iter_mut().chain(&mut options.linked) {
+            *path = absolute(path)?;
+        }
         Ok(Self {
             name: TEXT_NAME.into(),
             path: None,

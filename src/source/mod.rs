@@ -12,6 +12,7 @@ mod fatbin;
 pub(crate) mod headers;
 pub(crate) mod image;
 pub(crate) mod input;
+mod lexer;
 pub(crate) mod mangled;
 pub(crate) mod names;
 pub(crate) mod options;

@@ -1,6 +1,6 @@
 //! From a symbol to the name that the user wrote.
 
-use super::preprocess::lexer::{Kind, lex};
+use super::lexer::{Kind, lex};
 use cpp_demangle::{DemangleOptions, Symbol};
 
 /// Namespaces whose constants both compilers emit as variables.

@@ -2,6 +2,7 @@
 
 use crate::types::limits::NAME_BYTES;
 use crate::{Error, Result};
+use std::borrow::Cow;
 use std::path::PathBuf;
 
 /// Defines, include folders, template instances and compiler options for
@@ -19,6 +20,8 @@ use std::path::PathBuf;
 pub struct CompileOptions {
     pub(crate) defines: Vec<(String, String)>,
     pub(crate) include_dirs: Vec<PathBuf>,
+    pub(crate) headers: Vec<(String, Cow<'static, str>)>,
+    pub(crate) linked: Vec<PathBuf>,
     pub(crate) instances: Vec<String>,
     pub(crate) fast_math: bool,
     pub(crate) fmad: Option<bool>,
@@ -54,6 +57,27 @@ impl CompileOptions {
     /// Like `-Ifolder`.
     pub fn include_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.include_dirs.push(folder.into());
+        self
+    }
+
+    /// Gives a header as text, such as `include_str!` makes. An `#include` finds it before any file.
+    ///
+    /// ```
+    /// # use devsession::{CompileOptions, Session};
+    /// let options = CompileOptions::new().header("lib/scale.cuh", "constexpr int factor = 3;");
+    /// let source = "#include <lib/scale.cuh>\n__global__ void scale(int* x) { *x *= factor; }";
+    /// let scale = Session::new()?.compile_with(source, &options)?.kernel("scale")?;
+    /// # devsession::Result::Ok(())
+    /// ```
+    pub fn header(mut self, name: impl Into<String>, text: impl Into<Cow<'static, str>>) -> Self {
+        self.headers.push((name.into(), text.into()));
+        self
+    }
+
+    /// Adds another file's device code to the module, as `-rdc` and a link would, so that kernels can use its
+    /// functions and variables. Each file keeps its own macros and `static` functions.
+    pub fn link(mut self, file: impl Into<PathBuf>) -> Self {
+        self.linked.push(file.into());
         self
     }
 

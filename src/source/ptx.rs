@@ -2,8 +2,9 @@
 //! Whether the rest is valid is for the driver to say.
 
 use super::image::{Functions, Image, KernelDecl, VariableDecl};
+use super::lexer::without_comments;
 use super::mangled;
-use super::text::{self, without_comments};
+use super::text;
 use crate::types::grid::GridSync;
 use crate::types::shape::{Kind, Type};
 use crate::{Error, Result};
@@ -12,7 +13,7 @@ use std::sync::Arc;
 
 pub(super) fn parse_bytes(bytes: &[u8]) -> Result<Image> {
     let text = text::decode(bytes);
-    let text = text.trim_start_matches('\u{feff}').trim_end_matches('\0');
+    let text = text.trim_end_matches('\0');
     if text.contains('\0') || !text.contains(".version") {
         return Err(Error::bad_image(
             "it is neither PTX nor a cubin nor a fatbin; source goes to `compile`",

@@ -56,6 +56,23 @@ impl Target {
         _ = writeln!(lines, "__CUDA_ARCH__ {0}0\n__CUDA_ARCH_LIST__ {0}0", self.capability);
         _ = writeln!(lines, "__CUDACC_VER_MAJOR__ {major}\n__CUDACC_VER_MINOR__ {minor}");
         _ = writeln!(lines, "CUDART_VERSION {}", major * 1000 + minor * 10);
+        // NVRTC defines these itself.
+        let suffix = options
+            .chosen_architecture()
+            .ok()
+            .flatten()
+            .and_then(|chosen| chosen.suffix)
+            .filter(|_| !self.is_gpu);
+        if suffix.is_some() {
+            _ = writeln!(lines, "__CUDA_ARCH_FAMILY_SPECIFIC__ {}0", self.capability);
+        }
+        if suffix == Some('a') {
+            _ = writeln!(
+                lines,
+                "__CUDA_ARCH_SPECIFIC__ {0}0\n__CUDA_ARCH_FEAT_SM{0}_ALL 1",
+                self.capability
+            );
+        }
         if cfg!(target_arch = "x86_64") {
             lines += "__amd64__ 1\n__SSE__ 1\n__SSE2__ 1\n";
         }

@@ -356,3 +356,100 @@ void Launcher::run() { t<B><<<1, 1>>>(0); }
 template <class T> void never() { t<5 + 0 * sizeof(T)><<<1, 1>>>(0); }
 void local() { enum { N = 3 }; t<N><<<1, 1>>>(0); }
 void closed() { { const int N = 2; } t<N><<<1, 1>>>(0); }
+
+//// k = 4354
+// The system's headers define macros, whether the source includes them or nvcc does.
+#include <sys/user.h>
+#ifndef PAGE_SIZE
+#define PAGE_SIZE 65536
+#endif
+#ifndef NAME_MAX
+#define NAME_MAX 14
+#endif
+#if defined(__cpp_exceptions) && !defined(O_RDONLY) && _POSIX_C_SOURCE >= 200809L
+#define MORE 3
+#endif
+#ifndef htobe32
+#error it has no value, but it is there
+#endif
+__global__ void k(int* out) { *out = PAGE_SIZE + NAME_MAX + MORE; }
+
+//// k = 5
+// These give a `bool`.
+#include <cmath>
+__device__ int kind(bool) { return 1; }
+__device__ int kind(int) { return 100; }
+__device__ float2 isnan(float2 x) { return x; }
+__global__ void k(int* out) {
+    const double x = *out - 2.0;
+    *out = kind(isnan(x)) + kind(::isinf((float)x)) + kind(::std::isfinite(x)) + (std::signbit(x) == true) + isnan(float2{1, 2}).x;
+}
+
+//// k = 11
+// A trait sees a member type that involves the host's libraries.
+#include <chrono>
+#include <type_traits>
+#include <vector>
+struct Mesh { using host_type = std::vector<int>; typedef std::chrono::seconds unit; int n; };
+template <class T, class = void> struct has_host : std::false_type {};
+template <class T> struct has_host<T, std::void_t<typename T::host_type, typename T::unit>> : std::true_type {};
+__global__ void k(int* out) { *out = 10 * has_host<Mesh>::value + !has_host<int2>::value; }
+
+//// k = 711
+// A universal character name is UTF-8 in a narrow string.
+__global__ void k(int* out) { const char text[] = "\u00e9\\u\U000000e9"; *out = 100 * sizeof text + 10 * (text[0] == '\xc3') + (text[3] == 'u'); }
+
+//// twice<int> = 4
+template <class T> __global__ void twice(T* __restrict__ const x) { *x = 4; }
+template __global__ void twice<int>(int*);
+
+//// k = 1
+#include <cublas_v2.h>
+__global__ void k(int* x) { cudaGridDependencySynchronize(); cudaTriggerProgrammaticLaunchCompletion(); *x = 1; }
+
+//// k = 2
+struct Word { __extension__ union { unsigned whole; unsigned short halves[2]; }; };
+__global__ void k(int* out) { Word word; word.whole = 0x20001; *out = __extension__ word.halves[1]; }
+
+//// k = 7
+// Types and constants in a class that only the host can have.
+#include <vector>
+class Scaler {
+    std::vector<int> items;
+public:
+    static constexpr int most = 4;
+    enum Way { up = 1 };
+    struct Settings { int by = 2; Way way = up; };
+    static __device__ int apply(Settings settings) { return settings.by + settings.way; }
+    void add(int item) { items.push_back(item); }
+};
+__global__ void k(int* out) { *out = Scaler::apply(Scaler::Settings()) + Scaler::most; }
+int main() { Scaler().add(1); }
+
+//// k = 3
+// A fallback for older GPUs takes the place of the CPU backend's own function.
+#include <cuda_fp16.h>
+#if __CUDA_ARCH__ < 800
+__device__ inline __half __hmax_nan(__half x, __half y) { return __hmax(x, y); }
+__device__ int __reduce_add_sync(unsigned, int x) { return x; }
+#endif
+__global__ void k(int* out) { *out = __reduce_add_sync(1, (int)__half2float(__hmax_nan(__float2half(3), __float2half(1)))); }
+
+//// negate<int> = -1
+// A PyTorch extension, whose kernel's instance is deduced.
+#include <torch/extension.h>
+#include <ATen/cuda/CUDAContext.h>
+template <class T> __global__ void negate(T* x) { *x = -1; }
+torch::Tensor negated(torch::Tensor t) { negate<<<1, 32>>>(t.data_ptr<int>()); return t; }
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("negated", &negated); }
+
+//// bump<int> = 1
+template <class T> __global__ void bump(T* x) { ++*x; }
+void run() { int n = 1, *first, *second; cudaMalloc(&second, 4); bump<<<n, 1>>>(second + 1); }
+
+//// put<3, int, false> = 3
+// The arguments come through two launching templates.
+template <int N, class T, bool Unused = false> __global__ void put(T* x) { *x = N; }
+template <int N, class U> void inner(U* x) { put<N + 1><<<1, 1>>>(x); }
+template <class V> void outer(void* x) { auto typed = static_cast<V*>(x); inner<2>(typed); }
+template void outer<int>(void*);

@@ -87,3 +87,43 @@ struct Timed { timeval start; int size() const; };
 template <class T> __device__ auto has(int) -> decltype(T().size()) { return 1; }
 template <class T> __device__ int has(...) { return 0; }
 __global__ void k(int* out) { *out = has<Timed>(0); }
+
+//// HostCode: tests for `name`, at source.cu:2
+#include <string>
+struct S { static std::string name; int x; };
+template <class T> __device__ auto has(int) -> decltype(T::name, 1) { return 1; }
+template <class T> __device__ int has(long) { return 0; }
+__global__ void k(S* s) { s->x = has<S>(0); }
+
+//// HostCode: tests for `describe`, at source.cu:3
+#include <string>
+struct S { int x; };
+std::string describe(S);
+template <class T, class = decltype(describe(T()))> __device__ int has(int) { return 1; }
+template <class T> __device__ int has(long) { return 0; }
+__global__ void k(S* s) { s->x = has<S>(0); }
+
+//// Compile: looks into a type from the host's libraries
+#include <vector>
+struct S { using list = std::vector<int>; int x; };
+template <class T, class = typename T::list::value_type> __device__ int has(int) { return 1; }
+template <class T> __device__ int has(long) { return 0; }
+__global__ void k(S* s) { s->x = has<S>(0); }
+
+//// Compile: `CompileOptions::link`
+__device__ float force(float);
+__global__ void k(float* x) { *x = force(*x); }
+
+//// Compile: "cublas_helper.h" was not found
+#include "cublas_helper.h"
+__global__ void k() {}
+
+//// Compile: "cuda/sizes.h" was not found
+#include "cuda/sizes.h"
+__global__ void k() {}
+
+//// Compile: device code depends on `INADDR_ANY`
+#include <netinet/in.h>
+#if INADDR_ANY
+__global__ void k() {}
+#endif

@@ -178,3 +178,151 @@ gpu_tests! {
         Ok(())
     }
 }
+
+/// Compiles `k.cu` among these files, and gives what its kernel `k` stores.
+fn stored_from(
+    files: &[(&str, &[u8])],
+    options: impl FnOnce(&std::path::Path) -> CompileOptions,
+) -> devsession::Result<i32> {
+    let (session, folder) = (Session::new()?, tempfile::tempdir().unwrap());
+    for (name, bytes) in files {
+        let path = folder.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap())
+            .and_then(|()| std::fs::write(path, bytes))
+            .unwrap();
+    }
+    stored(
+        &session,
+        &session.compile_file(folder.path().join("k.cu"), &options(folder.path()))?,
+        "k",
+    )
+}
+
+#[test]
+fn a_byte_that_is_not_utf8_matters_only_in_device_code() -> Outcome {
+    let compile = |source: &[u8]| stored_from(&[("k.cu", source)], |_| CompileOptions::new());
+    let shift_jis = b"__global__ void k(int* v) {\r\n *v = 5; // \x95\xcf\x8d\x58\x89\xc2\x94\x5c\r\n *v += 2; /* \xe9 */ }\r\nint main() { puts(\"\xb0C\"); }";
+    assert_eq!(compile(shift_jis)?, 7);
+    assert_error!(
+        compile(b"\n__global__ void k(int* v) { *v = '\xe9'; }"),
+        Compile,
+        "k.cu:2",
+        "not UTF-8"
+    );
+    assert_error!(
+        compile(b"#define UNIT \"\xb0C\"\n__global__ void k(int* v) { *v = sizeof UNIT; }"),
+        Compile,
+        "k.cu:2",
+        "not UTF-8"
+    );
+    assert_error!(compile(b"_\0_\0g\0l\0o\0"), Invalid, "UTF-16 with no byte order mark");
+    Ok(())
+}
+
+#[test]
+fn a_header_that_is_named_as_on_windows_is_an_error_that_says_so() {
+    for name in ["surface_params.h", "Sub\\Surface_Params.h", "sub/surface_params.h"] {
+        let source = format!("#include \"{name}\"\n__global__ void k(int*) {{}}");
+        let files =
+            [("k.cu", source.as_bytes()), ("Surface_Params.h", b""), ("Sub/Surface_Params.h", b"")];
+        assert_error!(
+            stored_from(&files, |_| CompileOptions::new()),
+            Compile,
+            "Surface_Params.h\"; here letter case counts"
+        );
+    }
+}
+
+#[test]
+fn a_kernel_uses_a_linked_files_functions_and_each_file_keeps_its_own_names() -> Outcome {
+    let files: [(_, &[u8]); 3] = [
+        ("force.cuh", b"struct Body { int mass; };\n#define G 10\n__device__ int force(Body);\nextern __device__ int bias;"),
+        ("k.cu", b"#include \"force.cuh\"\n#define N 1\nstatic __device__ int own(int) { return 1000; } const int size = 0;
+            __global__ void k(int* v) { *v = force({2}) + own(N) + bias + size; }\nint main() {}"),
+        ("force.cu", b"#include \"force.cuh\"\n#ifndef N\n#define N 3\n#endif\n__device__ int bias = 4; const int size = 1;
+            static __device__ int own(double) { return 100; }\n__device__ int force(Body b) { return G * N * b.mass + own(size); }"),
+    ];
+    assert_eq!(
+        stored_from(&files, |folder| CompileOptions::new().link(folder.join("force.cu")))?,
+        1164
+    );
+    assert_error!(
+        stored_from(&files, |folder| CompileOptions::new().link(folder.join("gone.cu"))),
+        File,
+        "gone.cu"
+    );
+    Ok(())
+}
+
+#[test]
+fn headers_can_be_given_as_text() -> Outcome {
+    let files: [(_, &[u8]); 2] = [
+        (
+            "k.cu",
+            b"#include <lib/a.h>\n#include \"lib/a.h\"\n__global__ void k(int* v) { *v = a + b; }",
+        ),
+        ("b.h", b"#error"),
+    ];
+    let options = |b: &'static str| {
+        move |_: &_| {
+            CompileOptions::new()
+                .header("lib/a.h", "#pragma once\n#include \"../b.h\"\nconst int a = 1;")
+                .header("b.h", b)
+        }
+    };
+    assert_eq!(
+        [
+            stored_from(&files, options("const int b = 2;"))?,
+            stored_from(&files, options("const int b = 3;"))?
+        ],
+        [3, 4]
+    );
+    assert_error!(stored_from(&files, options("\nconst int b = c;")), Compile, "b.h");
+    Ok(())
+}
+
+#[test]
+fn errors_blame_no_header_and_no_template_that_has_no_part_in_them() -> Outcome {
+    let session = Session::new()?;
+    let mistake = session.compile("#include <cuda_fp8.h>\n#include <cublas_v2.h>\n__global__ void put(int* x) { *x = misspelt; }");
+    assert!(
+        matches!(&mistake, Err(error @ devsession::Error::Compile { .. }) if !error.to_string().contains(".h>")),
+        "{mistake:?}"
+    );
+    let module =
+        session.compile("__device__ int helper();\n__global__ void other() {}\nvoid order() {}")?;
+    assert_error!(module.kernel("order"), UnknownKernel, "source.cu:3 is a host function");
+    assert_error!(module.kernel("helper"), UnknownKernel, "is a `__device__` function");
+    Ok(())
+}
+
+#[test]
+fn a_process_that_ignores_its_children_is_told_why_it_cannot_compile() {
+    in_child(&[], || {
+        unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+        assert_error!(
+            Session::builder().cpu().compile_cache(None).open()?.compile("__global__ void k() {}"),
+            NoCompiler,
+            "SIGCHLD"
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_tensor_map_is_passed_as_its_words() -> Outcome {
+    let (session, source) = (
+        Session::new()?,
+        "#include <cuda.h>\n__global__ void k(char, const __grid_constant__ CUtensorMap map, int* out) { *out = map.opaque[15] + (size_t)&map % 64; }",
+    );
+    let out = session.zeros::<i32>(1)?;
+    unsafe {
+        session.launch(
+            &kernel(&session, source, "k")?,
+            devsession::Grid::new(1, 1),
+            (0u8, [7u64; 16], &out),
+        )
+    }?;
+    assert_eq!(session.get(&out, 0)?, 7);
+    Ok(())
+}

@@ -92,7 +92,7 @@ template <class T> struct IsTrivial { static const bool value = __has_trivial_co
 template <class T, bool = IsTrivial<T>::value> struct Parameter {
     typedef T passed;
     const T* value;
-    DEVSESSION_INLINED Parameter(void* from) : value(static_cast<T*>(from)) {}
+    DEVSESSION_INLINED Parameter(void* from) : value((const T*)from) {}
     DEVSESSION_INLINED const T& get() { return *value; }
 };
 template <class T> struct Parameter<T, false> {

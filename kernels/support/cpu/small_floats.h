@@ -155,26 +155,29 @@ inline DEVSESSION_TWO __lowhigh2highlow(DEVSESSION_TWO x_) { return {x_.y, x_.x}
     }
 DEVSESSION_SIDE(__low, x) DEVSESSION_SIDE(__high, y)
 
+// These are templates, so that a source's own fallback for an older GPU takes their place.
+#define DEVSESSION_WEAK template <int = 0> inline
+
 // Arithmetic and maths: each has a name for one value and a name for a pair.
 #define DEVSESSION_UNARY(one, two, formula)            \
-    inline DEVSESSION_ONE one(DEVSESSION_ONE first_) { \
+    DEVSESSION_WEAK DEVSESSION_ONE one(DEVSESSION_ONE first_) { \
         const double x_ = DEVSESSION_VALUE(first_);    \
         return DEVSESSION_ROUNDED(formula, _rn);       \
     }                                                  \
-    inline DEVSESSION_TWO two(DEVSESSION_TWO x_) { return {one(x_.x), one(x_.y)}; }
+    DEVSESSION_WEAK DEVSESSION_TWO two(DEVSESSION_TWO x_) { return {one(x_.x), one(x_.y)}; }
 #define DEVSESSION_BINARY(one, two, formula)                                        \
-    inline DEVSESSION_ONE one(DEVSESSION_ONE first_, DEVSESSION_ONE second_) {      \
+    DEVSESSION_WEAK DEVSESSION_ONE one(DEVSESSION_ONE first_, DEVSESSION_ONE second_) {      \
         const double x_ = DEVSESSION_VALUE(first_), y_ = DEVSESSION_VALUE(second_); \
         return DEVSESSION_ROUNDED(formula, _rn);                                    \
     }                                                                               \
-    inline DEVSESSION_TWO two(DEVSESSION_TWO x_, DEVSESSION_TWO y_) { return {one(x_.x, y_.x), one(x_.y, y_.y)}; }
+    DEVSESSION_WEAK DEVSESSION_TWO two(DEVSESSION_TWO x_, DEVSESSION_TWO y_) { return {one(x_.x, y_.x), one(x_.y, y_.y)}; }
 #define DEVSESSION_FUSED(suffix, formula)                                                                        \
-    inline DEVSESSION_ONE __hfma##suffix(DEVSESSION_ONE first_, DEVSESSION_ONE second_, DEVSESSION_ONE third_) { \
+    DEVSESSION_WEAK DEVSESSION_ONE __hfma##suffix(DEVSESSION_ONE first_, DEVSESSION_ONE second_, DEVSESSION_ONE third_) { \
         const double x_ = devsession_cpu::fused_(DEVSESSION_VALUE(first_), DEVSESSION_VALUE(second_),            \
                                                  DEVSESSION_VALUE(third_));                                      \
         return DEVSESSION_ROUNDED(formula, _rn);                                                                 \
     }                                                                                                            \
-    inline DEVSESSION_TWO __hfma2##suffix(DEVSESSION_TWO x_, DEVSESSION_TWO y_, DEVSESSION_TWO z_) {             \
+    DEVSESSION_WEAK DEVSESSION_TWO __hfma2##suffix(DEVSESSION_TWO x_, DEVSESSION_TWO y_, DEVSESSION_TWO z_) {             \
         return {__hfma##suffix(x_.x, y_.x, z_.x), __hfma##suffix(x_.y, y_.y, z_.y)};                             \
     }
 #define DEVSESSION_SATURATED(value) ((value) > 1 ? 1 : (value) > 0 ? (value) : 0)
@@ -197,21 +200,21 @@ DEVSESSION_MATHS(sqrt) DEVSESSION_MATHS(rsqrt) DEVSESSION_MATHS(sin) DEVSESSION_
 DEVSESSION_MATHS(exp) DEVSESSION_MATHS(exp2) DEVSESSION_MATHS(exp10)
 DEVSESSION_MATHS(log) DEVSESSION_MATHS(log2) DEVSESSION_MATHS(log10)
 // The pairs are complex numbers here.
-inline DEVSESSION_TWO __hcmadd(DEVSESSION_TWO x_, DEVSESSION_TWO y_, DEVSESSION_TWO z_) {
+DEVSESSION_WEAK DEVSESSION_TWO __hcmadd(DEVSESSION_TWO x_, DEVSESSION_TWO y_, DEVSESSION_TWO z_) {
     return __hfma2({__hneg(x_.y), x_.y}, {y_.y, y_.x}, __hfma2({x_.x, x_.x}, y_, z_));
 }
 
 // Comparisons. Those that end in `u` also hold if either side is NaN.
 #define DEVSESSION_COMPARE(name, holds)                                                                          \
-    inline bool __h##name(DEVSESSION_ONE first_, DEVSESSION_ONE second_) {                                       \
+    DEVSESSION_WEAK bool __h##name(DEVSESSION_ONE first_, DEVSESSION_ONE second_) {                                       \
         const float x_ = DEVSESSION_VALUE(first_), y_ = DEVSESSION_VALUE(second_);                               \
         return holds;                                                                                            \
     }                                                                                                            \
-    inline unsigned __h##name##2_mask(DEVSESSION_TWO x_, DEVSESSION_TWO y_) {                                    \
+    DEVSESSION_WEAK unsigned __h##name##2_mask(DEVSESSION_TWO x_, DEVSESSION_TWO y_) {                                    \
         return __h##name(x_.x, y_.x) * 0xffffu | __h##name(x_.y, y_.y) * 0xffff0000u;                            \
     }                                                                                                            \
-    inline bool __hb##name##2(DEVSESSION_TWO x_, DEVSESSION_TWO y_) { return __h##name##2_mask(x_, y_) == ~0u; } \
-    inline DEVSESSION_TWO __h##name##2(DEVSESSION_TWO x_, DEVSESSION_TWO y_) {                                   \
+    DEVSESSION_WEAK bool __hb##name##2(DEVSESSION_TWO x_, DEVSESSION_TWO y_) { return __h##name##2_mask(x_, y_) == ~0u; } \
+    DEVSESSION_WEAK DEVSESSION_TWO __h##name##2(DEVSESSION_TWO x_, DEVSESSION_TWO y_) {                                   \
         return DEVSESSION_NAME(__floats2, 2_rn)(__h##name(x_.x, y_.x), __h##name(x_.y, y_.y));                   \
     }
 DEVSESSION_COMPARE(eq, x_ == y_) DEVSESSION_COMPARE(equ, !(x_ < y_ || x_ > y_))
@@ -220,28 +223,28 @@ DEVSESSION_COMPARE(lt, x_ < y_) DEVSESSION_COMPARE(ltu, !(x_ >= y_))
 DEVSESSION_COMPARE(le, x_ <= y_) DEVSESSION_COMPARE(leu, !(x_ > y_))
 DEVSESSION_COMPARE(gt, x_ > y_) DEVSESSION_COMPARE(gtu, !(x_ <= y_))
 DEVSESSION_COMPARE(ge, x_ >= y_) DEVSESSION_COMPARE(geu, !(x_ < y_))
-inline bool __hisnan(DEVSESSION_ONE x_) { return __hneu(x_, x_); }
-inline DEVSESSION_TWO __hisnan2(DEVSESSION_TWO x_) { return __hneu2(x_, x_); }
-inline int __hisinf(DEVSESSION_ONE x_) { return __builtin_isinf_sign(DEVSESSION_VALUE(x_)); }
+DEVSESSION_WEAK bool __hisnan(DEVSESSION_ONE x_) { return __hneu(x_, x_); }
+DEVSESSION_WEAK DEVSESSION_TWO __hisnan2(DEVSESSION_TWO x_) { return __hneu2(x_, x_); }
+DEVSESSION_WEAK int __hisinf(DEVSESSION_ONE x_) { return __builtin_isinf_sign(DEVSESSION_VALUE(x_)); }
 
 // Operators. Two pairs compare as true if both of their halves do.
 #define DEVSESSION_OPERATOR(Type, op, name)                                          \
-    inline Type operator op(const Type& x_, const Type& y_) { return name(x_, y_); } \
-    inline Type& operator op##=(Type& x_, const Type& y_) { return x_ = name(x_, y_); }
+    DEVSESSION_WEAK Type operator op(const Type& x_, const Type& y_) { return name(x_, y_); } \
+    DEVSESSION_WEAK Type& operator op##=(Type& x_, const Type& y_) { return x_ = name(x_, y_); }
 #define DEVSESSION_STEP(Type, op, unit)                              \
-    inline Type& operator op##op(Type& x_) { return x_ op##= unit; } \
-    inline Type operator op##op(Type& x_, int) {                     \
+    DEVSESSION_WEAK Type& operator op##op(Type& x_) { return x_ op##= unit; } \
+    DEVSESSION_WEAK Type operator op##op(Type& x_, int) {                     \
         const Type old_ = x_;                                        \
         return op##op x_, old_;                                      \
     }
 #define DEVSESSION_RELATION(Type, op, name) \
-    inline bool operator op(const Type& x_, const Type& y_) { return name(x_, y_); }
+    DEVSESSION_WEAK bool operator op(const Type& x_, const Type& y_) { return name(x_, y_); }
 #define DEVSESSION_OPERATORS(Type, two, both, divide, unit)                                    \
     DEVSESSION_OPERATOR(Type, +, __hadd##two) DEVSESSION_OPERATOR(Type, -, __hsub##two)        \
     DEVSESSION_OPERATOR(Type, *, __hmul##two) DEVSESSION_OPERATOR(Type, /, divide)             \
     DEVSESSION_STEP(Type, +, unit) DEVSESSION_STEP(Type, -, unit)                              \
-    inline Type operator+(const Type& x_) { return x_; }                                       \
-    inline Type operator-(const Type& x_) { return __hneg##two(x_); }                          \
+    DEVSESSION_WEAK Type operator+(const Type& x_) { return x_; }                                       \
+    DEVSESSION_WEAK Type operator-(const Type& x_) { return __hneg##two(x_); }                          \
     DEVSESSION_RELATION(Type, ==, both##eq##two) DEVSESSION_RELATION(Type, !=, both##neu##two) \
     DEVSESSION_RELATION(Type, <, both##lt##two) DEVSESSION_RELATION(Type, <=, both##le##two)   \
     DEVSESSION_RELATION(Type, >, both##gt##two) DEVSESSION_RELATION(Type, >=, both##ge##two)
@@ -254,7 +257,7 @@ DEVSESSION_OPERATORS(DEVSESSION_TWO, 2, __hb, __h2div, DEVSESSION_NAME(__float2,
 
 // Shuffles and atomics, on an integer of the same size.
 #define DEVSESSION_SHUFFLE(name, Type, Raw, Bits, Lane)                                  \
-    inline Type name(unsigned mask_, Type x_, Lane lane_, int width_ = 32) {             \
+    DEVSESSION_WEAK Type name(unsigned mask_, Type x_, Lane lane_, int width_ = 32) {             \
         const Bits got_ = name(mask_, __builtin_bit_cast(Bits, Raw(x_)), lane_, width_); \
         return __builtin_bit_cast(Raw, got_);                                            \
     }
@@ -263,7 +266,7 @@ DEVSESSION_OPERATORS(DEVSESSION_TWO, 2, __hb, __h2div, DEVSESSION_NAME(__float2,
     DEVSESSION_SHUFFLE(__shfl_up_sync, Type, Raw, Bits, unsigned)                                                        \
     DEVSESSION_SHUFFLE(__shfl_down_sync, Type, Raw, Bits, unsigned)                                                      \
     DEVSESSION_SHUFFLE(__shfl_xor_sync, Type, Raw, Bits, int)                                                            \
-    inline Type atomicAdd(Type* place_, Type x_) {                                                                       \
+    template <int = 0> DEVSESSION_INLINED Type atomicAdd(Type* place_, Type x_) {                                                                       \
         return devsession_cpu::update<Raw>((Raw*)place_, x_, [](Raw old_, Raw more_) { return Raw(add(old_, more_)); }); \
     }
 DEVSESSION_SHARING(DEVSESSION_ONE, DEVSESSION_RAW_ONE, unsigned short, __hadd)
@@ -300,3 +303,4 @@ DEVSESSION_SHARING(DEVSESSION_TWO, DEVSESSION_RAW_TWO, unsigned, __hadd2)
 #undef DEVSESSION_OPERATORS
 #undef DEVSESSION_SHUFFLE
 #undef DEVSESSION_SHARING
+#undef DEVSESSION_WEAK

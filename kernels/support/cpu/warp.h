@@ -93,7 +93,7 @@ inline unsigned __match_all_sync(unsigned mask, T value, int* same) {
 }
 
 #define DEVSESSION_REDUCE(name, T, joined)                                           \
-    inline T __reduce_##name##_sync(unsigned mask, T value) {                        \
+    template <int = 0> inline T __reduce_##name##_sync(unsigned mask, T value) {     \
         return devsession_cpu::reduce(mask, value, [](T x, T y) { return joined; }); \
     }
 DEVSESSION_REDUCE(add, int, x + y) DEVSESSION_REDUCE(add, unsigned, x + y)

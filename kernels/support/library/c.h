@@ -122,6 +122,19 @@ typedef double2 cufftDoubleComplex;
 typedef unsigned long long CUdeviceptr;
 typedef unsigned long long CUtexObject;
 typedef unsigned long long CUsurfObject;
+typedef struct CUtensorMap_st CUtensorMap;
+struct alignas(64) CUtensorMap_st { unsigned long long opaque[16]; };
+
+// The device's side of programmatic dependent launch, which does nothing in an ordinary one. Some NVRTCs have these names.
+#define cudaGridDependencySynchronize devsession_wait_for_grids
+#define cudaTriggerProgrammaticLaunchCompletion devsession_release_grids
+#if __CUDA_ARCH__ >= 900 && !defined(DEVSESSION_CPU)
+__device__ inline void devsession_wait_for_grids() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ inline void devsession_release_grids() { asm volatile("griddepcontrol.launch_dependents;"); }
+#else
+__device__ inline void devsession_wait_for_grids() {}
+__device__ inline void devsession_release_grids() {}
+#endif
 
 #ifdef DEVSESSION_CPU
 enum cudaError { cudaSuccess, cudaErrorInvalidValue, cudaErrorMemoryAllocation, cudaErrorUnknown = 999 };

@@ -168,7 +168,7 @@ fn habits(tokens: &[&str], is_alias: impl Fn(&str) -> bool) -> Habits {
 
 #[cfg(test)]
 mod tests {
-    use crate::source::preprocess::lexer::lex;
+    use crate::source::lexer::lex;
 
     #[test]
     fn a_cast_counts_unless_it_cannot_make_or_hide_a_pointer() {

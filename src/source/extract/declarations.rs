@@ -1,7 +1,7 @@
 //! Splits the tokens into the declarations of namespaces and classes. Function bodies are not read.
 
 use super::syntax::{Head, Syntax, Tag};
-use crate::source::preprocess::lexer::Kind as TokenKind;
+use crate::source::lexer::Kind as TokenKind;
 use std::collections::HashSet;
 use std::ops::Range;
 use std::rc::Rc;

@@ -1,11 +1,11 @@
 //! Small changes to kept code, where NVRTC and g++ would not read it as nvcc does.
 
-use super::declarations::{Kind, Space};
+use super::declarations::{Declaration, Kind, Space};
 use super::edits::Edits;
 use super::program::{Program, Side};
 use super::syntax::Syntax;
+use crate::source::lexer::Kind as TokenKind;
 use crate::source::preprocess::expanded::FIRST_USER_FILE;
-use crate::source::preprocess::lexer::Kind as TokenKind;
 use std::ops::Range;
 
 pub(super) fn adapt(program: &Program<'_, '_>, kept: &[bool], edits: &mut Edits) {
@@ -17,8 +17,8 @@ pub(super) fn adapt(program: &Program<'_, '_>, kept: &[bool], edits: &mut Edits)
     for (at, token) in syntax.tokens.iter().enumerate() {
         match token.text {
             _ if !edits.kept[at] || token.file < FIRST_USER_FILE => {}
-            // C++17 removed this keyword, but nvcc still accepts it.
-            "register" => edits.kept[at] = false,
+            // nvcc accepts these, although C++17 removed the first and the second is GCC's.
+            "register" | "__extension__" => edits.kept[at] = false,
             // g++ refuses `struct ::a::B {`.
             "::" if matches!(syntax.before(at), "struct" | "class")
                 && syntax.before(at - 1).ends_with('>') =>
@@ -44,6 +44,26 @@ pub(super) fn adapt(program: &Program<'_, '_>, kept: &[bool], edits: &mut Edits)
                     edits.insert(exponent.start, "::devsession_exponent(");
                     edits.insert(exponent.end, ")");
                 }
+            }
+            name @ ("isnan" | "isinf" | "isfinite" | "signbit")
+                if syntax.text(at + 1) == "(" && is_global_or_std(program, at) =>
+            {
+                let start = at
+                    - usize::from(syntax.before(at) == "::")
+                    - usize::from(syntax.before(at) == "::" && syntax.before(at - 1) == "std");
+                let start = start - usize::from(start + 2 == at && syntax.before(start) == "::");
+                let is_declared =
+                    program.declarations.iter().any(|function| function.head.name == Some(at));
+                let gives_int =
+                    program.declared(name).any(|own| program.declarations[own].has(syntax, "int"));
+                if !is_declared && !gives_int {
+                    edits.surround(start..syntax.after(at + 1), "::devsession_truth(", ")");
+                }
+            }
+            // NVRTC makes one byte of a universal character name in a narrow string.
+            text if text.starts_with('"') && (text.contains("\\u") || text.contains("\\U")) => {
+                edits.kept[at] = false;
+                edits.insert(at, &with_utf8_escapes(text));
             }
             // NVRTC takes each byte of a wide literal for a character.
             text if token.kind == TokenKind::Literal
@@ -143,6 +163,67 @@ fn wide_integer(syntax: &Syntax<'_, '_>, range: Range<usize>) -> Option<String> 
     let words: Vec<_> = range.take(5).map(|at| syntax.text(at)).collect();
     (!words.is_empty() && words.len() < 5 && words.iter().all(|word| WORDS.contains(word)))
         .then(|| words.join(" "))
+}
+
+fn with_utf8_escapes(literal: &str) -> String {
+    let (mut text, mut rest) = (String::new(), literal);
+    while let Some((before, escape)) = rest.split_once('\\') {
+        let digits = if escape.starts_with('u') {
+            4
+        } else if escape.starts_with('U') {
+            8
+        } else {
+            0
+        };
+        let named = escape
+            .get(1..=digits)
+            .and_then(|hex| char::from_u32(u32::from_str_radix(hex, 16).ok()?));
+        let len = if named.is_some() {
+            digits + 1
+        } else {
+            escape.chars().next().map_or(0, char::len_utf8)
+        };
+        text += before;
+        match named {
+            Some(named) => {
+                text.extend(named.to_string().bytes().map(|byte| format!("\\{byte:03o}")))
+            }
+            None => text.extend(["\\", &escape[..len]]),
+        }
+        rest = &escape[len..];
+    }
+    text + rest
+}
+
+/// Gives the `static` functions and constants of each linked file names of their own.
+pub(super) fn keep_statics_apart(program: &Program<'_, '_>, edits: &mut Edits) {
+    let Program { syntax, declarations, expanded, sides, .. } = program;
+    for (number, tokens) in expanded.linked.iter().enumerate() {
+        let is_private = |index: usize| {
+            let Declaration { scope, kind, tokens: own, .. } = &declarations[index];
+            let is_static = declarations[index].has(syntax, "static")
+                || scope.path.iter().any(|outer| outer.name.is_empty())
+                || *kind == Kind::Variable;
+            tokens.contains(&own.start)
+                && sides[index] == Side::Either
+                && *kind != Kind::Type
+                && is_static
+        };
+        let clashes = |name| {
+            program.declared(name).any(is_private)
+                && program
+                    .declared(name)
+                    .any(|other| declarations[other].tokens.start < tokens.start)
+        };
+        for at in syntax
+            .mentions(tokens.clone())
+            .filter(|&at| syntax.text(at) != "operator" && clashes(syntax.text(at)))
+        {
+            if std::mem::take(&mut edits.kept[at]) {
+                edits.insert(at, &format!("{}_in_linked_file_{number}", syntax.text(at)));
+            }
+        }
+    }
 }
 
 fn is_global_or_std(program: &Program<'_, '_>, at: usize) -> bool {

@@ -1,7 +1,7 @@
 //! Writes the tokens that are kept back as text, on the user's own lines and columns.
 
+use crate::source::lexer::Token;
 use crate::source::preprocess::expanded::{Directive, Expanded, Role};
-use crate::source::preprocess::lexer::Token;
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::ops::Range;

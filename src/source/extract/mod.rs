@@ -3,6 +3,7 @@
 
 mod casts;
 mod declarations;
+mod deduction;
 mod dialect;
 mod edits;
 mod instances;
@@ -10,6 +11,7 @@ mod order;
 mod probes;
 mod program;
 mod reduction;
+mod resolver;
 mod selection;
 mod syntax;
 mod unit;

@@ -19,6 +19,8 @@ const HOST_CLASSES: &str = "any atomic basic_istream basic_ostream basic_string 
 pub(crate) enum Reduced {
     /// A class or a function without its body, so that using it is an error.
     Declared,
+    /// A namespace with a class's types and constants, for one that kept code names only before `::`.
+    Scope,
     Gone,
 }
 
@@ -54,10 +56,10 @@ pub(super) fn host_classes(program: &Program<'_, '_>, index: usize) -> Vec<Range
 }
 
 /// What to leave of a kept declaration if the compiler finds an error in it. `is_whole` is whether
-/// it has not been reduced before, and `arguments` are the names that kept code gives to templates.
+/// it has not been reduced before, `kept` and `tokens` tell the declarations and tokens that are kept, and `arguments` are the names that kept code gives to templates.
 pub(super) fn next(
     program: &Program<'_, '_>,
-    kept: &[bool],
+    [kept, tokens]: [&[bool]; 2],
     arguments: &HashSet<&str>,
     index: usize,
     is_whole: bool,
@@ -105,7 +107,14 @@ pub(super) fn next(
             None
         }
         Kind::Type if is_whole && declaration.declarators.is_empty() && class.is_some() => {
-            Some(Reduced::Declared)
+            let outside = (0..syntax.tokens.len())
+                .filter(|at| tokens[*at] && !declaration.tokens.contains(at));
+            let mut uses =
+                outside.filter(|&at| declaration.names.contains(&syntax.text(at))).peekable();
+            let is_plain = !is_member && declaration.template == Template::No;
+            let is_scope =
+                is_plain && uses.peek().is_some() && uses.all(|at| syntax.text(at + 1) == "::");
+            Some(if is_scope { Reduced::Scope } else { Reduced::Declared })
         }
         Kind::Variable if is_member && !declaration.has(syntax, "static") => None,
         Kind::Assertion | Kind::UsingNamespace | Kind::Other => None,

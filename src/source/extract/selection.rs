@@ -12,6 +12,7 @@ use super::program::{Program, Side};
 use super::reduction::{self, Reduced};
 use crate::source::headers;
 use std::collections::{BTreeMap, HashSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 
 /// Functions that are called without being named.
@@ -76,6 +77,7 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
         }
         selection.keep_assertions();
         selection.keep_constructors();
+        selection.keep_member_types();
         selection
     }
 
@@ -227,6 +229,24 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
         let Range { start, mut end } = declaration.tokens;
         self.kept[index] = true;
         implied.get(&index).inspect(|qualifiers| self.qualify(declaration, qualifiers));
+        if let (Some(Reduced::Scope), Some((tag, body))) =
+            (self.reduced.get(&index), declaration.defined())
+        {
+            self.edits.insert(
+                tag.key,
+                &format!("namespace {} {{", tag.name.map_or("", |at| syntax.text(at))),
+            );
+            self.edits.append(body.end, "}");
+            let is_loose = |&inner: &usize| {
+                declarations[inner].kind == Kind::Type || declarations[inner].has(syntax, "static")
+            };
+            for inner in declaration.members.iter().copied().filter(is_loose) {
+                if self.can_keep(inner) {
+                    self.keep(inner);
+                }
+            }
+            return;
+        }
         if self.reduced.contains_key(&index) {
             end = declaration
                 .defined()
@@ -383,6 +403,107 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
         }
     }
 
+    /// The members that are left out of classes that are kept whole.
+    fn lost_members(&self) -> impl Iterator<Item = usize> + use<'_, 'p, 't, 'a> {
+        let is_whole = |class: usize| self.kept[class] && !self.reduced.contains_key(&class);
+        let declarations = &self.program.declarations;
+        (0..declarations.len()).filter(move |&index| {
+            !self.kept[index] && declarations[index].scope.class.is_some_and(is_whole)
+        })
+    }
+
+    /// Gives a stand-in to each alias of a host type that kept code names. Types that are spelled alike get the same.
+    fn keep_member_types(&mut self) {
+        let Program { declarations, syntax, .. } = self.program;
+        let aliases = self.lost_members().filter(|&index| {
+            declarations[index].kind == Kind::Type && declarations[index].template == Template::No
+        });
+        for alias in aliases.map(|index| &declarations[index]).collect::<Vec<_>>() {
+            let words = alias.tokens.clone().map(|at| syntax.text(at));
+            let spelling: Vec<_> = words
+                .filter(|word| {
+                    !matches!(*word, "using" | "typedef" | "=") && !alias.names.contains(word)
+                })
+                .collect();
+            let number = BuildHasherDefault::<DefaultHasher>::default().hash_one(spelling);
+            for name in alias.names.iter().filter(|name| self.mentioned.contains(*name)) {
+                self.edits.insert(
+                    alias.tokens.start,
+                    &format!("typedef ::devsession_host_type<{number}ull> {name};"),
+                );
+            }
+        }
+    }
+
+    /// Why the source can't be compiled, if a template tests for a function or a variable that is left out, and so
+    /// would silently get another answer than nvcc's.
+    pub fn hidden_from_traits(&self) -> Option<String> {
+        let Program { declarations, syntax, sides, .. } = self.program;
+        let templates = (0..declarations.len()).filter(|&index| {
+            self.kept[index]
+                && declarations[index].template == Template::Generic
+                && !self.program.is_ours(index)
+        });
+        let tests = templates.flat_map(|index| {
+            let is_concept = declarations[index].has(syntax, "concept");
+            let range = if is_concept {
+                declarations[index].tokens.clone()
+            } else {
+                self.program.signature(index)
+            };
+            range.filter_map(move |at| match syntax.text(at) {
+                "decltype" | "sizeof" | "noexcept" => Some(syntax.inside(at + 1)),
+                "requires" => {
+                    Some(at..syntax.after_constraint(at).max(syntax.after(syntax.after(at + 1))))
+                }
+                _ => None,
+            })
+        });
+        let tested: HashSet<_> = tests
+            .flatten()
+            .filter(|&at| syntax.is_name(at))
+            .map(|at| {
+                (
+                    syntax.text(at),
+                    matches!(syntax.before(at), "." | "->" | "::"),
+                    syntax.text(at + 1) == "(",
+                )
+            })
+            .collect();
+        let is_tested = |index: usize, as_member| {
+            let (name, kind) = (declarations[index].name(syntax), declarations[index].kind);
+            kind != Kind::Type
+                && (tested.contains(&(name, as_member, true))
+                    || as_member && tested.contains(&(name, true, false)))
+        };
+        let is_sole = |index: usize| {
+            self.program.named(declarations[index].name(syntax)).all(|other| {
+                !self.kept[other]
+                    || declarations[other].scope.class != declarations[index].scope.class
+            })
+        };
+        let about_kept = |index: usize| {
+            syntax.mentions(self.program.signature(index)).any(|at| {
+                self.program.classes.contains(syntax.text(at))
+                    && self.mentioned.contains(syntax.text(at))
+            })
+        };
+        let free = (0..declarations.len()).filter(|&index| {
+            let Declaration { kind, scope, head, .. } = &declarations[index];
+            !self.kept[index]
+                && sides[index] == Side::Host
+                && *kind == Kind::Function
+                && scope.class.is_none()
+                && head.qualifiers.is_empty()
+        });
+        let mut lost = (self.lost_members().filter(|&index| is_tested(index, true)))
+            .chain(free.filter(|&index| is_tested(index, false) && about_kept(index)));
+        lost.find(|&index| is_sole(index)).map(|index| {
+            let (name, place) = (declarations[index].name(syntax), self.program.place(index));
+            format!("A template in device code tests for `{name}`, at {place}, which needs the host's libraries or is virtual.")
+        })
+    }
+
     fn keep_assertions(&mut self) {
         let Program { declarations, syntax, .. } = self.program;
         for (index, assertion) in declarations.iter().enumerate() {
@@ -400,8 +521,15 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
     /// What to leave of a declaration if the compiler finds an error in it.
     pub fn reduction(&self, index: usize) -> Option<Reduced> {
         let is_whole = !self.reduced.contains_key(&index);
-        (self.prunes && self.kept[index])
-            .then(|| reduction::next(self.program, &self.kept, &self.arguments, index, is_whole))?
+        (self.prunes && self.kept[index]).then(|| {
+            reduction::next(
+                self.program,
+                [&self.kept, &self.edits.kept],
+                &self.arguments,
+                index,
+                is_whole,
+            )
+        })?
     }
 
     /// Whether kept code has this word.

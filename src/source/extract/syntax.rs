@@ -3,8 +3,8 @@
 //! It knows no types, so it goes by the shape of the text. Every function accepts any tokens and
 //! moves forward, and a declaration that is misread is at worst refused by the compiler.
 
+use crate::source::lexer::Token;
 use crate::source::preprocess::expanded::Expanded;
-use crate::source::preprocess::lexer::Token;
 use crate::types::limits::NESTING;
 use crate::{Error, Result};
 use std::ops::Range;

@@ -1,5 +1,6 @@
 //! A unit is the text for one run of a compiler, with what is needed to understand that run's output.
 
+use super::declarations::Kind;
 use super::probes::{Probed, ProbedKind, Probes};
 use super::program::{Program, Side};
 use super::reduction::{self, Reduced};
@@ -7,8 +8,8 @@ use super::selection::Selection;
 use super::{casts, dialect, instances, order};
 use crate::source::headers;
 use crate::source::input::Source;
+use crate::source::lexer::lex;
 use crate::source::preprocess::expanded::{Expanded, FIRST_USER_FILE, UnknownVersion};
-use crate::source::preprocess::lexer::lex;
 use crate::source::preprocess::{MISJUDGED, preprocess};
 use crate::source::target::Target;
 use crate::{Error, Result};
@@ -46,14 +47,16 @@ pub(crate) struct Unit {
     pub instances: Vec<(String, Vec<String>)>,
     /// For each use of a template kernel that gave no instance, the kernel and a note.
     pub unresolved: Vec<(String, String)>,
+    /// The name and the place of each function that is no kernel, and whether it is the host's.
+    pub functions: Vec<(String, String, bool)>,
     /// The lines of `FOUND_FILE`.
     pub found: Vec<String>,
     /// The declarations that can be cut down if the compiler refuses them, each class before its members.
     pub reducible: Vec<Reducible>,
     /// The host's functions and variables that kept code mentions, to explain an error with.
     pub host_names: Vec<HostName>,
-    /// The headers that were left out, and whether kept code seems to use them.
-    pub left_out: Vec<(String, bool)>,
+    /// The headers that were left out.
+    pub left_out: Vec<String>,
     /// Whether the user's code that is kept has the word `volatile`, other than after `asm`.
     pub has_volatile: bool,
     /// The options that make NVRTC take what nvcc and g++ always do.
@@ -110,8 +113,8 @@ impl Unit {
                 other.and_then(|other| Self::extract(&arena, &other, source, target, &first_try));
             if other.is_ok_and(|(_, other)| other != kept) {
                 let log = format!(
-                    "{place}: error: device code depends on `{name}`, which would come from <{header}>, \
-                     and that header is left out; give its value with `CompileOptions::define`"
+                    "{place}: error: device code depends on `{name}`, which would come from {header}, \
+                     and such headers are left out; give its value with `CompileOptions::define`"
                 );
                 return Err(Error::Compile { name: source.name.clone(), log });
             }
@@ -158,6 +161,17 @@ impl Unit {
             );
             return Err(Error::Unsupported { what: "dynamic parallelism", reason });
         }
+        let is_undecoded = |&at: &usize| syntax.text(at).contains(char::REPLACEMENT_CHARACTER);
+        if let Some(literal) = kept().find(is_undecoded) {
+            let place = expanded.place(&syntax.tokens[literal]);
+            let log = format!(
+                "{place}: error: this literal holds a byte that is not UTF-8; save the file as UTF-8, or write the byte as `\\x..`"
+            );
+            return Err(Error::Compile { name: source.name.clone(), log });
+        }
+        if let Some(log) = selection.hidden_from_traits() {
+            return Err(Error::HostCode { name: source.name.clone(), log });
+        }
         let has_volatile = kept().any(|at| {
             syntax.text(at) == "volatile"
                 && syntax.text(at + 1) != "("
@@ -166,6 +180,7 @@ impl Unit {
         let kept: Vec<_> = kept().map(|at| syntax.text(at)).collect();
         let habits = casts::of_kernels(program, &selection);
         dialect::adapt(program, &selection.kept, &mut selection.edits);
+        dialect::keep_statics_apart(program, &mut selection.edits);
         if !target.is_gpu {
             dialect::adapt_for_cpu(program, &mut selection.edits)
                 .map_err(|log| Error::Compile { name: source.name.clone(), log })?;
@@ -192,11 +207,7 @@ impl Unit {
                 .into_iter()
                 .map(|unresolved| (unresolved.kernel, unresolved.note))
                 .collect(),
-            left_out: expanded
-                .left_out
-                .iter()
-                .map(|header| (header.clone(), is_used(header)))
-                .collect(),
+            left_out: expanded.left_out.clone(),
             has_volatile,
             extensions: extensions(&kept),
             uses_int64: kept.contains(&"DEVSESSION_INT64"),
@@ -231,6 +242,16 @@ impl Unit {
             declarations.iter().enumerate().filter(|&(index, _)| !program.is_ours(index))
         {
             let (is_host, is_kept) = (program.sides[index] == Side::Host, selection.kept[index]);
+            if declaration.kind == Kind::Function
+                && declaration.scope.class.is_none()
+                && !program.is_kernel(index)
+            {
+                self.functions.push((
+                    program.path(index, declaration.name(syntax), false),
+                    program.place(index),
+                    is_host,
+                ));
+            }
             let is_in_kept = declaration.scope.class.is_none_or(|class| selection.kept[class]);
             let is_absent = !is_kept
                 && (is_host || reduction::is_about_host_class(program, index))

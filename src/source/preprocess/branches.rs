@@ -3,11 +3,12 @@
 use super::condition;
 use super::expanded::{Role, UnknownVersion};
 use super::files::Include;
-use super::lexer::{Kind, Token};
 use super::macros::source_error;
 use super::reader::{Conditional, Reader};
+use super::system::standard_macro;
 use crate::Result;
 use crate::source::headers;
+use crate::source::lexer::{Kind, Token};
 
 /// What the compiler's log has before the number of a condition that was misjudged.
 pub(crate) const MISJUDGED: &str = "devsession_misjudged_";
@@ -46,10 +47,10 @@ impl<'a> Reader<'a, '_> {
     }
 
     fn judge(&mut self, operands: &[Token<'a>]) -> Result<bool> {
-        self.macros.in_condition = true;
-        let expanded = self.macros.expanded(operands);
-        self.macros.in_condition = false;
-        let test = self.answer_questions(&expanded?)?;
+        let mut test = self.evaluated(operands)?;
+        if self.define_standard_macros(&test)? {
+            test = self.evaluated(operands)?;
+        }
         let seems = condition::holds(&test)?;
         let unknown: Vec<_> =
             test.iter().filter(|token| condition::is_name(token)).map(|name| name.text).collect();
@@ -59,15 +60,23 @@ impl<'a> Reader<'a, '_> {
         let (condition, place) = (self.checks, self.place());
         let holds = seems != self.flipped.contains(&condition);
         self.checks += 1;
-        let mut owners = unknown
-            .iter()
-            .filter_map(|name| Some((name, headers::version_owner(name, &self.out.left_out)?)));
+        let (left_out, year) = (&self.out.left_out, self.source.options.standard_year());
+        let mut owners = unknown.iter().filter_map(|name| {
+            let standard =
+                standard_macro(name, left_out, year).map(|_| "the system's headers".into());
+            Some((
+                name,
+                standard.or_else(|| {
+                    Some(format!("<{}>", self.libraries.definer(name, left_out, self.target)?))
+                })?,
+            ))
+        });
         if let Some((name, header)) = owners.next() {
             self.out.unknown_versions.push(UnknownVersion {
                 condition,
                 place,
                 name: name.to_string(),
-                header: header.into(),
+                header,
             });
         }
         self.out.asked_compiler |=
@@ -80,6 +89,29 @@ impl<'a> Reader<'a, '_> {
             Role::Always,
         );
         Ok(holds)
+    }
+
+    fn evaluated(&mut self, operands: &[Token<'a>]) -> Result<Vec<Token<'a>>> {
+        self.macros.in_condition = true;
+        let expanded = self.macros.expanded(operands);
+        self.macros.in_condition = false;
+        self.answer_questions(&expanded?)
+    }
+
+    /// Defines each unknown name in a test that the system's headers would have, and returns whether there was
+    /// one. A macro whose value is not known stands for itself.
+    fn define_standard_macros(&mut self, test: &[Token<'a>]) -> Result<bool> {
+        let names = test.iter().filter(|token| {
+            condition::is_name(token) && !self.macros.defined.contains_key(token.text)
+        });
+        let lines: String = names
+            .filter_map(|&Token { text: name, .. }| {
+                let value =
+                    standard_macro(name, &self.out.left_out, self.source.options.standard_year())?;
+                Some(format!("{name} {}\n", value.unwrap_or(name)))
+            })
+            .collect();
+        self.define_privately(&lines).map(|()| !lines.is_empty())
     }
 
     /// Replaces each `defined`, `__has_include` and name whose value is known by that value.
@@ -111,7 +143,16 @@ impl<'a> Reader<'a, '_> {
                         ),
                     )
                 }
-                _ => (1, is_known(first.text).then_some(false)),
+                _ => (
+                    1,
+                    (is_known(first.text)
+                        && !self
+                            .macros
+                            .defined
+                            .get(first.text)
+                            .is_some_and(|own| own.private && first.frozen))
+                    .then_some(false),
+                ),
             };
             match answer {
                 Some(answer) => {

@@ -1,8 +1,8 @@
 //! Names the characters that creep into source from web pages and word processors.
 
-use super::lexer::{Kind, Token};
 use super::macros::source_error;
 use crate::Result;
+use crate::source::lexer::{Kind, Token};
 
 pub(super) fn check_characters(tokens: &[Token<'_>]) -> Result<()> {
     let stray = tokens.iter().find(|token| token.kind == Kind::Stray);

@@ -1,8 +1,8 @@
 //! Evaluates the expression of an `#if`, once its macros are expanded.
 
-use super::lexer::{Kind, Token};
 use super::macros::source_error;
 use crate::Result;
+use crate::source::lexer::{Kind, Token};
 use crate::types::limits::NESTING;
 
 /// The binary operators, from the loosest to the tightest.

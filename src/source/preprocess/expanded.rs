@@ -1,7 +1,7 @@
 //! What preprocessing gives: one run of tokens, and what is needed to write any part of it back as
 //! the user wrote it.
 
-use super::lexer::{Token, spell};
+use crate::source::lexer::{Token, spell};
 use std::collections::HashSet;
 use std::ops::Range;
 
@@ -12,6 +12,8 @@ pub(crate) const FIRST_USER_FILE: u32 = 2;
 pub(crate) struct Expanded<'a> {
     pub tokens: Vec<Token<'a>>,
     pub files: Vec<String>,
+    /// The tokens of each file from `CompileOptions::link`, with its headers.
+    pub linked: Vec<Range<usize>>,
     /// The uses of macros, in the order of the tokens.
     pub calls: Vec<Call<'a>>,
     /// The directives to pass on to the compiler, in the order of the tokens.
@@ -57,7 +59,7 @@ pub(crate) enum Role {
     },
 }
 
-/// An `#if` on a library's version macro, whose value is unknown because the header was left out.
+/// An `#if` on a library's macro, whose value is unknown because the header was left out.
 pub(crate) struct UnknownVersion {
     pub condition: usize,
     pub place: String,

@@ -1,11 +1,11 @@
 //! Obeys an `#include`: reads the user's header, or passes another on, or leaves it out.
 
 use super::expanded::{FIRST_USER_FILE, Role};
-use super::files::Include;
-use super::lexer::Token;
+use super::files::{Include, given_text};
 use super::macros::source_error;
 use super::reader::{NO_ASSERT, Reader};
 use crate::source::headers::{self, Origin};
+use crate::source::lexer::Token;
 use crate::{Error, Result};
 use std::path::PathBuf;
 
@@ -21,16 +21,33 @@ impl<'a> Reader<'a, '_> {
                 source_error("`#include` needs a name in quotes or in angle brackets")
             })?,
         };
-        let Some(path) = self.find(&include) else { return self.include_system(include.name) };
-        let real = path.canonicalize().map_err(|error| Error::file(&path, error))?;
+        match self.find(&include) {
+            Some(path) => self.read_file(path),
+            None => self.include_system(include),
+        }
+    }
+
+    pub(super) fn read_file(&mut self, path: PathBuf) -> Result<()> {
+        let given = given_text(&path, self.source);
+        let real = if given.is_some() {
+            path.clone()
+        } else {
+            path.canonicalize().map_err(|error| Error::file(&path, error))?
+        };
         if self.once.contains(&real) {
             return Ok(());
         }
-        let (tokens, file) = (self.files.read(&real)?, self.name_file(&path.to_string_lossy()));
-        self.push(tokens, file, Some(path))
+        let (tokens, file) =
+            (self.files.read(&real, given)?, self.name_file(&path.to_string_lossy()));
+        let is_repeat = *self.first_readers.entry(real).or_insert(self.out.linked.len())
+            < self.out.linked.len();
+        self.push(tokens, file, Some(path))?;
+        self.open.last_mut().into_iter().for_each(|open| open.is_repeat = is_repeat);
+        Ok(())
     }
 
-    fn include_system(&mut self, name: String) -> Result<()> {
+    fn include_system(&mut self, include: Include) -> Result<()> {
+        let name = include.name.clone();
         let pass = |reader: &mut Self, name: &str, implied| {
             reader.passed_header = true;
             reader.emit_directive(
@@ -40,7 +57,8 @@ impl<'a> Reader<'a, '_> {
         };
         match headers::origin(&name, self.target) {
             Origin::Missing => {
-                let remedy = "name its folder in `CompileOptions::include_dir`";
+                let remedy = include
+                    .remedy(self.open.last().and_then(|open| open.path.as_deref()), self.source);
                 return Err(source_error(format!("the header \"{name}\" was not found; {remedy}")));
             }
             Origin::Device => pass(self, &name, false),

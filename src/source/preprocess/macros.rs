@@ -1,6 +1,6 @@
 //! Defines and expands macros. Depth and total work are limited, so that no input can hang it.
 
-use super::lexer::{Kind, Token, lex, spell};
+use crate::source::lexer::{Kind, Token, lex, spell};
 use crate::types::limits::{NESTING, TOKENS};
 use crate::{Error, Result};
 use bumpalo::Bump;

@@ -10,9 +10,9 @@ mod condition;
 pub(crate) mod expanded;
 mod files;
 mod including;
-pub(crate) mod lexer;
 mod macros;
 mod reader;
+mod system;
 #[cfg(test)]
 mod tests;
 

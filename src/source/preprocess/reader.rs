@@ -3,10 +3,11 @@
 use super::characters::check_characters;
 use super::expanded::{Call, Directive, Expanded, FIRST_USER_FILE, Role};
 use super::files::Files;
-use super::lexer::{Kind, Token, spell};
 use super::macros::{Following, Macro, Macros, expand, source_error};
+use super::system::Libraries;
 use crate::source::headers;
 use crate::source::input::Source;
+use crate::source::lexer::{Kind, Token, spell};
 use crate::source::target::Target;
 use crate::source::text;
 use crate::types::limits::INCLUDE_DEPTH;
@@ -27,6 +28,8 @@ pub(super) struct OpenFile<'a> {
     pub shift: u32,
     /// How many conditionals were open at its start.
     pub conditionals: usize,
+    /// Whether a file that is linked with this one has had its declarations, so that only its directives count.
+    pub is_repeat: bool,
 }
 
 pub(super) struct Conditional {
@@ -50,6 +53,9 @@ pub(super) struct Reader<'a, 's> {
     pub passed_header: bool,
     pub undefined: HashSet<&'a str>,
     pub once: HashSet<PathBuf>,
+    /// For each file, how many linked files had been started when it was first read.
+    pub first_readers: HashMap<PathBuf, usize>,
+    pub libraries: Libraries,
     pub pushed: HashMap<&'a str, Vec<Option<Rc<Macro<'a>>>>>,
     /// The tokens of the call that is being expanded.
     pub written: Vec<Token<'a>>,
@@ -98,6 +104,8 @@ fn read<'a>(
         passed_header: false,
         undefined: HashSet::new(),
         once: HashSet::new(),
+        first_readers: HashMap::new(),
+        libraries: Libraries::default(),
         pushed: HashMap::new(),
         written: vec![],
         place: (0, 0),
@@ -144,15 +152,51 @@ impl<'a> Reader<'a, '_> {
         if options.defines.iter().any(|(name, _)| name == "NDEBUG") {
             self.emit_directive(NO_ASSERT.into(), Role::Always);
         }
-        for (text, name, path) in [(&**text, &**name, path.clone()), (&defines, "<defines>", None)]
-        {
-            let file = self.name_file(name);
-            self.push(self.files.tokens(text), file, path)?;
-        }
+        let file = self.name_file("<defines>");
+        self.push(self.files.tokens(&defines), file, None)?;
         for library in [if with_std { headers::STD_NAMES } else { "" }, headers::C_NAMES] {
             self.push(self.files.tokens(library), FIRST_USER_FILE - 1, None)?;
         }
+        self.read_to_end()?;
+        let (at_start, file) = (self.macros.defined.clone(), self.name_file(name));
+        self.first_readers
+            .extend(path.iter().filter_map(|path| Some((path.canonicalize().ok()?, 0))));
+        self.push(self.files.tokens(text), file, path.clone())?;
+        self.read_to_end()?;
+        // Each linked file starts with the macros that the first one did.
+        for path in &options.linked {
+            let ended = std::mem::replace(&mut self.macros.defined, at_start.clone());
+            let is_same = |name: &str| {
+                ended
+                    .get(name)
+                    .zip(at_start.get(name))
+                    .is_some_and(|(one, other)| Rc::ptr_eq(one, other))
+            };
+            let changed: BTreeSet<_> = ended
+                .keys()
+                .chain(at_start.keys())
+                .copied()
+                .filter(|name| !is_same(name))
+                .collect();
+            changed
+                .into_iter()
+                .filter(|name| ended.get(name).is_none_or(|old| !old.private))
+                .for_each(|name| self.restate(name));
+            self.once.clear();
+            self.undefined.clear();
+            let start = self.out.tokens.len();
+            self.out.linked.push(start..start);
+            self.read_file(path.clone()).and_then(|()| self.read_to_end())?;
+            self.out
+                .linked
+                .last_mut()
+                .into_iter()
+                .for_each(|tokens| tokens.end = self.out.tokens.len());
+        }
+        Ok(())
+    }
 
+    fn read_to_end(&mut self) -> Result<()> {
         while let Some(first) = self.next()? {
             if !self.macros.may_expand(&first) {
                 self.out.tokens.push(first);
@@ -211,6 +255,7 @@ impl<'a> Reader<'a, '_> {
             file,
             shift: 0,
             conditionals: self.conditionals.len(),
+            is_repeat: false,
         });
         Ok(())
     }
@@ -243,7 +288,7 @@ impl<'a> Reader<'a, '_> {
                 if let Some((name, operands)) = rest.split_first() {
                     self.directive(*name, operands)?;
                 }
-            } else if active {
+            } else if active && !open.is_repeat {
                 return check_characters(&[token]).map(|()| Some(Token { file, line, ..token }));
             }
         }
@@ -334,9 +379,8 @@ impl<'a> Reader<'a, '_> {
         let text = format!("#pragma {}", spell(operands));
         match texts[..] {
             ["once"] => {
-                let path =
-                    self.open.last().and_then(|open| open.path.as_ref()?.canonicalize().ok());
-                self.once.extend(path);
+                let path = self.open.last().and_then(|open| open.path.clone());
+                self.once.extend(path.map(|path| path.canonicalize().unwrap_or(path)));
             }
             // NVRTC has neither of these.
             ["push_macro", "(", name, ")"] => {

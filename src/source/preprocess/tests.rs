@@ -1,10 +1,10 @@
 //! Compares the preprocessor with the system compiler's, on random macros and conditions.
 
 use super::expanded::FIRST_USER_FILE;
-use super::lexer::lex;
 use super::preprocess;
 use crate::CompileOptions;
 use crate::source::input::Source;
+use crate::source::lexer::lex;
 use crate::source::target::Target;
 use fastrand::Rng;
 use std::process::Command;

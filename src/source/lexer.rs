@@ -1,7 +1,5 @@
 //! Splits C++ text into preprocessing tokens. It accepts any text: what is wrong is found later.
 
-use crate::source::text::literal_len;
-
 /// Longest first.
 const MARKS: [&str; 28] = [
     "<<<", ">>>", "<<=", ">>=", "...", "->*", "<=>", "::", "->", "++", "--", "<<", ">>", "<=",
@@ -59,7 +57,12 @@ pub(super) fn splice(text: &str) -> String {
     let (mut joined, mut owed) = (String::with_capacity(text.len()), 0);
     for line in text.split('\n') {
         owed += 1;
-        match line.trim_end_matches([' ', '\t']).strip_suffix('\\') {
+        // In Shift-JIS and its kin, a character's second byte may be that of a backslash.
+        let is_backslash = |start: &&str| {
+            !start.contains(char::REPLACEMENT_CHARACTER)
+                || start.ends_with(|last: char| last.is_ascii())
+        };
+        match line.trim_end_matches([' ', '\t']).strip_suffix('\\').filter(is_backslash) {
             Some(start) => joined.push_str(start),
             None => {
                 joined.push_str(line);
@@ -102,6 +105,20 @@ pub(crate) fn lex(text: &str) -> Vec<Token<'_>> {
         at += len;
     }
     tokens
+}
+
+/// PTX with a space in place of each comment and each string.
+pub(super) fn without_comments(mut ptx: &str) -> String {
+    let mut code = String::with_capacity(ptx.len());
+    while let Some(start) = ptx.find(['/', '"']) {
+        let (kind, len) = scan(&ptx[start..]);
+        code.extend([
+            &ptx[..start],
+            if kind == Some(Kind::Mark) { &ptx[start..][..len] } else { " " },
+        ]);
+        ptx = &ptx[start + len..];
+    }
+    code + ptx
 }
 
 /// The kind and the length of what `text` starts with. Space and comments have no kind.
@@ -152,6 +169,21 @@ fn number(text: &str) -> usize {
 fn quoted(text: &str) -> usize {
     let (literal, rest) = text.split_at(literal_len(text));
     literal.len() + if rest.starts_with('_') { span(rest, in_word) } else { 0 }
+}
+
+/// The length of the literal that `text` starts with. An unclosed one ends with its line.
+fn literal_len(text: &str) -> usize {
+    let mut characters = text.char_indices();
+    let quote = characters.next().map(|(_, quote)| quote);
+    while let Some((index, character)) = characters.next() {
+        match character {
+            '\\' => _ = characters.next(),
+            '\n' => return index,
+            _ if Some(character) == quote => return index + 1,
+            _ => {}
+        }
+    }
+    text.len()
 }
 
 fn raw_string(text: &str) -> Option<usize> {
