@@ -204,6 +204,7 @@ enum ds_status
     DS_ERROR_FORKED = 63,
     DS_ERROR_CLOSED = 64,
     DS_ERROR_DEADLOCK = 65,
+    DS_ERROR_KERNEL_BUG = 66,
     DS_ERROR_NO_CUDA_FEATURE = 70,
     DS_ERROR_NO_GPU = 71,
     DS_ERROR_NO_NVRTC = 72,
@@ -341,6 +342,10 @@ typedef struct ds_compile_options {
     uint32_t fmad;
     // A `DS_SWITCH_` constant, for `-lineinfo`. The default is on in the checking modes.
     uint32_t line_info;
+    // Other files, whose functions and variables the kernels can use.
+    const char *const *linked_files;
+    // Headers as text, which an `#include` finds before any file: a name, its text, the next name, and so on.
+    const char *const *headers;
 } ds_compile_options;
 
 // Code that is loaded in a session.
@@ -574,6 +579,10 @@ ds_status ds_session_stats(struct ds_session session, struct ds_stats *out);
 
 // Makes another stream, whose work can overlap with that of the others. Does not block.
 ds_status ds_stream_create(struct ds_session session, struct ds_stream *out);
+
+// Like `ds_stream_create`. A GPU starts its kernels' blocks before those that wait on streams with a lower
+// number. Other streams have 0, and a number past the device's highest counts as that.
+ds_status ds_stream_create_with_priority(struct ds_session session, uint32_t priority, struct ds_stream *out);
 
 // Works on a stream of the caller's, which must live until `ds_stream_destroy` or the session's close.
 // Null is CUDA's legacy stream. Does not block.
@@ -857,6 +866,16 @@ ds_status ds_launch(struct ds_stream stream,
                     struct ds_grid grid,
                     const struct ds_arg *args,
                     size_t count);
+
+// Like `ds_launch`, with the blocks in clusters of `cluster[0]` by `cluster[1]` by `cluster[2]`. That needs
+// sm_90 or later, and each must divide the grid's count. A kernel with sizes in `__cluster_dims__` needs only
+// `ds_launch`.
+ds_status ds_launch_clusters(struct ds_stream stream,
+                             struct ds_kernel kernel,
+                             struct ds_grid grid,
+                             const size_t *cluster,
+                             const struct ds_arg *args,
+                             size_t count);
 
 // Gives another handle to the same stream. The buffers, rows and arenas that are made through it
 // belong to the scope, and `ds_scope_end` frees them. A scope that is begun on a scope is inside it.

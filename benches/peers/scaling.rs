@@ -22,10 +22,35 @@ element! { struct Holder { sum: DevicePtr<i32> } }
 
 pub fn run() -> Outcome {
     threads(&Rig::new(Session::cuda(0)?)?)?;
+    priority()?;
     pointers()?;
     readers()?;
     tables()?;
     unseen_tables()
+}
+
+fn priority() -> Outcome {
+    const LARGE: &str = "__global__ void large() { for (long long start = clock64(); clock64() - start < 500000;) {} }";
+    let session = Session::cuda(0)?;
+    let (bump, large) =
+        (session.compile(SOURCE)?.kernel("bump")?, session.compile(LARGE)?.kernel("large")?);
+    let (busy, sum) = (session.stream()?, session.zeros::<i32>(1)?);
+    let waves = Grid::new(200 * large.resident_grid(Some(1024), 0)?.blocks(), 1024);
+    let behind_large = |stream: &Stream, clock: &mut Clock| {
+        unsafe { busy.launch(&large, waves, ()) }?;
+        std::thread::sleep(std::time::Duration::from_millis(1));
+        clock.time(|| {
+            Ok(unsafe { stream.launch(&bump, one(), (&sum,)) }.and(stream.synchronize())?)
+        })?;
+        Ok(busy.synchronize()?)
+    };
+    let (urgent, plain) = (session.stream_with_priority(1)?, session.stream()?);
+    Race::new("A small kernel beside a large one, on a stream of higher priority", |clock| {
+        behind_large(&urgent, clock)
+    })
+    .beside("the same priority", None, |clock| behind_large(&plain, clock))
+    .run(ROUNDS)?;
+    check(session.get(&sum, 0)? as usize == 2 * (ROUNDS + 1))
 }
 
 fn one() -> Grid {

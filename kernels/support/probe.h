@@ -47,6 +47,7 @@ template <> struct Shape<__half2> : Small<half, 2> {};
 template <> struct Shape<__nv_bfloat16> : Small<bfloat, 1> {};
 template <> struct Shape<__nv_bfloat162> : Small<bfloat, 2> {};
 template <class T> struct Shape<T*> : Sized<T*, pointer, 0, T> {};
+template <class T> struct Shape<T&> : Shape<T*> {};
 template <class T> struct Shape<T* __restrict__> : Shape<T*> {};
 template <class T> struct Shape<devsession::Arena<T> > : Sized<T*, arena, 0, T> {};
 template <class T> struct Shape<volatile T> : Shape<T> {};

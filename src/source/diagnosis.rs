@@ -10,8 +10,9 @@ const MAX_LOG_LINES: usize = 24;
 const MAX_LINE_CHARS: usize = 400;
 
 /// How NVRTC, g++ and clang say that a name is not declared.
-const ABSENT: [&str; 8] = [
+const ABSENT: [&str; 9] = [
     "is undefined",
+    "is not a namespace-name",
     "has no member",
     "no member named",
     "not declared",

@@ -108,7 +108,7 @@ const DEVICE: [(&str, &[&str]); 12] = [
     ("cuda_bf16.h", &["__nv_bfloat", "nv_bfloat", "__bfloat", "__float2bfloat", "__floats2bfloat"]),
     ("cuComplex.h", &["cuComplex", "cuFloatComplex", "cuDoubleComplex", "make_cu", "cufft"]),
     ("cooperative_groups*", &["cooperative_groups"]),
-    ("mma.h crt/mma.h", &["nvcuda"]),
+    ("mma.h crt/mma.h", &["nvcuda", "wmma"]),
     (
         "curand_kernel.h curand_uniform.h curand_normal.h curand_globals.h curand_discrete.h curand_discrete2.h curand_lognormal.h curand_poisson.h curand_precalc.h curand_philox4x32_x.h curand_mrg32k3a.h curand_mtgp32*",
         &["curand", "skipahead"],

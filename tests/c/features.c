@@ -233,6 +233,33 @@ static void options_and_grids(void) {
     EXPECT(ds_compile(session, source, &options, &whole) == DS_ERROR_BAD_ENUM);
 }
 
+static void linking_clusters_and_priorities(void) {
+    const char* source = "#include <step.h>\n__global__ void count(int* n) { atomicAdd(n, STEP); }";
+    ds_compile_options options = {.struct_size = sizeof options,
+                                  .linked_files = (const char* const[]){"kernels/wrappers.cu", NULL},
+                                  .headers = (const char* const[]){"step.h", "#define STEP 3", NULL}};
+    ds_module linked;
+    ds_kernel count;
+    ds_stream urgent;
+    ds_buffer total;
+    CHECK(ds_compile(session, source, &options, &linked));
+    CHECK(ds_module_kernel(linked, "add5", &count));
+    CHECK(ds_module_kernel(linked, "count", &count));
+    CHECK(ds_stream_create_with_priority(session, 2, &urgent));
+    CHECK(ds_zeros(urgent, sizeof(int), &total));
+    const ds_arg argument = ds_arg_buffer(total);
+    const size_t pairs[] = {2, 1, 1};
+    CHECK(ds_launch_clusters(urgent, count, ds_grid_1d(4, 1), pairs, &argument, 1));
+    EXPECT(holds(total, &(int){12}, sizeof(int)));
+    EXPECT(ds_launch_clusters(urgent, count, ds_grid_1d(3, 1), pairs, &argument, 1) == DS_ERROR_BAD_GRID);
+    EXPECT(ds_launch_clusters(urgent, count, ds_grid_1d(4, 1), NULL, &argument, 1) == DS_ERROR_NULL_POINTER);
+    CHECK(ds_free(urgent, total));
+    CHECK(ds_stream_destroy(urgent));
+    CHECK(ds_module_unload(linked));
+    options.headers = (const char* const[]){"step.h", NULL};
+    EXPECT(ds_compile(session, source, &options, &linked) == DS_ERROR_INVALID);
+}
+
 int main(void) {
     const ds_options options = {.struct_size = sizeof options, .budget = 64 << 20, .staging_chunk = 1 << 20};
     const ds_compile_options compiling = {.struct_size = sizeof compiling,
@@ -253,6 +280,7 @@ int main(void) {
 
     buffers();
     options_and_grids();
+    linking_clusters_and_priorities();
     arguments_and_symbols();
     rows_heap_and_arena();
     const ds_pinned pinned = pinned_copies();

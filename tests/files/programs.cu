@@ -453,3 +453,7 @@ template <int N, class T, bool Unused = false> __global__ void put(T* x) { *x = 
 template <int N, class U> void inner(U* x) { put<N + 1><<<1, 1>>>(x); }
 template <class V> void outer(void* x) { auto typed = static_cast<V*>(x); inner<2>(typed); }
 template void outer<int>(void*);
+
+//// k = 6
+// A reference is passed as a pointer.
+__global__ void k(int& out) { out = 6; }

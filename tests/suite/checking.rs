@@ -20,7 +20,7 @@ fn an_overrun_names_the_kernel_the_buffer_and_where_it_was_allocated() -> Outcom
         "kernel `scale` wrote 4 bytes past the end of buffer \"weights\" (1,000 × f32), allocated at {}:{line}",
         file!()
     );
-    assert_eq!(scale(&session, &weights, 1000).unwrap_err().to_string(), report);
+    assert_error!(scale(&session, &weights, 1000), Overrun, report);
     scale(&session, &weights, 999)?;
     assert_error!(scale(&session, &weights, -3), Overrun, "12 bytes before the start");
     assert_eq!(session.get(&weights, 999)?, 2.0);
@@ -28,11 +28,20 @@ fn an_overrun_names_the_kernel_the_buffer_and_where_it_was_allocated() -> Outcom
     Ok(session.close()?)
 }
 
-/// Writes past the buffer in a way that no launch can notice: the kernel gets the address with its bits flipped.
+/// Writes past the buffer in a way that no launch can notice: from the host, or by a kernel that gets the address in halves.
 pub fn overrun_unseen<T: Element>(session: &Session, buffer: Handle<T>) -> Result<()> {
-    let source = "__global__ void unseen(size_t flipped) { ((int*)~flipped)[1] = 0; }";
-    let flipped = !session.device_ptr(buffer)?.address();
-    unsafe { session.launch(&kernel(session, source, "unseen")?, Grid::new(1, 1), (flipped,)) }
+    let address = session.device_ptr(buffer)?.address() + 4;
+    if !session.device().is_gpu() {
+        return session.synchronize().map(|()| unsafe { (address as *mut i32).write(0) });
+    }
+    let source = "__global__ void unseen(unsigned low, unsigned high) { *(int*)((size_t)high << 32 | low) = 0; }";
+    unsafe {
+        session.launch(
+            &kernel(session, source, "unseen")?,
+            Grid::new(1, 1),
+            (address as u32, (address >> 32) as u32),
+        )
+    }
 }
 
 #[test]
@@ -77,8 +86,13 @@ fn new_and_freed_memory_is_poisoned() -> Outcome {
         "__global__ void peek(unsigned* to, size_t from) { *to = *(unsigned*)from; }",
         "peek",
     )?;
-    unsafe { session.launch(&peek, Grid::new(1, 1), (&seen, dangling)) }?;
-    assert_eq!(session.get(&seen, 0)?, 0xdddd_dddd);
+    let peeked = unsafe { session.launch(&peek, Grid::new(1, 1), (&seen, dangling)) };
+    if session.device().is_gpu() {
+        assert_eq!(peeked.and(session.get(&seen, 0))?, 0xdddd_dddd);
+    } else {
+        assert_error!(peeked, Overrun, "has been freed");
+        assert_eq!(unsafe { (dangling as *const u32).read() }, 0xdddd_dddd);
+    }
     drop(seen);
     Ok(session.close()?)
 }

@@ -24,6 +24,15 @@ fn two_wrappers() {
 }
 
 #[test]
+fn find_bugs() {
+    prints(
+        "find_bugs",
+        &[],
+        &["past the end of buffer \"input\"", "nothing has written", "has a race", "source.cu:11"],
+    );
+}
+
+#[test]
 fn the_default_is_the_gpu_and_a_note_tells_of_the_cpu() {
     let note = "kernels run on the CPU";
     let printed = run(Command::new(built("multi_device")).env_remove("DEVSESSION_BACKEND"));

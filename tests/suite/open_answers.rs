@@ -17,7 +17,8 @@ const HELPERS: &str = "
     template <class T> struct Box { T value; };";
 
 /// Each gets `s`, which is 0, and `f`, which is -1.5, at run time.
-const ANSWERS: [(&str, i64); 30] = [
+const ANSWERS: [(&str, i64); 31] = [
+    ("int* p = &s; return digits(++*p, (*p)++, ++(*p));", 113),
     ("return digits(next(s), next(s), next(s));", 123),
     ("int3 v = make_int3(next(s), next(s), next(s)); return digits(v.x, v.y, v.z);", 123),
     ("return digits(next_call(), next_call(), calls);", 122),

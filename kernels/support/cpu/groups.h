@@ -4,14 +4,9 @@
 
 namespace devsession_cpu {
 // A kernel is launched with all of its blocks at once if its code leads to the first of these, or to
-// both of the others: it names the grid, and waits for a group of any kind.
+// both the second and `this_grid`: it waits for a group of any kind, and that may be the grid.
 extern "C" __attribute__((noinline)) inline void devsession_sync_grid() { wait(grid_barrier, 0, 0); }
 extern "C" __attribute__((noinline)) inline void devsession_sync_group() { wait(grid_barrier, 0, 1); }
-// A call of it is left out unless the group's kind matters.
-extern "C" DEVSESSION_OPAQUE __attribute__((noinline, const)) inline int devsession_name_grid(int kind_) {
-    asm("" : "+r"(kind_));
-    return kind_;
-}
 
 inline unsigned own_lane_() { return thread_rank() % 32; }
 inline unsigned lanes_before_(unsigned mask_, unsigned lane_) { return __popc(mask_ & ((1u << lane_) - 1)); }
@@ -75,8 +70,12 @@ template <unsigned Threads_> inline thread_block this_thread_block(block_tile_me
     return this_thread_block();
 }
 
+// A call of it is left out unless its result is used.
+class grid_group;
+DEVSESSION_OPAQUE __attribute__((noinline, const)) inline grid_group this_grid() asm("devsession_name_grid");
+
 class grid_group : public thread_group {
-    grid_group() : thread_group(Kind_(devsession_cpu::devsession_name_grid(of_grid_))) {}
+    grid_group() : thread_group(of_grid_) {}
     friend grid_group this_grid();
 
 public:

@@ -183,14 +183,14 @@ template <class T> constexpr bool takes_cache_hints = is_among<
     ushort2, ushort4, uint2, uint4, ulonglong2, float2, float4, double2>;
 template <class T, bool = takes_cache_hints<T>> struct Hinted {};
 template <class T> struct Hinted<T, true> { typedef T Value; };
+template <class T> DEVSESSION_OPAQUE inline T load_unwatched(const T* from) { return *from; }
 }
-template <class T> DEVSESSION_OPAQUE inline T devsession_load(const T* from) { return *from; }
 #define DEVSESSION_LOAD(name) \
     template <class T> DEVSESSION_INLINED typename devsession_cpu::Hinted<T>::Value name(const T* from) { return *from; }
 // Loads that pass the nearest cache are used to poll.
 #define DEVSESSION_POLL(name)                                                                             \
     template <class T> DEVSESSION_INLINED typename devsession_cpu::Hinted<T>::Value name(const T* from) { \
-        return devsession_cpu::poll(from, sizeof(T), devsession_reads), devsession_load(from);            \
+        return devsession_cpu::poll(from, sizeof(T), devsession_reads), devsession_cpu::load_unwatched(from); \
     }
 #define DEVSESSION_STORE(name) \
     template <class T> inline void name(T* to, typename devsession_cpu::Hinted<T>::Value value) { *to = value; }

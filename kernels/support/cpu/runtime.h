@@ -27,10 +27,8 @@ typedef long clock_t;
 // Where the compiler reports accesses to memory, it leaves out those of an opaque function.
 #ifdef DEVSESSION_INSTRUMENTED
 #define DEVSESSION_OPAQUE __attribute__((no_sanitize("thread", "alignment")))
-#define DEVSESSION_APART DEVSESSION_OPAQUE __attribute__((noinline))
 #else
-#define DEVSESSION_OPAQUE __attribute__((no_sanitize("alignment")))
-#define DEVSESSION_APART
+#define DEVSESSION_OPAQUE
 #endif
 #ifdef DEVSESSION_WATCHED
 #define DEVSESSION_WATCH(...) __VA_ARGS__
@@ -89,23 +87,26 @@ template <> struct Count<0> { typedef Indices<> indices; };
 // A GPU copies a parameter's bits, and calls neither its constructor nor its destructor. Here, a class
 // that has one is passed as the address of a copy.
 template <class T> struct IsTrivial { static const bool value = __has_trivial_copy(T) && __has_trivial_destructor(T); };
+template <class T> struct IsTrivial<T&> { static const bool value = true; };
 template <class T, bool = IsTrivial<T>::value> struct Parameter {
     typedef T passed;
-    const T* value;
-    DEVSESSION_INLINED Parameter(void* from) : value((const T*)from) {}
-    DEVSESSION_INLINED const T& get() { return *value; }
+    typedef const T* source;
 };
+template <class T> struct Parameter<T&, true> : Parameter<T*> {};
 template <class T> struct Parameter<T, false> {
     typedef void* passed;
-    alignas(T) char copy[sizeof(T)];
-    DEVSESSION_INLINED Parameter(void* from) { __builtin_memcpy(copy, from, sizeof(T)); }
-    DEVSESSION_INLINED void* get() { return copy; }
+    struct source {
+        alignas(T) char copy[sizeof(T)];
+        DEVSESSION_INLINED source(void* from) { __builtin_memcpy(copy, from, sizeof(T)); }
+        DEVSESSION_INLINED void* operator*() { return copy; }
+    };
 };
 
 // Runs the block's threads that have not started. When one of them waits, the scheduler calls this
 // again on another stack.
 template <class... T, size_t... I>
-DEVSESSION_INLINED void run_threads(ThreadBlock* self, void (*kernel)(typename Parameter<T>::passed...), void** arguments, Indices<I...>) {
+__attribute__((no_sanitize("thread", "alignment"))) inline void
+run_threads(ThreadBlock* self, void (*kernel)(typename Parameter<T>::passed...), void** arguments, Indices<I...>) {
     block = self;
     __builtin_memcpy(&blockIdx, self->index, 12), __builtin_memcpy(&blockDim, self->threads, 12), __builtin_memcpy(&gridDim, self->blocks, 12);
     DEVSESSION_WATCH(if (self->next == 0) devsession_watch_block());
@@ -115,13 +116,14 @@ DEVSESSION_INLINED void run_threads(ThreadBlock* self, void (*kernel)(typename P
         const unsigned rank = self->rank = self->next++;
         self->polls = 0;
         thread = rank < width ? uint3{rank, 0, 0} : uint3{rank % width, rank / width % height, rank / width / height};
-        kernel(Parameter<T>(arguments[I]).get()...);
+        kernel(*typename Parameter<T>::source(arguments[I])...);
     }
 }
 
 template <class Function> struct Entry;
 template <class... T> struct Entry<void(T...)> {
-    DEVSESSION_OPAQUE static void run(ThreadBlock* self, void (*kernel)(typename Parameter<T>::passed...), void** arguments) {
+    __attribute__((no_sanitize("thread", "alignment"))) static void
+    run(ThreadBlock* self, void (*kernel)(typename Parameter<T>::passed...), void** arguments) {
         run_threads<T...>(self, kernel, arguments, typename Count<sizeof...(T)>::indices());
     }
 };
@@ -165,12 +167,12 @@ DEVSESSION_OPAQUE inline int devsession_printf(const char* format, ...) {
 #define printf devsession_printf
 
 #ifdef DEVSESSION_WATCHED
-DEVSESSION_APART inline void* devsession_memcpy(void* to, const void* from, size_t bytes) {
+DEVSESSION_OPAQUE __attribute__((noinline)) inline void* devsession_memcpy(void* to, const void* from, size_t bytes) {
     devsession_watch_access(to, bytes, devsession_writes, __builtin_return_address(0));
     devsession_watch_access(from, bytes, devsession_reads, __builtin_return_address(0));
     return memcpy(to, from, bytes);
 }
-DEVSESSION_APART inline void* devsession_memset(void* to, int value, size_t bytes) {
+DEVSESSION_OPAQUE __attribute__((noinline)) inline void* devsession_memset(void* to, int value, size_t bytes) {
     devsession_watch_access(to, bytes, devsession_writes, __builtin_return_address(0));
     return memset(to, value, bytes);
 }

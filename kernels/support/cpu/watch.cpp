@@ -214,9 +214,9 @@ __attribute__((cold)) void refuse_outside(Worker& worker, const Access& access) 
     for (size_t i = 0; i < worker.own_count; ++i) consider(worker.own + i);
     for (long by = -64; by <= 64; by += 4) consider(worker.launch->in_heap(access.place + by));
     const char* side = nearest && access.place < nearest->start ? "before the start" : "past the end";
-    if (distance > 4096 && distance < 1 << 26 && !(nearest->flags & is_shared))
+    if (distance > 2048 && distance < 1 << 26 && !(nearest->flags & is_shared))
         refuse(worker, access, true, "memory that it was not given, or that has been freed, %s %s of %s", amount(distance).text, side, nearest->name);
-    if (distance > 4096)
+    if (distance > 2048)
         refuse(worker, access, true, "%s at %#zx, which is in no memory that it was given, or has been freed", amount(access.bytes).text, (size_t)access.place);
     refuse(worker, access, true, "%s %s of %s", amount(distance).text, side, nearest->name);
 }

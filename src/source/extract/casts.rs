@@ -138,7 +138,8 @@ fn habits(tokens: &[&str], is_alias: impl Fn(&str) -> bool) -> Habits {
         let after = at + inside.len() + 2;
         let mut words =
             inside.iter().rev().copied().filter(|word| !matches!(*word, "const" | "volatile"));
-        let has_operand = is_word(text(after)) || matches!(text(after), "(" | "&" | "*");
+        let has_operand = is_word(text(after))
+            || matches!(text(after), "(" | "&" | "*" | "~" | "++" | "--" | "::");
         match words.next().filter(|_| text(after - 1) == ")" && has_operand) {
             // Through a pointer to numbers, only a pointer's own bytes can be read or written.
             Some("*") => [
@@ -177,6 +178,7 @@ mod tests {
             ("void f(char* o) { *(uint4*)(o + 16) = *(const uint4*)&o[0]; }", [true, false]),
             ("t[0] = *(long*)&row;", [true, true]),
             ("void f(int** rows) { t[0] = *(long*)rows; }", [true, true]),
+            ("*(int*)~flipped = 1;", [true, false]),
             ("*(int**)t = row;", [true, true]),
             ("t[0] = (unsigned long long)row;", [false, true]),
             ("return (uintptr_t)&row[1];", [false, true]),

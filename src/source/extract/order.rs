@@ -185,6 +185,9 @@ impl Orderer<'_, '_, '_> {
             }
             let start = at;
             at += usize::from(matches!(syntax.text(at), "++" | "--"));
+            while start < at && syntax.text(at) == "*" {
+                at += 1;
+            }
             at += usize::from(syntax.text(at) == "::");
             let (first, mut is_effect, mut is_variable) =
                 (at, start < at && syntax.text(start) != "::", true);

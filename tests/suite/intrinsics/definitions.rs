@@ -35,7 +35,11 @@ pub fn functions() -> std::io::Result<Vec<Function>> {
     for (name, text) in [("unit.cpp", &*unit), ("cuda_fp16.h", ""), ("cooperative_groups.h", "")] {
         std::fs::write(folder.path().join(name), text)?;
     }
-    let text = run(Command::new("c++").args(["-E", "-P", "-I.", "unit.cpp"]).current_dir(&folder));
+    let flags =
+        ["-E", "-P", "-I.", "-DDEVSESSION_INLINED=inline", "-DDEVSESSION_OPAQUE=", "unit.cpp"];
+    // Such a template stands for a plain function.
+    let text =
+        run(Command::new("c++").args(flags).current_dir(&folder)).replace("template <int = 0>", "");
 
     let mut found = vec![];
     scan(&mut &*text, Scope::Global, &mut found);

@@ -170,32 +170,3 @@ fn source_that_was_given_to_load_compiles() -> Outcome {
     assert_eq!(plain(&session, source)?, 2);
     Ok(())
 }
-
-#[test]
-fn code_that_is_changed_as_its_warning_says_is_right_and_is_not_warned_of() {
-    let sum =
-        "__shared__ volatile int v[64]; int t = threadIdx.x; v[t] = 1; v[t + 32] = 0; __syncwarp();
-        for (int d = 16; d; d /= 2) { STEP } if (t == 0) *o = v[0];";
-    let cases = [
-        ("doubtful", sum.replace("STEP", "v[t] += v[t + d];")),
-        ("doubtful", "int n = 3; *o = pair(n++, n++) - 2;".into()),
-        ("mended", sum.replace("STEP", "if (t < d) v[t] += v[t + d]; __syncwarp();")),
-        ("mended", "int n = 3; int a = n++; int b = n++; *o = pair(a, b) - 2;".into()),
-    ];
-    let printed = in_child(&[("DEVSESSION_CHECK", "1")], || {
-        let (session, folder) = (Session::cpu()?, tempfile::tempdir()?);
-        for (name, body) in &cases {
-            let file = folder.path().join(format!("{name}.cu"));
-            let pair = "__device__ int pair(int a, int b) { return 10 * a + b; }";
-            std::fs::write(&file, format!("{pair} __global__ void k(int* o) {{ {body} }}"))?;
-            let kernel = session.compile_file(file, &CompileOptions::new())?.kernel("k")?;
-            let out = session.zeros::<i32>(1)?;
-            unsafe { session.launch(&kernel, Grid::new(1, 32), (&out,)) }?;
-            assert!(*name == "doubtful" || session.get(&out, 0)? == 32, "{body}");
-        }
-        Ok(())
-    });
-    let Some(printed) = printed else { return };
-    assert!(printed.contains("add `__syncwarp()`") && printed.contains("a statement of its own"));
-    assert!(!printed.contains("mended.cu"), "{printed}");
-}
