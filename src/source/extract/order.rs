@@ -23,6 +23,8 @@ struct Operand {
     tokens: Range<usize>,
     /// Whether it has effects. Any other is a variable whose value is read.
     is_effect: bool,
+    /// Whether its value is taken at once, even if it refers to a variable.
+    is_copied: bool,
 }
 
 struct Orderer<'p, 't, 'a> {
@@ -148,12 +150,12 @@ impl Orderer<'_, '_, '_> {
             operands.iter().any(|other| conflicts(one, other) || conflicts(other, one))
         };
         let mut names = String::new();
-        for Operand { tokens, is_effect } in operands.iter().filter(is_named) {
+        for Operand { tokens, is_copied, .. } in operands.iter().filter(is_named) {
             let (name, value) = (
                 format!("devsession_operand_{}_{}", tokens.start, tokens.end),
                 self.edits.take(syntax.tokens, tokens.clone()),
             );
-            names += &format!("{} {name} = {value}; ", if *is_effect { "auto&&" } else { "auto" });
+            names += &format!("{} {name} = {value}; ", if *is_copied { "auto" } else { "auto&&" });
             self.edits.insert(tokens.start, &format!("static_cast<decltype({name})&&>({name})"));
         }
         if names.is_empty() {
@@ -228,7 +230,11 @@ impl Orderer<'_, '_, '_> {
             let is_read =
                 is_variable && at > first && syntax.before(start) != "&" && !syntax.is_name(at);
             if start < at && !(follows_type && start > range.start) && (is_effect || is_read) {
-                operands.push(Operand { tokens: start..at, is_effect });
+                operands.push(Operand {
+                    tokens: start..at,
+                    is_effect,
+                    is_copied: !is_effect || matches!(syntax.text(start), "++" | "--"),
+                });
             }
             at = at.max(start + 1);
         }
@@ -259,11 +265,12 @@ impl Orderer<'_, '_, '_> {
                         || syntax.text(at) == "{"
                         || callee.is_none() && syntax.text(at) == ","
                 });
+            let is_reference = callee.is_some_and(|callee| self.takes_reference(callee, position));
             if !is_ordered {
                 self.collect(part.clone(), operands);
-                let is_reference =
-                    callee.is_some_and(|callee| self.takes_reference(callee, position));
-                operands.pop_if(|last| is_reference && last.tokens == part && !last.is_effect);
+                let whole = operands.pop_if(|last| callee.is_some() && last.tokens == part);
+                let whole = whole.filter(|whole| whole.is_effect || !is_reference);
+                operands.extend(whole.map(|whole| Operand { is_copied: !is_reference, ..whole }));
                 continue;
             }
             self.sequence(part.clone());
@@ -275,8 +282,11 @@ impl Orderer<'_, '_, '_> {
             };
             let has_effects = !is_lambda && part.clone().any(acts);
             match callee.filter(|_| syntax.text(part.start) != "{") {
-                Some(_) => operands
-                    .extend(has_effects.then_some(Operand { tokens: part, is_effect: true })),
+                Some(_) => operands.extend(has_effects.then_some(Operand {
+                    tokens: part,
+                    is_effect: true,
+                    is_copied: !is_reference,
+                })),
                 None => {
                     has_hidden |=
                         has_effects && (syntax.text(open) != "{" || syntax.is_name(open - 1))
