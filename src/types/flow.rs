@@ -110,7 +110,9 @@ impl Flow {
         let is_pointer = param.of.shape().kind == Kind::Pointer;
         let [own, first, further] = shapes.map(|shapes| shapes.iter().any(holds));
         let is_arena = param.of.shape().kind == Kind::Arena;
-        let follows = [own && param.size() >= 8, first || is_arena, further];
+        let is_wide =
+            param.size() >= 8 || param.of.shape().kind == Kind::Unknown && param.size() == 0;
+        let follows = [own && is_wide, first || is_arena, further];
         let by_element =
             !is_pointer || matches!(param.of.pointee().kind, Kind::Unknown | Kind::Void);
         let receives = [first && !param.of.pointee().constant, further];
