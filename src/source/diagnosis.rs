@@ -27,7 +27,7 @@ const UNDEFINED: [&str; 4] =
 
 /// Signs in the CPU backend's log of what only a GPU can run.
 const GPU_ONLY: [(&[&str], &str); 5] = [
-    (&["'__cluster_dims__'", "'this_cluster'"], "a kernel that uses its cluster"),
+    (&["'__cluster_dims__'", "'this_cluster'"], "a kernel that names or uses its cluster"),
     (&["Assembler messages", "in 'asm'", "in asm", "<inline asm>", "invalid 'asm'"], "inline PTX"),
     (
         &["'tex1D", "'tex2D", "'tex3D", "'texCube", "'surf1D", "'surf2D", "'surf3D"],

@@ -457,3 +457,13 @@ template void outer<int>(void*);
 //// k = 6
 // A reference is passed as a pointer.
 __global__ void k(int& out) { out = 6; }
+
+//// fill<int> = 9
+#include <torch/extension.h>
+template <class scalar_t> __global__ void fill(scalar_t* x) { *x = 9; }
+void filled(torch::Tensor t) { AT_DISPATCH_ALL_TYPES(t.scalar_type(), "fill", ([&] { fill<scalar_t><<<1, 1>>>(t.data_ptr<scalar_t>()); })); }
+
+//// inner<int> = 1
+// A variable in a block that has ended is another.
+template <class T> __global__ void inner(T* x) { *x = 1; }
+void run(int* x) { { float* x = nullptr; } inner<<<1, 1>>>(x); }

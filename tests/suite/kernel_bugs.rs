@@ -77,7 +77,8 @@ fn each_planted_bug_is_named_with_its_lines_and_its_mended_form_passes() -> Outc
 }
 
 /// Each gets 8 blocks of 128 threads and 4,096 zeroed words, and leaves its number in the first.
-const SOUND: [(&str, i32); 13] = [
+const SOUND: [(&str, i32); 14] = [
+    ("uncached_flag", 9),
     ("same_flag", 1),
     ("compare_and_swap_loop", 1024),
     ("test_then_atomic", 1023),
@@ -103,6 +104,10 @@ const SOUND_SOURCE: &str = "
     __global__ void compare_and_swap_loop(int* v) {
         int old = *v, assumed;
         do assumed = old, old = atomicCAS(v, assumed, assumed + 1); while (old != assumed);
+    }
+    __global__ void uncached_flag(int* v) {
+        if (ALL == 1000) { v[2] = 9; __threadfence(); __stcg(v + 1, 1); }
+        if (ALL == 0) { while (!__ldcg(v + 1)) {} *v = v[2]; }
     }
     __global__ void test_then_atomic(int* v) { if (ALL > *v) atomicMax(v, ALL); }
     __global__ void last_block(int* v) {
@@ -225,6 +230,28 @@ fn a_race_between_distant_blocks_and_a_host_address_are_found() -> Outcome {
         )
     };
     assert_error!(followed, Overrun, "source.cu:2");
+    Ok(())
+}
+
+#[test]
+fn a_plain_access_races_with_other_threads_atomics() -> Outcome {
+    let bodies = [
+        "__shared__ int n; if (!threadIdx.x) n = 0; atomicAdd(&n, 1); __syncthreads(); v[blockIdx.x] = n;",
+        "if (!threadIdx.x && !blockIdx.x) *v = 0; __syncthreads(); atomicAdd(v, 1);",
+        "atomicAdd(v, 1); v[1 + 64 * blockIdx.x + threadIdx.x] = *v;",
+    ];
+    let session = checking()?;
+    for body in bodies {
+        let (k, words) = (
+            kernel(&session, &format!("__global__ void k(int* v) {{ {body} }}"), "k")?,
+            session.zeros::<i32>(256)?,
+        );
+        assert_error!(
+            unsafe { session.launch(&k, Grid::new(2, 64), (&words,)) },
+            KernelBug,
+            "race"
+        );
+    }
     Ok(())
 }
 

@@ -14,10 +14,54 @@ const HELPERS: &str = "
     __device__ Pair next_pair(int& state) { return Pair(next(state), next(state)); }
     __device__ int digits(int a, int b, int c = 0) { return 100 * a + 10 * b + c; }
     __device__ int later(int& a, int b) { return 10 * a + b; }
-    template <class T> struct Box { T value; };";
+    template <class T> struct Box { T value; };
+    template <class T> __device__ long long cast(float x) { return static_cast<T>(x) + (T)::floorf(x); }
+    typedef int* State;
+    using Shared = int&;
+    __device__ int next_shared(Shared state) { return ++state; }
+    struct Behind { State state; __device__ int next() const { return ++*state; } };
+    __device__ int next_of(State state) { return *state += 1; }
+    struct Drawn { int value; __device__ Drawn(int& state) : value(next(state)) {} };
+    struct Members : Pair {
+        Pair own; int& state; int nested, later = digits(next(state), next(state));
+        __device__ Members(int& s) : Pair(next(s), next(s)), own(next(s), next(s)), state(s), nested(digits(next(s), next(s))) {}
+    };
+    struct Table { int2* cells; __device__ int2& operator()(int row, int column) { return cells[2 * row + column]; } };
+    __device__ const int& smaller(const int& a, const int& b) { return a < b ? a : b; }
+    __device__ int first(Pair a, int b) { return 10 * a.x + b; }
+    __device__ void store(int* to, int a, int b) { *to = digits(a, b); }";
 
 /// Each gets `s`, which is 0, and `f`, which is -1.5, at run time.
-const ANSWERS: [(&str, i64); 31] = [
+const ANSWERS: &[(&str, i64)] = &[
+    (
+        "int2 cells[4] = {}; Table t{cells}; t(s++, s++) = make_int2(7, 8); s = 0; t(s++, s++).x += 1; return cells[1].x;",
+        8,
+    ),
+    ("int2 cells[4] = {}; Table t{cells}; int2& cell = t(s++, s++); return &cell - cells;", 1),
+    ("return smaller(next(s), next(s));", 1),
+    ("int out; store(&out, next(s), next(s)); return out;", 120),
+    (
+        "Members m(s); return digits(m.x, m.own.x) + 1000 * m.nested + 1000000 * m.later;",
+        780_560_130,
+    ),
+    (
+        "Pair a(0, 0); decltype(a) b(next_shared(s), next_shared(s)); return digits(b.x, next_shared(s), next_shared(s));",
+        134,
+    ),
+    ("State p = &s; return digits(next_of(p), next_of(p));", 120),
+    ("const Behind b{&s}; return digits(b.next(), b.next());", 120),
+    ("Counter c[1], *p = c; return digits((*p)(), c[0](), (*p)());", 123),
+    ("return digits(Drawn(s).value, Drawn(s).value);", 120),
+    ("return first({next(s), 0}, next(s));", 12),
+    ("int (*draw)(int&) = next; return digits(draw(s), draw(s));", 120),
+    ("return [](int a, int b) { return 10 * a + b; }(next(s), next(s));", 12),
+    ("Pair const a(next(s), next(s)), b(next(s), next(s)); return digits(a.x, b.x);", 130),
+    ("for (Pair p(next(s), next(s));;) return p.x;", 1),
+    (
+        "switch (s) { default: Box<int> b{digits(next(s), next(s))}; Pair p(next(s), next(s)); return b.value + p.x; }",
+        123,
+    ),
+    ("typedef unsigned u32; return (u32)f + cast<unsigned>(f) + cast<float>(f);", -3),
     ("int* p = &s; return digits(++*p, (*p)++, ++(*p));", 113),
     ("return digits(next(s), next(s), next(s));", 123),
     ("int3 v = make_int3(next(s), next(s), next(s)); return digits(v.x, v.y, v.z);", 123),
@@ -64,7 +108,7 @@ fn what_cpp_leaves_open_gives_the_gpus_answer() -> Outcome {
         );
     }
     let (module, out, mut wrong) = (session.compile(&source)?, session.zeros::<i64>(1)?, vec![]);
-    for (index, (body, expected)) in ANSWERS.into_iter().enumerate() {
+    for (index, (body, expected)) in ANSWERS.iter().copied().enumerate() {
         unsafe {
             session.launch(
                 &module.kernel(&format!("k{index}"))?,
@@ -104,6 +148,8 @@ fn what_has_no_answer_or_would_end_the_process_is_a_fault_with_its_line() -> Out
         ("volatile char large[1 << 20]; large[*out] = 1;", "stack has overflowed"),
         ("void* memory = malloc(4); free(memory); free(memory);", "freed already"),
         ("if (!*out) __trap();", "trap"),
+        ("*out = __ballot_sync(*out, 1);", "mask leaves out"),
+        ("*out = __ldg((int*)((char*)out + 1 + *out));", "misaligned"),
     ];
     let kernels = bodies
         .iter()
@@ -124,6 +170,14 @@ fn what_has_no_answer_or_would_end_the_process_is_a_fault_with_its_line() -> Out
             line
         );
     }
+    Ok(())
+}
+
+#[test]
+fn a_pack_of_arguments_with_effects_is_refused_on_the_cpu_backend() -> Outcome {
+    let source = format!("{HELPERS} template <class... T> __device__ int all(T&... s) {{ return digits(next(s)...); }}
+        __global__ void k(int* v) {{ *v = all(*v, *v); }}");
+    assert_error!(Session::cpu()?.compile(&source), Compile, "from the left");
     Ok(())
 }
 

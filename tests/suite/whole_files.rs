@@ -142,6 +142,9 @@ gpu_tests! {
             for (index, (_, value, source)) in cases::programs().into_iter().enumerate() {
                 let (session, file) = (&session, folder.path().join(format!("{index}.cu")));
                 let name = cases::programs()[index].0;
+                if source.contains("<torch/") {
+                    continue;
+                }
                 scope.spawn(move || {
                     fs::write(&file, source).unwrap();
                     run(std::process::Command::new("nvcc").args(["-cubin", "-arch=native", "--expt-relaxed-constexpr", "-o"]).args([&file.with_extension("cubin"), &file]));
@@ -246,6 +249,15 @@ fn a_kernel_uses_a_linked_files_functions_and_each_file_keeps_its_own_names() ->
         stored_from(&files, |folder| CompileOptions::new().link(folder.join("force.cu")))?,
         1164
     );
+    let link = |folder: &std::path::Path| CompileOptions::new().link(folder.join("other.cu"));
+    let main = b"#include \"own.h\"\nstatic __device__ int v = 10; __device__ int o(int) { return 1; } __device__ int f(int);
+        __global__ void k(int* out) { *out = f(0) + o(0) + v++; }";
+    let other = b"static __device__ int v = 200; __device__ int o(double) { return 2000; } __device__ int f(int a) { return o(a) + v++; }";
+    assert_eq!(stored_from(&[("k.cu", main), ("own.h", b""), ("other.cu", other)], link)?, 2211);
+    let sharing = b"#include \"own.h\"\n__device__ int f(int) { return ++count; }";
+    let sharing: [(_, &[u8]); 3] =
+        [("k.cu", main), ("own.h", b"static __device__ int count;"), ("other.cu", sharing)];
+    assert_error!(stored_from(&sharing, link), Compile, "`static` `count`");
     assert_error!(
         stored_from(&files, |folder| CompileOptions::new().link(folder.join("gone.cu"))),
         File,

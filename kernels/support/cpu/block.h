@@ -25,7 +25,7 @@ struct ThreadBlock {
     bool has_read_clock;
     char* stack_top;
     void (*wait)(ThreadBlock*, Wait*);
-    // Without a file, `code` tells the place.
+    // `code` tells the place. The file and the line serve where that can't be looked up.
     void (*fail)(ThreadBlock*, const char* what, const char* file, int line, const void* code);
     void* (*allocate)(size_t);
     void (*release)(ThreadBlock*, void*, const void* code);

@@ -183,6 +183,7 @@ template <class T> constexpr bool takes_cache_hints = is_among<
     ushort2, ushort4, uint2, uint4, ulonglong2, float2, float4, double2>;
 template <class T, bool = takes_cache_hints<T>> struct Hinted {};
 template <class T> struct Hinted<T, true> { typedef T Value; };
+template <class T> DEVSESSION_OPAQUE inline void store_unwatched(T* to, T value) { *to = value; }
 template <class T> DEVSESSION_OPAQUE inline T load_unwatched(const T* from) { return *from; }
 }
 #define DEVSESSION_LOAD(name) \
@@ -196,7 +197,12 @@ template <class T> DEVSESSION_OPAQUE inline T load_unwatched(const T* from) { re
     template <class T> inline void name(T* to, typename devsession_cpu::Hinted<T>::Value value) { *to = value; }
 DEVSESSION_LOAD(__ldg) DEVSESSION_LOAD(__ldca) DEVSESSION_LOAD(__ldcs) DEVSESSION_LOAD(__ldlu)
 DEVSESSION_POLL(__ldcg) DEVSESSION_POLL(__ldcv)
-DEVSESSION_STORE(__stwb) DEVSESSION_STORE(__stcg) DEVSESSION_STORE(__stcs) DEVSESSION_STORE(__stwt)
+#define DEVSESSION_SIGNAL(name)                                                                            \
+    template <class T> DEVSESSION_INLINED void name(T* to, typename devsession_cpu::Hinted<T>::Value value) { \
+        devsession_cpu::poll(to, sizeof(T), devsession_writes), devsession_cpu::store_unwatched(to, value);    \
+    }
+DEVSESSION_STORE(__stwb) DEVSESSION_STORE(__stcs) DEVSESSION_SIGNAL(__stcg) DEVSESSION_SIGNAL(__stwt)
+#undef DEVSESSION_SIGNAL
 #undef DEVSESSION_LOAD
 #undef DEVSESSION_POLL
 #undef DEVSESSION_STORE

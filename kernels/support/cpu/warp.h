@@ -4,7 +4,9 @@
 namespace devsession_cpu {
 inline unsigned lane() { return thread_rank() % 32; }
 
-template <class T> inline Wait exchange(unsigned mask, T value) {
+// The callers of this are inlined, so that a fault has the user's line.
+template <class T> DEVSESSION_INLINED Wait exchange(unsigned mask, T value) {
+    if (!(mask >> lane() & 1)) fail("a warp function whose mask leaves out the thread that calls it");
     static_assert(sizeof(T) <= 8, "a warp function takes at most 8 bytes");
     return wait(warp_barrier, mask, bits<unsigned long long>(value));
 }
@@ -25,7 +27,7 @@ inline int first_lane(int width) { return lane() & (32 - width); }
 inline int last_lane(int width) { return first_lane(width) | (31 & ~(32 - width)); }
 
 // Reads lane `source`, or the caller's own value if that lane is past its segment or took no part.
-template <class T> inline T shuffle(unsigned mask, T value, int source, int width) {
+template <class T> DEVSESSION_INLINED T shuffle(unsigned mask, T value, int source, int width) {
     const Wait all = exchange(mask, value);
     return source <= last_lane(width) && all.mask >> source & 1 ? bits<T>(all.values[source]) : value;
 }
@@ -45,39 +47,39 @@ template <class T, class Join> inline T reduce(unsigned mask, T value, Join join
 }
 } // namespace devsession_cpu
 
-inline void __syncwarp(unsigned mask = ~0u) { devsession_cpu::exchange(mask, 0); }
+DEVSESSION_INLINED void __syncwarp(unsigned mask = ~0u) { devsession_cpu::exchange(mask, 0); }
 
 // The lanes that have reached the same call when no other thread can move.
 #define __activemask() (devsession_cpu::wait(devsession_cpu::convergence, 0, __COUNTER__).mask)
 
 // A GPU reads only the low five bits of a lane or a distance.
 template <class T>
-inline devsession_cpu::Word<T> __shfl_sync(unsigned mask, T value, int source, int width = 32) {
+DEVSESSION_INLINED devsession_cpu::Word<T> __shfl_sync(unsigned mask, T value, int source, int width = 32) {
     using namespace devsession_cpu;
     return shuffle<Word<T>>(mask, value, first_lane(width) | (source & 31 & ~(32 - width)), width);
 }
 template <class T>
-inline devsession_cpu::Word<T> __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = 32) {
+DEVSESSION_INLINED devsession_cpu::Word<T> __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = 32) {
     using namespace devsession_cpu;
     const int source = lane() - delta % 32;
     return shuffle<Word<T>>(mask, value, source < first_lane(width) ? lane() : source, width);
 }
 template <class T>
-inline devsession_cpu::Word<T> __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = 32) {
+DEVSESSION_INLINED devsession_cpu::Word<T> __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = 32) {
     using namespace devsession_cpu;
     return shuffle<Word<T>>(mask, value, lane() + delta % 32, width);
 }
 template <class T>
-inline devsession_cpu::Word<T> __shfl_xor_sync(unsigned mask, T value, int flip, int width = 32) {
+DEVSESSION_INLINED devsession_cpu::Word<T> __shfl_xor_sync(unsigned mask, T value, int flip, int width = 32) {
     using namespace devsession_cpu;
     return shuffle<Word<T>>(mask, value, lane() ^ (flip & 31), width);
 }
 
-inline unsigned __ballot_sync(unsigned mask, int vote) {
+DEVSESSION_INLINED unsigned __ballot_sync(unsigned mask, int vote) {
     return devsession_cpu::lanes_with(devsession_cpu::exchange(mask, vote != 0), true);
 }
-inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
-inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
+DEVSESSION_INLINED int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
+DEVSESSION_INLINED int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
 inline int __uni_sync(unsigned mask, int vote) {
     const devsession_cpu::Wait all = devsession_cpu::exchange(mask, vote != 0);
     return devsession_cpu::lanes_with(all, vote != 0) == all.mask;

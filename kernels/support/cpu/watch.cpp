@@ -2,7 +2,8 @@
 // launch at one that is outside its regions, writes what counts as read, reads what nothing wrote, or races.
 // The other side is src/backend/cpu/watch.rs. This side is C++ so that it is optimised in a user's debug build.
 //
-// Each word has stamps for its last write and for two reads since. A stamp says which thread made the access
+// Each word has stamps for its last write, for two reads since, and for the last plain write before an atomic one.
+// A stamp says which thread made the access
 // and when, by the clock of the worker that ran its block. An earlier access is in order with a later one if
 // it is the same thread's, if a barrier that both threads passed lies between them, or if its block has made a
 // fence since and the later block has polled. Workers share the stamps without locks. That can lose a stamp,
@@ -37,7 +38,7 @@ struct Region {
     // If it holds rows that are reached through their table: where each starts, in units, and the table's offset.
     const size_t* offsets;
     size_t rows, unit, table;
-    Stamp* stamps[2]; // For words and for bytes, each in three planes: the write and the two reads.
+    Stamp* stamps[2]; // For words and for bytes, each in four planes, in that order.
     size_t launch;    // In the heap, the launch that the stamps belong to.
 };
 
@@ -103,6 +104,7 @@ struct Worker {
     BlockRecord* blocks;
     size_t block_count;
     Access last_read;
+    unsigned last_reader;
     Conflict overwrite, beside_atomics[16];
     unsigned beside_count;
     unsigned synced[1024][32]; // For each thread, the clock when it last met each lane of its warp.
@@ -268,14 +270,17 @@ __attribute__((noinline)) void meet(Worker& worker, const Region& region, const 
     }
 }
 
-// `cell` is the write's stamp, and the reads' are `plane` and twice that further on.
+// `cell` is the write's stamp, and the others are each `plane` further on.
 __attribute__((always_inline)) inline void visit(Worker& worker, const Region& region, const Access& access, Stamp* cell, size_t plane, Stamp own) {
     const unsigned first_clock = region.flags & is_shared ? worker.start : 1;
     const auto compare = [&](Stamp earlier, bool earlier_writes) __attribute__((always_inline)) {
         if (clock_of(earlier) >= first_clock && !(access.kind & is_atomic && was_atomic(earlier)) && !is_ordered_in_block(worker, earlier))
             meet(worker, region, access, earlier, earlier_writes);
     };
-    compare(load(cell[0]), true);
+    const Stamp write = load(cell[0]);
+    compare(write, true);
+    if (access.kind & is_atomic && was_atomic(write)) compare(load(cell[3 * plane]), true);
+    else if (access.kind & is_atomic && access.kind & writes && write) store(cell[3 * plane], write);
     const Stamp first = load(cell[plane]);
     if (access.kind & writes) {
         if (first) compare(first, false), compare(load(cell[2 * plane]), false);
@@ -288,7 +293,7 @@ __attribute__((always_inline)) inline void visit(Worker& worker, const Region& r
 size_t words_of(const Region& region) { return ((size_t)region.start % 4 + region.bytes + 3) / 4; }
 
 __attribute__((noinline)) Stamp* make_stamps(Worker& worker, Region& region, bool for_bytes) {
-    Stamp *made = (Stamp*)zeroed(worker, 3 * sizeof(Stamp) * words_of(region) * (for_bytes ? 4 : 1)), *theirs = nullptr;
+    Stamp *made = (Stamp*)zeroed(worker, 4 * sizeof(Stamp) * words_of(region) * (for_bytes ? 4 : 1)), *theirs = nullptr;
     return __atomic_compare_exchange_n(&region.stamps[for_bytes], &theirs, made, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE) ? made : theirs;
 }
 
@@ -302,7 +307,7 @@ __attribute__((noinline)) bool visit_bytes(Worker& worker, Region& region, const
     const size_t plane = words_of(region), word = at / 4;
     Stamp *bytes = stamps_of(worker, region, true), *words = region.stamps[0];
     if (words && load(words[word]) != split) {
-        for (size_t kind = 0; kind < 3; ++kind)
+        for (size_t kind = 0; kind < 4; ++kind)
             if (const Stamp stamp = load(words[kind * plane + word]); stamp && stamp != split)
                 for (size_t i = 0; i < 4; ++i) store(bytes[4 * (kind * plane + word) + i], stamp);
         store(words[word], split);
@@ -405,7 +410,7 @@ __attribute__((always_inline)) inline void check_inside(Worker& worker, Region& 
     bool is_fresh = is_read && region.written && is_unwritten(region, access);
     if (region.flags & is_writable) {
         is_fresh |= !look_for_races(worker, region, access) && is_read && region.flags & is_shared;
-        if (access.kind == 0) worker.last_read = access;
+        if (access.kind == 0) worker.last_read = access, worker.last_reader = worker.block->rank;
         if (access.kind & writes && region.written) __builtin_memset(region.written + (access.place - region.start), 1, access.bytes);
     }
     if (is_fresh)
@@ -417,7 +422,7 @@ Region* heap_region(Worker& worker, const Byte* place) {
     Region* region = worker.launch->in_heap(place);
     if (region && load(region->launch) != worker.launch->number) {
         region->stamps[1] = (Stamp*)(region + 1);
-        __builtin_memset(region->stamps[1], 0, 12 * sizeof(Stamp) * words_of(*region));
+        __builtin_memset(region->stamps[1], 0, 16 * sizeof(Stamp) * words_of(*region));
         store(region->launch, worker.launch->number);
     }
     return region;
@@ -478,7 +483,7 @@ extern "C" void devsession_watch_access(const volatile void* place, size_t bytes
     if (is_local(worker, (Byte*)place)) return;
     if (kind & is_atomic) {
         worker.has_polled = true;
-        if (worker.last_read.place == place) store(worker.launch->state->precedes_atomic[site_of(worker.last_read.code)], 1);
+        if (worker.last_read.place == place && worker.last_reader == worker.block->rank) store(worker.launch->state->precedes_atomic[site_of(worker.last_read.code)], 1);
     }
     worker.last_read.place = nullptr;
     Region& region = *worker.cache[(size_t)code % 256];
@@ -490,7 +495,7 @@ extern "C" void devsession_watch_access(const volatile void* place, size_t bytes
 extern "C" void devsession_watch_block() {
     Worker& worker = *self;
     if (worker.overwrite.access.bytes) settle(worker, true);
-    worker.start = worker.barrier = tick(worker), worker.has_polled = false;
+    worker.start = worker.barrier = tick(worker), worker.has_polled = false, worker.last_read.place = nullptr;
     bool has_room = true;
     {
         const Locked locked(worker);
@@ -536,7 +541,7 @@ extern "C" void devsession_watch_fence() {
 
 extern "C" void devsession_watch_allocation(void* memory) {
     if (self->overwrite.access.bytes) settle(*self, true);
-    if (Region* region = heap_region(*self, (Byte*)memory)) region->written = (Byte*)(region->stamps[1] + 12 * words_of(*region));
+    if (Region* region = heap_region(*self, (Byte*)memory)) region->written = (Byte*)(region->stamps[1] + 16 * words_of(*region));
 }
 
 VISIBLE bool devsession_watch_begin(Launch* launch) { return launch->state = (State*)calloc(sizeof(State), 1); }

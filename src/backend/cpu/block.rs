@@ -90,8 +90,8 @@ pub(super) struct ThreadBlock {
 
 enum Stop {
     Wait(*mut Wait),
-    /// With the return address of the call that failed, or 0 if the text names the line.
-    Fail(String, usize),
+    /// With the return address of the call that failed, and the place that the kernel gave, if any.
+    Fail(String, usize, String),
     Trap(Trap),
 }
 
@@ -120,10 +120,8 @@ unsafe extern "C" fn fail(
         let text =
             |text: *const c_char| (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy());
         let what = text(what).unwrap_or_default();
-        (*(*block).yielder).suspend(match text(file) {
-            Some(file) => Stop::Fail(format!("{what} at {file}:{line}"), 0),
-            None => Stop::Fail(what.into(), code),
-        });
+        let place = text(file).map_or(String::new(), |file| format!(" at {file}:{line}"));
+        (*(*block).yielder).suspend(Stop::Fail(what.into(), code, place));
     }
 }
 
@@ -320,8 +318,9 @@ impl<'a> Scheduler<'a> {
 
     fn resume(&mut self, mut fiber: Fiber, stack_top: usize) -> std::result::Result<(), String> {
         self.block.get_mut().stack_top = stack_top;
-        let (what, code) = match traps::catching((escape, self.block().cast()), || fiber.resume(()))
-        {
+        let (what, code, place) = match traps::catching((escape, self.block().cast()), || {
+            fiber.resume(())
+        }) {
             CoroutineResult::Return(()) => {
                 self.stacks.unused.push(fiber.into_stack());
                 return Ok(());
@@ -347,11 +346,16 @@ impl<'a> Scheduler<'a> {
                 self.waiting += 1;
                 return Ok(());
             }
-            CoroutineResult::Yield(Stop::Fail(what, code)) => (what, code.saturating_sub(1)),
-            CoroutineResult::Yield(Stop::Trap(trap)) => (self.describe(trap, stack_top), trap.code),
+            CoroutineResult::Yield(Stop::Fail(what, code, place)) => {
+                (what, code.saturating_sub(1), place)
+            }
+            CoroutineResult::Yield(Stop::Trap(trap)) => {
+                (self.describe(trap, stack_top), trap.code, String::new())
+            }
         };
         abandon(fiber);
-        Err(what + &self.library.at_line(code))
+        Err(what
+            + &Some(self.library.at_line(code)).filter(|line| !line.is_empty()).unwrap_or(place))
     }
 
     fn describe(&self, trap: Trap, stack_top: usize) -> String {

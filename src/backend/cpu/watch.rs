@@ -89,8 +89,8 @@ pub(super) struct Joined<'a>(
 
 extern "C" fn in_heap(address: usize) -> *mut Region {
     heap::notes_on(address, |range| {
-        // Three stamps for each byte, and a byte that says whether it has been written.
-        let mut notes = vec![0u64; size_of::<Region>() / 8 + 13 * range.len().div_ceil(4)];
+        // Four stamps for each byte, and a byte that says whether it has been written.
+        let mut notes = vec![0u64; size_of::<Region>() / 8 + 17 * range.len().div_ceil(4)];
         let region = Region::new(range, WRITABLE, c"memory from `malloc`");
         // SAFETY: they have room for it, and its alignment.
         unsafe { notes.as_mut_ptr().cast::<Region>().write(region) };

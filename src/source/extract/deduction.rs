@@ -57,6 +57,20 @@ fn at_depth<'a>(
             }
         }
     }
+    // PyTorch's macros call a lambda for each type, under the name `scalar_t`.
+    let dispatch = (declarations[site].tokens.start..at)
+        .map(|at| syntax.text(at))
+        .rfind(|word| word.starts_with("AT_DISPATCH_"));
+    if let Some(name) = dispatch {
+        let (integers, reals) = (["int", "long"].into_iter(), ["float", "double"].into_iter());
+        let types = integers
+            .filter(|_| !name.contains("FLOATING"))
+            .chain(reals.filter(|_| !name.contains("INTEGRAL")));
+        let with = |scalar| {
+            own.iter().map(move |bindings| [&bindings[..], &[("scalar_t", vec![scalar])]].concat())
+        };
+        own = types.flat_map(with).collect();
+    }
     let mut found = vec![];
     for bindings in own {
         let new = bind(&mut Resolver::new(program, site, bindings), at, &declarations[template]);
@@ -200,7 +214,10 @@ fn type_of<'a>(
         let own = syntax.head(start..name + 1, false).name?;
         let is_typed = own > start
             && (syntax.tokens[own - 1].is_word() || matches!(syntax.before(own), "*" | "&" | ">"));
-        let is_outermost = syntax.outermost(start..name + 1).any(|at| at == name);
+        let has_ended = (site.tokens.start..name).any(|open| {
+            syntax.text(open) == "{" && (name + 1..=first).contains(&syntax.after(open))
+        });
+        let is_outermost = !has_ended && syntax.outermost(start..name + 1).any(|at| at == name);
         let follows_comma = (own..name)
             .rfind(|&at| syntax.text(at) != "*")
             .is_some_and(|at| syntax.text(at) == ",");

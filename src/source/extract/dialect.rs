@@ -1,11 +1,12 @@
 //! Small changes to kept code, where NVRTC and g++ would not read it as nvcc does.
 
-use super::declarations::{Declaration, Kind, Space};
+use super::declarations::{Kind, Space};
 use super::edits::Edits;
 use super::program::{Program, Side};
 use super::syntax::Syntax;
 use crate::source::lexer::Kind as TokenKind;
 use crate::source::preprocess::expanded::FIRST_USER_FILE;
+use std::collections::HashSet;
 use std::ops::Range;
 
 pub(super) fn adapt(program: &Program<'_, '_>, kept: &[bool], edits: &mut Edits) {
@@ -107,6 +108,21 @@ pub(super) fn adapt_for_cpu(program: &Program<'_, '_>, edits: &mut Edits) -> Res
     let has_own_shift = users
         .iter()
         .any(|&at| syntax.before(at) == "operator" && matches!(syntax.text(at), "<<" | ">>"));
+    let is_alias = |at: usize| match syntax.before(at) {
+        "class" | "typename" => matches!(syntax.text(at + 1), "," | ">" | "="),
+        "using" => syntax.text(at + 1) == "=",
+        _ => {
+            syntax.text(at + 1) == ";"
+                && (0..at)
+                    .rev()
+                    .map(|at| syntax.text(at))
+                    .take_while(|text| !matches!(*text, ";" | "{" | "}"))
+                    .any(|text| text == "typedef")
+        }
+    };
+    let aliases =
+        users.iter().filter(|&&at| syntax.is_name(at) && is_alias(at)).map(|&at| syntax.text(at));
+    let aliases: HashSet<_> = aliases.filter(|name| !program.classes.contains(name)).collect();
     let bodies = program.declarations.iter().filter_map(|function| function.body.clone()).flatten();
     for at in bodies.filter(|at| users.binary_search(at).is_ok()) {
         match syntax.text(at) {
@@ -114,14 +130,14 @@ pub(super) fn adapt_for_cpu(program: &Program<'_, '_>, edits: &mut Edits) -> Res
                 edits.insert(at, "<< ::devsession_shift()")
             }
             "(" if is_cast(syntax, at) => {
-                if let Some(integer) = wide_integer(syntax, syntax.inside(at)) {
+                if let Some(integer) = integer(syntax, syntax.inside(at), &aliases) {
                     edits.append(syntax.inside(at).end, &format!("(::devsession_cast<{integer}>)"));
                 }
             }
             "static_cast" => {
                 let open = syntax.after_operand(at);
                 if let Some(integer) =
-                    wide_integer(syntax, at + 2..open - 1).filter(|_| syntax.text(open) == "(")
+                    integer(syntax, at + 2..open - 1, &aliases).filter(|_| syntax.text(open) == "(")
                 {
                     edits.surround(
                         open..syntax.after(open),
@@ -150,19 +166,27 @@ fn is_cast(syntax: &Syntax<'_, '_>, open: usize) -> bool {
     let (before, operand) = (syntax.before(open), syntax.after(open));
     let follows_operator = !syntax.tokens[open - 1].is_word() && !matches!(before, ")" | "]" | ">")
         || before == "return";
-    follows_operator && matches!(syntax.text(operand), "(" | "-" | "*")
+    follows_operator && matches!(syntax.text(operand), "(" | "-" | "*" | "::")
         || (follows_operator || matches!(before, ")" | ">")) && syntax.is_name(operand)
 }
 
-/// The text of a type, if it is plainly an integer of 32 or 64 bits.
-fn wide_integer(syntax: &Syntax<'_, '_>, range: Range<usize>) -> Option<String> {
+/// The text of a type, if it may be an integer of 32 or 64 bits.
+fn integer(
+    syntax: &Syntax<'_, '_>,
+    range: Range<usize>,
+    aliases: &HashSet<&str>,
+) -> Option<String> {
     const WORDS: [&str; 10] = [
         "int", "long", "signed", "unsigned", "uint", "size_t", "int32_t", "uint32_t", "int64_t",
         "uint64_t",
     ];
     let words: Vec<_> = range.take(5).map(|at| syntax.text(at)).collect();
-    (!words.is_empty() && words.len() < 5 && words.iter().all(|word| WORDS.contains(word)))
-        .then(|| words.join(" "))
+    (!words.is_empty()
+        && words.len() < 5
+        && words
+            .iter()
+            .all(|word| WORDS.contains(word) || words.len() == 1 && aliases.contains(word)))
+    .then(|| words.join(" "))
 }
 
 fn with_utf8_escapes(literal: &str) -> String {
@@ -193,37 +217,6 @@ fn with_utf8_escapes(literal: &str) -> String {
         rest = &escape[len..];
     }
     text + rest
-}
-
-/// Gives the `static` functions and constants of each linked file names of their own.
-pub(super) fn keep_statics_apart(program: &Program<'_, '_>, edits: &mut Edits) {
-    let Program { syntax, declarations, expanded, sides, .. } = program;
-    for (number, tokens) in expanded.linked.iter().enumerate() {
-        let is_private = |index: usize| {
-            let Declaration { scope, kind, tokens: own, .. } = &declarations[index];
-            let is_static = declarations[index].has(syntax, "static")
-                || scope.path.iter().any(|outer| outer.name.is_empty())
-                || *kind == Kind::Variable;
-            tokens.contains(&own.start)
-                && sides[index] == Side::Either
-                && *kind != Kind::Type
-                && is_static
-        };
-        let clashes = |name| {
-            program.declared(name).any(is_private)
-                && program
-                    .declared(name)
-                    .any(|other| declarations[other].tokens.start < tokens.start)
-        };
-        for at in syntax
-            .mentions(tokens.clone())
-            .filter(|&at| syntax.text(at) != "operator" && clashes(syntax.text(at)))
-        {
-            if std::mem::take(&mut edits.kept[at]) {
-                edits.insert(at, &format!("{}_in_linked_file_{number}", syntax.text(at)));
-            }
-        }
-    }
 }
 
 fn is_global_or_std(program: &Program<'_, '_>, at: usize) -> bool {

@@ -1,23 +1,23 @@
 //! Makes the CPU backend evaluate operands from the left, as a GPU does. g++ takes a call's arguments from the right.
 //!
 //! An expression that has two operands with effects, or one beside a read of what it changes, becomes a
-//! block that first gives each of those operands a name. Effects are told by names alone. Taking too much
-//! for one is harmless, since the order is then only spelled out.
+//! lambda that first gives each of those operands a name. A variable's or a member's constructor gets braces, which
+//! are in order. Taking too much for an effect is harmless, since the order is then only spelled out.
 
-use super::declarations::{Declaration, Kind, Space};
+use super::declarations::{Declaration, Kind};
 use super::edits::Edits;
+use super::effects::{
+    self, SUBSCRIPT, follows_type, is_assignment, is_built_in_effect, is_on_device,
+};
 use super::program::Program;
-use super::syntax::is_type_keyword;
 use std::collections::HashSet;
 use std::ops::Range;
 
-const ASSIGNMENTS: [&str; 11] = ["=", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>="];
-/// Besides those, what ends an expression or puts its parts in order.
+/// Besides assignments, what ends an expression or puts its parts in order.
 const SEQUENCERS: [&str; 9] = [";", ",", "&&", "||", "?", ":", "return", "else", "do"];
 const STATEMENTS: [&str; 4] = ["if", "while", "for", "switch"];
 const UNEVALUATED: [&str; 6] =
     ["sizeof", "decltype", "alignof", "noexcept", "static_assert", "asm"];
-const BUILT_IN_EFFECTS: [&str; 5] = ["atomic", "printf", "malloc", "clock", "curand"];
 
 struct Operand {
     tokens: Range<usize>,
@@ -33,91 +33,120 @@ struct Orderer<'p, 't, 'a> {
     /// The names of the functions that may have effects.
     impure: &'p HashSet<&'a str>,
     function: &'p Declaration<'a>,
+    /// The first pack whose elements have effects.
+    pack: &'p mut Option<usize>,
 }
 
-pub(super) fn spell_out(program: &Program<'_, '_>, edits: &mut Edits) {
-    let functions = program.declarations.iter().enumerate().filter(|(index, function)| {
-        function.body.as_ref().is_some_and(|body| edits.kept[body.start])
-            && !program.is_ours(*index)
+/// Fails, with a line for the log, on what can't be put in order.
+pub(super) fn spell_out(program: &Program<'_, '_>, edits: &mut Edits) -> Result<(), String> {
+    let (syntax, mut pack) = (&program.syntax, None);
+    let kept = program.declarations.iter().enumerate().filter(|&(index, declaration)| {
+        edits.kept[declaration.body.as_ref().map_or(declaration.tokens.end - 1, |body| body.start)]
+            && !program.is_ours(index)
     });
-    let functions: Vec<_> = functions.map(|(_, function)| function).collect();
-    let mut impure = HashSet::new();
-    loop {
-        let known = impure.len();
-        for function in &functions {
-            let name = function.name(&program.syntax);
-            let is_new = !impure.contains(name) && has_effects(program, function, &impure);
-            impure.extend(is_new.then_some(name));
-        }
-        if impure.len() == known {
-            break;
-        }
-    }
-    for function in functions {
-        let body = program.syntax.inside(function.body.as_ref().map_or(0, |body| body.start));
-        Orderer { program, edits, impure: &impure, function }.sequence(body);
-    }
-}
-
-fn is_on_device(program: &Program<'_, '_>, name: &str) -> bool {
-    program.declared(name).map(|index| &program.declarations[index]).any(|variable| {
-        variable.kind == Kind::Variable && matches!(variable.space, Space::Device | Space::Shared)
-    })
-}
-
-fn has_effects<'a>(
-    program: &Program<'_, 'a>,
-    function: &Declaration<'a>,
-    impure: &HashSet<&str>,
-) -> bool {
-    let syntax = &program.syntax;
-    let words = || function.body.clone().into_iter().flatten().map(|at| syntax.text(at));
-    let params = function.head.params.clone().unwrap_or_default();
-    let is_method = (function.scope.class.is_some() || program.owner(function).is_some())
-        && !program.classes.contains(function.name(syntax))
-        && syntax.text(params.end + 1) != "const";
-    let is_mutable = |param: Range<usize>| {
-        syntax.find(param.clone(), &["&", "&&", "*", "["]).is_some()
-            && syntax.text(param.start) != "const"
+    let is_field = |field: &Declaration<'_>| {
+        field.kind == Kind::Variable
+            && field.scope.class.is_some()
+            && field.members.is_empty()
+            && !field.has(syntax, "static")
     };
-    let reaches_out = is_method
-        || syntax.split(params).into_iter().any(is_mutable)
-        || words().any(|word| {
-            matches!(word, "static" | "__shared__" | "->") || is_on_device(program, word)
-        });
-    reaches_out && words().any(|word| ASSIGNMENTS.contains(&word) || matches!(word, "++" | "--"))
-        || words()
-            .any(|word| word != "operator" && impure.contains(word) || is_built_in_effect(word))
-}
-
-fn is_built_in_effect(name: &str) -> bool {
-    BUILT_IN_EFFECTS.iter().any(|start| name.starts_with(start))
+    let (functions, others): (Vec<_>, Vec<_>) = kept
+        .map(|(_, declaration)| declaration)
+        .partition(|declaration| declaration.body.is_some());
+    let impure = effects::impure_names(program, &functions);
+    for function in functions.into_iter().chain(others.into_iter().filter(|field| is_field(field)))
+    {
+        let mut orderer = Orderer { program, edits, impure: &impure, function, pack: &mut pack };
+        let Some(body) = &function.body else {
+            orderer.sequence(function.head.end..function.tokens.end);
+            continue;
+        };
+        let initialisers = syntax.outermost(function.signature_end(syntax)..body.start);
+        initialisers
+            .filter(|&at| matches!(syntax.text(at), "(" | "{"))
+            .for_each(|open| orderer.construct(open));
+        orderer.sequence(syntax.inside(body.start));
+    }
+    pack.map_or(Ok(()), |at| Err(format!(
+        "{}: error: the CPU backend can't evaluate these arguments from the left, as a GPU does; expand the pack between braces first",
+        program.expanded.place(&syntax.tokens[at])
+    )))
 }
 
 impl Orderer<'_, '_, '_> {
     /// Orders each expression among statements, or among parts that are in order already.
     fn sequence(&mut self, range: Range<usize>) {
         let syntax = &self.program.syntax;
-        let (mut start, mut at) = (range.start, range.start);
+        let (mut start, mut at, mut declares) = (range.start, range.start, false);
         while at < range.end {
             let (text, open) =
                 (syntax.text(at), at + 1 + usize::from(syntax.text(at + 1) == "constexpr"));
+            // A name after a type or after another declarator is a variable, and not a call.
+            let is_declarator = syntax.is_name(at)
+                && (at > start
+                    && (follows_type(syntax, at)
+                        || syntax.text(start) == "decltype" && syntax.after(start + 1) == at
+                        || syntax.before(at) == ">" && self.closes_type(start, at))
+                    || declares && syntax.before(at) == ",");
             let inner = match text {
-                "{" if at == start || !syntax.is_name(at - 1) && syntax.before(at) != ">" => {
+                "{" if at == start => Some(at),
+                "{" if !syntax.is_name(at - 1)
+                    && syntax.before(at) != ">"
+                    && syntax.text(syntax.after(at)) != "(" =>
+                {
                     Some(at)
                 }
                 _ => STATEMENTS.contains(&text).then_some(open),
             };
-            if inner.is_none() && !is_sequencer(text) {
+            declares = (declares || is_declarator) && text != ";";
+            if is_declarator && matches!(syntax.text(at + 1), "(" | "{") {
+                self.construct(at + 1);
+                (start, at) = (syntax.after(at + 1), syntax.after(at + 1));
+            } else if inner.is_none() && !is_sequencer(text) {
                 at = self.after(at);
-                continue;
+            } else {
+                self.expression(start..at);
+                inner.into_iter().for_each(|open| self.sequence(syntax.inside(open)));
+                at = inner.map_or(at + 1, |open| syntax.after(open));
+                start = at;
             }
-            self.expression(start..at);
-            inner.into_iter().for_each(|open| self.sequence(syntax.inside(open)));
-            at = inner.map_or(at + 1, |open| syntax.after(open));
-            start = at;
         }
         self.expression(start..range.end);
+    }
+
+    /// Whether the `>` before `at` ends a type such as `Pair<int>` with which a statement starts.
+    fn closes_type(&self, start: usize, at: usize) -> bool {
+        let syntax = &self.program.syntax;
+        matches!(syntax.before(start), ";" | "{" | "}" | ":")
+            && (start..at)
+                .any(|name| syntax.text(name + 1) == "<" && syntax.after_operand(name) == at)
+    }
+
+    /// Orders a constructor's arguments.
+    fn construct(&mut self, open: usize) {
+        let (syntax, inside) = (&self.program.syntax, self.program.syntax.inside(open));
+        if syntax.text(open) == "("
+            && syntax.split(inside.clone()).len() > 1
+            && self.acts(inside.clone())
+        {
+            for (at, brace) in [(open, "{"), (inside.end, "}")] {
+                self.edits.kept[at] = false;
+                self.edits.append(at, brace);
+            }
+        }
+        self.sequence(inside);
+    }
+
+    /// Whether these tokens may have an effect.
+    fn acts(&self, mut range: Range<usize>) -> bool {
+        let syntax = &self.program.syntax;
+        range.any(|at| {
+            matches!(syntax.text(at), "++" | "--")
+                || is_assignment(syntax.text(at))
+                || syntax.is_name(at)
+                    && matches!(syntax.text(at + 1), "(" | "<")
+                    && self.is_impure(at)
+        })
     }
 
     /// The token after this one, and after the brackets or template arguments that it starts.
@@ -158,22 +187,9 @@ impl Orderer<'_, '_, '_> {
             names += &format!("{} {name} = {value}; ", if *is_copied { "auto" } else { "auto&&" });
             self.edits.insert(tokens.start, &format!("static_cast<decltype({name})&&>({name})"));
         }
-        if names.is_empty() {
-            return;
-        }
-        // Two names in a row declare a variable, which a block would hide.
-        let is_word = |at: usize| syntax.is_name(at) || is_type_keyword(syntax.text(at));
-        let mut outermost =
-            std::iter::successors(Some(range.start), |&at| Some(syntax.after_operand(at)))
-                .take_while(|&at| at < range.end);
-        let declares = matches!(syntax.before(range.start), ";" | "{" | "}")
-            && outermost.any(|at| {
-                is_word(at) && syntax.text(at) != "new" && syntax.is_name(syntax.after_operand(at))
-            });
-        if declares {
-            self.edits.surround(range, &names, "");
-        } else {
-            self.edits.surround(range, &format!("({{ {names}"), "; })");
+        if !names.is_empty() {
+            let opening = format!("::devsession_unwrap([&] {{ {names} return (");
+            self.edits.surround(range, &opening, "), ::devsession_wrap(); }())");
         }
     }
 
@@ -199,14 +215,24 @@ impl Orderer<'_, '_, '_> {
                 match syntax.text(at) {
                     "(" | "[" | "{" => {
                         let is_call = at > first && syntax.text(at) == "(";
-                        let has_hidden = self.brackets(at, is_call.then_some(name), operands);
-                        is_effect |= has_hidden || is_call && self.is_impure(name);
+                        let is_list = is_call
+                            || syntax.text(at) == "{"
+                                && syntax.inside(at).all(|at| syntax.text(at) != ";");
+                        let has_hidden = self.brackets(at, is_list.then_some(name), operands);
+                        is_effect |= has_hidden
+                            || is_call
+                                && (self.is_impure(name)
+                                    || matches!(syntax.before(at), ")" | "]" | "}"))
+                            || syntax.text(at) == "["
+                                && at > first
+                                && self.impure.contains(SUBSCRIPT);
                         is_variable &= at > first && syntax.text(at) == "[";
                         at = syntax.after(at);
                         // What follows a cast is another operand.
                         if syntax.after(first) == at
                             && syntax.text(first) == "("
                             && syntax.text(at) == "("
+                            && syntax.text(first + 1) != "*"
                         {
                             break;
                         }
@@ -224,9 +250,7 @@ impl Orderer<'_, '_, '_> {
                 }
             }
             // A name after a type is being declared or made.
-            let follows_type = syntax.is_name(start.wrapping_sub(1))
-                && !is_sequencer(syntax.before(start))
-                || is_type_keyword(syntax.before(start));
+            let follows_type = follows_type(syntax, start) || syntax.before(start) == "new";
             let is_read =
                 is_variable && at > first && syntax.before(start) != "&" && !syntax.is_name(at);
             if start < at && !(follows_type && start > range.start) && (is_effect || is_read) {
@@ -259,13 +283,24 @@ impl Orderer<'_, '_, '_> {
         }
         let mut has_hidden = false;
         for (position, part) in parts.into_iter().enumerate() {
-            let is_ordered = syntax.text(open) == "{"
+            let designator =
+                syntax.find(part.clone(), &["="]).filter(|_| syntax.text(part.start) == ".");
+            let part = designator.map_or(part.start, |equals| equals + 1)..part.end;
+            if syntax.before(part.end) == "..." {
+                *self.pack =
+                    self.pack.or((syntax.text(open) == "(" && self.acts(part)).then_some(open));
+                continue;
+            }
+            let is_ordered = syntax.text(open) == "{" && callee.is_none()
                 || syntax.outermost(part.clone()).any(|at| {
                     syntax.text(at) != "," && is_sequencer(syntax.text(at))
-                        || syntax.text(at) == "{"
                         || callee.is_none() && syntax.text(at) == ","
                 });
-            let is_reference = callee.is_some_and(|callee| self.takes_reference(callee, position));
+            let is_reference = callee.is_some_and(|callee| {
+                !syntax.is_name(callee)
+                    || syntax.text(open) == "{"
+                    || self.takes_reference(callee, position)
+            });
             if !is_ordered {
                 self.collect(part.clone(), operands);
                 let whole = operands.pop_if(|last| callee.is_some() && last.tokens == part);
@@ -275,22 +310,14 @@ impl Orderer<'_, '_, '_> {
             }
             self.sequence(part.clone());
             let is_lambda = part.clone().any(|at| syntax.text(at) == ";");
-            let acts = |at: usize| {
-                matches!(syntax.text(at), "++" | "--")
-                    || ASSIGNMENTS.contains(&syntax.text(at)) && syntax.text(open) != "{"
-                    || syntax.is_name(at) && syntax.text(at + 1) == "(" && self.is_impure(at)
-            };
-            let has_effects = !is_lambda && part.clone().any(acts);
-            match callee.filter(|_| syntax.text(part.start) != "{") {
+            let has_effects = !is_lambda && self.acts(part.clone());
+            match callee {
                 Some(_) => operands.extend(has_effects.then_some(Operand {
                     tokens: part,
                     is_effect: true,
                     is_copied: !is_reference,
                 })),
-                None => {
-                    has_hidden |=
-                        has_effects && (syntax.text(open) != "{" || syntax.is_name(open - 1))
-                }
+                None => has_hidden |= has_effects,
             }
         }
         has_hidden
@@ -303,7 +330,7 @@ impl Orderer<'_, '_, '_> {
         let is_declared = |at: usize| {
             syntax.text(at) == name
                 && (syntax.is_name(at - 1)
-                    || matches!(syntax.before(at), "auto" | "&" | "&&" | ">"))
+                    || matches!(syntax.before(at), "auto" | "&" | "&&" | ">" | "*"))
                 && matches!(syntax.text(at + 1), "=" | "," | ")" | ";" | "{" | "(")
         };
         !matches!(syntax.before(callee), "." | "->" | "::")
@@ -319,7 +346,9 @@ impl Orderer<'_, '_, '_> {
         };
         self.impure.contains(name)
             || is_built_in_effect(name)
-            || !is_function() && self.is_local(callee)
+            || self.program.syntax.text(callee + 1) == "("
+                && !is_function()
+                && (self.is_local(callee) || self.program.named(name).next().is_some())
     }
 
     fn takes_reference(&self, callee: usize, position: usize) -> bool {
@@ -329,17 +358,21 @@ impl Orderer<'_, '_, '_> {
             .program
             .named(syntax.text(callee))
             .filter_map(|index| declarations[index].head.params.clone());
+        let refers = |range| syntax.find(range, &["&", "&&"]).is_some();
+        let is_alias_of_reference = |at: usize| {
+            let mut aliases = self.program.named(syntax.text(at)).map(|index| &declarations[index]);
+            aliases.any(|alias| alias.kind == Kind::Type && refers(alias.tokens.clone()))
+        };
         is_made
             || self.is_local(callee)
             || namesakes.map(|params| syntax.split(params)).any(|params| {
-                params
-                    .get(position)
-                    .or(params.last())
-                    .is_some_and(|param| syntax.find(param.clone(), &["&", "&&"]).is_some())
+                params.get(position).or(params.last()).is_some_and(|param| {
+                    refers(param.clone()) || param.clone().any(is_alias_of_reference)
+                })
             })
     }
 }
 
 fn is_sequencer(text: &str) -> bool {
-    ASSIGNMENTS.contains(&text) || SEQUENCERS.contains(&text)
+    is_assignment(text) || SEQUENCERS.contains(&text)
 }

@@ -42,6 +42,11 @@ impl<'p, 't, 'a> Resolver<'p, 't, 'a> {
                 words.extend(bound);
                 continue;
             }
+            if name == "scalar_t"
+                && (site.tokens.start..at).any(|at| syntax.text(at).starts_with("AT_DISPATCH_"))
+            {
+                return None;
+            }
             let mut earlier =
                 (site.tokens.start + 1..at).rev().filter(|&other| syntax.text(other) == name);
             if let Some(local) =

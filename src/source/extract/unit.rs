@@ -5,7 +5,7 @@ use super::probes::{Probed, ProbedKind, Probes};
 use super::program::{Program, Side};
 use super::reduction::{self, Reduced};
 use super::selection::Selection;
-use super::{casts, dialect, instances, order};
+use super::{casts, dialect, instances, linking, order};
 use crate::source::headers;
 use crate::source::input::Source;
 use crate::source::lexer::lex;
@@ -180,11 +180,12 @@ impl Unit {
         let kept: Vec<_> = kept().map(|at| syntax.text(at)).collect();
         let habits = casts::of_kernels(program, &selection);
         dialect::adapt(program, &selection.kept, &mut selection.edits);
-        dialect::keep_statics_apart(program, &mut selection.edits);
+        linking::keep_apart(program, &mut selection.edits)
+            .map_err(|log| Error::Compile { name: source.name.clone(), log })?;
         if !target.is_gpu {
             dialect::adapt_for_cpu(program, &mut selection.edits)
+                .and_then(|()| order::spell_out(program, &mut selection.edits))
                 .map_err(|log| Error::Compile { name: source.name.clone(), log })?;
-            order::spell_out(program, &mut selection.edits);
         }
         let Probes { probed, records, preamble } = Probes::add(program, &mut selection, &habits);
 

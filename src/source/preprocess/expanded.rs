@@ -12,8 +12,7 @@ pub(crate) const FIRST_USER_FILE: u32 = 2;
 pub(crate) struct Expanded<'a> {
     pub tokens: Vec<Token<'a>>,
     pub files: Vec<String>,
-    /// The tokens of each file from `CompileOptions::link`, with its headers.
-    pub linked: Vec<Range<usize>>,
+    pub linked: Vec<Linked>,
     /// The uses of macros, in the order of the tokens.
     pub calls: Vec<Call<'a>>,
     /// The directives to pass on to the compiler, in the order of the tokens.
@@ -27,6 +26,13 @@ pub(crate) struct Expanded<'a> {
     pub unknown_versions: Vec<UnknownVersion>,
     /// Whether a condition was about a name that only the compiler could have defined.
     pub asked_compiler: bool,
+}
+
+/// A file from `CompileOptions::link`, with its headers.
+pub(crate) struct Linked {
+    pub tokens: Range<usize>,
+    /// The headers whose tokens came with an earlier file, by their index in `files`.
+    pub repeated: Vec<u32>,
 }
 
 /// A macro's use in running text.

@@ -39,8 +39,15 @@ impl<'a> Reader<'a, '_> {
         }
         let (tokens, file) =
             (self.files.read(&real, given)?, self.name_file(&path.to_string_lossy()));
-        let is_repeat = *self.first_readers.entry(real).or_insert(self.out.linked.len())
-            < self.out.linked.len();
+        let (reader, first) =
+            *self.first_readers.entry(real).or_insert((self.out.linked.len(), file));
+        let is_repeat = reader < self.out.linked.len();
+        self.out
+            .linked
+            .last_mut()
+            .filter(|_| is_repeat)
+            .into_iter()
+            .for_each(|linked| linked.repeated.push(first));
         self.push(tokens, file, Some(path))?;
         self.open.last_mut().into_iter().for_each(|open| open.is_repeat = is_repeat);
         Ok(())

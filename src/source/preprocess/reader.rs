@@ -1,7 +1,7 @@
 //! Walks through the files, and obeys their directives.
 
 use super::characters::check_characters;
-use super::expanded::{Call, Directive, Expanded, FIRST_USER_FILE, Role};
+use super::expanded::{Call, Directive, Expanded, FIRST_USER_FILE, Linked, Role};
 use super::files::Files;
 use super::macros::{Following, Macro, Macros, expand, source_error};
 use super::system::Libraries;
@@ -53,8 +53,8 @@ pub(super) struct Reader<'a, 's> {
     pub passed_header: bool,
     pub undefined: HashSet<&'a str>,
     pub once: HashSet<PathBuf>,
-    /// For each file, how many linked files had been started when it was first read.
-    pub first_readers: HashMap<PathBuf, usize>,
+    /// For each file, how many linked files had been started when it was first read, and its index then.
+    pub first_readers: HashMap<PathBuf, (usize, u32)>,
     pub libraries: Libraries,
     pub pushed: HashMap<&'a str, Vec<Option<Rc<Macro<'a>>>>>,
     /// The tokens of the call that is being expanded.
@@ -160,7 +160,7 @@ impl<'a> Reader<'a, '_> {
         self.read_to_end()?;
         let (at_start, file) = (self.macros.defined.clone(), self.name_file(name));
         self.first_readers
-            .extend(path.iter().filter_map(|path| Some((path.canonicalize().ok()?, 0))));
+            .extend(path.iter().filter_map(|path| Some((path.canonicalize().ok()?, (0, file)))));
         self.push(self.files.tokens(text), file, path.clone())?;
         self.read_to_end()?;
         // Each linked file starts with the macros that the first one did.
@@ -185,13 +185,13 @@ impl<'a> Reader<'a, '_> {
             self.once.clear();
             self.undefined.clear();
             let start = self.out.tokens.len();
-            self.out.linked.push(start..start);
+            self.out.linked.push(Linked { tokens: start..start, repeated: vec![] });
             self.read_file(path.clone()).and_then(|()| self.read_to_end())?;
             self.out
                 .linked
                 .last_mut()
                 .into_iter()
-                .for_each(|tokens| tokens.end = self.out.tokens.len());
+                .for_each(|linked| linked.tokens.end = self.out.tokens.len());
         }
         Ok(())
     }
