@@ -1,6 +1,9 @@
 // CUDA's qualifiers, indices and barriers for a host compiler.
 #pragma once
 
+#pragma clang diagnostic ignored "-Wunknown-warning-option"
+#pragma clang diagnostic ignored "-Wdeprecated-builtins"
+
 #include "block.h"
 
 typedef decltype((char*)0 - (char*)0) ptrdiff_t;

@@ -368,7 +368,9 @@ impl<'a> Scheduler<'a> {
                 "a thread's stack has overflowed".into()
             }
             // The processor names no address that is outside its range.
-            None if address < 4096 => "a null pointer or another illegal address".into(),
+            None if address < 4096 => {
+                "an illegal address, as from a null pointer or a misaligned vector,".into()
+            }
             None => format!("the illegal address {address:#x}"),
         }
     }

@@ -37,7 +37,7 @@ const INSTRUMENT: [&str; 2] = [
      -fno-reorder-blocks-and-partition -fno-thread-jumps -fno-tree-loop-im -fno-hoist-adjacent-loads",
     "-mllvm -tsan-distinguish-volatile -mllvm -tsan-instrument-func-entry-exit=0 -mllvm -tsan-instrument-memintrinsics=0 \
      -mllvm -tsan-instrument-read-before-write -mllvm -jump-threading-threshold=0 -mllvm -disable-block-placement \
-     -mllvm -disable-tail-duplicate -mllvm -disable-early-taildup",
+     -mllvm -tsan-instrument-atomics=0 -mllvm -disable-tail-duplicate -mllvm -disable-early-taildup",
 ];
 /// How `watch.cpp` is compiled.
 const WATCHER: &str = "-c -O2 -std=gnu++17 -fPIC -pipe -nostdinc -fno-exceptions -fno-rtti -fno-strict-aliasing -fvisibility=hidden";

@@ -27,7 +27,7 @@ static CLOSED: [[AtomicUsize; 2]; 2048] = [const { [const { AtomicUsize::new(0) 
 pub(super) fn assembly(arrays: &[String]) -> String {
     let [fixed, dynamic, end] = MARKS;
     let mut text = format!(
-        ".globl {fixed}, {dynamic}, {end}\n.section .tbss,\"awTR\",%nobits\n.zero {GUARD}\n{fixed}:\n"
+        ".globl {fixed}, {dynamic}, {end}\n.section .tbss.devsession,\"awTR\",%nobits\n.zero {GUARD}\n{fixed}:\n"
     );
     _ = writeln!(text, ".section .tcommon,\"awTR\",%nobits\n.balign 1024\n{dynamic}:");
     for symbol in arrays {
