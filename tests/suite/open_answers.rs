@@ -268,7 +268,11 @@ const WAITING: &str = "
 
 #[test]
 fn lanes_move_in_step_through_volatile_memory_and_threads_wait_for_flags() -> Outcome {
-    let session = Session::new()?;
+    wait_for_each_other(&Session::new()?)?;
+    wait_for_each_other(&Session::builder().cpu().check(devsession::Check::Guards).open()?)
+}
+
+fn wait_for_each_other(session: &Session) -> Outcome {
     let module = session.compile(WAITING)?;
     let cases = [
         ("reduce", 1),

@@ -184,7 +184,10 @@ template <class T> constexpr bool takes_cache_hints = is_among<
 template <class T, bool = takes_cache_hints<T>> struct Hinted {};
 template <class T> struct Hinted<T, true> { typedef T Value; };
 template <class T> DEVSESSION_OPAQUE inline void store_unwatched(T* to, T value) { *to = value; }
-template <class T> DEVSESSION_OPAQUE inline T load_unwatched(const T* from) { return *from; }
+template <class T> DEVSESSION_OPAQUE inline T load_unwatched(const T* from) {
+    asm("" : "+r"(from)); // Keeps the load from being moved into the caller.
+    return *from;
+}
 }
 #define DEVSESSION_LOAD(name) \
     template <class T> DEVSESSION_INLINED typename devsession_cpu::Hinted<T>::Value name(const T* from) { return *from; }
