@@ -136,6 +136,28 @@ fn assert_is_off_where_the_source_or_the_caller_says_so() -> Outcome {
 }
 
 gpu_tests! {
+    fn a_tensor_map_stores_a_tile() -> Outcome {
+        let source = r#"#include <cuda.h>
+            __global__ void k(const __grid_constant__ CUtensorMap map) {
+                __shared__ alignas(128) int tile[2][4];
+                for (int i = 0; i < 8; ++i) tile[i / 4][i % 4] = 1 + i;
+                asm volatile("fence.proxy.async; cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {4, 1}], [%1];"
+                             "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
+                             :: "l"(&map), "r"((unsigned)__cvta_generic_to_shared(tile)) : "memory");
+            }"#;
+        #[repr(align(128))]
+        struct Aligned([u64; 16]);
+        let (session, mut map) = (Session::cuda(0)?, Aligned([0; 16]));
+        let (image, sizes, pitch, tile, steps) = (session.zeros::<i32>(24)?, [8u64, 3], 32u64, [4u32, 2], [1u32; 2]);
+        session.lend(&image, |start, _| driver!(cuTensorMapEncodeTiled(
+            &mut map => *mut Aligned, 3 => i32, 2 => u32, start.address() => u64, &sizes => *const [u64; 2], &pitch => *const u64,
+            &tile => *const [u32; 2], &steps => *const [u32; 2], 0 => i32, 0 => i32, 0 => i32, 0 => i32
+        )))?;
+        unsafe { session.launch(&kernel(&session, source, "k")?, devsession::Grid::new(1, 1), (map.0, devsession::Arg::also_writes(&image))) }?;
+        assert_eq!(session.download(image.slice(8..)?)?, [0, 0, 0, 0, 1, 2, 3, 4, 0, 0, 0, 0, 5, 6, 7, 8]);
+        Ok(())
+    }
+
     fn nvcc_gives_each_program_the_same_value() -> Outcome {
         let (session, folder) = (Session::cuda(0)?, tempfile::tempdir()?);
         std::thread::scope(|scope| {
