@@ -227,9 +227,9 @@ impl Stream {
                     Ok((addresses, if checking { uses.spans() } else { vec![] }, watch))
                 })?;
             footprint.kernels.iter().for_each(|kernel| claim.suspect(kernel));
+            let node = step.node(|span| addresses.of(span));
             // SAFETY: the caller's promise; the node has the addresses of the claim's uses.
-            step.node(|span| addresses.of(span))
-                .with_op(|op| unsafe { claim.queue(op.under(watch.as_ref())) })?;
+            node.with_op(|op| unsafe { claim.queue(op.under(watch.as_ref())) })?;
             claim.end().map(|()| (used, watch))
         })?;
         match (kernel, &step.command) {
