@@ -290,6 +290,18 @@ fn wait_for_each_other(session: &Session) -> Outcome {
 }
 
 #[test]
+fn a_loop_around_a_barrier_lets_a_later_block_run() -> Outcome {
+    let source =
+        "__global__ void k(int* v) { if (blockIdx.x) *v = 1; while (!*v) __syncthreads(); }";
+    Ok(within_a_minute(|| {
+        let session = Session::builder().cpu().check(devsession::Check::Off).open()?;
+        let flag = session.zeros::<i32>(1)?;
+        unsafe { session.launch(&kernel(&session, source, "k")?, Grid::new(2, 2), (&flag,)) }?;
+        session.synchronize()
+    })?)
+}
+
+#[test]
 fn a_wait_that_can_never_end_is_a_fault() -> Outcome {
     let stuck = |name: &'static str, grid| {
         move || {

@@ -21,7 +21,7 @@ struct ThreadBlock {
     unsigned next, count;
     unsigned rank;  // Of the running thread.
     unsigned polls; // Its atomics and fences since its last pause.
-    unsigned round; // Changes whenever waiting threads are released.
+    unsigned round; // How often waiting threads have been released.
     bool has_read_clock;
     char* stack_top;
     void (*wait)(ThreadBlock*, Wait*);

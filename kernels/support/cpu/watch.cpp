@@ -495,7 +495,7 @@ extern "C" void devsession_watch_access(const volatile void* place, size_t bytes
 extern "C" void devsession_watch_block() {
     Worker& worker = *self;
     if (worker.overwrite.access.bytes) settle(worker, true);
-    worker.start = worker.barrier = tick(worker), worker.has_polled = false, worker.last_read.place = nullptr;
+    worker.start = worker.barrier = tick(worker), worker.round = 0, worker.has_polled = false, worker.last_read.place = nullptr;
     bool has_room = true;
     {
         const Locked locked(worker);

@@ -19,6 +19,8 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::time::Duration;
 
 const WARP: usize = 32;
+/// A loop around a barrier may be waiting for another block with plain reads, so after this many rounds one starts.
+const LONG_RUN: u32 = 1 << 16;
 /// How long a block sleeps between rounds that change nothing.
 const NAP: Duration = Duration::from_millis(1);
 
@@ -228,7 +230,7 @@ impl<'a> Scheduler<'a> {
         let [width, height, _] = block.blocks.map(u64::from);
         let index = [number % width, number / width % height, number / width / height]
             .map(|axis| axis as u32);
-        (block.index, block.next, self.polling) = (index, 0, Polling::default());
+        (block.index, block.next, block.round, self.polling) = (index, 0, 0, Polling::default());
         // SAFETY: the caller's promise.
         let outcome = unsafe { self.start_threads() }.and_then(|()| self.run_rounds());
         self.set_blocked(false);
@@ -269,6 +271,8 @@ impl<'a> Scheduler<'a> {
             block.round = block.round.wrapping_add(1);
             if self.polling.end_round(std::mem::take(&mut block.has_read_clock)) {
                 self.give_way()?;
+            } else if self.block.get_mut().round.is_multiple_of(LONG_RUN) {
+                self.neighbours.let_others_run();
             }
             let mut released = self.release();
             let at_grid_barrier = |thread: &Parked| thread.reason == Reason::GridBarrier;
