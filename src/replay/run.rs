@@ -195,7 +195,7 @@ impl Stream {
     /// # Safety
     /// As for `replay`.
     unsafe fn run_steps(&self, recording: &Recording) -> Result<()> {
-        // A look at the guards writes whole buffers.
+        // A repair of the guards writes whole buffers.
         let whole = |uses: &mut Uses<'_>| {
             for (span, _) in &recording.footprint().uses {
                 uses.whole(span, true).map_err(|error| recording.names.explain(error, span))?;

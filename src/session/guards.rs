@@ -137,7 +137,7 @@ impl Stream {
         outcome
     }
 
-    /// Reports a damaged guard of the span's buffer once, and repairs it.
+    /// Reports a damaged guard of the span's buffer once, and repairs it. Only that counts as a write.
     pub(crate) fn check_guards(&self, span: &Span, culprit: Option<&str>) -> Result<()> {
         let (whole, guarded, info) = self.engine().inspect(span, |entry, whole| {
             // Nothing has written a spilled buffer since its guards were last looked at.
@@ -149,10 +149,10 @@ impl Stream {
             return Ok(());
         }
         let (mut claim, address) =
-            self.engine().acquire(self.in_engine(), |uses| uses.buffer(&whole, true))?;
-        let zones = [address + whole.bytes as u64, address - GUARD_BYTES as u64];
+            self.engine().acquire(self.in_engine(), |uses| uses.buffer(&whole, false))?;
+        let zones = |address| [address + whole.bytes as u64, address - GUARD_BYTES as u64];
         let mut found = [[0u8; GUARD_BYTES]; 2];
-        let queued = zones.iter().zip(&mut found).try_for_each(|(&from, to)| {
+        let queued = zones(address).into_iter().zip(&mut found).try_for_each(|(from, to)| {
             // SAFETY: the claim keeps the piece, and `found` is not touched until after the wait.
             unsafe { claim.queue(Op::Download { to: to.as_mut_ptr(), from, bytes: GUARD_BYTES }) }
         });
@@ -164,8 +164,11 @@ impl Stream {
             .iter()
             .position(damaged)
             .map(|first| (GUARD_BYTES - first, "before the start"));
-        let Some((reach, side)) = after.or(before) else { return claim.end() };
-        for zone in zones {
+        claim.end()?;
+        let Some((reach, side)) = after.or(before) else { return Ok(()) };
+        let (mut claim, address) =
+            self.engine().acquire(self.in_engine(), |uses| uses.buffer(&whole, true))?;
+        for zone in zones(address) {
             // SAFETY: the claim keeps the piece.
             unsafe { claim.queue(Op::fill_bytes(zone, GUARD_BYTES, GUARD)) }?;
         }

@@ -132,7 +132,7 @@ impl Contents {
         let check = self.stream.core().check;
         self.reserve(|uses| {
             spans.iter().try_for_each(|span| match check {
-                // A look at the guards writes the whole buffer.
+                // A repair of the guards writes the whole buffer.
                 Check::Guards => uses.whole(span, true),
                 _ => uses.buffer(span, true).map(drop),
             })

@@ -63,6 +63,21 @@ fn an_overrun_through_a_table_is_found_at_the_launch_and_an_unseen_one_at_the_en
 }
 
 #[test]
+fn a_look_at_the_guards_does_not_wait_for_a_reader() -> Outcome {
+    let session = Session::builder().check(Check::Guards).open()?;
+    let (data, both_inside) = (session.upload(&[1])?, std::sync::Barrier::new(2));
+    let peek =
+        kernel(&session, "__global__ void peek(const int* from) { assert(*from); }", "peek")?;
+    Ok(on_threads(2, || {
+        let stream = session.stream()?;
+        stream.lend(devsession::ReadOnly(&data), |_, _| {
+            both_inside.wait();
+            unsafe { stream.launch(&peek, Grid::new(1, 1), (&data,)) }
+        })?
+    })?)
+}
+
+#[test]
 fn a_resize_that_finds_an_overrun_leaves_the_old_buffer_alive() -> Outcome {
     let session = Session::builder().check(Check::Guards).open()?;
     let mut data = session.upload(&[1.5f32])?;
