@@ -4,7 +4,7 @@
 use super::cache::{self, Output};
 use super::diagnosis::{self, Complaint};
 use super::disk::{Disk, digest};
-use super::extract::{FOUND_FILE, Guesses, Reducible, Unit};
+use super::extract::{FOUND_FILE, Guesses, Reduced, Reducible, Unit};
 use super::image::Image;
 use super::input::Source;
 use super::preprocess::MISJUDGED;
@@ -158,6 +158,11 @@ fn innermost<'u>(reducible: &'u [Reducible], complaint: &Complaint<'_>) -> Vec<&
     let least = around.clone().map(span).min();
     match around.clone().filter(names_it).min_by_key(|reducible| reducible.tokens) {
         Some(smallest) => vec![smallest],
-        None => around.filter(|reducible| Some(span(reducible)) == least).collect(),
+        None => {
+            let smallest = around.filter(|reducible| Some(span(reducible)) == least);
+            // A class that becomes a scope keeps its nested types, which may be all that is needed.
+            let scope = smallest.clone().find(|reducible| reducible.reduction == Reduced::Scope);
+            scope.map_or_else(|| smallest.collect(), |scope| vec![scope])
+        }
     }
 }

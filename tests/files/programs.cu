@@ -467,3 +467,8 @@ void filled(torch::Tensor t) { AT_DISPATCH_ALL_TYPES(t.scalar_type(), "fill", ([
 // A variable in a block that has ended is another.
 template <class T> __global__ void inner(T* x) { *x = 1; }
 void run(int* x) { { float* x = nullptr; } inner<<<1, 1>>>(x); }
+
+//// k = 2
+#include <vector>
+struct Holder { std::vector<int> items; struct Part { int size = 2; }; };
+__global__ void k(int* out) { *out = Holder::Part().size; }

@@ -19,4 +19,5 @@ mod syntax;
 mod unit;
 
 pub(crate) use probes::ProbedKind;
+pub(crate) use reduction::Reduced;
 pub(crate) use unit::{FOUND_FILE, Guesses, HostName, Reducible, Unit};
