@@ -107,7 +107,7 @@ const SOUND_SOURCE: &str = "
     }
     __global__ void uncached_flag(int* v) {
         if (ALL == 1000) { v[2] = 9; __threadfence(); __stcg(v + 1, 1); }
-        if (ALL == 0) { while (!__ldcg(v + 1)) {} *v = v[2]; }
+        if (ALL == 0) { while (!__ldcg(v + 1)) __threadfence(); __threadfence(); *v = v[2]; }
     }
     __global__ void test_then_atomic(int* v) { if (ALL > *v) atomicMax(v, ALL); }
     __global__ void last_block(int* v) {
