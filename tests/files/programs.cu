@@ -472,3 +472,20 @@ void run(int* x) { { float* x = nullptr; } inner<<<1, 1>>>(x); }
 #include <vector>
 struct Holder { std::vector<int> items; struct Part { int size = 2; }; };
 __global__ void k(int* out) { *out = Holder::Part().size; }
+
+//// k = 13
+// What only looks like a cast or a shift, and calls that are changed inside a macro of the compiler's.
+#include <assert.h>
+#define AREA(a, b) ((a) * (b) + (a) - 1)
+template <class T> struct Box { T value; };
+template <class T> __device__ T same(T x) { return x; }
+__global__ void k(int* out) {
+    const int T = 3 + *out;
+    const Box<Box<int>> box = same<Box<Box<int>>>({{T}});
+    assert(!isnan((float)T) && (int)(T * 1.f) << T == 24);
+    *out = AREA(T, box.value.value) + 2 * (T < 4 && 8 >> T > 0);
+}
+
+//// k = 1
+extern "C" __device__ int printf(const char*, ...);
+__global__ void k(int* out) { if (++*out > 1) printf("again"); }

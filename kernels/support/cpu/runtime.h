@@ -160,7 +160,7 @@ int clock_gettime(int, long (*)[2]);
 }
 
 // It reads its arguments once before it takes the output's lock, so that a bad one faults without that.
-DEVSESSION_OPAQUE inline int devsession_printf(const char* format, ...) {
+extern "C" DEVSESSION_OPAQUE inline int devsession_printf(const char* format, ...) {
     __builtin_va_list values;
     __builtin_va_start(values, format), vsnprintf(nullptr, 0, format, values), __builtin_va_end(values);
     __builtin_va_start(values, format);
@@ -170,12 +170,12 @@ DEVSESSION_OPAQUE inline int devsession_printf(const char* format, ...) {
 #define printf devsession_printf
 
 #ifdef DEVSESSION_WATCHED
-DEVSESSION_OPAQUE __attribute__((noinline)) inline void* devsession_memcpy(void* to, const void* from, size_t bytes) {
+extern "C" DEVSESSION_OPAQUE __attribute__((noinline)) inline void* devsession_memcpy(void* to, const void* from, size_t bytes) {
     devsession_watch_access(to, bytes, devsession_writes, __builtin_return_address(0));
     devsession_watch_access(from, bytes, devsession_reads, __builtin_return_address(0));
     return memcpy(to, from, bytes);
 }
-DEVSESSION_OPAQUE __attribute__((noinline)) inline void* devsession_memset(void* to, int value, size_t bytes) {
+extern "C" DEVSESSION_OPAQUE __attribute__((noinline)) inline void* devsession_memset(void* to, int value, size_t bytes) {
     devsession_watch_access(to, bytes, devsession_writes, __builtin_return_address(0));
     return memset(to, value, bytes);
 }

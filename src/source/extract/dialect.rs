@@ -129,6 +129,9 @@ pub(super) fn adapt_for_cpu(program: &Program<'_, '_>, edits: &mut Edits) -> Res
             "<<" | ">>" if !has_own_shift && is_shift_by_variable(syntax, at) => {
                 edits.insert(at, "<< ::devsession_shift()")
             }
+            // An alias's name may be a variable's in another scope, as in `(T) * x`.
+            "(" if aliases.contains(syntax.text(at + 1))
+                && matches!(syntax.text(at + 3), "-" | "*") => {}
             "(" if is_cast(syntax, at) => {
                 if let Some(integer) = integer(syntax, syntax.inside(at), &aliases) {
                     edits.append(syntax.inside(at).end, &format!("(::devsession_cast<{integer}>)"));
