@@ -133,10 +133,19 @@ template <class Value> struct Arena {
 #ifndef DEVSESSION_THRUST_CUH
 #define DEVSESSION_THRUST_CUH
 
+#include <new>
 #include <stdexcept>
 #include <thrust/device_malloc_allocator.h>
 
 namespace devsession {
+
+class OutOfMemory : public std::bad_alloc {
+    std::runtime_error message_;
+
+public:
+    explicit OutOfMemory(const char* text_) : message_(text_) {}
+    const char* what() const noexcept override { return message_.what(); }
+};
 
 // Gives Thrust memory from a session's pool, for algorithms that run on `stream`:
 //
@@ -145,7 +154,7 @@ namespace devsession {
 //     thrust::device_vector<int, devsession::Allocator<int>> values(n, devsession::Allocator<int>(stream));
 //
 // A vector's own calls use CUDA's legacy stream, so give it a session's default stream. A failure throws
-// `std::runtime_error` with the library's message.
+// `std::bad_alloc` if memory is short and otherwise `std::runtime_error`, each with the library's message.
 template <class Value> struct Allocator : thrust::device_malloc_allocator<Value> {
     template <class Other> struct rebind { typedef Allocator<Other> other; };
 
@@ -157,7 +166,9 @@ template <class Value> struct Allocator : thrust::device_malloc_allocator<Value>
         ds_device_ptr start_;
         // An empty buffer has no address to free it by.
         const size_t bytes_ = count_ > this->max_size() ? ~size_t(0) >> 1 : count_ ? count_ * sizeof(Value) : 1;
-        if (ds_alloc(stream, bytes_, &buffer_)) throw std::runtime_error(ds_last_error());
+        const ds_status status_ = ds_alloc(stream, bytes_, &buffer_);
+        if (status_ == DS_ERROR_OUT_OF_MEMORY || status_ == DS_ERROR_SIZE_OVERFLOW) throw OutOfMemory(ds_last_error());
+        if (status_) throw std::runtime_error(ds_last_error());
         if (ds_expose(stream, buffer_, &start_)) {
             const std::runtime_error error_(ds_last_error());
             ds_free(stream, buffer_);

@@ -31,7 +31,7 @@ int main() {
         try {
             values.resize(64 * LEN);
             EXPECT(false);
-        } catch (const std::runtime_error& error) {
+        } catch (const std::bad_alloc& error) {
             EXPECT(strstr(error.what(), "out of device memory"));
         }
     }
