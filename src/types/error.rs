@@ -441,11 +441,16 @@ fn fault(reason: &str, kernels: &[String]) -> String {
             "{RESET}, so its data is lost; open a new one, and close it before `cudaDeviceReset`"
         );
     }
+    let culprit = match kernels {
+        [] => "It was launched by other code, as with `<<<>>>`; compute-sanitizer names its line, given DEVSESSION_CHECK=separate".into(),
+        _ => format!(
+            "Launched since the last good wait: {}. With DEVSESSION_CHECK=1 that is one kernel, and with \
+             DEVSESSION_CHECK=separate compute-sanitizer names its line",
+            list(kernels)
+        ),
+    };
     format!(
-        "a kernel faulted: {reason}. Launched since the last good wait: {}. The device's data is \
-         lost, and a GPU stays unusable until the process restarts; run with DEVSESSION_CHECK=1, \
-         or with DEVSESSION_CHECK=separate under compute-sanitizer, to find the kernel",
-        list(kernels)
+        "a kernel faulted: {reason}. {culprit}. The device's data is lost, and a GPU stays unusable until the process restarts"
     )
 }
 

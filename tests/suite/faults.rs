@@ -89,6 +89,18 @@ fn a_forked_child_can_open_the_cpu_backend_while_its_parent_starts_threads() {
 }
 
 gpu_tests! {
+    fn a_fault_of_other_codes_is_not_blamed_on_the_sessions_kernels() -> Outcome {
+        in_child(&[], || {
+            let (ours, theirs) = (Session::cuda(0)?, Session::cuda(0)?);
+            let (data, wild) = (ours.upload(&[1])?, kernel(&theirs, "__global__ void wild() { __trap(); }", "wild")?);
+            ours.synchronize().and(unsafe { theirs.launch(&wild, Grid::new(1, 1), ()) })?;
+            assert_error!(theirs.synchronize(), Fault, "`wild`");
+            assert_error!(ours.download(&data), Fault, "launched by other code");
+            Ok(())
+        });
+        Ok(())
+    }
+
     fn a_device_reset_ends_the_open_sessions_and_new_ones_work() -> Outcome {
         in_child(&[], || {
             for round in 0..2 {
