@@ -125,6 +125,16 @@ impl Stream {
         self.check_all(used, Some(culprit))
     }
 
+    /// Looks at the guards of the buffers on which other code launches without the session.
+    pub(crate) fn check_exposed(&self) -> Result<()> {
+        if self.core().check != Check::Guards {
+            return Ok(());
+        }
+        let exposed =
+            self.live(|entry| entry.exposures().iter().any(|exposure| exposure.is_for_good()))?;
+        self.check_all(&Vec::from_iter(exposed.into_iter().map(|(span, _)| span)), None)
+    }
+
     /// Looks at every guard, so that all are repaired, and returns the first finding.
     fn check_all(&self, spans: &[Span], culprit: Option<&str>) -> Result<()> {
         let mut outcome = Ok(());

@@ -51,7 +51,11 @@ impl Session {
     pub fn synchronize(&self) -> Result<()> {
         match self.recorder() {
             Some(recorder) => recorder.check_open(),
-            None => self.engine().synchronize().and_then(|()| self.driver().take_deferred()),
+            None => self
+                .engine()
+                .synchronize()
+                .and_then(|()| self.driver().take_deferred())
+                .and_then(|()| self.check_exposed()),
         }
     }
 

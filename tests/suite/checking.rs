@@ -78,6 +78,15 @@ fn a_look_at_the_guards_does_not_wait_for_a_reader() -> Outcome {
 }
 
 #[test]
+fn an_overrun_of_exposed_memory_is_reported_by_the_next_synchronize() -> Outcome {
+    let session = Session::builder().check(Check::Guards).open()?;
+    let data = session.zeros::<f32>(1)?;
+    session.expose(&data).and(overrun_unseen(&session, data.handle()))?;
+    assert_error!(session.synchronize(), Overrun, "4 bytes past the end");
+    Ok(session.synchronize()?)
+}
+
+#[test]
 fn a_resize_that_finds_an_overrun_leaves_the_old_buffer_alive() -> Outcome {
     let session = Session::builder().check(Check::Guards).open()?;
     let mut data = session.upload(&[1.5f32])?;
