@@ -45,10 +45,11 @@ pub(super) fn shared_arrays(object: &[u8]) -> Result<Option<Vec<String>>> {
 }
 
 fn is_shared(symbol: &Symbol<'_, '_>) -> bool {
-    let is_index =
-        ["threadIdx", "blockIdx", "blockDim", "gridDim"].contains(&&*names::demangle(name(symbol)));
+    let is_index = || {
+        ["threadIdx", "blockIdx", "blockDim", "gridDim"].contains(&&*names::demangle(name(symbol)))
+    };
     symbol.elf_symbol().st_type() == STT_TLS
-        && !is_index
+        && !is_index()
         && !is_ours(name(symbol))
         && ["_ZGV", "_ZZN18cooperative_groups", "_ZN12_GLOBAL__N_14self", "_TLS_MODULE_BASE_", "."]
             .iter()
