@@ -3,12 +3,13 @@
 
 use super::image::{Image, KernelDecl, VariableDecl};
 use super::names;
+use super::sections::reached;
 use crate::types::grid::GridSync;
 use crate::{Error, Result};
 use object::elf::{ET_REL, FileHeader64, SHT_SYMTAB, STT_FUNC, STT_OBJECT};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::{LittleEndian as Le, SymbolIndex};
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 const EM_CUDA: u16 = 190;
 /// In a symbol's `st_other`: it is a kernel, not a device function.
@@ -28,18 +29,15 @@ const FLIPS_SIGN: [u64; 2] = [0x8000_0000, 0x8000_0001];
 
 /// Whether a kernel has a grid-wide barrier, given the code of each function that it may reach.
 fn grid_sync(functions: &[&[u8]]) -> GridSync {
-    let has = |code: &[u8], shift: u32, mask: u64, values: &[u64]| {
-        let halves =
-            code.as_chunks::<8>().0.iter().step_by(2).map(|&half| u64::from_le_bytes(half));
-        halves.into_iter().any(|bits| values.contains(&(bits >> shift & mask)))
+    let any = |shift: u32, mask: u64, values: &[u64]| {
+        let mut halves =
+            functions.iter().flat_map(|code| code.as_chunks::<8>().0.iter().step_by(2));
+        halves.any(|&half| values.contains(&(u64::from_le_bytes(half) >> shift & mask)))
     };
-    let any =
-        |shift, mask, values: &[u64]| functions.iter().any(|code| has(code, shift, mask, values));
-    let flips = functions.iter().any(|code| has(code, 32, !0, &FLIPS_SIGN));
     GridSync::by_signs(
         any(0, 0xfff, &ATOMICS) && any(0, 0xfff, &[TRAP]),
         any(32, !0, &READS_WORKSPACE),
-        flips,
+        any(32, !0, &FLIPS_SIGN),
     )
 }
 
@@ -63,7 +61,7 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Image> {
     }
 
     let symbols = sections.symbols(Le, bytes, SHT_SYMTAB).map_err(damaged)?;
-    let mut callees = HashMap::<_, HashSet<_>>::new();
+    let mut callees = HashMap::<_, Vec<_>>::new();
     for section in sections.iter() {
         let plain = section
             .rel(Le, bytes)
@@ -99,18 +97,7 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Image> {
         let constant_space = section.starts_with(b".nv.constant");
         match symbol.st_type() {
             STT_FUNC if symbol.st_other() & ENTRY != 0 => {
-                let (mut reached, mut next) = (vec![own], 0);
-                while let Some(section) = reached.get(next) {
-                    let new: Vec<_> = callees
-                        .get(section)
-                        .into_iter()
-                        .flatten()
-                        .filter(|to| !reached.contains(to))
-                        .collect();
-                    reached.extend(new);
-                    next += 1;
-                }
-                let code = reached
+                let code = reached(&callees, Some(own))
                     .into_iter()
                     .filter_map(|index| sections.section(index).ok()?.data(Le, bytes).ok());
                 let grid_sync = grid_sync(&code.collect::<Vec<_>>());

@@ -19,6 +19,7 @@ pub(crate) mod options;
 mod preprocess;
 pub(crate) mod ptx;
 pub(crate) mod ptx_flow;
+pub(crate) mod sections;
 pub(crate) mod signature;
 pub(crate) mod target;
 mod text;

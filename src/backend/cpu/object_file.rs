@@ -4,6 +4,7 @@
 
 use crate::source::extract::Unit;
 use crate::source::image::{Image, VariableDecl};
+use crate::source::sections::reached;
 use crate::source::signature::{self, Probe, Row};
 use crate::source::{Source, names};
 use crate::types::grid::GridSync;
@@ -118,19 +119,6 @@ fn references(file: &File<'_>) -> HashMap<SectionIndex, Vec<SectionIndex>> {
             )
         })
         .collect()
-}
-
-fn reached(
-    references: &HashMap<SectionIndex, Vec<SectionIndex>>,
-    from: Option<SectionIndex>,
-) -> HashSet<SectionIndex> {
-    let (mut reached, mut unread) = (HashSet::from_iter(from), Vec::from_iter(from));
-    while let Some(section) = unread.pop() {
-        unread.extend(
-            references.get(&section).into_iter().flatten().filter(|&&next| reached.insert(next)),
-        );
-    }
-    reached
 }
 
 fn probe(unit: &Unit, file: &File<'_>, symbol: &Symbol<'_, '_>) -> Option<Probe> {
