@@ -74,6 +74,9 @@ impl Stream {
         kernel: &Arc<str>,
         direct: usize,
     ) -> Option<Arc<Watch>> {
+        if self.device().is_gpu() {
+            return None;
+        }
         let used: Vec<_> =
             uses.entries().filter(|(entry, _)| entry.origin != Origin::Module).collect();
         let describe = |(index, &(entry, access)): (usize, &(&Entry, &Access))| {
@@ -102,10 +105,8 @@ impl Stream {
                     .filter(|_| index < direct && range.len() == entry.bytes && is_alone()),
             }
         };
-        let given = || used.iter().enumerate().map(describe).collect();
-        (!self.device().is_gpu()).then(|| {
-            Arc::new(Watch { kernel: kernel.clone(), given: given(), finding: OnceLock::new() })
-        })
+        let given = used.iter().enumerate().map(describe).collect();
+        Some(Arc::new(Watch { kernel: kernel.clone(), given, finding: OnceLock::new() }))
     }
 
     /// Like `check_work`, for a kernel that may have been watched.
