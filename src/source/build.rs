@@ -150,8 +150,7 @@ fn innermost<'u>(reducible: &'u [Reducible], complaint: &Complaint<'_>) -> Vec<&
     let around = reducible.iter().filter(|reducible| {
         reducible.file == complaint.file && reducible.lines.contains(&complaint.line)
     });
-    let quoted =
-        complaint.message.split(['"', '\'']).skip(1).step_by(2).flat_map(|name| name.split("::"));
+    let quoted = diagnosis::quoted_names(complaint.message);
     let names_it =
         |reducible: &&Reducible| quoted.clone().any(|name| reducible.unknown.contains(name));
     let span = |reducible: &Reducible| reducible.lines.end() - reducible.lines.start();

@@ -140,8 +140,7 @@ pub(super) fn refusal(source: &Source, target: &Target, unit: Unit, log: &str) -
         .iter()
         .find(|(signs, _)| signs.iter().any(|sign| log.contains(sign)))
         .map(|(_, what)| what.to_string());
-    let missing: Vec<_> =
-        absent.split(['"', '\'']).skip(1).step_by(2).flat_map(|name| name.split("::")).collect();
+    let missing: Vec<_> = quoted_names(&absent).collect();
     let declarers = unit
         .left_out
         .iter()
@@ -183,4 +182,9 @@ fn shorten(log: &str) -> String {
         .map(|line| line.chars().take(MAX_LINE_CHARS).collect::<String>())
         .collect::<Vec<_>>()
         .join("\n")
+}
+
+/// Each part of each name that a compiler's message puts in quotes.
+pub(super) fn quoted_names(message: &str) -> impl Iterator<Item = &str> + Clone {
+    message.split(['"', '\'']).skip(1).step_by(2).flat_map(|name| name.split("::"))
 }
