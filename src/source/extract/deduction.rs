@@ -214,9 +214,7 @@ fn type_of<'a>(
         let own = syntax.head(start..name + 1, false).name?;
         let is_typed = own > start
             && (syntax.tokens[own - 1].is_word() || matches!(syntax.before(own), "*" | "&" | ">"));
-        let has_ended = (site.tokens.start..name).any(|open| {
-            syntax.text(open) == "{" && (name + 1..=first).contains(&syntax.after(open))
-        });
+        let has_ended = syntax.closed_between(site.tokens.start, name, first).next().is_some();
         let is_outermost = !has_ended && syntax.outermost(start..name + 1).any(|at| at == name);
         let follows_comma = (own..name)
             .rfind(|&at| syntax.text(at) != "*")

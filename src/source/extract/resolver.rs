@@ -103,11 +103,7 @@ impl<'p, 't, 'a> Resolver<'p, 't, 'a> {
                 .take_while(|text| !matches!(*text, ";" | "{" | "}"))
                 .any(|text| text == "enum")
         };
-        !(start..declared).any(|open| {
-            syntax.text(open) == "{"
-                && (declared + 1..=used).contains(&syntax.after(open))
-                && !is_enum(open)
-        })
+        syntax.closed_between(start, declared, used).all(is_enum)
     }
 
     /// The tokens that the launching function's constant or alias, declared at `local`, stands for.

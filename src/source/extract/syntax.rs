@@ -204,6 +204,18 @@ impl<'t, 'a> Syntax<'t, 'a> {
         self.closers.get(at).map_or(at, |&closer| at.max(closer as usize)) + 1
     }
 
+    /// Each `{` from `start` on that encloses `declared`, and is closed before `used`.
+    pub fn closed_between(
+        &self,
+        start: usize,
+        declared: usize,
+        used: usize,
+    ) -> impl Iterator<Item = usize> {
+        (start..declared).filter(move |&open| {
+            self.text(open) == "{" && (declared + 1..=used).contains(&self.after(open))
+        })
+    }
+
     pub fn inside(&self, open: usize) -> Range<usize> {
         open + 1..self.after(open).max(open + 2) - 1
     }
