@@ -102,7 +102,10 @@ pub(super) unsafe fn run(
     }
     grid.work();
     let last = || grid.workers.lock().threads.pop();
-    std::iter::from_fn(last).for_each(|thread| _ = thread.join());
+    let ended: Vec<_> = std::iter::from_fn(last).map(|thread| thread.join()).collect();
+    if let Some(panic) = ended.into_iter().find_map(std::thread::Result::err) {
+        std::panic::resume_unwind(panic);
+    }
     let fault = grid.fault.get().filter(|_| !grid.watcher.as_ref().is_some_and(Watcher::has_found));
     fault.map_or(Ok(()), |fault| Err(fault.clone()))
 }
