@@ -62,7 +62,7 @@ struct Launch {
     is_pinned: extern "C" fn(&Launch, usize, bool) -> bool,
     report: extern "C" fn(&Launch, &Finding),
     state: *mut c_void,
-    /// The other side does not see these.
+    // The struct in `watch.cpp` ends here.
     watch: Arc<Watch>,
     library: Arc<Library>,
     pins: Vec<Range<usize>>,

@@ -56,7 +56,8 @@ pub(super) fn host_classes(program: &Program<'_, '_>, index: usize) -> Vec<Range
 }
 
 /// What to leave of a kept declaration if the compiler finds an error in it. `is_whole` is whether
-/// it has not been reduced before, `kept` and `tokens` tell the declarations and tokens that are kept, and `arguments` are the names that kept code gives to templates.
+/// it has not been reduced before, `kept` and `tokens` tell the declarations and tokens that are kept, and
+/// `arguments` are the names that kept code gives to templates.
 pub(super) fn next(
     program: &Program<'_, '_>,
     [kept, tokens]: [&[bool]; 2],

@@ -435,8 +435,8 @@ impl<'p, 't, 'a> Selection<'p, 't, 'a> {
         }
     }
 
-    /// Why the source can't be compiled, if a template tests for a function or a variable that is left out, and so
-    /// would silently get another answer than nvcc's.
+    /// Why the source can't be compiled, if a template tests for a function or a variable that is left out. The
+    /// source is refused, because nvcc answers such a test with the host's declarations in view.
     pub fn hidden_from_traits(&self) -> Option<String> {
         let Program { declarations, syntax, sides, .. } = self.program;
         let templates = (0..declarations.len()).filter(|&index| {
