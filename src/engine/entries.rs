@@ -109,6 +109,11 @@ impl Engine {
         self.annotate(span, |extras| extras.label = Some(label.into()))
     }
 
+    #[cfg(feature = "capi")]
+    pub fn set_place(&self, span: &Span, place: crate::host::place::Place) -> Result<()> {
+        self.annotate(span, |extras| extras.place = Some(place))
+    }
+
     pub fn set_guarded(&self, span: &Span) -> Result<()> {
         self.annotate(span, |extras| extras.guarded = true)
     }

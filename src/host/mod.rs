@@ -6,6 +6,8 @@ pub(crate) mod crew;
 pub(crate) mod io;
 pub(crate) mod memcpy;
 pub(crate) mod pages;
+#[cfg(any(feature = "capi", feature = "run"))]
+pub(crate) mod place;
 pub(crate) mod process;
 mod runs;
 pub(crate) mod sleep;

@@ -39,8 +39,9 @@ impl Stream {
     /// it is clear, and freeing it until all streams are idle. Resizing it gives an ordinary buffer.
     #[track_caller]
     pub fn alloc_shareable<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
-        let bytes = byte_size(len, element_size::<T>())?;
-        let owner = Owner::new(self, self.engine().allocate_shareable(bytes, Tag::of::<T>())?)?;
+        let (bytes, tag) = (byte_size(len, element_size::<T>())?, Tag::of::<T>());
+        let span = self.note_place(self.engine().allocate_shareable(bytes, tag)?, tag)?;
+        let owner = Owner::new(self, span)?;
         let direct = self.direct();
         direct.fill(owner.span().typed(), 0u8)?;
         // Another process does not wait for this stream.
@@ -175,6 +176,15 @@ impl Stream {
         let span = self.engine().allocate(self.in_engine(), bytes, tag, outgrown)?;
         if self.core().check == Check::Guards && bytes > 0 {
             self.poison_new(&span)?;
+        }
+        self.note_place(span, tag)
+    }
+
+    /// In the checking modes, notes which C code allocated a new buffer.
+    fn note_place(&self, span: Span, _tag: Tag) -> Result<Span> {
+        #[cfg(feature = "capi")]
+        if self.core().check != Check::Off && _tag.users_site().is_none() {
+            self.engine().set_place(&span, crate::host::place::Place::here())?;
         }
         Ok(span)
     }

@@ -20,6 +20,8 @@ pub struct BufferInfo {
     pub site: Option<&'static Location<'static>>,
     /// Whether it is on the host now.
     pub spilled: bool,
+    #[cfg(feature = "capi")]
+    place: Option<crate::host::place::Place>,
 }
 
 impl BufferInfo {
@@ -27,14 +29,29 @@ impl BufferInfo {
         let (tag, bytes, (element, size, _)) = (entry.tag, entry.bytes, (entry.tag.element)());
         let label = entry.label().map(String::from);
         let spilled = entry.origin == Origin::Spilled;
-        Self { label, element, len: bytes / size, bytes, site: tag.users_site(), spilled }
+        Self {
+            label,
+            element,
+            len: bytes / size,
+            bytes,
+            site: tag.users_site(),
+            spilled,
+            #[cfg(feature = "capi")]
+            place: entry.extras.as_ref().and_then(|extras| extras.place),
+        }
     }
+}
+
+/// With commas between its thousands.
+pub(crate) fn grouped(number: usize) -> String {
+    let mut digits = number.to_string();
+    (1..digits.len()).rev().skip(2).step_by(3).for_each(|place| digits.insert(place, ','));
+    digits
 }
 
 impl fmt::Display for BufferInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut len = self.len.to_string();
-        (1..len.len()).rev().skip(2).step_by(3).for_each(|place| len.insert(place, ','));
+        let len = grouped(self.len);
         let size = match (self.element, self.site) {
             ("u8", None) => format!("{len} bytes"),
             (element, _) => format!("{len} × {element}"),
@@ -43,6 +60,8 @@ impl fmt::Display for BufferInfo {
             Some(label) => write!(f, "buffer {label:?} ({size})")?,
             None => write!(f, "a buffer ({size})")?,
         }
+        #[cfg(feature = "capi")]
+        self.place.map_or(Ok(()), |place| write!(f, ", allocated at {place}"))?;
         self.site.map_or(Ok(()), |site| write!(f, ", allocated at {}:{}", site.file(), site.line()))
     }
 }

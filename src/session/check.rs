@@ -8,7 +8,7 @@ pub(crate) const GUARD_BYTES: usize = 1024;
 /// How closely a session watches its kernels. `DEVSESSION_CHECK` or
 /// [`Builder::check`](crate::Builder::check) sets it.
 ///
-/// Both modes wait after each launch, and list on standard error at close what was never freed.
+/// Both modes wait after each launch, and list on standard error at close or exit what was never freed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Check {

@@ -1,12 +1,19 @@
 //! The session itself: its streams, waiting for all of them, and its end.
 
-use super::check::report;
+use super::check::{Check, report};
 use super::stream::{Route, Stream};
 use crate::driver::queue::Queue;
+use crate::host::process::finish_within;
+use crate::types::fork::PerProcess;
 use crate::types::handle::Span;
+use crate::types::lock::{Lock, Rank};
 use crate::{Error, Result};
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+/// How long an exit waits for the work on the buffers whose guards it looks at.
+const EXIT_GRACE: Duration = Duration::from_secs(5);
 
 /// Holds the memory on one device, and orders the work on it.
 ///
@@ -27,7 +34,11 @@ struct Closer(Stream);
 
 impl Session {
     pub(crate) fn over(default: Stream) -> Self {
-        Self { _closer: Arc::new(Closer(default.clone())), default }
+        let closer = Arc::new(Closer(default.clone()));
+        if default.core().check != Check::Off {
+            audit_at_exit(&closer);
+        }
+        Self { _closer: closer, default }
     }
 
     /// Makes another stream, whose work can overlap with that of the others. Does not block.
@@ -102,6 +113,29 @@ impl Stream {
         core.transfer.crew().dismiss();
         audit.and(closed).and(self.driver().health()).and(self.driver().take_deferred())
     }
+}
+
+/// Has a session that is still open when the process exits say what closing it would.
+fn audit_at_exit(closer: &Arc<Closer>) {
+    static OPEN: PerProcess<Lock<Vec<Weak<Closer>>>> =
+        PerProcess::new(|| Lock::new(Rank::Engines, vec![]));
+    extern "C" fn audit_all() {
+        finish_within(EXIT_GRACE, || {
+            let open = std::mem::take(&mut *OPEN.get().lock());
+            for closer in open.iter().filter_map(Weak::upgrade) {
+                match closer.0.audit() {
+                    Ok(()) | Err(Error::Closed) => {}
+                    Err(error) => report(format_args!("at exit: {error}")),
+                }
+            }
+        });
+    }
+    let mut open = OPEN.get().lock();
+    open.retain(|other| other.strong_count() > 0);
+    open.push(Arc::downgrade(closer));
+    // `exit` calls the latest function first, so this runs before the session's driver shuts down.
+    // SAFETY: the library stays loaded.
+    unsafe { libc::atexit(audit_all) };
 }
 
 impl Drop for Closer {

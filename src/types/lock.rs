@@ -71,6 +71,7 @@ pub(crate) enum Rank {
     /// The futures that wait, and then one future's waker.
     Watches,
     Waker,
+    Places,
 }
 
 thread_local! {

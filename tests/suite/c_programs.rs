@@ -124,6 +124,25 @@ fn the_callers_own_memory_is_pinned_whatever_it_has_registered() {
 }
 
 #[test]
+fn reports_name_the_line_that_allocated_and_come_at_exit_too() {
+    let printed = build_and_run(cc("tests/c/reports.c"), &[]);
+    let reports = Vec::from_iter(printed.lines().map(|line| line.rsplit_once("tests/c/").unwrap()));
+    let expected = [
+        ("wrote 4 bytes past the end of a buffer (40 bytes)", "reports.c:16 in main"),
+        ("never freed: a buffer (24 bytes)", "reports.c:20 in main"),
+        ("at exit: a foreign or undeclared kernel wrote 4 bytes past", "reports.c:20 in main"),
+    ];
+    assert_eq!(reports.len(), expected.len(), "{printed}");
+    for (found, (what, place)) in reports.into_iter().zip(expected) {
+        assert!(found.0.contains(what) && found.1 == place, "{printed}");
+    }
+
+    let mut without_lines = cc("tests/c/reports.c");
+    without_lines.arg("-g0");
+    assert_eq!(build_and_run(without_lines, &[]).matches("allocated at main+0x").count(), 3);
+}
+
+#[test]
 fn remedies_have_their_names_in_c() {
     assert!(build_and_run(cc("tests/c/remedies.c"), &[]).contains("the remedies work"));
 }

@@ -104,6 +104,9 @@ pub(crate) type Keeper = std::sync::Arc<dyn Send + Sync>;
 #[derive(Default)]
 pub(crate) struct Extras {
     pub label: Option<String>,
+    /// In the checking modes, the C code that allocated it.
+    #[cfg(feature = "capi")]
+    pub place: Option<crate::host::place::Place>,
     pub(super) links: Option<Links>,
     /// The table whose group the buffer is in. `reach.rs` explains groups.
     pub(super) grouped_in: Option<Key>,
