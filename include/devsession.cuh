@@ -171,7 +171,7 @@ template <class Value> struct Allocator : thrust::device_malloc_allocator<Value>
         if (status_) throw std::runtime_error(ds_last_error());
         if (ds_expose(stream, buffer_, &start_)) {
             const std::runtime_error error_(ds_last_error());
-            ds_free(stream, buffer_);
+            (void)ds_free(stream, buffer_);
             throw error_;
         }
         return thrust::device_ptr<Value>(reinterpret_cast<Value*>(start_.address));
@@ -181,7 +181,7 @@ template <class Value> struct Allocator : thrust::device_malloc_allocator<Value>
     void deallocate(thrust::device_ptr<Value> start_, size_t) noexcept {
         ds_buffer buffer_;
         const ds_device_ptr address_ = {reinterpret_cast<uint64_t>(start_.get())};
-        if (!ds_buffer_at(stream, address_, &buffer_)) ds_free(stream, buffer_);
+        if (!ds_buffer_at(stream, address_, &buffer_)) (void)ds_free(stream, buffer_);
     }
 
     bool operator==(const Allocator& other_) const { return stream.id == other_.stream.id; }

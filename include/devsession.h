@@ -21,6 +21,12 @@
 struct DLManagedTensor;
 struct DLManagedTensorVersioned;
 
+#if defined(__cplusplus) && __cplusplus >= 201703L
+#define DS_NODISCARD [[nodiscard]]
+#else
+#define DS_NODISCARD
+#endif
+
 // `DEVSESSION_BACKEND`, or else GPU 0. Without NVIDIA's driver it is the CPU, with a note on standard
 // error, unless the library was built with the feature `cuda`.
 #define DS_BACKEND_DEFAULT 0
@@ -548,106 +554,122 @@ extern "C" {
 
 // The message of the calling thread's last failure, or "". It is valid until that thread's next
 // failure.
-const char *ds_last_error(void);
+DS_NODISCARD const char *ds_last_error(void);
 
 // The number of GPUs. The first call blocks while the driver starts.
-ds_status ds_device_count(size_t *out);
+DS_NODISCARD ds_status ds_device_count(size_t *out);
 
 // Opens a session. `options` may be null. The first on a GPU blocks while the driver starts.
-ds_status ds_session_open(const struct ds_options *options, struct ds_session *out);
+DS_NODISCARD ds_status ds_session_open(const struct ds_options *options, struct ds_session *out);
 
 // Like `ds_session_open`, with settings for its memory. Both may be null. It blocks likewise.
+DS_NODISCARD
 ds_status ds_session_open_with(const struct ds_options *options,
                                const struct ds_memory_options *memory,
                                struct ds_session *out);
 
 // Waits for the session's work, and releases everything of its own but pinned memory and host
 // rows. The session is closed even if this reports an earlier failure.
-ds_status ds_session_close(struct ds_session session);
+DS_NODISCARD ds_status ds_session_close(struct ds_session session);
 
 // The session's GPU, as `cudaSetDevice` takes it, or -1 on the CPU backend.
-ds_status ds_session_device(struct ds_session session, int *out);
+DS_NODISCARD ds_status ds_session_device(struct ds_session session, int *out);
 
 // Like `cudaDeviceSynchronize`: blocks until the session's work has run, and all other work on its GPU.
-ds_status ds_session_synchronize(struct ds_session session);
+DS_NODISCARD ds_status ds_session_synchronize(struct ds_session session);
 
 // Returns to the system the memory that nothing uses. If there is any, it blocks until all streams are idle.
-ds_status ds_session_trim(struct ds_session session);
+DS_NODISCARD ds_status ds_session_trim(struct ds_session session);
 
 // Fills in the fields that both `out->struct_size` and this version of the library have. Does not block.
-ds_status ds_session_stats(struct ds_session session, struct ds_stats *out);
+DS_NODISCARD ds_status ds_session_stats(struct ds_session session, struct ds_stats *out);
 
 // Makes another stream, whose work can overlap with that of the others. Does not block.
-ds_status ds_stream_create(struct ds_session session, struct ds_stream *out);
+DS_NODISCARD ds_status ds_stream_create(struct ds_session session, struct ds_stream *out);
 
 // Like `ds_stream_create`. A GPU starts its kernels' blocks before those that wait on streams with a lower
 // number. Other streams have 0, and a number past the device's highest counts as that.
-ds_status ds_stream_create_with_priority(struct ds_session session, uint32_t priority, struct ds_stream *out);
+DS_NODISCARD
+ds_status ds_stream_create_with_priority(struct ds_session session,
+                                         uint32_t priority,
+                                         struct ds_stream *out);
 
 // Works on a stream of the caller's, which must live until `ds_stream_destroy` or the session's close.
 // Null is CUDA's legacy stream. Does not block.
-ds_status ds_stream_adopt(struct ds_session session, struct CUstream_st *raw, struct ds_stream *out);
+DS_NODISCARD
+ds_status ds_stream_adopt(struct ds_session session,
+                          struct CUstream_st *raw,
+                          struct ds_stream *out);
 
 // The stream as a `cudaStream_t`, for launches of the caller's own. Null on the CPU backend. Does not block.
-ds_status ds_stream_raw(struct ds_stream stream, struct CUstream_st **out);
+DS_NODISCARD ds_status ds_stream_raw(struct ds_stream stream, struct CUstream_st **out);
 
 // Blocks until the work on this stream has run.
-ds_status ds_stream_synchronize(struct ds_stream stream);
+DS_NODISCARD ds_status ds_stream_synchronize(struct ds_stream stream);
 
 // Blocks until the stream's work has run, and releases it. A default stream goes with its session.
 // Scopes that were begun on it must have ended.
-ds_status ds_stream_destroy(struct ds_stream stream);
+DS_NODISCARD ds_status ds_stream_destroy(struct ds_stream stream);
 
 // Like `cudaMalloc`. The contents are unspecified, and the start is a multiple of 512, which suits a
 // texture. It does not block while the pool has room, but may wait for queued work if memory must first
 // go back to the driver or be spilled.
-ds_status ds_alloc(struct ds_stream stream, size_t bytes, struct ds_buffer *out);
+DS_NODISCARD ds_status ds_alloc(struct ds_stream stream, size_t bytes, struct ds_buffer *out);
 
 // Allocates bytes that are all zero. It blocks as `ds_alloc` does.
-ds_status ds_zeros(struct ds_stream stream, size_t bytes, struct ds_buffer *out);
+DS_NODISCARD ds_status ds_zeros(struct ds_stream stream, size_t bytes, struct ds_buffer *out);
 
 // Like `ds_zeros`, in a driver allocation of its own, for `cudaIpcGetMemHandle`. It takes whole steps
 // of 2 MiB and is never spilled. Allocating it blocks until it is clear, and freeing it until all
 // streams are idle.
-ds_status ds_alloc_shareable(struct ds_stream stream, size_t bytes, struct ds_buffer *out);
+DS_NODISCARD ds_status ds_alloc_shareable(struct ds_stream stream, size_t bytes, struct ds_buffer *out);
 
 // Like `cudaFree`, and work that is queued on the buffer still finishes. For a buffer that was exposed on a
 // default stream, it waits for all work on the GPU. Otherwise it waits for the buffer's work only in
 // a checking mode, and for memory that is adopted or shareable, or that goes back to the driver.
-ds_status ds_free(struct ds_stream stream, struct ds_buffer buffer);
+DS_NODISCARD ds_status ds_free(struct ds_stream stream, struct ds_buffer buffer);
 
 // Gives a new handle with another size and the same contents, as far as they fit. The old handle dies,
 // and added bytes are unspecified. It blocks as `ds_alloc` and `ds_free` do.
-ds_status ds_resize(struct ds_stream stream, struct ds_buffer buffer, size_t bytes, struct ds_buffer *out);
+DS_NODISCARD
+ds_status ds_resize(struct ds_stream stream,
+                    struct ds_buffer buffer,
+                    size_t bytes,
+                    struct ds_buffer *out);
 
 // A handle to part of a buffer. It dies with the buffer, and can't be freed.
-ds_status ds_slice(struct ds_buffer buffer, size_t offset, size_t bytes, struct ds_buffer *out);
+DS_NODISCARD ds_status ds_slice(struct ds_buffer buffer, size_t offset, size_t bytes, struct ds_buffer *out);
 
 // The buffer's size in bytes.
-ds_status ds_size(struct ds_buffer buffer, size_t *out);
+DS_NODISCARD ds_status ds_size(struct ds_buffer buffer, size_t *out);
 
 // Names a buffer in errors and reports. Does not block.
-ds_status ds_label(struct ds_stream stream, struct ds_buffer buffer, const char *label);
+DS_NODISCARD ds_status ds_label(struct ds_stream stream, struct ds_buffer buffer, const char *label);
 
 // Like `cudaMemsetAsync`. Does not block.
-ds_status ds_fill(struct ds_stream stream, struct ds_buffer buffer, uint8_t byte);
+DS_NODISCARD ds_status ds_fill(struct ds_stream stream, struct ds_buffer buffer, uint8_t byte);
 
 // Copies host memory to a new buffer. It is done with `from` on return. It blocks as `ds_alloc` and
 // `ds_write` do.
-ds_status ds_upload(struct ds_stream stream, const void *from, size_t bytes, struct ds_buffer *out);
+DS_NODISCARD
+ds_status ds_upload(struct ds_stream stream,
+                    const void *from,
+                    size_t bytes,
+                    struct ds_buffer *out);
 
 // Copies host memory into a buffer of exactly that size. It is done with `from` on return. It does not
 // block for a few KiB. More may have to wait until the stream's earlier work has run.
-ds_status ds_write(struct ds_stream stream, struct ds_buffer to, const void *from, size_t bytes);
+DS_NODISCARD ds_status ds_write(struct ds_stream stream, struct ds_buffer to, const void *from, size_t bytes);
 
 // Copies a buffer into host memory of exactly its size. Blocks until the data has arrived.
-ds_status ds_download(struct ds_stream stream, struct ds_buffer from, void *to, size_t bytes);
+DS_NODISCARD ds_status ds_download(struct ds_stream stream, struct ds_buffer from, void *to, size_t bytes);
 
 // Copies between buffers of the same size. Does not block, unless they overlap: the copy then goes
 // through a temporary buffer, and blocks as `ds_alloc` and `ds_free` do.
-ds_status ds_copy(struct ds_stream stream, struct ds_buffer to, struct ds_buffer from);
+DS_NODISCARD ds_status ds_copy(struct ds_stream stream, struct ds_buffer to, struct ds_buffer from);
 
 // Like `ds_write`, into the bytes of `to` from `offset` on. It blocks likewise.
+DS_NODISCARD
 ds_status ds_write_at(struct ds_stream stream,
                       struct ds_buffer to,
                       size_t offset,
@@ -655,6 +677,7 @@ ds_status ds_write_at(struct ds_stream stream,
                       size_t bytes);
 
 // Like `ds_download`, of the bytes of `from` from `offset` on. Blocks.
+DS_NODISCARD
 ds_status ds_download_at(struct ds_stream stream,
                          struct ds_buffer from,
                          size_t offset,
@@ -662,6 +685,7 @@ ds_status ds_download_at(struct ds_stream stream,
                          size_t bytes);
 
 // Like `ds_copy`, of so many bytes from an offset in each buffer. It blocks likewise.
+DS_NODISCARD
 ds_status ds_copy_at(struct ds_stream stream,
                      struct ds_buffer to,
                      size_t to_offset,
@@ -670,6 +694,7 @@ ds_status ds_copy_at(struct ds_stream stream,
                      size_t bytes);
 
 // Copies a buffer of the session that `source` belongs to, on any device. Blocks.
+DS_NODISCARD
 ds_status ds_copy_from_session(struct ds_stream stream,
                                struct ds_buffer to,
                                struct ds_stream source,
@@ -683,32 +708,46 @@ ds_status ds_copy_from_session(struct ds_stream stream,
 //
 // Fails if the calling thread's current device is not the session's. `cudaIpcGetMemHandle` on the
 // address fails, or shows another process a neighbour, unless it is from `ds_alloc_shareable`.
+DS_NODISCARD
 ds_status ds_expose(struct ds_stream stream,
                     struct ds_buffer buffer,
                     struct ds_device_ptr *out);
 
 // The buffer's address, to put in a struct or a table for `ds_launch`. It orders nothing, and does not
 // block.
-ds_status ds_address(struct ds_stream stream, struct ds_buffer buffer, struct ds_device_ptr *out);
+DS_NODISCARD
+ds_status ds_address(struct ds_stream stream,
+                     struct ds_buffer buffer,
+                     struct ds_device_ptr *out);
 
 // The handle for an address, so that code which keeps raw pointers can free and copy by them. A
 // buffer's first byte gives its own handle, and any other a slice from there to its end.
 //
 // Null, and any other address in no live buffer of the session, is `DS_ERROR_UNKNOWN_ADDRESS`. An
 // address that was freed may since have gone to another buffer. Don't write into an arena this way.
-ds_status ds_buffer_at(struct ds_stream stream, struct ds_device_ptr pointer, struct ds_buffer *out);
+DS_NODISCARD
+ds_status ds_buffer_at(struct ds_stream stream,
+                       struct ds_device_ptr pointer,
+                       struct ds_buffer *out);
 
 // Stores the address of `target` in the 8 bytes of `slot`: a pointer variable from `ds_module_symbol`,
 // or an entry of a table. Launches that use the slot then count as writing `target`. Does not block.
-ds_status ds_store_address(struct ds_stream stream, struct ds_buffer slot, struct ds_buffer target);
+DS_NODISCARD
+ds_status ds_store_address(struct ds_stream stream,
+                           struct ds_buffer slot,
+                           struct ds_buffer target);
 
 // Makes a buffer of device memory that the caller owns and keeps allocated until `ds_free`, which waits for
 // the session's work on it and leaves it alone. It counts as exposed on this stream. Does not block.
-ds_status ds_adopt(struct ds_stream stream, struct ds_device_ptr start, size_t bytes, struct ds_buffer *out);
+DS_NODISCARD
+ds_status ds_adopt(struct ds_stream stream,
+                   struct ds_device_ptr start,
+                   size_t bytes,
+                   struct ds_buffer *out);
 
 // Like `cudaMallocHost`. The contents are unspecified. If no freed pinned memory fits, it blocks while
 // it pins more, and for all streams if idle pinned memory must go back first.
-ds_status ds_pinned_alloc(struct ds_stream stream, size_t bytes, struct ds_pinned *out);
+DS_NODISCARD ds_status ds_pinned_alloc(struct ds_stream stream, size_t bytes, struct ds_pinned *out);
 
 // Like `cudaHostRegister`: makes a `ds_pinned` of the caller's own memory, which must stay allocated until
 // `ds_pinned_free`. Memory from `cudaHostRegister` or `cudaMallocHost` is used as it is, and must stay pinned
@@ -716,6 +755,7 @@ ds_status ds_pinned_alloc(struct ds_stream stream, size_t bytes, struct ds_pinne
 //
 // After a copy, call `ds_pinned_data` or synchronize before touching that range. Two `ds_pinned` of the same
 // bytes are not in order with each other, and copies of the caller's own memory can't be recorded.
+DS_NODISCARD
 ds_status ds_pin(struct ds_stream stream,
                  void *memory,
                  size_t bytes,
@@ -724,18 +764,24 @@ ds_status ds_pin(struct ds_stream stream,
 // Blocks until the copies that use the range are done, and gives its address. The caller may read
 // and write the range until its next copy; after that, call this again. Other threads may copy
 // other ranges meanwhile.
-ds_status ds_pinned_data(struct ds_pinned pinned, size_t offset, size_t bytes, void **out);
+DS_NODISCARD ds_status ds_pinned_data(struct ds_pinned pinned, size_t offset, size_t bytes, void **out);
 
 // Like `cudaFreeHost`, or `cudaHostUnregister` for memory from `ds_pin`. It blocks until all work on the GPU has
 // run, since the caller's own copies and kernels may be using the memory.
+DS_NODISCARD
 ds_status ds_pinned_free(struct ds_pinned pinned);
 
 // Fills all of `to` from pinned memory, starting at `offset` there. Does not block, unless the pinned
 // memory is another session's.
-ds_status ds_write_pinned(struct ds_stream stream, struct ds_buffer to, struct ds_pinned from, size_t offset);
+DS_NODISCARD
+ds_status ds_write_pinned(struct ds_stream stream,
+                          struct ds_buffer to,
+                          struct ds_pinned from,
+                          size_t offset);
 
 // Copies all of `from` into pinned memory, starting at `offset` there. Does not block, unless the
 // pinned memory is another session's.
+DS_NODISCARD
 ds_status ds_download_pinned(struct ds_stream stream,
                              struct ds_buffer from,
                              struct ds_pinned to,
@@ -743,32 +789,39 @@ ds_status ds_download_pinned(struct ds_stream stream,
 
 // Compiles and loads the device code in CUDA C++ source. `options` may be null. It blocks while it
 // compiles, and on a GPU until the session's running kernels are done.
+DS_NODISCARD
 ds_status ds_compile(struct ds_session session,
                      const char *source,
                      const struct ds_compile_options *options,
                      struct ds_module *out);
 
 // Like `ds_compile`, for a file. It blocks likewise.
+DS_NODISCARD
 ds_status ds_compile_file(struct ds_session session,
                           const char *path,
                           const struct ds_compile_options *options,
                           struct ds_module *out);
 
 // Loads PTX, a cubin or a fatbin, which needs a GPU. It blocks until the session's running kernels are done.
-ds_status ds_load(struct ds_session session, const void *image, size_t bytes, struct ds_module *out);
+DS_NODISCARD
+ds_status ds_load(struct ds_session session,
+                  const void *image,
+                  size_t bytes,
+                  struct ds_module *out);
 
 // The kernel with this name, as the source writes it.
-ds_status ds_module_kernel(struct ds_module module, const char *name, struct ds_kernel *out);
+DS_NODISCARD ds_status ds_module_kernel(struct ds_module module, const char *name, struct ds_kernel *out);
 
 // A `__device__` or `__constant__` variable as a buffer, to read and write like any other.
-ds_status ds_module_symbol(struct ds_module module, const char *name, struct ds_buffer *out);
+DS_NODISCARD ds_status ds_module_symbol(struct ds_module module, const char *name, struct ds_buffer *out);
 
 // Releases a module with its kernels and variables. Blocks until the device is idle, unless a
 // recording or a graph keeps the module loaded.
-ds_status ds_module_unload(struct ds_module module);
+DS_NODISCARD ds_status ds_module_unload(struct ds_module module);
 
 // Copies `count` rows to the device: row `i` is `lengths[i]` elements at `rows[i]`. It blocks as
 // `ds_upload` does.
+DS_NODISCARD
 ds_status ds_rows_upload(struct ds_stream stream,
                          const struct ds_row_layout *layout,
                          const void *const *rows,
@@ -778,6 +831,7 @@ ds_status ds_rows_upload(struct ds_stream stream,
 
 // Allocates `count` rows of these lengths, with unspecified elements. It uploads their table, and so
 // blocks as `ds_upload` does.
+DS_NODISCARD
 ds_status ds_rows_alloc(struct ds_stream stream,
                         const struct ds_row_layout *layout,
                         const size_t *lengths,
@@ -785,36 +839,45 @@ ds_status ds_rows_alloc(struct ds_stream stream,
                         struct ds_rows *out);
 
 // The table, to pass to `ds_expose` for a launch of the caller's own.
-ds_status ds_rows_table(struct ds_rows rows, struct ds_buffer *out);
+DS_NODISCARD ds_status ds_rows_table(struct ds_rows rows, struct ds_buffer *out);
 
 // All elements, end to end, in the order in which the rows were made.
-ds_status ds_rows_values(struct ds_rows rows, struct ds_buffer *out);
+DS_NODISCARD ds_status ds_rows_values(struct ds_rows rows, struct ds_buffer *out);
 
 // A `uint64_t` for each row, the index of its first element, and then their total.
-ds_status ds_rows_offsets(struct ds_rows rows, struct ds_buffer *out);
+DS_NODISCARD ds_status ds_rows_offsets(struct ds_rows rows, struct ds_buffer *out);
 
 // One row, as the table has it now. Blocks to read the table.
-ds_status ds_rows_row(struct ds_stream stream, struct ds_rows rows, size_t row, struct ds_buffer *out);
+DS_NODISCARD
+ds_status ds_rows_row(struct ds_stream stream,
+                      struct ds_rows rows,
+                      size_t row,
+                      struct ds_buffer *out);
 
 // Copies rows to the host, as their table has them now: a kernel may have permuted its pointers or
 // shortened its lengths. Blocks.
-ds_status ds_rows_download(struct ds_stream stream, struct ds_rows rows, struct ds_host_rows *out);
+DS_NODISCARD
+ds_status ds_rows_download(struct ds_stream stream,
+                           struct ds_rows rows,
+                           struct ds_host_rows *out);
 
 // Releases what `ds_rows_download` gave.
-ds_status ds_host_rows_free(struct ds_host_rows rows);
+DS_NODISCARD ds_status ds_host_rows_free(struct ds_host_rows rows);
 
 // Frees the rows and their table. It blocks as `ds_free` does.
-ds_status ds_rows_free(struct ds_stream stream, struct ds_rows rows);
+DS_NODISCARD ds_status ds_rows_free(struct ds_stream stream, struct ds_rows rows);
 
 // Gathers the rows that kernels allocated with `malloc`, from a table of the caller's structs, and
 // frees them. Each pointer must be null or the result of a `malloc` of its own, and is replaced by
 // a marker, so that collecting again is an error. The new rows' table is a `T**`. Blocks.
+DS_NODISCARD
 ds_status ds_collect(struct ds_stream stream,
                      struct ds_buffer table,
                      const struct ds_row_layout *layout,
                      struct ds_rows *out);
 
 // Allocates an arena for `rows` rows and `capacity` elements in all. It blocks as `ds_alloc` does.
+DS_NODISCARD
 ds_status ds_arena_alloc(struct ds_stream stream,
                          size_t element_size,
                          size_t rows,
@@ -822,15 +885,18 @@ ds_status ds_arena_alloc(struct ds_stream stream,
                          struct ds_arena *out);
 
 // Like `ds_expose`, and blocks likewise. `devsession::Arena<T>::at(out->address)` is the kernel's argument.
-ds_status ds_arena_expose(struct ds_stream stream, struct ds_arena arena, struct ds_device_ptr *out);
+DS_NODISCARD
+ds_status ds_arena_expose(struct ds_stream stream,
+                          struct ds_arena arena,
+                          struct ds_device_ptr *out);
 
 // Copies what kernels took from the arena into new rows, in row order, whose table is a `T**`.
 // Fails with `DS_ERROR_ARENA_FULL` if they asked for more than it holds; what they wrote to other
 // buffers stays. Blocks.
-ds_status ds_arena_rows(struct ds_stream stream, struct ds_arena arena, struct ds_rows *out);
+DS_NODISCARD ds_status ds_arena_rows(struct ds_stream stream, struct ds_arena arena, struct ds_rows *out);
 
 // The number of elements that kernels asked for: the capacity with which to run them again. Blocks.
-ds_status ds_arena_needed(struct ds_stream stream, struct ds_arena arena, size_t *out);
+DS_NODISCARD ds_status ds_arena_needed(struct ds_stream stream, struct ds_arena arena, size_t *out);
 
 // Calls `pass` twice, with `context`, and gives rows of exactly the size needed, whose table is a `T**`.
 // In the first pass the kernels' `take` notes each length and returns null, and in the second it
@@ -838,6 +904,7 @@ ds_status ds_arena_needed(struct ds_stream stream, struct ds_arena arena, size_t
 //
 // If both passes start with `ds_launch` of the same kernel, and no kernel calls `counting()`, then what the
 // first pass's kernels wrote to other buffers is put back before the second.
+DS_NODISCARD
 ds_status ds_size_query(struct ds_stream stream,
                         size_t element_size,
                         size_t rows,
@@ -846,14 +913,15 @@ ds_status ds_size_query(struct ds_stream stream,
                         struct ds_rows *out);
 
 // Frees an arena. The rows that were made from it stay. It blocks as `ds_free` does.
-ds_status ds_arena_free(struct ds_stream stream, struct ds_arena arena);
+DS_NODISCARD ds_status ds_arena_free(struct ds_stream stream, struct ds_arena arena);
 
 // A 1-D grid with at least `threads` threads, in blocks of the size that keeps the device fullest.
 // Does not block.
-ds_status ds_kernel_covering_grid(struct ds_kernel kernel, size_t threads, struct ds_grid *out);
+DS_NODISCARD ds_status ds_kernel_covering_grid(struct ds_kernel kernel, size_t threads, struct ds_grid *out);
 
 // As many blocks of `threads` threads as the device can run at once, which is the most that a kernel with a
 // grid-wide barrier can have. If `threads` is 0, the block's size is chosen too. Does not block.
+DS_NODISCARD
 ds_status ds_kernel_resident_grid(struct ds_kernel kernel,
                                   size_t threads,
                                   size_t shared_bytes,
@@ -861,6 +929,7 @@ ds_status ds_kernel_resident_grid(struct ds_kernel kernel,
 
 // Queues a kernel, after checking the grid and the arguments against its signature. Does not block,
 // except in a checking mode. A kernel with a grid-wide barrier is launched cooperatively.
+DS_NODISCARD
 ds_status ds_launch(struct ds_stream stream,
                     struct ds_kernel kernel,
                     struct ds_grid grid,
@@ -870,6 +939,7 @@ ds_status ds_launch(struct ds_stream stream,
 // Like `ds_launch`, with the blocks in clusters of `cluster[0]` by `cluster[1]` by `cluster[2]`. That needs
 // sm_90 or later, and each must divide the grid's count. A kernel with sizes in `__cluster_dims__` needs only
 // `ds_launch`.
+DS_NODISCARD
 ds_status ds_launch_clusters(struct ds_stream stream,
                              struct ds_kernel kernel,
                              struct ds_grid grid,
@@ -879,42 +949,43 @@ ds_status ds_launch_clusters(struct ds_stream stream,
 
 // Gives another handle to the same stream. The buffers, rows and arenas that are made through it
 // belong to the scope, and `ds_scope_end` frees them. A scope that is begun on a scope is inside it.
-ds_status ds_scope_begin(struct ds_stream stream, struct ds_stream *out);
+DS_NODISCARD ds_status ds_scope_begin(struct ds_stream stream, struct ds_stream *out);
 
 // Lets a buffer outlive the scope: it now belongs to the outer scope, if there is one. A slice
 // keeps all of its buffer or rows. One that is not the scope's stays as it is.
-ds_status ds_scope_keep(struct ds_stream scope, struct ds_buffer buffer);
+DS_NODISCARD ds_status ds_scope_keep(struct ds_stream scope, struct ds_buffer buffer);
 
 // Like `ds_scope_keep`, for rows.
-ds_status ds_scope_keep_rows(struct ds_stream scope, struct ds_rows rows);
+DS_NODISCARD ds_status ds_scope_keep_rows(struct ds_stream scope, struct ds_rows rows);
 
 // Like `ds_scope_keep`, for an arena.
-ds_status ds_scope_keep_arena(struct ds_stream scope, struct ds_arena arena);
+DS_NODISCARD ds_status ds_scope_keep_arena(struct ds_stream scope, struct ds_arena arena);
 
 // Frees what still belongs to the scope, which blocks as `ds_free` does, and releases its handle. It
 // is refused while a scope inside it is open; otherwise the scope ends even if this reports a failure.
 // Closing the session ends its scopes too.
-ds_status ds_scope_end(struct ds_stream scope);
+DS_NODISCARD ds_status ds_scope_end(struct ds_stream scope);
 
 // Fills in the fields that both `out->struct_size` and this version of the library have. Does not block.
-ds_status ds_session_spill_stats(struct ds_session session, struct ds_spill_stats *out);
+DS_NODISCARD ds_status ds_session_spill_stats(struct ds_session session, struct ds_spill_stats *out);
 
 // Starts to bring a spilled buffer back, and counts as a use of it. Does not block. A slice stands for
 // its whole buffer, here and in the next two.
-ds_status ds_prefetch(struct ds_stream stream, struct ds_buffer buffer);
+DS_NODISCARD ds_status ds_prefetch(struct ds_stream stream, struct ds_buffer buffer);
 
 // Spills a buffer now, behind the work on it. It fails if the session does not spill, or if the buffer
 // must stay, as one does from `ds_expose`, `ds_address` or `ds_store_address` on. Does not block, but
 // may have to pin host memory.
-ds_status ds_evict(struct ds_stream stream, struct ds_buffer buffer);
+DS_NODISCARD ds_status ds_evict(struct ds_stream stream, struct ds_buffer buffer);
 
 // Brings a buffer back and keeps it at one address on the device, or with 0 lets it be spilled again.
 // Does not block.
-ds_status ds_keep_resident(struct ds_stream stream, struct ds_buffer buffer, int keep);
+DS_NODISCARD ds_status ds_keep_resident(struct ds_stream stream, struct ds_buffer buffer, int keep);
 
 // Like `cudaMallocPitch`: `height` rows of `width` bytes, each at a multiple of 256, with unspecified
 // contents. For `cudaMalloc3D`, ask for `height * depth` rows; the plane pitch is `height * pitch`. It
 // blocks as `ds_alloc` does.
+DS_NODISCARD
 ds_status ds_alloc_pitched(struct ds_stream stream,
                            size_t width,
                            size_t height,
@@ -924,6 +995,7 @@ ds_status ds_alloc_pitched(struct ds_stream stream,
 // Like `cudaMemcpy2D` and `cudaMemcpy3D` to the device. Here and below, the bytes between the rows are
 // neither read nor written. It is done with `from` on return, for which it may block until the
 // stream's earlier work has run.
+DS_NODISCARD
 ds_status ds_write_view(struct ds_stream stream,
                         struct ds_buffer to,
                         struct ds_view to_view,
@@ -932,6 +1004,7 @@ ds_status ds_write_view(struct ds_stream stream,
                         struct ds_extent extent);
 
 // Like `cudaMemcpy2D` and `cudaMemcpy3D` to the host. Blocks until the data has arrived.
+DS_NODISCARD
 ds_status ds_download_view(struct ds_stream stream,
                            struct ds_buffer from,
                            struct ds_view from_view,
@@ -941,6 +1014,7 @@ ds_status ds_download_view(struct ds_stream stream,
 
 // Like `cudaMemcpy2DAsync` and `cudaMemcpy3DAsync` on the device. The two sides may interleave in
 // one buffer, but to share a byte is `DS_ERROR_OVERLAP`. Does not block.
+DS_NODISCARD
 ds_status ds_copy_view(struct ds_stream stream,
                        struct ds_buffer to,
                        struct ds_view to_view,
@@ -949,6 +1023,7 @@ ds_status ds_copy_view(struct ds_stream stream,
                        struct ds_extent extent);
 
 // Like `cudaMemset2DAsync` and `cudaMemset3DAsync`. Does not block.
+DS_NODISCARD
 ds_status ds_fill_view(struct ds_stream stream,
                        struct ds_buffer buffer,
                        struct ds_view view,
@@ -957,6 +1032,7 @@ ds_status ds_fill_view(struct ds_stream stream,
 
 // Like `ds_write_view`, from pinned memory. It blocks only if that is another session's. For
 // `ds_pinned_data`, it uses the whole range from its first row to its last.
+DS_NODISCARD
 ds_status ds_write_view_pinned(struct ds_stream stream,
                                struct ds_buffer to,
                                struct ds_view to_view,
@@ -965,6 +1041,7 @@ ds_status ds_write_view_pinned(struct ds_stream stream,
                                struct ds_extent extent);
 
 // The reverse of `ds_write_view_pinned`. It blocks only if the pinned memory is another session's.
+DS_NODISCARD
 ds_status ds_download_view_pinned(struct ds_stream stream,
                                   struct ds_buffer from,
                                   struct ds_view from_view,
@@ -977,6 +1054,7 @@ ds_status ds_download_view_pinned(struct ds_stream stream,
 //
 // `done` may be null. It is written after a `DS_ERROR_IO` too: that many bytes are then in the
 // buffer, and the rest is unchanged.
+DS_NODISCARD
 ds_status ds_read_file(struct ds_stream stream,
                        struct ds_buffer buffer,
                        int descriptor,
@@ -987,6 +1065,7 @@ ds_status ds_read_file(struct ds_stream stream,
 // host memory. Blocks until the system has them.
 //
 // `done` may be null. It is written after a `DS_ERROR_IO` too: that many bytes are then in the file.
+DS_NODISCARD
 ds_status ds_write_file(struct ds_stream stream,
                         struct ds_buffer buffer,
                         int descriptor,
@@ -994,40 +1073,41 @@ ds_status ds_write_file(struct ds_stream stream,
                         size_t *done);
 
 // Gives 1 if the work on this stream has run, and 0 if not. Does not block.
-ds_status ds_stream_is_done(struct ds_stream stream, int *out);
+DS_NODISCARD ds_status ds_stream_is_done(struct ds_stream stream, int *out);
 
 // Like `ds_stream_synchronize`, but it sleeps instead of keeping a core busy. It returns late by a
 // sixteenth of the time waited or 5 ms, whichever is less, and the system's delay in waking a thread.
-ds_status ds_stream_sleep(struct ds_stream stream);
+DS_NODISCARD ds_status ds_stream_sleep(struct ds_stream stream);
 
 // Gives 1 if the copies that use the range are done, so that `ds_pinned_data` would not block, and 0
 // if not. Does not block.
-ds_status ds_pinned_is_done(struct ds_pinned pinned, size_t offset, size_t bytes, int *out);
+DS_NODISCARD ds_status ds_pinned_is_done(struct ds_pinned pinned, size_t offset, size_t bytes, int *out);
 
 // Like `ds_stream_sleep`, for the copies that use the range.
-ds_status ds_pinned_sleep(struct ds_pinned pinned, size_t offset, size_t bytes);
+DS_NODISCARD ds_status ds_pinned_sleep(struct ds_pinned pinned, size_t offset, size_t bytes);
 
 // Puts a new event behind everything that is on the stream now. Does not block.
-ds_status ds_event_record(struct ds_stream stream, struct ds_event *out);
+DS_NODISCARD ds_status ds_event_record(struct ds_stream stream, struct ds_event *out);
 
 // Gives 1 if the stream has reached the event, and 0 if not. Does not block.
-ds_status ds_event_is_done(struct ds_event event, int *out);
+DS_NODISCARD ds_status ds_event_is_done(struct ds_event event, int *out);
 
 // Blocks until the stream has reached the event.
-ds_status ds_event_synchronize(struct ds_event event);
+DS_NODISCARD ds_status ds_event_synchronize(struct ds_event event);
 
 // Like `ds_stream_sleep`, until the stream has reached the event.
-ds_status ds_event_sleep(struct ds_event event);
+DS_NODISCARD ds_status ds_event_sleep(struct ds_event event);
 
 // The device's time from `start` to `end`, or 0 if `end` came first. Blocks until both are reached.
-ds_status ds_event_seconds(struct ds_event start, struct ds_event end, double *out);
+DS_NODISCARD ds_status ds_event_seconds(struct ds_event start, struct ds_event end, double *out);
 
 // Releases an event, whether or not it has been reached. Does not block.
-ds_status ds_event_destroy(struct ds_event event);
+DS_NODISCARD ds_status ds_event_destroy(struct ds_event event);
 
 // Calls `borrower` once, with `context`. What it queues counts as one operation that may write all of
 // the buffers, and can be recorded on a GPU. On a GPU it does not block, except in a checking mode. On
 // the CPU backend it blocks first, and the borrower gets host addresses and a null stream.
+DS_NODISCARD
 ds_status ds_lend(struct ds_stream stream,
                   const struct ds_buffer *buffers,
                   size_t count,
@@ -1036,6 +1116,7 @@ ds_status ds_lend(struct ds_stream stream,
 
 // Like `ds_lend`, for a borrower that only reads the first `read_only` of the buffers. Other readers
 // of those, on any thread and stream, run beside it. It blocks as `ds_lend` does.
+DS_NODISCARD
 ds_status ds_lend_reading(struct ds_stream stream,
                           const struct ds_buffer *buffers,
                           size_t count,
@@ -1046,29 +1127,30 @@ ds_status ds_lend_reading(struct ds_stream stream,
 // Gives a handle whose launches, fills and copies are recorded instead of queued, until `ds_recording_end`.
 // Allocation through it happens at once. Host memory that is uploaded is read at once, and a `ds_pinned` in
 // each replay. A call that needs results on the host is refused. Does not block.
-ds_status ds_recording_begin(struct ds_stream stream, struct ds_stream *out);
+DS_NODISCARD ds_status ds_recording_begin(struct ds_stream stream, struct ds_stream *out);
 
 // Releases the handle that `ds_recording_begin` gave, and gives what was recorded. It is refused while
 // a scope on that handle is open, or if `out` is null; any other failure cancels the recording. It
 // blocks as `ds_alloc` does.
-ds_status ds_recording_end(struct ds_stream recorder, struct ds_recording *out);
+DS_NODISCARD ds_status ds_recording_end(struct ds_stream recorder, struct ds_recording *out);
 
 // Like `ds_recording_end`, but forgets the calls, and frees all that was allocated through the handle.
 // It blocks as `ds_recording_destroy` does.
-ds_status ds_recording_cancel(struct ds_stream recorder);
+DS_NODISCARD ds_status ds_recording_cancel(struct ds_stream recorder);
 
 // Releases a recording. Replays that are queued still run. It blocks only if it is the last to keep a
 // module, pinned memory, or a buffer whose `ds_free` would block.
-ds_status ds_recording_destroy(struct ds_recording recording);
+DS_NODISCARD ds_status ds_recording_destroy(struct ds_recording recording);
 
 // Queues a recording, in order with all other work as one call is. If a buffer that it uses is gone,
 // nothing runs, and the status is `DS_ERROR_FREED`. Does not block, except in a checking mode, and
 // while another thread's `ds_replay_while` has the recording.
-ds_status ds_replay(struct ds_stream stream, struct ds_recording recording);
+DS_NODISCARD ds_status ds_replay(struct ds_stream stream, struct ds_recording recording);
 
 // Replays a recording while `flag`, an integer of 1, 2, 4 or 8 bytes, is not zero, but no more than
 // `max_rounds` times. The flag is tested before each round, on the device if its driver can. Blocks
 // until the loop has ended, and gives the number of rounds.
+DS_NODISCARD
 ds_status ds_replay_while(struct ds_stream stream,
                           struct ds_recording recording,
                           struct ds_buffer flag,
@@ -1076,10 +1158,11 @@ ds_status ds_replay_while(struct ds_stream stream,
                           size_t *out);
 
 // The number of launches in a recording.
-ds_status ds_recording_launches(struct ds_recording recording, size_t *out);
+DS_NODISCARD ds_status ds_recording_launches(struct ds_recording recording, size_t *out);
 
 // Gives one launch another value for one parameter, in later replays. Both count from 0. Neither the
 // value nor the one that it replaces may be a buffer or hold the address of one. Does not block.
+DS_NODISCARD
 ds_status ds_recording_set_argument(struct ds_recording recording,
                                     size_t launch,
                                     size_t parameter,
@@ -1087,11 +1170,18 @@ ds_status ds_recording_set_argument(struct ds_recording recording,
 
 // Makes later replays use each of two buffers or slices of one size wherever they used the other. Only
 // one need be in the recording so far, and that one may have been freed. Does not block.
-ds_status ds_recording_swap(struct ds_recording recording, struct ds_buffer one, struct ds_buffer other);
+DS_NODISCARD
+ds_status ds_recording_swap(struct ds_recording recording,
+                            struct ds_buffer one,
+                            struct ds_buffer other);
 
 // Gives the length of the graph's text in Graphviz's language. Like `snprintf`, it writes as much of
 // that as fits in `capacity` bytes with a NUL, and `text` may be null if `capacity` is 0.
-ds_status ds_recording_graphviz(struct ds_recording recording, char *text, size_t capacity, size_t *out);
+DS_NODISCARD
+ds_status ds_recording_graphviz(struct ds_recording recording,
+                                char *text,
+                                size_t capacity,
+                                size_t *out);
 
 // Copies arrays that point into each other to one new buffer, which starts with the first of them, and makes
 // their pointers lead to the copies. Each pointer must be null, lead into one of the arrays or just past it,
@@ -1099,6 +1189,7 @@ ds_status ds_recording_graphviz(struct ds_recording recording, char *text, size_
 //
 // A pointer between two arrays that touch may mean either, so they touch in the copy too. Where they can't,
 // which is only next to the first array, such a pointer is refused. A spare element between them cures that.
+DS_NODISCARD
 ds_status ds_deep_upload(struct ds_stream stream,
                          const struct ds_array *arrays,
                          size_t count,
@@ -1107,6 +1198,7 @@ ds_status ds_deep_upload(struct ds_stream stream,
 // Copies what `ds_deep_upload` made into arrays of the same sizes, with whatever kernels changed. A
 // pointer into the copy then leads into those arrays, and any other stays a device address. Blocks.
 // Where two arrays touched and no longer do, a pointer between them is refused, and nothing is changed.
+DS_NODISCARD
 ds_status ds_deep_download(struct ds_stream stream,
                            struct ds_buffer deep,
                            const struct ds_array *arrays,
@@ -1119,6 +1211,7 @@ ds_status ds_deep_download(struct ds_stream stream,
 // the buffer so far: 0 or 1 is CUDA's legacy stream, 2 the thread's own, -1 none, and any other a
 // `cudaStream_t`. The buffer is also exposed on the default stream. It does not block on a GPU. On the
 // CPU backend it blocks until the buffer's work is done.
+DS_NODISCARD
 ds_status ds_tensor_export(struct ds_stream stream,
                            const struct ds_tensor *tensor,
                            ptrdiff_t consumer,
@@ -1126,6 +1219,7 @@ ds_status ds_tensor_export(struct ds_stream stream,
 
 // Like `ds_tensor_export`, in the form from before DLPack 1. A read-only tensor is refused. It blocks
 // only on the CPU backend.
+DS_NODISCARD
 ds_status ds_tensor_export_legacy(struct ds_stream stream,
                                   const struct ds_tensor *tensor,
                                   ptrdiff_t consumer,
@@ -1134,18 +1228,20 @@ ds_status ds_tensor_export_legacy(struct ds_stream stream,
 // Takes over another library's tensor, which must be on the session's device, until
 // `ds_tensor_release` or the session's close. After a failure it is still the caller's. It counts as
 // adopted on this stream, so give the producer `ds_stream_raw` to order its work with. Does not block.
+DS_NODISCARD
 ds_status ds_tensor_import(struct ds_stream stream,
                            struct DLManagedTensorVersioned *managed,
                            struct ds_tensor *out);
 
 // Like `ds_tensor_import`, for the form from before DLPack 1. Does not block.
+DS_NODISCARD
 ds_status ds_tensor_import_legacy(struct ds_stream stream,
                                   struct DLManagedTensor *managed,
                                   struct ds_tensor *out);
 
 // Blocks until the session's work on an imported tensor is done, and gives it back to its producer. Its
 // buffer, shape and strides are then gone. During a loan of it, it goes back when the loan ends.
-ds_status ds_tensor_release(struct ds_tensor tensor);
+DS_NODISCARD ds_status ds_tensor_release(struct ds_tensor tensor);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -2,6 +2,7 @@
 //! passed to the C compiler, for sanitizers.
 
 use crate::support::*;
+use std::io::Write;
 use std::process::Command;
 
 const STRICT: [&str; 5] = ["-Wall", "-Wextra", "-Werror", "-pedantic", "-Iinclude"];
@@ -140,6 +141,20 @@ fn reports_name_the_line_that_allocated_and_come_at_exit_too() {
     let mut without_lines = cc("tests/c/reports.c");
     without_lines.arg("-g0");
     assert_eq!(build_and_run(without_lines, &[]).matches("allocated at main+0x").count(), 3);
+}
+
+#[test]
+fn cpp_is_warned_of_a_status_that_it_ignores() -> Outcome {
+    let mut source = tempfile::Builder::new().suffix(".cpp").tempfile()?;
+    writeln!(
+        source,
+        "#include <devsession.h>\nvoid f(ds_stream s) {{ ds_stream_synchronize(s); }}"
+    )?;
+    let said = run(Command::new("c++")
+        .args(["-std=c++17", "-Iinclude", "-fsyntax-only"])
+        .arg(source.path()));
+    assert!(said.contains("nodiscard"), "{said}");
+    Ok(())
 }
 
 #[test]
