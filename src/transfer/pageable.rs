@@ -8,6 +8,7 @@ use super::slots::UploadSlots;
 use super::staging::{ChunkRequest, Settings, Staging};
 use crate::backend::cuda::INVALID_VALUE;
 use crate::driver::Driver;
+use crate::driver::queue::Queue;
 use crate::engine::{Claim, Engine};
 use crate::host::crew::Crew;
 use crate::host::io::Stop;
@@ -98,16 +99,8 @@ impl Transfer {
             Route::Ring if flat.map_or(Ok(false), |from| self.is_pinned(from, bytes))? => {}
             Route::Ring => {
                 claim.wait()?;
-                if let Some(relay) = Relay::up(&self.staging, device, worth, UPLOAD_CHUNKS)? {
-                    let striped = flat.is_some() && relay.gains_by_stripes();
-                    let copy = if striped { memcpy::cached } else { memcpy::streaming };
-                    let fill = |range, staged| {
-                        // SAFETY: a mover is given a range of the copy, and room for it.
-                        unsafe { source.fill(range, staged, copy) };
-                        None
-                    };
-                    // SAFETY: the caller's promise, and the wait above.
-                    unsafe { relay.run(striped, &fill) }?;
+                // SAFETY: the caller's promise, and the wait above.
+                if unsafe { self.relay_up(None, device, source) }? {
                     return claim.end();
                 }
             }
@@ -160,15 +153,8 @@ impl Transfer {
             Route::Ring if flat.map_or(Ok(false), |to| self.is_pinned(to, bytes))? => {}
             Route::Ring => {
                 claim.wait()?;
-                if let Some(relay) = Relay::down(&self.staging, device, worth, flat)? {
-                    let copy = if bytes > MAX_CACHED { memcpy::streaming } else { memcpy::cached };
-                    let drain = |range, staged: *mut u8| {
-                        // SAFETY: a mover is given a range that no other has, and its bytes.
-                        unsafe { sink.scatter(range, staged, copy) };
-                        None
-                    };
-                    // SAFETY: the caller's promise, and the wait above.
-                    unsafe { relay.run(false, &drain) }?;
+                // SAFETY: the caller's promise, and the wait above.
+                if unsafe { self.relay_down(None, device, sink) }? {
                     return claim.end();
                 }
             }
@@ -187,6 +173,54 @@ impl Transfer {
             .map(drop),
         }?;
         claim.end()
+    }
+
+    /// Uploads through the ring, on `queue` or else on a stream of its own, and blocks until the bytes have
+    /// arrived. Returns `false`, with nothing done, if it has no chunks.
+    ///
+    /// # Safety
+    /// No other work uses the device's side meanwhile, and the source has as many bytes.
+    pub unsafe fn relay_up(
+        &self,
+        queue: Option<&Queue>,
+        device: &DeviceSide,
+        source: &dyn Source,
+    ) -> Result<bool> {
+        let is_flat = source.flat().is_some();
+        let relay = Relay::up(&self.staging, device, worth(device, is_flat), UPLOAD_CHUNKS)?;
+        let Some(relay) = relay else { return Ok(false) };
+        let striped = is_flat && relay.gains_by_stripes();
+        let copy = if striped { memcpy::cached } else { memcpy::streaming };
+        let fill = |range, staged| {
+            // SAFETY: a mover is given a range of the copy, and room for it.
+            unsafe { source.fill(range, staged, copy) };
+            None
+        };
+        // SAFETY: the caller's promise.
+        unsafe { relay.run(queue, striped, &fill) }.map(|_| true)
+    }
+
+    /// The reverse of `relay_up`.
+    ///
+    /// # Safety
+    /// No other work writes the device's side meanwhile, and the sink is writable for as many bytes.
+    pub unsafe fn relay_down(
+        &self,
+        queue: Option<&Queue>,
+        device: &DeviceSide,
+        sink: &Strided,
+    ) -> Result<bool> {
+        let flat = sink.as_flat();
+        let relay = Relay::down(&self.staging, device, worth(device, flat.is_some()), flat)?;
+        let Some(relay) = relay else { return Ok(false) };
+        let copy = if device.bytes() > MAX_CACHED { memcpy::streaming } else { memcpy::cached };
+        let drain = |range, staged: *mut u8| {
+            // SAFETY: a mover is given a range that no other has, and its bytes.
+            unsafe { sink.scatter(range, staged, copy) };
+            None
+        };
+        // SAFETY: the caller's promise.
+        unsafe { relay.run(queue, false, &drain) }.map(|_| true)
     }
 
     fn is_pinned(&self, start: *const u8, bytes: usize) -> Result<bool> {

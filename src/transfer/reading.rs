@@ -43,7 +43,7 @@ impl Transfer {
                     read(range.start, place).map(|stop| stop.after(range.start))
                 };
                 // SAFETY: the caller's promise, and the wait above.
-                unsafe { relay.run(false, &mover) }
+                unsafe { relay.run(None, false, &mover) }
             }
             None => in_pieces(None, device.bytes(), false, |range, piece| {
                 let stop = read(range.start, piece);

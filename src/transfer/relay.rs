@@ -5,6 +5,7 @@ use super::ring::{Direction, Ring, ShareMover, Units};
 use super::sides::DeviceSide;
 use super::staging::{Borrowed, ChunkRequest, Staging};
 use crate::Result;
+use crate::driver::queue::Queue;
 use crate::host::crew::Step;
 use crate::host::io::Stop;
 use crate::host::pages::Untouched;
@@ -22,7 +23,7 @@ const SHARES: usize = 128;
 /// The number of shares in a unit of a striped copy. In any other copy, a unit is one share.
 const STRIPED_SHARES: usize = 16;
 const MAX_UNIT: usize = 1 << 20;
-const MIN_STRIPED: usize = 8 << 20;
+const MIN_STRIPED: usize = 4 << 20;
 const MIN_STRIPING_THREADS: usize = 9;
 const BYTES_PER_THREAD: usize = 128 << 10;
 
@@ -95,7 +96,12 @@ impl<'a> Relay<'a> {
     ///
     /// # Safety
     /// The device's side is claimed, and the work before the claim is done.
-    pub unsafe fn run(self, striped: bool, mover: ShareMover<'_>) -> Result<Option<Stop>> {
+    pub unsafe fn run(
+        self,
+        queue: Option<&Queue>,
+        striped: bool,
+        mover: ShareMover<'_>,
+    ) -> Result<Option<Stop>> {
         let Self { staging, device, .. } = self;
         let units = self.units(if striped { STRIPED_SHARES } else { 1 });
         let ring = Ring::new(&self.chunks, self.direction, device.bytes(), units);
@@ -107,7 +113,7 @@ impl<'a> Relay<'a> {
                 false => ring.step(mover),
             }
         };
-        staging.on_own_queue(|queue| {
+        staging.on_queue(queue, |queue| {
             let mut lead = Lead::new(&ring, queue, device, staging.expected_threads());
             // SAFETY: the caller's promise; the queue is drained before the chunks go back.
             staging.crew.run(threads, &help, || unsafe { lead.run(mover) })?;

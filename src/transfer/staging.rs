@@ -248,14 +248,24 @@ impl Staging {
         }
     }
 
-    /// Runs `work` with a stream that nothing else uses, and blocks until that stream is idle, even
-    /// if `work` panics.
-    pub fn on_own_queue(&self, work: impl FnOnce(&Queue) -> Result<()>) -> Result<()> {
-        let idle = self.state.lock().resources.queues.pop();
-        let queue = idle.map_or_else(|| Queue::new(&self.driver, false), Ok)?;
-        let outcome = catch_unwind(AssertUnwindSafe(|| work(&queue)));
+    /// Runs `work` with this stream, or else one that nothing else uses, and blocks until the stream is idle,
+    /// even if `work` panics.
+    pub fn on_queue(
+        &self,
+        queue: Option<&Queue>,
+        work: impl FnOnce(&Queue) -> Result<()>,
+    ) -> Result<()> {
+        let mut own = None;
+        let queue = match queue {
+            Some(queue) => queue,
+            None => {
+                let idle = self.state.lock().resources.queues.pop();
+                own.insert(idle.map_or_else(|| Queue::new(&self.driver, false), Ok)?)
+            }
+        };
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(queue)));
         let drained = wait_out(|| queue.drain());
-        self.state.lock().resources.queues.push(queue);
+        own.into_iter().for_each(|own| self.state.lock().resources.queues.push(own));
         outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(drained)
     }
 }
