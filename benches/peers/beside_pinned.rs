@@ -10,7 +10,7 @@ use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
 /// Sizes in MiB, each with its targets up and down.
-const SHARES: [(usize, [f64; 2]); 3] = [(1, [0.6, 0.5]), (4, [0.8, 0.68]), (16, [0.9, 0.82])];
+const SHARES: [(usize, [f64; 2]); 3] = [(1, [0.65, 0.5]), (4, [0.8, 0.7]), (16, [0.9, 0.85])];
 const LARGE_SHARE: f64 = 0.9;
 
 pub fn run() -> Outcome {

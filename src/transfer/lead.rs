@@ -20,8 +20,8 @@ use std::collections::VecDeque;
 /// The first piece's size in bytes. A download's is larger, since the link fills it quicker than threads.
 const FIRST_UP: usize = 128 << 10;
 const FIRST_DOWN: usize = 512 << 10;
-/// The bytes that the link could move in the time that it takes to start one piece.
-const PIECE_COST: usize = 384 << 10;
+/// The bytes that the link could move in the time that one more piece costs, as measured.
+const PIECE_COST: usize = 1 << 20;
 const AHEAD_PER_THREAD: usize = 2 << 20;
 /// The working threads are counted anew after this many shares.
 const COUNTED_SHARES: usize = 32;
