@@ -48,6 +48,7 @@
 //! | `bytemuck` | `Pod<T>`, which makes an element of any `bytemuck::Pod` |
 //! | `ndarray` | Arrays with any strides as the host's side of a copy |
 //! | `capi` | The C functions |
+//! | `run` | The command `devsession run` |
 
 mod backend;
 #[cfg(feature = "capi")]
@@ -61,6 +62,9 @@ mod host;
 mod interop;
 mod nested;
 mod replay;
+#[cfg(feature = "run")]
+#[doc(hidden)]
+pub mod run;
 mod session;
 mod source;
 mod transfer;

@@ -130,9 +130,12 @@ mod tests {
 
     #[test]
     fn the_ptx_was_built_from_this_source_for_every_cuda_12_driver() {
-        let wrappers =
-            (include_str!("../../kernels/wrappers.cu"), include_str!("../../kernels/wrappers.ptx"));
-        for (source, ptx) in [(super::SOURCE, super::PTX), wrappers] {
+        macro_rules! files {
+            ($($name:literal),*) => {
+                [$((include_str!(concat!("../../kernels/", $name, ".cu")), include_str!(concat!("../../kernels/", $name, ".ptx")))),*]
+            };
+        }
+        for (source, ptx) in files!("builtin", "guards", "heap", "wrappers") {
             let hash = format!("{:x}", Sha256::digest(source));
             assert!(ptx.lines().next().unwrap().ends_with(&hash), "run kernels/build-ptx");
             let version = ptx.lines().find_map(|line| line.strip_prefix(".version ")).unwrap();

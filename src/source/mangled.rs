@@ -39,6 +39,15 @@ pub(crate) fn params(symbol: &str, declared: Vec<Type>) -> Vec<Param> {
     params.collect()
 }
 
+/// Whether each parameter is a pointer. `None` for a C name.
+#[cfg(feature = "run")]
+pub(crate) fn pointers(symbol: &str) -> Option<Vec<bool>> {
+    let is_pointer = |text: &str| {
+        text.trim_end_matches(|one: char| one == ' ' || one.is_lowercase()).ends_with('*')
+    };
+    Some(parameters(&names::with_parameters(symbol)?).into_iter().map(is_pointer).collect())
+}
+
 /// The parts of the list in the last parentheses.
 fn parameters(written: &str) -> Vec<&str> {
     let (mut parts, mut depth, mut end) = (vec![], 0, written.len().saturating_sub(1));

@@ -60,13 +60,26 @@ impl<T: Sync> PerProcess<T> {
         Self { make, value: AtomicPtr::new(std::ptr::null_mut()) }
     }
 
+    /// The value, if this process has made it.
+    #[cfg(feature = "run")]
+    pub fn existing(&'static self) -> Option<&'static T> {
+        Self::own(self.value.load(Ordering::Acquire))
+    }
+
+    #[inline]
+    fn own(known: *mut (Process, T)) -> Option<&'static T> {
+        // SAFETY: it is null or a box that is never freed.
+        unsafe { known.as_ref() }
+            .filter(|(process, _)| !process.has_forked())
+            .map(|(_, value)| value)
+    }
+
+    #[inline]
     pub fn get(&'static self) -> &'static T {
         loop {
             let known = self.value.load(Ordering::Acquire);
-            // SAFETY: it is null or a box that is never freed.
-            match unsafe { known.as_ref() } {
-                Some((process, value)) if !process.has_forked() => return value,
-                _ => {}
+            if let Some(value) = Self::own(known) {
+                return value;
             }
             // A thread that loses this race leaks an empty value, once.
             let new = Box::into_raw(Box::new((Process::current(), (self.make)())));

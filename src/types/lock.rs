@@ -16,6 +16,14 @@ use std::time::Duration;
 #[derive(Debug, Clone, Copy)]
 #[allow(dead_code, reason = "some belong to features that a build may leave out")]
 pub(crate) enum Rank {
+    /// Those of `devsession run`, which `run/layer.rs` describes.
+    LayerUpkeep,
+    LayerHeap,
+    LayerGuards,
+    LayerLaunches,
+    LayerContexts,
+    LayerBooks,
+    LayerReports,
     /// A recording that C holds, while it is replayed or changed.
     CRecording,
     /// Held through each replay of one recording, if that is a loop or its session spills.
@@ -41,7 +49,7 @@ pub(crate) enum Rank {
     Staging,
     CrewRoster,
     RingStop,
-    /// The list of the process's sessions.
+    /// The list of the process's sessions, and that of those in a checking mode.
     Engines,
     /// A session's bookkeeping. The backend is never called under it.
     Engine,
@@ -116,6 +124,12 @@ impl<T> Lock<T> {
     #[inline(always)]
     pub fn lock(&self) -> Locked<'_, T> {
         Locked { lock: self, guard: Some(self.take()) }
+    }
+
+    /// It never waits, so it may be out of order.
+    #[cfg(feature = "run")]
+    pub fn try_with<R>(&self, work: impl FnOnce(&T) -> R) -> Option<R> {
+        self.mutex.try_lock().ok().map(|value| work(&value))
     }
 
     #[inline(always)]

@@ -13,8 +13,8 @@ use std::sync::OnceLock;
 /// Declares the driver's handles, each a pointer to a type of its own.
 macro_rules! handles {
     ($($name:ident => $target:ident),*) => {$(
-        pub(super) enum $target {}
-        pub(super) type $name = *mut $target;
+        pub(crate) enum $target {}
+        pub(crate) type $name = *mut $target;
     )*};
 }
 
@@ -28,12 +28,12 @@ const LIBRARY: &str = "libcuda.so.1";
 const NOT_INSTALLED: &str = "NVIDIA's driver is not installed";
 
 pub(crate) const INVALID_VALUE: c_int = 1;
-pub(super) const OUT_OF_MEMORY: c_int = 2;
+pub(crate) const OUT_OF_MEMORY: c_int = 2;
 pub(super) const NOT_INITIALIZED: c_int = 3;
 pub(super) const INVALID_CONTEXT: c_int = 201;
 pub(super) const INVALID_HANDLE: c_int = 400;
-pub(super) const NOT_FOUND: c_int = 500;
-pub(super) const NOT_READY: c_int = 600;
+pub(crate) const NOT_FOUND: c_int = 500;
+pub(crate) const NOT_READY: c_int = 600;
 pub(super) const CONTEXT_DESTROYED: c_int = 709;
 pub(super) const ALREADY_PINNED: c_int = 712;
 pub(super) const LEGACY_STREAM_CAPTURED: c_int = 906;
@@ -42,9 +42,11 @@ pub(super) const LEGACY_STREAM_CAPTURED: c_int = 906;
 const STICKY: [c_int; 16] =
     [4, 214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
 
+pub(crate) const RELAXED_CAPTURE: c_int = 2;
+
 /// `CUlaunchConfig`.
 #[repr(C)]
-pub(super) struct LaunchConfig {
+pub(crate) struct LaunchConfig {
     pub blocks: [c_uint; 3],
     pub threads: [c_uint; 3],
     pub shared_bytes: c_uint,
@@ -55,7 +57,7 @@ pub(super) struct LaunchConfig {
 
 /// `CUlaunchAttribute`, for one that is made of integers.
 #[repr(C, align(8))]
-pub(super) struct LaunchAttribute {
+pub(crate) struct LaunchAttribute {
     pub id: [c_uint; 2],
     pub value: [c_int; 16],
 }
@@ -104,7 +106,7 @@ pub(super) struct KernelNode {
 
 /// `CUDA_MEMSET_NODE_PARAMS`.
 #[repr(C)]
-pub(super) struct MemsetNode {
+pub(crate) struct MemsetNode {
     pub to: u64,
     pub pitch: usize,
     pub value: c_uint,
@@ -162,13 +164,13 @@ pub(super) struct AccessRule {
 }
 
 /// The values of `CUmemorytype`.
-pub(super) const HOST_MEMORY: c_uint = 1;
-pub(super) const DEVICE_MEMORY: c_uint = 2;
-pub(super) const UNIFIED_MEMORY: c_uint = 4;
+pub(crate) const HOST_MEMORY: c_uint = 1;
+pub(crate) const DEVICE_MEMORY: c_uint = 2;
+pub(crate) const UNIFIED_MEMORY: c_uint = 4;
 
 /// `CUDA_MEMCPY2D`.
 #[repr(C)]
-pub(super) struct Copy2d {
+pub(crate) struct Copy2d {
     pub from: Side2d,
     pub to: Side2d,
     pub size: [usize; 2],
@@ -176,7 +178,7 @@ pub(super) struct Copy2d {
 
 #[repr(C)]
 #[derive(Default)]
-pub(super) struct Side2d {
+pub(crate) struct Side2d {
     pub corner: [usize; 2],
     pub memory_type: c_uint,
     pub host: usize,
@@ -187,7 +189,7 @@ pub(super) struct Side2d {
 
 /// `CUDA_MEMCPY3D`.
 #[repr(C)]
-pub(super) struct Copy3d {
+pub(crate) struct Copy3d {
     pub from: Side3d,
     pub to: Side3d,
     pub size: [usize; 3],
@@ -195,7 +197,7 @@ pub(super) struct Copy3d {
 
 #[repr(C)]
 #[derive(Default)]
-pub(super) struct Side3d {
+pub(crate) struct Side3d {
     pub corner: [usize; 3],
     pub level: usize,
     pub memory_type: c_uint,
@@ -215,7 +217,7 @@ const _: () = assert!(size_of::<WhileNode>() == 256);
 static TABLE: OnceLock<std::result::Result<Table, String>> = OnceLock::new();
 
 /// Must succeed before any other call here. The error says what is missing.
-pub(super) fn load() -> std::result::Result<(), String> {
+pub(crate) fn load() -> std::result::Result<(), String> {
     TABLE.get_or_init(Table::load).as_ref().map(drop).map_err(String::clone)
 }
 
@@ -554,18 +556,28 @@ pub(super) fn check(call: &'static str, code: c_int) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(failure(call, code)) }
 }
 
-#[cold]
-fn failure(call: &'static str, code: c_int) -> Error {
+/// Whether a kernel has faulted, if a call fails with this.
+#[cfg(feature = "run")]
+pub(crate) fn is_fault(code: c_int) -> bool {
+    STICKY[1..].contains(&code)
+}
+
+pub(crate) fn reason(code: c_int) -> String {
     let mut text = std::ptr::null();
     // SAFETY: the driver gives a static C string, or leaves the null.
-    let reason = unsafe {
+    unsafe {
         cuGetErrorString(code, &mut text);
         if text.is_null() {
             "unknown error".into()
         } else {
             CStr::from_ptr(text).to_string_lossy().into_owned()
         }
-    };
+    }
+}
+
+#[cold]
+fn failure(call: &'static str, code: c_int) -> Error {
+    let reason = reason(code);
     if STICKY.contains(&code) {
         return fault(code, &reason);
     }

@@ -9,7 +9,6 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 const MULTIPROCESSORS: c_int = 16;
-const RELAXED_CAPTURE: c_int = 2;
 
 static FIRST_USE: OnceLock<Process> = OnceLock::new();
 
@@ -76,12 +75,25 @@ pub(super) struct Context {
 impl Context {
     /// Retains it anew each time, which starts it again after a reset.
     pub fn primary(ordinal: usize) -> Result<Self> {
-        let (mut context, mut id) = (null_mut(), 0);
-        // SAFETY: the outputs are locals.
-        unsafe {
-            call!(cuDevicePrimaryCtxRetain(&mut context, ordinal as c_int))?;
-            call!(cuCtxGetId(context, &mut id))?;
-        }
+        let mut context = null_mut();
+        // SAFETY: the output is a local.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, ordinal as c_int)) }?;
+        Self::at(context)
+    }
+
+    /// The thread's own, which must outlive its uses unless it is a primary one.
+    #[cfg(feature = "run")]
+    pub fn current() -> Result<Self> {
+        let mut context = null_mut();
+        // SAFETY: the output is a local.
+        unsafe { call!(cuCtxGetCurrent(&mut context)) }?;
+        Self::at(context)
+    }
+
+    fn at(context: CUcontext) -> Result<Self> {
+        let mut id = 0;
+        // SAFETY: the output is a local, and the driver has just given the context.
+        unsafe { call!(cuCtxGetId(context, &mut id)) }?;
         Ok(Self { raw: context as usize, id })
     }
 
@@ -122,7 +134,7 @@ impl Context {
     /// on every other, and spoils the capture. It allows them on a thread whose mode is relaxed.
     #[inline]
     pub fn enter(self) -> Result<Entered> {
-        let (current, mut mode) = (self.make_current()?, RELAXED_CAPTURE);
+        let (current, mut mode) = (self.make_current()?, api::RELAXED_CAPTURE);
         // SAFETY: the mode is a local.
         unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
         Ok(Entered { mode, _current: current })

@@ -1,6 +1,6 @@
 //! The GPU, through the driver API.
 
-mod api;
+pub(crate) mod api;
 mod capture;
 mod compile;
 mod context;
@@ -8,7 +8,7 @@ mod device_wait;
 mod graph;
 mod nvrtc;
 mod patches;
-mod pointers;
+pub(crate) mod pointers;
 mod program;
 mod repeat;
 mod strided;
@@ -66,6 +66,16 @@ pub(crate) struct Cuda {
 
 impl Cuda {
     pub fn open(ordinal: usize) -> Result<Self> {
+        Self::open_in(ordinal, || Context::primary(ordinal))
+    }
+
+    /// Works in the thread's context, which is on this GPU, and does not keep it alive.
+    #[cfg(feature = "run")]
+    pub fn in_current_context(ordinal: usize) -> Result<Self> {
+        Self::open_in(ordinal, Context::current)
+    }
+
+    fn open_in(ordinal: usize, context: impl FnOnce() -> Result<Context>) -> Result<Self> {
         let devices = devices()?;
         let missing = || Error::NoGpu {
             reason: format!("GPU {ordinal} was asked for, and there are {}", devices.len()),
@@ -77,7 +87,7 @@ impl Cuda {
             device,
             ordinal,
             capability,
-            context: Context::primary(ordinal)?,
+            context: context()?,
             source_contexts: vec![OnceLock::new(); devices.len()],
             captures: Captures::new(),
             device_wait: DeviceWait::default(),

@@ -8,7 +8,7 @@ use std::ptr::from_mut;
 
 /// Everything is 0 for ordinary host memory.
 #[derive(Default)]
-pub(super) struct Located {
+pub(crate) struct Located {
     pub memory_type: c_uint,
     pub is_managed: c_uint,
     pub ordinal: c_int,
@@ -17,7 +17,7 @@ pub(super) struct Located {
     pub bytes: usize,
 }
 
-pub(super) fn locate(address: u64) -> Result<Located> {
+pub(crate) fn locate(address: u64) -> Result<Located> {
     const ATTRIBUTES: [c_int; 5] = [2, 8, 9, 11, 12];
     let mut found = Located::default();
     let Located { memory_type, is_managed, ordinal, start, bytes } = &mut found;

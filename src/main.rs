@@ -1,0 +1,5 @@
+//! The `devsession` command.
+
+fn main() -> std::process::ExitCode {
+    devsession::run::main()
+}

@@ -1,0 +1,123 @@
+//! Blocks without a live buffer. They are kept only while nobody can miss them.
+//!
+//! Keeping a block saves about 80 µs, so one that has been idle for `LIFETIME` is not worth its memory, and a
+//! thread of ours returns it. The driver's free stalls other threads' launches until the device is idle, and a
+//! running kernel may be waiting for such a launch. So that thread frees only on a device that is idle already.
+
+use super::books::Block;
+use super::layer::{Context, Layer};
+use super::real::{Code, LEGACY_STREAM, NOT_READY, OK, OUT_OF_MEMORY, within};
+use super::settings::SETTINGS;
+use crate::host::threads;
+use std::sync::Once;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+const LIFETIME: Duration = Duration::from_millis(20);
+/// A context's idle blocks are at most this many times smaller than its device's free memory.
+const FREE_PER_IDLE: usize = 8;
+/// An event on an idle device is reached within this time.
+const EVENT_DELAY: Duration = Duration::from_micros(200);
+
+/// Makes a call again if it lacked memory that we were keeping.
+#[inline]
+pub(super) fn with_room(layer: &Layer, call: &dyn Fn() -> Code) -> Code {
+    match call() {
+        OUT_OF_MEMORY if release(layer, |_, _| true) => call(),
+        code => code,
+    }
+}
+
+/// Frees the idle blocks that are `wanted`, which waits for their devices. Returns whether there were any.
+fn release(layer: &Layer, wanted: impl Fn(&Block, Instant) -> bool) -> bool {
+    let blocks = layer.books.lock().remove_idle(wanted);
+    blocks.iter().for_each(free);
+    !blocks.is_empty()
+}
+
+fn free(block: &Block) {
+    // SAFETY: the block is out of the books, and the driver waits for the work on it.
+    within(block.context, || unsafe { driver!(cuMemFree_v2(block.address)) });
+}
+
+/// Keeps or frees a block whose last buffer has been freed, after a wait for the device.
+pub(super) fn keep_or_free(layer: &Layer, block: Block) {
+    let (idle, is_shared) = {
+        let books = layer.books.lock();
+        (books.idle_bytes(block.context), books.is_shared)
+    };
+    // SAFETY: the outputs are locals, and nothing uses the block.
+    let is_kept = within(block.context, || unsafe {
+        let mut free = 0usize;
+        driver!(cuMemGetInfo_v2(&mut free, &mut 0usize));
+        let may_stay = idle + block.bytes <= free / FREE_PER_IDLE
+            && real!(cuCtxRecordEvent).in_driver().is_some();
+        // When checking, it stays only so that its addresses remain those of freed buffers.
+        if !may_stay || SETTINGS.checks {
+            return may_stay;
+        }
+        let captures = layer.captures.read();
+        !(is_shared || block.is_exported)
+            && captures.as_deref().is_ok_and(|count| *count == 0)
+            && driver!(cuMemsetD8Async(block.address, 0, block.used, LEGACY_STREAM)) == OK
+            && driver!(cuStreamSynchronize(LEGACY_STREAM)) == OK
+    });
+    if is_kept {
+        layer.books.lock().shelve(block.address, !SETTINGS.checks);
+    } else if let Some(block) = { layer.books.lock().remove(block.address) } {
+        free(&block);
+    }
+    release(layer, |other, since| other.context == block.context && since.elapsed() > LIFETIME);
+}
+
+/// Has our thread look at the idle blocks in time.
+#[inline]
+pub(super) fn watch(layer: &'static Layer) {
+    static STARTED: Once = Once::new();
+    // Without the thread, blocks go back with a later free.
+    STARTED.call_once(|| _ = threads::spawn(c"devsession-idle", move || return_in_time(layer)));
+    layer.became_idle.notify_one();
+}
+
+fn return_in_time(layer: &Layer) {
+    loop {
+        let mut books = layer.books.lock();
+        while books.idle_since().is_none() {
+            layer.became_idle.wait(&mut books);
+        }
+        books.unlocked(|| std::thread::sleep(LIFETIME));
+        let is_due = books.idle_since().is_some_and(|since| since.elapsed() >= LIFETIME);
+        drop(books);
+
+        let _upkeep = layer.upkeep.lock();
+        if is_due
+            && !layer.is_exiting.load(Relaxed)
+            && let Ok(captures) = layer.captures.try_read()
+            && *captures == 0
+            && let Ok(_no_launches) = layer.launching.try_write()
+            && layer.all_contexts().iter().all(|context| is_idle(context))
+        {
+            release(layer, |_, since| since.elapsed() >= LIFETIME);
+        }
+    }
+}
+
+fn is_idle(context: &Context) -> bool {
+    const UNTIMED: u32 = 2;
+    let (mut event, start) = (0usize, Instant::now());
+    // SAFETY: the output is a local, and nothing else sees the event.
+    within(context.raw, || unsafe {
+        if driver!(cuEventCreate(&mut event, UNTIMED)) != OK {
+            return false;
+        }
+        let mut code = driver!(cuCtxRecordEvent(context.raw, event));
+        if code == OK {
+            code = NOT_READY;
+        }
+        while code == NOT_READY && start.elapsed() < EVENT_DELAY {
+            code = driver!(cuEventQuery(event));
+        }
+        driver!(cuEventDestroy_v2(event));
+        code == OK
+    })
+}
