@@ -1,13 +1,17 @@
-// A stand-in for libcuda.so.1 with two GPUs. It has memory, copies, streams and events, but runs no
-// kernels or graphs. It refuses what the driver's manual forbids, and says why on standard error.
+// A stand-in for libcuda.so.1 with two GPUs. It has memory, copies, streams and events, but no graphs,
+// and no kernels except those of `kernel.h`. It refuses what the driver's manual forbids, and says why on standard error.
 //
-// Device addresses are inaccessible on the host; their bytes lie elsewhere. Work runs only when
+// Device addresses are inaccessible on the host, except while a kernel runs. Work runs only when
 // something waits for it or asks about it, which is the latest that a GPU could run it.
 //
 // STAND_IN_PEERS=1 makes the GPUs peers. STAND_IN_WSL=1 offers GPUDirect RDMA and then fails to open
 // memory that has the flag, as WSL2 does. The `standIn` functions are for tests.
 
+#include "kernel.h"
+
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -29,7 +33,7 @@ using Address = uint64_t;
 using Clock = std::chrono::steady_clock;
 
 constexpr int GPUS = 2;
-constexpr size_t PAGE = 4096, GRANULE = 2 << 20, CAPACITY = size_t(8) << 30;
+constexpr size_t PAGE = 4096, GRANULE = 2 << 20, CAPACITY = size_t(8) << 30, HEAP = 8 << 20;
 constexpr unsigned NON_BLOCKING = 1;
 enum MemoryType { PAGEABLE, HOST, DEVICE };
 enum Code {
@@ -42,6 +46,7 @@ enum Code {
     INVALID_HANDLE = 400,
     NOT_FOUND = 500,
     NOT_READY = 600,
+    CONTEXT_DESTROYED = 709,
     ALREADY_REGISTERED = 712,
     NOT_REGISTERED = 713,
     NOT_SUPPORTED = 801,
@@ -54,12 +59,19 @@ struct Stream;
 using StreamRef = std::shared_ptr<Stream>;
 
 struct Context {
-    size_t used = 0;
+    int gpu;
+    uint64_t id = 1 + gpu;
+    bool is_active = true;
     int lasting_error = OK;
-    StreamRef legacy;
-} *const contexts = new Context[GPUS];
+    StreamRef legacy = nullptr;
+    // The heap behind kernels' `malloc`, once one has used it, and the size of each piece.
+    Address heap = 0;
+    std::map<Address, size_t> pieces = {};
+} *const contexts = new Context[GPUS]{{0}, {1}};
 
-int gpu_of(const Context* context) { return context - contexts; }
+size_t used[GPUS];
+
+int gpu_of(const Context* context) { return context->gpu; }
 
 struct Stream {
     Context* context;
@@ -95,8 +107,16 @@ struct Chunk {
     size_t bytes;
     bool rdma;
     char* data;
+    // That of `cuMemAlloc` has addresses of its own, and lies in a file so that other processes can open it.
+    Address address = 0;
+    int file = -1;
+    off_t position = 0;
 
-    ~Chunk() { munmap(data, bytes), context->used -= bytes; }
+    ~Chunk() {
+        munmap(data, bytes), used[gpu_of(context)] -= bytes;
+        if (address) munmap(reinterpret_cast<void*>(address), bytes);
+        if (file >= 0) fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, position, bytes);
+    }
 };
 using ChunkRef = std::shared_ptr<Chunk>;
 
@@ -107,6 +127,8 @@ struct Range {
     ChunkRef chunk = nullptr;
     // Of a mapping, a bit for each GPU that it is open to.
     unsigned access = 0;
+    // An allocation or a registration ends with the context that made it.
+    Context* maker = nullptr;
 };
 
 // Never destroyed, since a program may call the driver while it exits.
@@ -118,15 +140,17 @@ struct State {
     std::map<void*, StreamRef> streams;
     std::set<Event*> events;
     uint64_t last_chunk = 0;
+    std::map<std::string, void*> calls;
 }& state = *new State;
 
 thread_local struct {
     Context* stack[16];
     int depth, capture_mode;
     void* own_streams[GPUS];
+    Context* running;
 } thread;
 
-Context* current() { return thread.depth ? thread.stack[thread.depth - 1] : nullptr; }
+Context* current() { return thread.running ? thread.running : thread.depth ? thread.stack[thread.depth - 1] : nullptr; }
 
 struct Refusal {
     int code;
@@ -139,6 +163,7 @@ void require(bool holds, int code, const char* rule = nullptr) {
 
 Context* live_context() {
     require(current(), INVALID_CONTEXT, "no context is current");
+    require(current()->is_active, CONTEXT_DESTROYED);
     require(!current()->lasting_error, current()->lasting_error);
     return current();
 }
@@ -205,11 +230,13 @@ void enqueue(const StreamRef& stream, std::function<void()> work) {
 void synchronize(const Context* context) {
     for (const auto& [handle, stream] : state.streams)
         if (stream->context == context) stream->run_to(stream->end());
+    require(!context->lasting_error, context->lasting_error);
 }
 
 // Each question lets the stream take one step, so that polling ends.
 void poll(Stream& stream, size_t count) {
     stream.run_to(std::min(count, stream.done + 1));
+    require(!stream.context->lasting_error, stream.context->lasting_error);
     require(stream.done >= count, NOT_READY);
 }
 
@@ -234,9 +261,9 @@ bool is_on_device(Address address) {
 }
 
 ChunkRef new_chunk(Context* context, size_t bytes, bool rdma) {
-    char* const data = bytes <= CAPACITY - context->used ? map_pages(bytes, PROT_READ | PROT_WRITE) : nullptr;
+    char* const data = bytes <= CAPACITY - used[gpu_of(context)] ? map_pages(bytes, PROT_READ | PROT_WRITE) : nullptr;
     require(data, OUT_OF_MEMORY);
-    context->used += bytes;
+    used[gpu_of(context)] += bytes;
     return ChunkRef(new Chunk{context, bytes, rdma, data});
 }
 
@@ -249,6 +276,78 @@ Address reserve(size_t bytes) {
 }
 
 size_t whole_granules(size_t bytes) { return (bytes + GRANULE - 1) / GRANULE * GRANULE; }
+
+// Maps part of a file as a chunk's bytes and, closed to the host, at addresses of its own.
+ChunkRef map_file(size_t bytes, int file, off_t position) {
+    const ChunkRef chunk = new_chunk(live_context(), bytes, false);
+    chunk->address = reserve(bytes), chunk->position = position;
+    mmap(chunk->data, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, position);
+    mmap(reinterpret_cast<void*>(chunk->address), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, file, position);
+    return chunk;
+}
+
+// Small allocations share a granule, and find there what earlier ones left. A new granule is zero.
+Address allocate(size_t bytes) {
+    static const int file = memfd_create("stand-in", MFD_CLOEXEC);
+    static off_t file_bytes;
+    static std::weak_ptr<Chunk> shared;
+    require(bytes, INVALID_VALUE, "the size is 0");
+    require(bytes <= CAPACITY, OUT_OF_MEMORY);
+    const bool is_small = bytes <= GRANULE / 2;
+    ChunkRef chunk = is_small ? shared.lock() : nullptr;
+    Address start = chunk ? chunk->address : 0;
+    while (const auto taken = chunk && start + bytes <= chunk->address + GRANULE ? find(start, bytes) : nullptr)
+        start = (taken->first + taken->second.bytes + 511) / 512 * 512;
+    if (!chunk || chunk->context != live_context() || start + bytes > chunk->address + GRANULE) {
+        require(!ftruncate(file, file_bytes + whole_granules(bytes)), OUT_OF_MEMORY);
+        chunk = map_file(whole_granules(bytes), file, file_bytes);
+        chunk->file = file, file_bytes += chunk->bytes, start = chunk->address;
+        if (is_small) shared = chunk;
+    }
+    state.ranges.insert({start, {Range::ALLOCATED, bytes, chunk, 0, current()}});
+    return start;
+}
+
+void release(Address address) {
+    const auto found = find(address);
+    require(found && found->first == address && (found->second.kind == Range::ALLOCATED || found->second.kind == Range::MANAGED),
+            INVALID_VALUE, "no allocation starts there");
+    if (!found->second.chunk) munmap(reinterpret_cast<void*>(address), whole_granules(found->second.bytes));
+    state.ranges.erase(address);
+}
+
+void end_context(Context* context) {
+    for (const auto& [handle, stream] : state.streams)
+        if (stream->context == context) stream->run_to(stream->end());
+    for (auto next = state.ranges.begin(); next != state.ranges.end();)
+        next = next->second.maker == context ? state.ranges.erase(next) : std::next(next);
+    *context = {context->gpu, context->id + GPUS, false};
+}
+
+// Kernels.
+
+void set_host_access(const Context& context, int access) {
+    const Chunk* last = nullptr;
+    for (const auto& [start, range] : state.ranges)
+        if (range.kind == Range::ALLOCATED && std::exchange(last, range.chunk.get()) != range.chunk.get())
+            mprotect(reinterpret_cast<void*>(last->address), last->bytes, access);
+    if (context.heap) mprotect(reinterpret_cast<void*>(context.heap), HEAP, access);
+}
+
+// Like the driver's, the heap fills from the top.
+void* heap_allocate(size_t bytes) {
+    Context& context = *thread.running;
+    if (!context.heap) context.heap = reserve(HEAP), set_host_access(context, PROT_READ | PROT_WRITE);
+    bytes = (bytes + 15) / 16 * 16;
+    Address top = context.heap + HEAP;
+    for (auto piece = context.pieces.rbegin(); piece != context.pieces.rend() && top - piece->first - piece->second < bytes; ++piece)
+        top = piece->first;
+    if (top - context.heap < bytes) return nullptr;
+    context.pieces[top - bytes] = bytes;
+    return reinterpret_cast<void*>(top - bytes);
+}
+
+void heap_free(void* start) { thread.running->pieces.erase(Address(start)); }
 
 // One side of a copy or a fill.
 struct Rows {
@@ -290,7 +389,8 @@ char* bytes_at(Address address, MemoryType type, size_t& bytes) {
     if (!found) fprintf(stderr, "stand-in: queued work uses memory that has been released\n"), abort();
     const size_t offset = address - found->first;
     bytes = std::min(bytes, found->second.bytes - offset);
-    return found->second.chunk ? found->second.chunk->data + offset : reinterpret_cast<char*>(address);
+    const ChunkRef& chunk = found->second.chunk;
+    return chunk ? chunk->data + (chunk->address ? address - chunk->address : offset) : reinterpret_cast<char*>(address);
 }
 
 void move(const Rows& to, MemoryType to_type, const Rows& from, MemoryType from_type, const Size& size) {
@@ -383,14 +483,47 @@ struct Copy3d {
     Size size;
 };
 
+struct IpcHandle {
+    uint64_t process, file, bytes;
+    uint32_t pages, offset;
+    uint64_t position, unused[3];
+};
+
+// The legacy stream's part of a call that returns when its work is done.
+template <class Work> void at_once(Work work) {
+    work(nullptr);
+    const StreamRef stream = stream_of(nullptr);
+    stream->run_to(stream->end());
+    live_context();
+}
+
+void* find_call(const std::string& name) {
+    for (const std::string& form : {name + "_v2", name})
+        if (state.calls.count(form)) return state.calls[form];
+    return nullptr;
+}
+
 } // namespace
 
+// The kernels of `devsession run`.
+namespace layer {
+#define malloc heap_allocate
+#define free heap_free
+#include "../../kernels/guards.cu"
+#include "../../kernels/heap.cu"
+#undef malloc
+#undef free
+} // namespace layer
+
 // Defines a call whose body runs under the lock, and fails by `require`.
-#define CALL(name, parameters, ...) \
-    extern "C" int name parameters { return answer(#name, [&] { __VA_ARGS__; }); }
+#define CALL(name, parameters, ...)                                                   \
+    extern "C" int name parameters { return answer(#name, [&] { __VA_ARGS__; }); } \
+    static void* const listed_##name = state.calls[#name] = reinterpret_cast<void*>(name);
 
 // Makes every later call in the current context fail with this code.
 CALL(standInFail, (int code), live_context()->lasting_error = code)
+// A kernel's `malloc`. It fails outside one.
+CALL(standInMalloc, (void** start, size_t bytes), require(thread.running, NOT_SUPPORTED); *start = heap_allocate(bytes))
 // The operations that are queued and have not run.
 CALL(standInUnfinished, (size_t* count), *count = 0; for (const auto& [handle, stream] : state.streams) *count += stream->work.size())
 
@@ -399,7 +532,8 @@ CALL(standInUnfinished, (size_t* count), *count = 0; for (const auto& [handle, s
 CALL(cuInit, (unsigned), const char* const visible = getenv("CUDA_VISIBLE_DEVICES"); require(!visible || *visible, NO_DEVICE))
 CALL(cuDriverGetVersion, (int* version), *version = 13000)
 CALL(cuGetErrorString, (int code, const char** text), *text = code == NOT_SUPPORTED ? "the stand-in has no kernels or graphs" : "the stand-in refused")
-CALL(cuGetProcAddress, (const char*, void** function, int, uint64_t), *function = nullptr; require(false, NOT_FOUND))
+CALL(cuGetProcAddress, (const char* name, void** function, int, uint64_t), require((*function = find_call(name)), NOT_FOUND))
+CALL(cuGetProcAddress_v2, (const char* name, void** function, int, uint64_t, int*), require((*function = find_call(name)), NOT_FOUND))
 CALL(cuDeviceGetCount, (int* count), *count = GPUS)
 CALL(cuDeviceGetName, (char* name, int room, int gpu), check_gpu(gpu); snprintf(name, room, "Stand-in %d", gpu))
 CALL(cuDeviceTotalMem_v2, (size_t* bytes, int gpu), check_gpu(gpu); *bytes = CAPACITY)
@@ -411,8 +545,15 @@ CALL(cuDeviceGetAttribute, (int* value, int attribute, int gpu), {
     require(values.count(attribute), INVALID_VALUE, "the stand-in lacks this attribute");
     *value = values.at(attribute);
 })
-CALL(cuDevicePrimaryCtxRetain, (Context** context, int gpu), check_gpu(gpu); *context = &contexts[gpu])
-CALL(cuCtxGetId, (Context* context, uint64_t* id), *id = 1 + gpu_of(context ? context : live_context()))
+CALL(cuDevicePrimaryCtxRetain, (Context** context, int gpu), check_gpu(gpu); (*context = &contexts[gpu])->is_active = true)
+CALL(cuDevicePrimaryCtxReset_v2, (int gpu), check_gpu(gpu); end_context(&contexts[gpu]))
+CALL(cuDevicePrimaryCtxGetState, (int gpu, unsigned*, int* is_active), check_gpu(gpu); *is_active = contexts[gpu].is_active)
+CALL(cuCtxCreate_v2, (Context** context, unsigned, int gpu), check_gpu(gpu); thread.stack[thread.depth++] = *context = new Context{gpu, 100})
+CALL(cuCtxDestroy_v2, (Context* context), end_context(context); thread.depth -= current() == context)
+CALL(cuCtxEnablePeerAccess, (Context*, unsigned), live_context(); require(is_set("STAND_IN_PEERS"), NOT_SUPPORTED))
+CALL(cuCtxGetId, (Context* context, uint64_t* id), *id = (context ? context : live_context())->id)
+CALL(cuCtxGetLimit, (size_t* bytes, int), live_context(); *bytes = HEAP)
+CALL(cuCtxSetLimit, (int, size_t bytes), require(bytes == HEAP, NOT_SUPPORTED); require(!live_context()->heap, INVALID_VALUE))
 CALL(cuCtxGetCurrent, (Context** context), *context = current())
 CALL(cuCtxGetDevice, (int* gpu), require(current(), INVALID_CONTEXT); *gpu = gpu_of(current()))
 CALL(cuCtxPushCurrent_v2, (Context* context), require(context && thread.depth < 16, INVALID_VALUE); thread.stack[thread.depth++] = context)
@@ -427,25 +568,34 @@ CALL(cuThreadExchangeStreamCaptureMode, (int* mode), std::swap(*mode, thread.cap
 
 // Memory.
 
-CALL(cuMemGetInfo_v2, (size_t* free, size_t* total), *free = CAPACITY - live_context()->used; *total = CAPACITY)
-CALL(cuMemAlloc_v2, (Address* address, size_t bytes), {
-    require(bytes, INVALID_VALUE, "the size is 0");
-    const ChunkRef chunk = new_chunk(live_context(), bytes, false);
-    *address = reserve(whole_granules(bytes));
-    state.ranges.insert({*address, {Range::ALLOCATED, bytes, chunk}});
-})
+CALL(cuMemGetInfo_v2, (size_t* free, size_t* total), *free = CAPACITY - used[gpu_of(live_context())]; *total = CAPACITY)
+CALL(cuMemAlloc_v2, (Address* address, size_t bytes), *address = allocate(bytes))
+CALL(cuMemAllocAsync, (Address* address, size_t bytes, void* stream), stream_of(stream); *address = allocate(bytes))
+CALL(cuMemAllocPitch_v2, (Address* address, size_t* pitch, size_t width, size_t rows, unsigned),
+     *pitch = (width + 511) / 512 * 512; *address = allocate(*pitch * rows))
 CALL(cuMemAllocManaged, (Address* address, size_t bytes, unsigned), {
     live_context();
     require((*address = Address(map_pages(whole_granules(bytes), PROT_READ | PROT_WRITE))), OUT_OF_MEMORY);
     state.ranges.insert({*address, {Range::MANAGED, bytes}});
 })
-CALL(cuMemFree_v2, (Address address), {
-    synchronize(live_context());
-    const auto found = find(address);
-    require(found && found->first == address && (found->second.kind == Range::ALLOCATED || found->second.kind == Range::MANAGED),
-            INVALID_VALUE, "no allocation starts there");
-    munmap(reinterpret_cast<void*>(address), whole_granules(found->second.bytes));
-    state.ranges.erase(address);
+CALL(cuMemFree_v2, (Address address), live_context(); if (address) synchronize(current()), release(address))
+CALL(cuMemFreeAsync, (Address address, void* handle), const StreamRef stream = stream_of(handle); stream->run_to(stream->end()); release(address))
+CALL(cuMemGetAddressRange_v2, (Address* start, size_t* bytes, Address address), {
+    require(is_on_device(address), NOT_FOUND);
+    *start = find(address)->first, *bytes = find(address)->second.bytes;
+})
+CALL(cuIpcGetMemHandle, (IpcHandle* handle, Address address), {
+    require(is_on_device(address) && find(address)->second.kind == Range::ALLOCATED, INVALID_VALUE);
+    const auto& [start, range] = *find(address);
+    const Chunk& chunk = *range.chunk;
+    *handle = {Address(getpid()), Address(chunk.file), range.bytes, uint32_t(chunk.bytes / PAGE), uint32_t(start - chunk.address), Address(chunk.position), {}};
+})
+CALL(cuIpcOpenMemHandle_v2, (Address* address, IpcHandle handle, unsigned), {
+    const int file = open(("/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.file)).c_str(), O_RDWR);
+    require(file >= 0, INVALID_VALUE, "the handle's process has ended");
+    const ChunkRef chunk = map_file(handle.pages * PAGE, file, handle.position);
+    close(file);
+    state.ranges.insert({*address = chunk->address + handle.offset, {Range::ALLOCATED, handle.bytes, chunk}});
 })
 CALL(cuMemGetAllocationGranularity, (size_t* granule, const Properties* properties, int), check_gpu(properties->gpu); *granule = GRANULE)
 CALL(cuMemAddressReserve, (Address* address, size_t bytes, size_t, Address, uint64_t), {
@@ -495,7 +645,7 @@ CALL(cuMemHostRegister_v2, (Address start, size_t bytes, unsigned), {
     live_context();
     require(bytes && !is_on_device(start), INVALID_VALUE, "that is not host memory");
     require(!find(start - start % PAGE, (start % PAGE + bytes + PAGE - 1) / PAGE * PAGE), ALREADY_REGISTERED);
-    state.ranges.insert({start, {Range::REGISTERED, bytes}});
+    state.ranges.insert({start, {Range::REGISTERED, bytes, nullptr, 0, current()}});
 })
 CALL(cuMemHostUnregister, (Address start), {
     synchronize(live_context());
@@ -522,17 +672,22 @@ CALL(cuPointerGetAttributes, (unsigned count, const int* attributes, void** valu
 
 // Copies and fills.
 
-CALL(cuMemcpyAsync, (Address to, Address from, size_t bytes, void* stream), copy(stream, {to}, {from}, {bytes}))
-CALL(cuMemcpyHtoDAsync_v2, (Address to, Address from, size_t bytes, void* stream),
-     check_type(to, DEVICE); check_type(from, HOST); copy(stream, {to}, {from}, {bytes}))
-CALL(cuMemcpyDtoHAsync_v2, (Address to, Address from, size_t bytes, void* stream),
-     check_type(to, HOST); check_type(from, DEVICE); copy(stream, {to}, {from}, {bytes}))
+#define COPIES(name, version, checks)                                                                                      \
+    CALL(name##Async##version, (Address to, Address from, size_t bytes, void* stream), checks; copy(stream, {to}, {from}, {bytes})) \
+    CALL(name##version, (Address to, Address from, size_t bytes), checks; at_once([&](void* on) { copy(on, {to}, {from}, {bytes}); }))
+COPIES(cuMemcpy, , )
+// Like the driver, these forgive a device address where the host's should be.
+COPIES(cuMemcpyHtoD, _v2, live_context(); check_type(to, DEVICE))
+COPIES(cuMemcpyDtoH, _v2, live_context(); check_type(from, DEVICE))
+COPIES(cuMemcpyDtoD, _v2, live_context(); check_type(to, DEVICE); check_type(from, DEVICE))
 CALL(cuMemcpyPeerAsync, (Address to, Context* to_context, Address from, Context* from_context, size_t bytes, void* stream), {
     const auto owns = [](Context* context, Address address) { return is_on_device(address) && find(address)->second.chunk->context == context; };
     require(owns(to_context, to) && owns(from_context, from), INVALID_VALUE, "the memory is not that context's");
     copy(stream, {to}, {from}, {bytes}, {to_context, from_context});
 })
 CALL(cuMemcpy2DAsync_v2, (const Copy2d* rows, void* stream), copy(stream, rows->to.rows(), rows->from.rows(), {rows->width, rows->height}))
+CALL(cuMemcpy2DUnaligned_v2, (const Copy2d* rows),
+     at_once([&](void* on) { copy(on, rows->to.rows(), rows->from.rows(), {rows->width, rows->height}); }))
 CALL(cuMemcpy3DAsync_v2, (const Copy3d* box, void* stream), copy(stream, box->to.rows(), box->from.rows(), box->size))
 
 #define FILLS(bits)                                                                                                   \
@@ -543,6 +698,31 @@ CALL(cuMemcpy3DAsync_v2, (const Copy3d* box, void* stream), copy(stream, box->to
 FILLS(8)
 FILLS(16)
 FILLS(32)
+CALL(cuMemsetD8_v2, (Address to, uint8_t value, size_t count), fill(nullptr, {to}, value, count))
+CALL(cuMemsetD2D8_v2, (Address to, size_t pitch, uint8_t value, size_t count, size_t height), fill(nullptr, {to, pitch}, value, count, height))
+
+// Kernels. Any image is taken for one of the layer's.
+
+CALL(cuModuleLoadData, (void** module, const void*), live_context(); *module = &state)
+CALL(cuModuleGetFunction, (const StandInKernel** function, void*, const char* name), {
+#define KERNEL(name) {#name, {#name, layer::name}}
+    static const auto& all = *new std::map<std::string, StandInKernel>{
+        KERNEL(devsession_check_guards), KERNEL(devsession_try_heap), KERNEL(devsession_copy_bytes)};
+    require(all.count(name), NOT_FOUND);
+    *function = &all.at(name);
+})
+CALL(cuFuncGetName, (const char** name, const StandInKernel* function), *name = function->name.c_str())
+CALL(cuFuncGetParamInfo, (const StandInKernel* function, size_t index, size_t* offset, size_t* bytes),
+     require(index < function->parameters.size(), INVALID_VALUE); std::tie(*offset, *bytes) = function->parameters[index])
+CALL(cuLaunchKernel, (const StandInKernel* function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned,
+                      void* handle, void** arguments, void**), {
+    const StreamRef stream = own_stream(handle);
+    enqueue(stream, [context = stream->context, run = function->bind(blocks, threads, arguments)] {
+        set_host_access(*(thread.running = context), PROT_READ | PROT_WRITE);
+        run();
+        set_host_access(*std::exchange(thread.running, nullptr), PROT_NONE);
+    });
+})
 
 // Streams and events.
 
@@ -552,8 +732,10 @@ CALL(cuStreamDestroy_v2, (void* handle), const StreamRef stream = stream_of(hand
 CALL(cuStreamGetCtx, (void* stream, Context** context), *context = stream_of(stream)->context)
 CALL(cuStreamGetFlags, (void* stream, unsigned* flags), *flags = stream_of(stream)->flags)
 CALL(cuStreamGetCaptureInfo_v2, (void* stream, int* status, void*, void*, void*, void*), stream_of(stream); *status = 0)
-CALL(cuStreamSynchronize, (void* handle), const StreamRef stream = stream_of(handle); follow_legacy_rule(stream); stream->run_to(stream->end()))
-CALL(cuStreamQuery, (void* handle), const StreamRef stream = stream_of(handle); poll(*stream, stream->end()))
+CALL(cuStreamIsCapturing, (void* stream, int* status), stream_of(stream); *status = 0)
+CALL(cuStreamGetId, (void* stream, void** id), *id = stream_of(stream).get())
+CALL(cuStreamSynchronize, (void* handle), const StreamRef stream = stream_of(handle); follow_legacy_rule(stream); stream->run_to(stream->end()); stream_of(handle))
+CALL(cuStreamQuery, (void* handle), const StreamRef stream = stream_of(handle); if (stream->work.empty()) follow_legacy_rule(stream); poll(*stream, stream->end()))
 CALL(cuStreamWaitEvent, (void* handle, Event* event, unsigned), {
     const StreamRef stream = stream_of(handle);
     follow_legacy_rule(stream);
@@ -568,6 +750,12 @@ CALL(cuEventRecord, (Event* event, void* handle), {
     enqueue(stream, [=] { *time = Clock::now(); });
     *event = {event->context, stream, stream->end(), time};
 })
+CALL(cuCtxRecordEvent, (Context* context, Event* event), {
+    const auto all = std::make_shared<Stream>(Stream{context, NON_BLOCKING});
+    for (const auto& [handle, stream] : state.streams)
+        if (stream->context == context) wait_for(*all, stream, stream->end());
+    event_of(event) = {context, all, all->end()};
+})
 CALL(cuEventSynchronize, (Event* event), if (event_of(event).stream) event->stream->run_to(event->count))
 CALL(cuEventQuery, (Event* event), if (event_of(event).stream) poll(*event->stream, event->count))
 CALL(cuEventElapsedTime, (float* milliseconds, Event* start, Event* end), {
@@ -580,13 +768,13 @@ CALL(cuEventElapsedTime, (float* milliseconds, Event* start, Event* end), {
 
 // The library loads every call in its table, so these must exist.
 #define MISSING(name) CALL(name, (), require(false, NOT_SUPPORTED))
-MISSING(cuCtxGetLimit) MISSING(cuCtxSetLimit) MISSING(cuUserObjectCreate) MISSING(cuGraphRetainUserObject)
+MISSING(cuUserObjectCreate) MISSING(cuGraphRetainUserObject)
 MISSING(cuStreamBeginCapture_v2) MISSING(cuStreamEndCapture) MISSING(cuGraphCreate) MISSING(cuGraphDestroy)
 MISSING(cuGraphGetNodes) MISSING(cuGraphAddEmptyNode) MISSING(cuGraphAddKernelNode) MISSING(cuGraphAddMemcpyNode)
 MISSING(cuGraphAddMemsetNode) MISSING(cuGraphAddChildGraphNode) MISSING(cuGraphKernelNodeSetAttribute)
 MISSING(cuGraphKernelNodeGetAttribute) MISSING(cuGraphInstantiateWithFlags) MISSING(cuGraphExecKernelNodeSetParams)
 MISSING(cuGraphExecMemcpyNodeSetParams) MISSING(cuGraphExecMemsetNodeSetParams) MISSING(cuGraphUpload)
 MISSING(cuGraphLaunch) MISSING(cuGraphExecDestroy) MISSING(cuModuleLoadDataEx) MISSING(cuModuleUnload)
-MISSING(cuModuleGetFunction) MISSING(cuModuleGetGlobal_v2) MISSING(cuLinkCreate_v2) MISSING(cuLinkAddData_v2)
+MISSING(cuModuleGetGlobal_v2) MISSING(cuLinkCreate_v2) MISSING(cuLinkAddData_v2)
 MISSING(cuLinkComplete) MISSING(cuLinkDestroy) MISSING(cuFuncGetAttribute) MISSING(cuFuncSetAttribute)
 MISSING(cuOccupancyMaxActiveBlocksPerMultiprocessor) MISSING(cuOccupancyMaxActiveClusters) MISSING(cuLaunchKernelEx)
