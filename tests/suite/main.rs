@@ -57,5 +57,6 @@ mod tensors;
 mod threads;
 mod tracing;
 mod type_errors;
+mod unchanged;
 mod waiting;
 mod whole_files;

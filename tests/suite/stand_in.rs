@@ -15,13 +15,21 @@ static LIBRARIES: LazyLock<[(&str, Vec<u8>); 2]> = LazyLock::new(|| {
         .map(|name| (name, std::fs::read(folder.path().join(name)).unwrap()))
 });
 
+/// A new folder with the stand-ins.
+pub fn folder() -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    LIBRARIES
+        .iter()
+        .for_each(|(name, file)| std::fs::write(folder.path().join(name), file).unwrap());
+    folder
+}
+
 /// Runs `body` in a process that finds the stand-ins, and has these variables too.
 fn on_stand_in(environment: &[(&str, &str)], body: impl FnOnce() -> Outcome) -> Outcome {
     if std::env::var_os("DEVSESSION_TEST_CHILD").is_some() {
         return body();
     }
-    let folder = tempfile::tempdir()?;
-    LIBRARIES.iter().try_for_each(|(name, file)| std::fs::write(folder.path().join(name), file))?;
+    let folder = folder();
     let own = [("LD_LIBRARY_PATH", folder.path().to_str().unwrap()), ("DEVSESSION_NCCL", "")];
     in_child(&[&own, environment].concat(), body);
     Ok(())

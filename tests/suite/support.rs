@@ -141,10 +141,10 @@ pub fn run(command: &mut Command) -> String {
     printed(&output)
 }
 
-/// A file that was built beside the tests: an example, or the shared library.
+/// A file that was built beside the tests: an example, a shared library or the command.
 pub fn built(name: &str) -> PathBuf {
     let tests = std::env::current_exe().unwrap();
-    let mut places = ["examples", "lib"]
+    let mut places = ["examples", "lib", "bin", ""]
         .into_iter()
         .map(|folder| tests.ancestors().nth(2).unwrap().join(folder).join(name));
     places
