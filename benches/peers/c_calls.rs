@@ -77,7 +77,7 @@ fn overhead() -> Outcome {
     ok(ds_session_close(c))
 }
 
-fn succeed(command: &mut Command) -> Outcome<String> {
+pub fn succeed(command: &mut Command) -> Outcome<String> {
     let output = command
         .stderr(std::process::Stdio::inherit())
         .output()
@@ -89,25 +89,21 @@ fn succeed(command: &mut Command) -> Outcome<String> {
     }
 }
 
-/// The folder of the shared library, which `cargo bench` does not build by itself.
-fn library_folder() -> Outcome<PathBuf> {
-    let build = std::env::current_exe()?.ancestors().nth(2).ok_or("no build folder")?.to_path_buf();
-    let Some(cargo) = std::env::var_os("CARGO") else { return Ok(build.join("lib")) };
-    succeed(Command::new(cargo).args([
-        "build",
-        "--release",
-        "--features",
-        "cuda",
-        "--example",
-        "devsession_c",
-    ]))?;
-    Ok(build.join("examples"))
+/// Builds what `cargo bench` does not build by itself, and returns the folder that has its folder.
+pub fn build_folder(targets: &[&str]) -> Outcome<PathBuf> {
+    if let Some(cargo) = std::env::var_os("CARGO") {
+        succeed(
+            Command::new(cargo).args(["build", "--release", "--features", "cuda"]).args(targets),
+        )?;
+    }
+    Ok(std::env::current_exe()?.ancestors().nth(2).ok_or("no build folder")?.into())
 }
 
 /// The example interleaves the two forms, checks them, and prints each one's times.
 fn pipeline() -> Outcome {
     const ROUNDS: usize = 7;
-    let (libraries, folder) = (library_folder()?, tempfile::tempdir()?);
+    let (built, folder) = (build_folder(&["--example", "devsession_c"])?, tempfile::tempdir()?);
+    let libraries = built.join(if built.join("lib").is_dir() { "lib" } else { "examples" });
     let program = folder.path().join("pipeline");
     let sources = [
         "-O2",

@@ -29,6 +29,7 @@ mod scaling;
 mod spilling;
 mod strided;
 mod table;
+mod unchanged;
 
 use race::Outcome;
 use serde_json::{Value, json};
@@ -39,6 +40,7 @@ type Group = (&'static str, fn() -> Outcome);
 
 const GROUPS: &[Group] = &[
     ("pipelines", pipelines::run),
+    ("unchanged", unchanged::run),
     ("large-copies", copies::large),
     ("copies", copies::on_all_cores),
     ("copies-on-2-cores", copies::on_two_cores),
