@@ -8,8 +8,8 @@ use lexopt::prelude::*;
 use std::ffi::{OsStr, OsString};
 use std::io::{ErrorKind, Write};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::{Command, ExitCode};
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 const HELP: &str = "\
 Runs a CUDA program as it is, makes its copies and allocations faster, and names its mistakes.
@@ -44,18 +44,27 @@ const NOT_FOUND: u8 = 127;
 type Failure = Box<dyn std::error::Error>;
 
 /// Returns only if it does not become the program.
-pub fn main() -> ExitCode {
+pub fn main() -> u8 {
     let mut command = match prepare() {
         Ok(Some(command)) => command,
-        Ok(None) => return ExitCode::SUCCESS,
+        Ok(None) => return 0,
         Err(error) => {
             report(format_args!("{error}"));
-            return OWN_FAILURE.into();
+            return OWN_FAILURE;
         }
     };
-    let error = command.exec();
-    report(format_args!("{:?} can't be started: {error}", command.get_program()));
-    if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_EXECUTABLE }.into()
+    // `Command` would reset this signal.
+    // SAFETY: these only read an action and set it again.
+    let error = unsafe {
+        let action = libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        command.pre_exec(move || Ok(_ = libc::signal(libc::SIGPIPE, action))).exec()
+    };
+    let (program, is_missing) =
+        (Path::new(command.get_program()), error.kind() == ErrorKind::NotFound);
+    let hint = (is_missing && program.is_file() && program.iter().count() == 1)
+        .then_some("; write `./` before a program in this folder");
+    report(format_args!("{program:?} can't be started: {error}{}", hint.unwrap_or_default()));
+    if is_missing { NOT_FOUND } else { NOT_EXECUTABLE }
 }
 
 fn print(text: &str) -> Result<Option<Command>, Failure> {
@@ -96,7 +105,10 @@ fn prepare() -> Result<Option<Command>, Failure> {
 fn empty_trace(path: PathBuf) -> Result<PathBuf, Failure> {
     let failure =
         |reason: &dyn std::fmt::Display| format!("the trace can't go to {path:?}: {reason}");
-    // Forgetting the file's name would make the program the trace.
+    // If the file's name was forgotten, this is the next option or the program.
+    if path.to_string_lossy().starts_with('-') {
+        return Err(failure(&"that is an option; `--trace` needs a file").into());
+    }
     let start = std::fs::File::open(&path)
         .ok()
         .filter(|_| path.is_file())
@@ -122,8 +134,6 @@ fn preload(command: &mut Command) -> Result<(), Failure> {
             Vec::from_iter([OsString::from(first)].into_iter().chain(rest)).join(":".as_ref()),
         );
     };
-    // AddressSanitizer would refuse to start behind another library.
-    prepend("ASAN_OPTIONS", "verify_asan_link_order=0".as_ref());
     match layer.to_string_lossy() {
         path if path.contains([':', ';']) => {
             return Err(format!(

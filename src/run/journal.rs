@@ -66,7 +66,10 @@ pub(super) fn add(name: &str, (kind, bytes): (Kind, usize), code: i32, time: Dur
         // SAFETY: it has no precondition.
         let (process, thread, time) =
             (std::process::id(), unsafe { libc::gettid() }, time.as_secs_f64() * 1e6);
-        let (name, category, start) = (quoted(name), NAMES[kind as usize], file.now() - time);
+        // The first call began before the trace did.
+        let (name, category, start) =
+            (quoted(name), NAMES[kind as usize], (file.now() - time).max(0.0));
+        let time = time.min(file.now() - start);
         // The file counts the events that it could not take.
         _ = file.add(&format!(
             r#""ph":"X","name":{name},"cat":"{category}","pid":{process},"tid":{thread},"ts":{start:.3},"dur":{time:.3},"args":{{"bytes":{bytes},"status":{code}}}"#

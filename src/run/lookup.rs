@@ -38,13 +38,19 @@ pub unsafe extern "C" fn dlsym(library: *mut c_void, name: *const c_char) -> *mu
     );
 }
 
+/// A sanitizer calls this while it sets up its own `strlen` and the like, so it may use none of them.
 unsafe extern "C" fn choose(library: *mut c_void, name: *const c_char) -> Dlsym {
     // A search that starts anywhere finds the layer's own symbols by itself.
     let is_one_library = library != libc::RTLD_NEXT && library != libc::RTLD_DEFAULT;
     // SAFETY: the name is a C string.
     let is_drivers =
-        !name.is_null() && unsafe { CStr::from_ptr(name) }.to_bytes().starts_with(b"cu");
-    if is_one_library && is_drivers && !WANTS_REAL.get() { find_in } else { system_dlsym() }
+        || unsafe { !name.is_null() && *name as u8 == b'c' && *name.add(1) as u8 == b'u' };
+    if is_one_library && is_drivers() && !WANTS_REAL.get() { find_in } else { system_dlsym() }
+}
+
+/// AddressSanitizer would refuse to start behind the layer.
+pub extern "C" fn sanitizer_options() -> *const c_char {
+    c"verify_asan_link_order=0".as_ptr()
 }
 
 unsafe extern "C" fn find_in(library: *mut c_void, name: *const c_char) -> *mut c_void {

@@ -52,6 +52,7 @@ macro_rules! export_layer {
             $crate::export_layer!(dlsym = lookup::dlsym);
             $crate::export_layer!(cuGetProcAddress = lookup::get_proc_address);
             $crate::export_layer!(cuGetProcAddress_v2 = lookup::get_proc_address_v2);
+            $crate::export_layer!(__asan_default_options = lookup::sanitizer_options);
             $crate::export_layer!(sigaction = signals::sigaction);
             $crate::export_layer!(signal = signals::signal);
             $crate::export_layer!(__sysv_signal = signals::__sysv_signal);

@@ -369,6 +369,30 @@ fn a_program_that_links_to_the_driver_goes_through_it_too(host: &Host) {
 }
 
 #[test]
+fn a_program_with_a_sanitizer_runs_and_gets_its_report() {
+    let host = Host::new(false);
+    for flags in [
+        &["-fsanitize=address"][..],
+        &["-fsanitize=address", "-static-libasan"],
+        &["-fsanitize=thread"],
+    ] {
+        let program =
+            host.build("examples/unchanged/copies_past_end.cu", &[&["-g"], flags].concat());
+        // ThreadSanitizer fails by itself under some kernels' random addresses.
+        let arguments = [
+            "ASAN_OPTIONS=detect_leaks=0",
+            "TSAN_OPTIONS=report_bugs=0",
+            "setarch",
+            "-R",
+            program.to_str().unwrap(),
+        ];
+        host.run(Some(&[]), "env".as_ref(), &arguments)
+            .passed()
+            .reported(&["past the end", "copies_past_end.cu:"]);
+    }
+}
+
+#[test]
 fn each_process_has_its_own_statistics_and_trace() -> Outcome {
     let host = Host::new(false);
     let program = host.build("examples/unchanged/kernel_overruns.cu", &[]);
@@ -399,9 +423,22 @@ fn the_command_explains_itself_and_passes_arguments_on_as_they_are() -> Outcome 
     let echoed = command(&["run", "--", "printf", "[%s]", "--check", "a b", "", "$HOME"]).passed();
     assert_eq!((&*echoed.output, &*echoed.errors), ("[--check][a b][][$HOME]", ""));
 
+    let ignoring = |script: &str| {
+        host.run(None, "sh".as_ref(), &["-c", script, built("devsession").to_str().unwrap()])
+            .passed()
+            .output
+    };
+    for before in ["", "trap '' PIPE;"] {
+        let [alone, under] = ["", "\"$0\" run"]
+            .map(|run| ignoring(&format!("{before} {run} grep SigIgn /proc/self/status")));
+        assert_eq!(alone, under);
+    }
+
     let program = host.folder.path().join("libnccl.so.2");
     let (before, program) = (std::fs::read(&program)?, program.to_str().unwrap());
-    let refused: [(&[_], _, _); 7] = [
+    let refused: [(&[_], _, _); 9] = [
+        (&["run", "--trace", "--check", "true"], 125, "needs a file"),
+        (&["run", "Cargo.toml"], 127, "write `./`"),
         (&[], 125, "devsession run PROGRAM"),
         (&["run"], 125, "devsession run PROGRAM"),
         (&["run", "--chek", "true"], 125, "--chek"),
