@@ -97,8 +97,7 @@ pub(super) struct Books {
     habits: BTreeMap<usize, Habits>,
     /// The sizes of the host memory that the program has pinned, by address.
     pub registered: BTreeMap<u64, usize>,
-    /// Whether the process has more than one context. The driver's free then waits for work that we can't, so
-    /// only the driver may give memory out again.
+    /// Whether only the driver may give memory out, as with a second context, whose work only its free waits for.
     pub is_shared: bool,
 }
 
@@ -206,6 +205,21 @@ impl Books {
         self.cut(address, request)
     }
 
+    /// Whether a buffer has been at some of these addresses.
+    pub fn has_had(&self, address: u64, bytes: usize) -> bool {
+        self.buffers.range(address..address + bytes as u64).next().is_some()
+    }
+
+    /// Notes a new block that no buffer is to get.
+    pub fn set_aside(&mut self, address: u64, bytes: usize, context: usize) {
+        let (is_slab, is_exported) = (false, false);
+        self.blocks.insert(
+            address,
+            Block { address, bytes, context, used: bytes, live: 0, is_slab, is_exported },
+        );
+        self.shelve(address, false);
+    }
+
     fn cut(&mut self, address: u64, request: &Request) -> Buffer {
         let block = self.blocks.get_mut(&address).expect("it was just found");
         let (size, start) = (request.size(), address + (block.used + request.margins[0]) as u64);
@@ -264,9 +278,9 @@ impl Books {
     }
 
     /// Ends a freed buffer's use of its block. If that leaves a block to clear or release, it is the caller's, to
-    /// `shelve` or `remove`.
+    /// `shelve` or `remove`. With `keeps_slab`, the open slab stays open while it has room.
     #[inline]
-    pub fn give_back(&mut self, buffer: &Buffer) -> Option<Block> {
+    pub fn give_back(&mut self, buffer: &Buffer, keeps_slab: bool) -> Option<Block> {
         let Origin::Block(address, size) = buffer.origin else { return None };
         let block = self.blocks.get_mut(&address)?;
         block.live -= size;
@@ -274,7 +288,7 @@ impl Books {
             return None;
         }
         let open = &mut self.habits.entry(block.context).or_default().open_slab;
-        if *open == Some(address) && block.used <= SLAB - MAX_SMALL {
+        if keeps_slab && *open == Some(address) && block.used <= SLAB - MAX_SMALL {
             self.idle.push_back((address, Instant::now()));
             return None;
         }

@@ -21,7 +21,8 @@ impl Call<'_> {
     /// Leaves it to the driver.
     #[inline]
     pub fn pass(&self) -> Code {
-        with_room(self.layer, self.real)
+        let (kind, bytes) = self.counted.get();
+        with_room(self.layer, if kind == Kind::Allocation { bytes } else { 0 }, self.real)
     }
 
     /// A handle that means the same stream in any call. Null means another one in a per-thread build.

@@ -53,6 +53,7 @@ pub(super) fn release(call: &Call<'_>, device: i32) -> Code {
     let Some(raw) = call.layer.contexts.lock().primaries.get(&device).copied() else {
         return call.pass();
     };
+    call.layer.is_torn_down.store(call.layer.is_exiting.load(Relaxed), Relaxed);
     settle(call.layer, raw);
     let (code, mut is_active) = (call.pass(), 1);
     // SAFETY: the outputs are locals.

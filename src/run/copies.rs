@@ -17,6 +17,7 @@ use crate::host::place::Place;
 use crate::host::strided::Strided;
 use crate::transfer::sides::DeviceSide;
 use crate::types::pitched::Pitched;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// The driver is as quick up to here.
 const MAX_UNSTAGED: usize = 256 << 10;
@@ -101,7 +102,8 @@ unsafe fn stage(call: &Call<'_>, shape: &Shape, when: When) -> Option<()> {
         When::Queued(stream) => call.stream(stream),
         When::Later => return None,
     };
-    let context = layer.context().filter(|_| to.is_regular && from.is_regular)?;
+    let may_stage = to.is_regular && from.is_regular && !layer.is_exiting.load(Relaxed);
+    let context = layer.context().filter(|_| may_stage)?;
     let (written, read) = (locate(to.address).ok()?, locate(from.address).ok()?);
     let is_up = written.memory_type == DEVICE_MEMORY;
     let ((device, found), (host, other)) =

@@ -28,6 +28,15 @@ pub(super) extern "C" fn begin_exit() {
     }
 }
 
+/// Delays a call that was under way while the runtime was torn down, unless it is the one that does that. It would
+/// return into freed memory, and our reports give it the time to.
+#[cold]
+pub(super) fn hold_back(name: &str) {
+    if !name.starts_with("cuDevicePrimaryCtx") {
+        std::thread::sleep(TIME_LIMIT / 10);
+    }
+}
+
 /// Runs after the program's own destructors, which may free buffers. It makes no driver call.
 pub extern "C" fn end() {
     static ENDED: AtomicU32 = AtomicU32::new(0);

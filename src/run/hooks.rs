@@ -32,7 +32,11 @@ fn answer(
     let (counted, kernel) = ((Kind::Other, 0).into(), Default::default());
     let call = Call { layer: LAYER.get(), name, real, counted, kernel };
     let start = (!SETTINGS.is_plain()).then(Instant::now);
+    let was_torn_down = call.layer.is_torn_down.load(Relaxed);
     let code = work(&call);
+    if !was_torn_down && call.layer.is_torn_down.load(Relaxed) {
+        ending::hold_back(name);
+    }
     if let Some(start) = start {
         journal::add(
             call.kernel.get().map_or(name, |kernel| kernel),
@@ -101,6 +105,7 @@ hooks! { |call|
     cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz: (out: *mut u64, bytes, pool, stream) =>
         memory::allocate_in_order(call, out, bytes);
     cuMemAllocManaged | cuMemHostAlloc: (out: *mut u64, bytes, flags) => signals::giving_address(out, || call.pass());
+    cuGraphAddMemAllocNode: (a, b, c, d, e) => memory::allocate_for_graph(call);
     cuMemFree_v2: (address: u64) => memory::free(call, address, None);
     cuMemFreeAsync | cuMemFreeAsync_ptsz: (address: u64, stream) =>
         memory::free(call, address, Some(call.stream(stream)));
@@ -122,7 +127,7 @@ hooks! { |call|
         pointers::range(call, start, bytes, address);
     cuIpcGetMemHandle: (out: *mut IpcHandle, address: u64) => pointers::ipc_handle(call, out, address);
     cuPointerSetAttribute: (value, which, address: u64) =>
-        pointers::export(call, address, |other| driver!(cuPointerSetAttribute(value, which, other)));
+        pointers::set_attribute(call, address, |other| driver!(cuPointerSetAttribute(value, which, other)));
     cuMemGetHandleForAddressRange: (out, address: u64, bytes, kind, flags) =>
         pointers::export(call, address, |other| driver!(cuMemGetHandleForAddressRange(out, other, bytes, kind, flags)));
 

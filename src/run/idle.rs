@@ -6,7 +6,7 @@
 
 use super::books::Block;
 use super::layer::{Context, Layer};
-use super::real::{Code, LEGACY_STREAM, NOT_READY, OK, OUT_OF_MEMORY, within};
+use super::real::{Code, LEGACY_STREAM, NOT_READY, OK, OUT_OF_MEMORY, current_context, within};
 use super::settings::SETTINGS;
 use crate::host::threads;
 use std::sync::Once;
@@ -19,20 +19,43 @@ const FREE_PER_IDLE: usize = 8;
 /// An event on an idle device is reached within this time.
 const EVENT_DELAY: Duration = Duration::from_micros(200);
 
-/// Makes a call again if it lacked memory that we were keeping.
+/// Makes a call again if it lacked memory that we were keeping. It needs at least `bytes`.
 #[inline]
-pub(super) fn with_room(layer: &Layer, call: &dyn Fn() -> Code) -> Code {
+pub(super) fn with_room(layer: &Layer, bytes: usize, call: &dyn Fn() -> Code) -> Code {
+    let released = layer.released.load(Relaxed);
     match call() {
-        OUT_OF_MEMORY if release(layer, |_, _| true) => call(),
+        OUT_OF_MEMORY if make_room(layer, bytes) != released => call(),
         code => code,
     }
 }
 
-/// Frees the idle blocks that are `wanted`, which waits for their devices. Returns whether there were any.
-fn release(layer: &Layer, wanted: impl Fn(&Block, Instant) -> bool) -> bool {
+/// Returns the count of released blocks, which our own thread may have raised meanwhile.
+#[cold]
+fn make_room(layer: &Layer, bytes: usize) -> usize {
+    let (mut free, idle) = (0usize, layer.books.lock().idle_bytes(current_context()));
+    // SAFETY: the outputs are locals.
+    unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut 0usize)) };
+    // A call that must fail should not wait for the device.
+    release(layer, |_, _| bytes <= free + idle);
+    layer.released.load(Relaxed)
+}
+
+/// Frees the idle blocks that are `wanted`, which waits for their devices.
+fn release(layer: &Layer, wanted: impl Fn(&Block, Instant) -> bool) {
+    let _releasing = layer.releasing.lock();
     let blocks = layer.books.lock().remove_idle(wanted);
     blocks.iter().for_each(free);
-    !blocks.is_empty()
+    layer.released.fetch_add(blocks.len(), Relaxed);
+}
+
+/// Whether a block may be idle now. The context is current.
+pub(super) fn may_stay(layer: &Layer, context: usize, bytes: usize) -> bool {
+    let (mut free, idle) = (0usize, layer.books.lock().idle_bytes(context));
+    // SAFETY: the outputs are locals.
+    unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut 0usize)) };
+    idle + bytes <= free / FREE_PER_IDLE
+        && !layer.graphs_allocate.load(Relaxed)
+        && real!(cuCtxRecordEvent).in_driver().is_some()
 }
 
 fn free(block: &Block) {
@@ -42,32 +65,24 @@ fn free(block: &Block) {
 
 /// Keeps or frees a block whose last buffer has been freed, after a wait for the device.
 pub(super) fn keep_or_free(layer: &Layer, block: Block) {
-    let (idle, is_shared) = {
-        let books = layer.books.lock();
-        (books.idle_bytes(block.context), books.is_shared)
-    };
-    // SAFETY: the outputs are locals, and nothing uses the block.
-    let is_kept = within(block.context, || unsafe {
-        let mut free = 0usize;
-        driver!(cuMemGetInfo_v2(&mut free, &mut 0usize));
-        let may_stay = idle + block.bytes <= free / FREE_PER_IDLE
-            && real!(cuCtxRecordEvent).in_driver().is_some();
-        // When checking, it stays only so that its addresses remain those of freed buffers.
-        if !may_stay || SETTINGS.checks {
-            return may_stay;
-        }
+    // When checking, a kernel that uses freed memory should fault as it would have.
+    let may_reuse = !(SETTINGS.checks || block.is_exported || layer.books.lock().is_shared);
+    // SAFETY: nothing uses the block.
+    let clear = || unsafe {
         let captures = layer.captures.read();
-        !(is_shared || block.is_exported)
-            && captures.as_deref().is_ok_and(|count| *count == 0)
+        captures.as_deref().is_ok_and(|count| *count == 0)
+            && may_stay(layer, block.context, block.bytes)
             && driver!(cuMemsetD8Async(block.address, 0, block.used, LEGACY_STREAM)) == OK
             && driver!(cuStreamSynchronize(LEGACY_STREAM)) == OK
-    });
-    if is_kept {
-        layer.books.lock().shelve(block.address, !SETTINGS.checks);
+    };
+    if may_reuse && within(block.context, clear) {
+        layer.books.lock().shelve(block.address, true);
     } else if let Some(block) = { layer.books.lock().remove(block.address) } {
         free(&block);
     }
-    release(layer, |other, since| other.context == block.context && since.elapsed() > LIFETIME);
+    release(layer, |other, since| {
+        other.context == block.context && (SETTINGS.checks || since.elapsed() > LIFETIME)
+    });
 }
 
 /// Has our thread look at the idle blocks in time.

@@ -15,7 +15,7 @@ use crate::types::lock::{Lock, Rank, Signal};
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, RwLock};
 
 pub(super) struct Layer {
@@ -31,7 +31,14 @@ pub(super) struct Layer {
     pub launching: RwLock<()>,
     /// Held by our own thread while it calls the driver, and by a call that may end a context.
     pub upkeep: Lock<()>,
+    /// Held while idle blocks are freed, and how many have been.
+    pub releasing: Lock<()>,
+    pub released: AtomicUsize,
+    /// Whether a graph may allocate. A launch of one that lacked memory fails again, so no block is kept.
+    pub graphs_allocate: AtomicBool,
     pub is_exiting: AtomicBool,
+    /// Whether the exit has got as far as the runtime's release of its context.
+    pub is_torn_down: AtomicBool,
     pub has_faulted: AtomicBool,
     /// Whether the program has a newer form of one of our calls, which goes past us.
     pub is_bypassed: AtomicBool,
@@ -75,7 +82,11 @@ pub(super) static LAYER: PerProcess<Layer> = PerProcess::new(|| Layer {
     captures: RwLock::new(0),
     launching: RwLock::new(()),
     upkeep: Lock::new(Rank::LayerUpkeep, ()),
+    releasing: Lock::new(Rank::LayerReleasing, ()),
+    released: 0.into(),
+    graphs_allocate: false.into(),
     is_exiting: false.into(),
+    is_torn_down: false.into(),
     has_faulted: false.into(),
     is_bypassed: false.into(),
 });

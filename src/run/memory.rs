@@ -53,7 +53,7 @@ unsafe fn pass_and_note(call: &Call<'_>, out: *mut u64, request: &Request, origi
 
 /// While a graph is captured, only the driver knows whether a thread may allocate.
 fn may_use_blocks(layer: &Layer) -> bool {
-    !layer.is_bypassed.load(Relaxed) && !layer.is_capturing()
+    !layer.is_bypassed.load(Relaxed) && !layer.is_exiting.load(Relaxed) && !layer.is_capturing()
 }
 
 pub(super) unsafe fn allocate(call: &Call<'_>, out: *mut u64, bytes: usize) -> Code {
@@ -85,16 +85,35 @@ fn from_block(call: &Call<'_>, context: &Context, mut request: Request) -> Optio
             buffer
         }
         Supply::NewBlock(bytes) => {
-            let mut address = 0u64;
-            let out = &raw mut address;
-            // SAFETY: the output is a local.
-            real::succeeds(with_room(layer, &|| unsafe { driver!(cuMemAlloc_v2(out, bytes)) }))
-                .ok()?;
+            let mut address = new_block(layer, bytes)?;
+            // When checking, a stale pointer should not lead to the very next buffer.
+            if guards.is_some()
+                && layer.books.lock().has_had(address, bytes)
+                && idle::may_stay(layer, context.raw, bytes)
+            {
+                layer.books.lock().set_aside(address, bytes, context.raw);
+                idle::watch(layer);
+                address = new_block(layer, bytes)?;
+            }
             layer.books.lock().add_block(address, bytes, &request)
         }
     };
     guards.inspect(|guards| guards.add(&buffer));
     Some(buffer)
+}
+
+fn new_block(layer: &Layer, bytes: usize) -> Option<u64> {
+    let mut address = 0u64;
+    let out = &raw mut address;
+    // SAFETY: the output is a local.
+    (with_room(layer, bytes, &|| unsafe { driver!(cuMemAlloc_v2(out, bytes)) }) == OK)
+        .then_some(address)
+}
+
+/// A call that gives a graph memory of its own.
+pub(super) fn allocate_for_graph(call: &Call<'_>) -> Code {
+    call.layer.graphs_allocate.store(true, Relaxed);
+    call.pass()
 }
 
 /// `cuMemAllocPitch`, for `rows` of `width` bytes.
@@ -135,7 +154,7 @@ pub(super) unsafe fn allocate_rows(
 /// `cuMemAllocAsync` and its like. In a capture they allocate for a graph, which frees by itself.
 pub(super) unsafe fn allocate_in_order(call: &Call<'_>, out: *mut u64, bytes: usize) -> Code {
     allocating(call, out, bytes, |_, request| match call.layer.is_capturing() {
-        true => call.pass(),
+        true => allocate_for_graph(call),
         // SAFETY: the program gave `out` for this.
         false => unsafe { pass_and_note(call, out, &request, Origin::Pool) },
     })
@@ -210,7 +229,8 @@ fn give_back(layer: &'static Layer, buffer: &Buffer, has_waited: bool) {
         kernels::stop_guarding(layer, buffer);
     }
     let mut books = layer.books.lock();
-    let (emptied, has_idle) = (books.give_back(buffer), books.idle_since().is_some());
+    let (emptied, has_idle) =
+        (books.give_back(buffer, !SETTINGS.checks), books.idle_since().is_some());
     drop(books);
     match emptied {
         Some(block) if has_waited => idle::keep_or_free(layer, block),

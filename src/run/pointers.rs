@@ -109,6 +109,16 @@ pub(super) fn export(call: &Call<'_>, address: u64, refuse: impl FnOnce(u64) -> 
     answer(call, address, refuse, |buffer| call.layer.books.lock().export(buffer))
 }
 
+/// The driver sets an attribute for a whole block, so no further buffer joins one.
+pub(super) fn set_attribute(
+    call: &Call<'_>,
+    address: u64,
+    refuse: impl FnOnce(u64) -> Code,
+) -> Code {
+    call.layer.books.lock().is_shared = true;
+    export(call, address, refuse)
+}
+
 /// `cuIpcGetMemHandle`. Any process can open the result, with the layer or without.
 pub(super) unsafe fn ipc_handle(call: &Call<'_>, out: *mut IpcHandle, address: u64) -> Code {
     // SAFETY: the arguments are the program's.

@@ -18,6 +18,7 @@ use std::time::Duration;
 pub(crate) enum Rank {
     /// Those of `devsession run`, which `run/layer.rs` describes.
     LayerUpkeep,
+    LayerReleasing,
     LayerHeap,
     LayerGuards,
     LayerLaunches,

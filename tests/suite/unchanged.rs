@@ -266,6 +266,10 @@ fn kernels_mistakes_are_named_when_checking(host: &Host) {
     for (case, phrases) in &cases[..cases.len() - usize::from(host.is_gpu)] {
         expect_report(host, &program, &["--check"], case, phrases).passed();
     }
+    if host.is_gpu {
+        expect_report(host, &program, &["--check"], &["freed_row"], &["`set_through` has faulted"])
+            .passed();
+    }
     let killed =
         expect_report(host, &program, &["--check"], &["overrun_then_crash"], &["past the end"]);
     assert_eq!(killed.status.signal(), Some(libc::SIGKILL));

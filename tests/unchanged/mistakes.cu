@@ -170,6 +170,18 @@ CASE(overrun_of_rows) {
     set<<<1, 1>>>(data, pitch * 3 / 4); // @overrun_of_rows
     OK(cudaFree(data));
 }
+#ifndef STAND_IN
+CASE(freed_row) {
+    make_a_habit(8 * MIB);
+    int *row, **table;
+    OK(cudaMalloc(&row, 8 * MIB));
+    OK(cudaMalloc(&table, sizeof row));
+    OK(cudaMemcpy(table, &row, sizeof row, UP));
+    OK(cudaFree(row));
+    set_through<<<1, 1>>>(table, MIB); // @freed_row
+    EXPECT(cudaDeviceSynchronize() == cudaErrorIllegalAddress);
+}
+#endif
 CASE(fault) {
     int *const data = buffer(), local;
     set<<<1, 1>>>(data, 0);

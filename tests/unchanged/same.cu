@@ -76,6 +76,22 @@ CASE(freed_memory_can_be_had) {
     OK(cudaFree(data));
     EXPECT(cudaMalloc(&data, 2 * nearly_all) == cudaErrorMemoryAllocation);
 
+#ifndef STAND_IN
+    cudaStream_t stream;
+    cudaGraph_t graph;
+    cudaGraphExec_t executable;
+    OK(cudaStreamCreate(&stream));
+    OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    OK(cudaMallocAsync(&data, nearly_all - 512 * MIB, stream));
+    OK(cudaFreeAsync(data, stream));
+    OK(cudaStreamEndCapture(stream, &graph));
+    OK(cudaGraphInstantiate(&executable, graph, 0));
+    make_a_habit(1024 * MIB);
+    OK(cudaGraphLaunch(executable, stream));
+    OK(cudaDeviceSynchronize());
+    OK(cudaDeviceReset());
+#endif
+
     // The driver's own answer, which the layer does not change, shows what other processes can have.
     const auto find = (void* (*)(void*, const char*))dlsym(dlopen("libc.so.6", RTLD_NOW), "dlsym");
     const auto real = (int (*)(size_t*, size_t*))find(dlopen("libcuda.so.1", RTLD_NOW), "cuMemGetInfo_v2");
@@ -182,12 +198,13 @@ CASE(nothing_new_waits) {
     int *data, *more[3];
     OK(cudaMalloc(&data, host.size()));
     copy_word<<<1, 1>>>(data, data);
-    make_a_habit(8), make_a_habit(8 * MIB);
+    make_a_habit(8), make_a_habit(8 * MIB), make_a_habit(30 * MIB);
     alarm(60);
     spin<<<1, 1, 0, stream>>>(flag);
     OK(cudaMemcpyAsync(data, host.data(), MIB, UP, stream));
     usleep(100000);
     free_memory();
+    EXPECT(cudaMalloc(&more[0], size_t(1) << 40) == cudaErrorMemoryAllocation);
     for (int*& one : more) OK(cudaMalloc(&one, &one == more ? 8 : 8 * MIB));
     OK(cudaMemcpyAsync(host.data(), more[1], 8 * MIB, DOWN, other));
     OK(cudaFreeAsync(more[0], stream));
