@@ -16,6 +16,8 @@ use std::sync::OnceLock;
 /// Unoptimised Thrust is about 30 calls deep.
 const DEPTH: usize = 48;
 const REMEMBERED: usize = 64;
+const NAMED_SHOWN: usize = 3;
+const MAX_NAME: usize = 80;
 /// How many addresses stand for a place in a stripped program, where the runtime's look like its own.
 const UNNAMED_SHOWN: usize = 6;
 
@@ -24,7 +26,10 @@ const PASSING_FILES: &str = "libc.so libstdc++ libgcc_s libcud libcub libcuf lib
                              libdevsession";
 const PASSING_FUNCTIONS: &str = "libcudart_static __cuda cuda:: cub:: thrust:: std:: __gnu_cxx:: \
                                  __device_stub __wrapper__device_stub devsession:: <devsession:: \
-                                 backtrace:: core:: <core:: __rust";
+                                 backtrace:: core:: <core:: __rust _start";
+/// An inlined function may have only its last name, so those of these headers are known by their paths.
+const PASSING_FOLDERS: [&str; 5] =
+    ["/cccl/", "/cub/", "/thrust/", "/include/cuda/", "/include/c++/"];
 
 #[derive(Debug)]
 struct Known {
@@ -32,7 +37,7 @@ struct Known {
     text: OnceLock<String>,
 }
 
-/// It displays as `main.cu:12 in main`, or without debug information as `main+0x4a in ./program`.
+/// It displays as `main.cu:5 in upload from main.cu:12 in main`, or without debug information as `main+0x4a in ./program`.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Place(&'static Known);
 
@@ -126,25 +131,27 @@ impl Place {
         })
     }
 
-    /// Whether a library of NVIDIA's other than the runtime made the call.
+    /// Whether the call came through a library whose file's name has one of these starts.
     #[cfg(feature = "run")]
-    pub fn is_in_library(self) -> bool {
-        self.0.returns.iter().filter_map(|&code| object_of(code)).any(|(path, _)| {
-            let name = path.rsplit('/').next().unwrap_or_default();
-            starts_with_any(name, "libcub libcuf libcur libcus libcudnn libnccl")
-        })
+    pub fn is_in(self, starts: &str) -> bool {
+        let mut objects = self.0.returns.iter().filter_map(|&code| object_of(code));
+        objects.any(|(path, _)| starts_with_any(file_name(&path), starts))
     }
 
-    /// Describes the first function that is the user's, and is not called `skipped`.
+    /// Describes the first functions that are the user's, and are not called `skipped`. The very first is often a
+    /// helper that every call goes through.
     pub fn past(self, skipped: &str) -> String {
-        let (mut unnamed, mut last_path) = (vec![], String::new());
+        let (mut named, mut unnamed, mut last_path) = (vec![], vec![], String::new());
         for &code in self.0.returns {
             let Some((path, base)) = object_of(code) else { continue };
-            if starts_with_any(path.rsplit('/').next().unwrap_or_default(), PASSING_FILES) {
+            if named.len() >= NAMED_SHOWN || unnamed.len() == UNNAMED_SHOWN {
+                break;
+            }
+            if starts_with_any(file_name(&path), PASSING_FILES) {
                 continue;
             }
             let frames = frames_at(code);
-            if frames.is_empty() {
+            if frames.is_empty() && named.is_empty() {
                 let is_same = std::mem::replace(&mut last_path, path.clone()) == path;
                 unnamed.push(format!(
                     "{}+{:#x}",
@@ -152,22 +159,32 @@ impl Place {
                     code - 1 - base
                 ));
             }
-            match frames.into_iter().find(|frame| !frame.passes_on() && frame.function != skipped) {
-                _ if unnamed.len() == UNNAMED_SHOWN => break,
-                None => {}
-                Some(_) if !unnamed.is_empty() => break,
-                Some(Frame { function, line: Some(line) }) => {
-                    return format!("{line} in {function}");
+            // SAFETY: it only looks the address up.
+            let offset = (code - 1)
+                .wrapping_sub(unsafe { _Unwind_FindEnclosingFunction(code as _) } as usize);
+            let users =
+                frames.into_iter().filter(|frame| !frame.passes_on() && frame.function != skipped);
+            named.extend(users.map(|Frame { function, line }| {
+                match (shortened(&function), line) {
+                    (function, Some(line)) => format!("{line} in {function}"),
+                    (function, None) => format!("{function}+{offset:#x} in {path}"),
                 }
-                Some(Frame { function, line: None }) => {
-                    // SAFETY: it only looks the address up.
-                    let start = unsafe { _Unwind_FindEnclosingFunction(code as _) } as usize;
-                    return format!("{function}+{:#x} in {path}", (code - 1).wrapping_sub(start));
-                }
-            }
+            }));
         }
-        if unnamed.is_empty() { "an unknown place".into() } else { unnamed.join(" from ") }
+        named.truncate(NAMED_SHOWN);
+        let all = [unnamed, named].concat();
+        if all.is_empty() { "an unknown place".into() } else { all.join(" from ") }
     }
+}
+
+/// A name without its template's arguments, if those would fill a line.
+pub(crate) fn shortened(name: &str) -> String {
+    let start = name.split_once('<').filter(|_| name.len() > MAX_NAME);
+    start.map_or(name.into(), |(start, _)| format!("{start}<…>"))
+}
+
+fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or_default()
 }
 
 impl Frame {
@@ -178,6 +195,10 @@ impl Frame {
         let is_call = after("ds_").is_some()
             || after("cuda").is_some_and(|rest| rest.starts_with(char::is_uppercase));
         starts_with_any(&self.function, PASSING_FUNCTIONS)
+            || self
+                .line
+                .iter()
+                .any(|line| PASSING_FOLDERS.iter().any(|folder| line.contains(folder)))
             || is_call && self.line.as_ref().is_none_or(is_theirs)
     }
 }

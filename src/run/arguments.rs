@@ -125,13 +125,18 @@ impl Given {
                     let books = layer.books.lock();
                     (books.buffer_at(address), books.is_in_block(address))
                 };
-                let is_unknown = || locate(address).is_ok_and(|found| found.memory_type == 0);
+                // A pointer to the end of pinned memory is as good as one into it.
+                let is_unknown = || {
+                    [address, address.saturating_sub(1)]
+                        .into_iter()
+                        .all(|at| locate(at).is_ok_and(|found| found.memory_type == 0))
+                };
                 let problem = match buffer {
                     Some(buffer) if buffer.freed.is_none() => {
                         buffers.push(buffer.serial);
                         let has_access = buffer.context == context
                             || buffer.origin == Origin::Pool
-                            || layer.contexts.lock().peers.contains(&[context, buffer.context]);
+                            || layer.contexts.lock().has_access(context, buffer.context);
                         (!has_access).then_some(Problem::Elsewhere(buffer))
                     }
                     _ if !is_in_block && !is_unknown() => None,

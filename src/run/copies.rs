@@ -179,9 +179,13 @@ fn is_mapped(mut address: u64, end: u64) -> bool {
 #[cold]
 fn explain(layer: &Layer, shape: &Shape) {
     let (place, shape) = (Place::here(), *shape);
-    let noun = if shape.from.is_some() { "copy" } else { "fill" };
+    let noun = if shape.is_fill { "fill" } else { "copy" };
     let nearest = |side: &Side| layer.books.lock().buffer_near(side.address);
-    let is_host = |side: &Side| is_readable(side.address as _);
+    // The host may since have got the addresses of a freed buffer.
+    let was_freed = |side: &Side| {
+        side.said == Said::Device && nearest(side).is_some_and(|it| it.address == side.address)
+    };
+    let is_host = |side: &Side| is_readable(side.address as _) && !was_freed(side);
     let is_known = |side: &Side| locate(side.address).is_ok_and(|found| found.memory_type != 0);
     let is_misdirected = |side: &Side| match side.said {
         Said::Host => !is_host(side) && is_known(side),
@@ -208,11 +212,8 @@ fn explain(layer: &Layer, shape: &Shape) {
         };
         let on_device =
             shape.sides().find(|side| !is_host(side)).map(|side| (side.address, nearest(&side)));
-        let what = if shape.from.is_some() {
-            "a copy in the wrong direction"
-        } else {
-            "a fill of host memory"
-        };
+        let what =
+            if shape.is_fill { "a fill of host memory" } else { "a copy in the wrong direction" };
         return report(what, place, move || {
             on_device
                 .map(|(at, buffer)| reports::locate(at, buffer))
@@ -238,12 +239,16 @@ fn explain(layer: &Layer, shape: &Shape) {
             Some(it) => {
                 let room = count(it.end().saturating_sub(side.address) as usize, "byte");
                 let remedy = format!(
-                    "It takes {} from there, and the buffer has {room}. Use one size for the allocation and the {noun}; both count bytes.",
+                    "It takes {} from there, and the buffer has {room} left. Use one size for the allocation and the {noun}; both count bytes.",
                     count(bytes, "byte")
                 );
                 ("past the end of a buffer", remedy)
             }
             None if is_known(&side) => continue,
+            None if heap::has(layer, side.address) => (
+                "of memory from a kernel's `malloc`",
+                "CUDA refuses that, and `devsession run` makes only flat copies that stay inside the heap. Have a kernel do it.".into(),
+            ),
             None => (
                 "with an address that no allocation gave",
                 "Check that the allocation succeeded, and that its pointer reached this call."

@@ -71,8 +71,12 @@ fn end_abruptly() {
 }
 
 /// After a fault no free succeeds, so then it says nothing.
-pub(super) fn report_leaks(layer: &Layer, left: Vec<Buffer>) {
-    if !SETTINGS.checks || layer.has_faulted.load(Relaxed) || left.is_empty() {
+pub(super) fn report_leaks(layer: &Layer, mut left: Vec<Buffer>) {
+    // A session lists its own.
+    left.retain(|buffer| {
+        SETTINGS.checks && !buffer.allocated.is_in("libdevsession.so libdevsession_c")
+    });
+    if layer.has_faulted.load(Relaxed) || left.is_empty() {
         return;
     }
     say(move || {

@@ -12,7 +12,7 @@ use super::copies::When::{Later, Now, Queued};
 use super::copies::{batch, copy};
 use super::ipc::IpcHandle;
 use super::journal::{self, Kind};
-use super::layer::LAYER;
+use super::layer::{LAYER, load_backend};
 use super::real::{Code, NOT_FOUND, OK, Real};
 use super::settings::SETTINGS;
 use super::shapes::Said::{Device, Either, Host};
@@ -59,6 +59,7 @@ unsafe fn start_context(call: &Call<'_>, out: *const usize, new: New) -> Code {
     unsafe {
         let code = contexts::start(call, out, new);
         if code == OK && !HAS_BEGUN.swap(true, Relaxed) {
+            load_backend();
             signals::watch();
             libc::atexit(ending::begin_exit);
         }
@@ -162,7 +163,7 @@ hooks! { |call|
     cuMemcpy3DPeerAsync | cuMemcpy3DPeerAsync_ptsz: (planes, stream) =>
         copy(call, Shape::of_3d(at(planes)), Later);
     cuMemcpyAtoD_v2 | cuMemcpyAtoD_v2_ptds: (to: u64, array, offset, bytes) =>
-        copy(call, Shape::filling(to, 0, 1, bytes, 1), Later);
+        copy(call, Shape::writing(to, bytes), Later);
     cuMemcpyDtoA_v2 | cuMemcpyDtoA_v2_ptds: (array, offset, from: u64, bytes) =>
         copy(call, Shape::reading(from, bytes), Later);
     cuMemcpyBatchAsync | cuMemcpyBatchAsync_ptsz: (to: *const u64, from: *const u64, bytes: *const usize, count, a, b, c, d, e) =>

@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 
 /// How long the end of a context or of the process waits for launches, so that their mistakes are named.
 const GRACE: Duration = Duration::from_secs(2);
+const FAILED_ASSERT: Code = 710;
 
 /// `None` without `--check`. The context is current.
 #[inline]
@@ -59,7 +60,9 @@ pub(super) unsafe fn launch(call: &Call<'_>, given: Option<Given>, stream: usize
     let (buffers, doubts) = inspected.unwrap_or_default();
     let mut launch = Launch { kernel, place, stream: 0, buffers, doubts };
     // NVIDIA's libraries give their kernels pointers that those do not follow.
-    let sure = launch.doubts.iter().filter(|doubt| !doubt.is_guess && !place.is_in_library());
+    let sure = launch.doubts.iter().filter(|doubt| {
+        !doubt.is_guess && !place.is_in("libcub libcuf libcur libcus libcudnn libnccl")
+    });
     sure.for_each(|doubt| report_doubt(&launch, *doubt));
     // A graph must not gain a node, so its launch is looked after instead.
     // SAFETY: the stream is live, and the output is a local.
@@ -76,7 +79,7 @@ impl Doubt {
         match self.problem {
             Problem::Host => "a host pointer",
             Problem::Freed(_) => "a freed buffer",
-            Problem::Elsewhere(_) => "a buffer of another GPU or context",
+            Problem::Elsewhere(_) => "a buffer of another GPU",
         }
     }
 
@@ -184,7 +187,8 @@ pub(super) fn report_fault(layer: &Layer, code: Code) {
             )
         });
         let remedy = "Check its indices, and that each pointer that it reads from a table is the device's. compute-sanitizer finds the line.";
-        [reason].into_iter().chain(others).chain(doubts).chain([remedy.into()]).collect()
+        let remedy = (code != FAILED_ASSERT).then(|| remedy.into());
+        [reason].into_iter().chain(others).chain(doubts).chain(remedy).collect()
     });
 }
 

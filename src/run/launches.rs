@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use super::books::Buffer;
-use crate::host::place::Place;
+use crate::host::place::{Place, shortened};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -35,7 +35,7 @@ pub(super) struct Doubt {
 pub(super) enum Problem {
     Host,
     Freed(Buffer),
-    /// It is in a context that this one has no access to.
+    /// It is on another GPU, to which this context has no access.
     Elsewhere(Buffer),
 }
 
@@ -107,6 +107,8 @@ impl Launches {
 
 impl Launch {
     pub fn name(&self) -> String {
-        self.kernel.as_ref().map_or("a kernel of a graph".into(), |name| format!("kernel `{name}`"))
+        self.kernel
+            .as_ref()
+            .map_or("a kernel of a graph".into(), |name| format!("kernel `{}`", shortened(name)))
     }
 }

@@ -117,19 +117,32 @@ impl Layer {
     }
 }
 
+impl Contexts {
+    pub fn has_access(&self, user: usize, owner: usize) -> bool {
+        let [ours, theirs] = [user, owner].map(|raw| Some(self.known.get(&raw)?.as_ref()?.device));
+        ours.zip(theirs).is_none_or(|(ours, theirs)| ours == theirs)
+            || self.peers.contains(&[user, owner])
+    }
+}
+
+/// Readies the library's own table of the driver's calls.
+pub(super) fn load_backend() -> bool {
+    WANTS_REAL.set(true);
+    let loaded = api::load();
+    WANTS_REAL.set(false);
+    loaded.is_ok()
+}
+
 impl Context {
     #[cold]
     fn current(raw: usize) -> Option<Self> {
-        WANTS_REAL.set(true);
-        let loaded = api::load();
-        WANTS_REAL.set(false);
         let (mut device, mut memory) = (0, 0usize);
         // SAFETY: the outputs are locals.
         let is_described = unsafe {
             driver!(cuCtxGetDevice(&mut device)) == OK
                 && driver!(cuDeviceTotalMem_v2(&mut memory, device)) == OK
         };
-        (loaded.is_ok() && is_described).then(|| Self {
+        (load_backend() && is_described).then(|| Self {
             raw,
             device,
             memory,

@@ -9,6 +9,7 @@ use super::real::{self, Code, INVALID_VALUE, OK, current_context, health, within
 use super::reports::{self, report};
 use super::settings::SETTINGS;
 use super::{ipc, kernels, signals};
+use crate::backend::cuda::pointers::locate;
 use crate::host::pages::is_readable;
 use crate::host::place::Place;
 use crate::session::check::GUARD_BYTES;
@@ -256,6 +257,10 @@ fn explain_free(layer: &Layer, address: u64, place: Place) {
         Some(_) => {
             ("a free of an address inside a buffer", "Free the address that the allocation gave.")
         }
+        None if locate(address).is_ok_and(|found| found.memory_type != 0) => (
+            "a free of memory that `cudaMalloc` did not give",
+            "Give it back to what allocated it: `ds_free` for a session's buffer, or `cuMemUnmap`.",
+        ),
         None => (
             "a free of an address that no allocation gave",
             "Start the pointer as null. Memory from a kernel's `malloc` must be freed by a kernel.",

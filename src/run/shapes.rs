@@ -30,6 +30,7 @@ pub(super) struct Shape {
     pub from: Option<Side>,
     /// The width in bytes, the height and the depth.
     pub size: [usize; 3],
+    pub is_fill: bool,
 }
 
 /// `CUDA_MEMCPY3D_BATCH_OP`.
@@ -88,22 +89,37 @@ fn offset([x, y, z]: [usize; 3], [pitch, plane_pitch]: [usize; 2]) -> usize {
 }
 
 impl Shape {
-    const NOTHING: Self = Self { to: None, from: None, size: [0; 3] };
+    const NOTHING: Self = Self { to: None, from: None, size: [0; 3], is_fill: false };
 
     pub fn flat(to: (Said, u64), from: (Said, u64), bytes: usize) -> Self {
         let [to, from] = [to, from].map(|(said, address)| Some(Side::flat(said, address)));
-        Self { to, from, size: [bytes, 1, 1] }
+        Self { to, from, size: [bytes, 1, 1], is_fill: false }
     }
 
-    /// A fill, or a copy from an array, of `rows` of `count` elements of `element` bytes.
+    /// A fill of `rows` of `count` elements of `element` bytes.
     pub fn filling(address: u64, pitch: usize, element: usize, count: usize, rows: usize) -> Self {
         let to = Side { pitches: [pitch, 0], ..Side::flat(Said::Device, address) };
-        Self { to: Some(to), from: None, size: [element.saturating_mul(count), rows, 1] }
+        Self {
+            to: Some(to),
+            from: None,
+            size: [element.saturating_mul(count), rows, 1],
+            is_fill: true,
+        }
+    }
+
+    /// A copy from an array.
+    pub fn writing(address: u64, bytes: usize) -> Self {
+        Self { is_fill: false, ..Self::filling(address, 0, 1, bytes, 1) }
     }
 
     /// A copy to an array.
     pub fn reading(address: u64, bytes: usize) -> Self {
-        Self { to: None, from: Some(Side::flat(Said::Device, address)), size: [bytes, 1, 1] }
+        Self {
+            to: None,
+            from: Some(Side::flat(Said::Device, address)),
+            size: [bytes, 1, 1],
+            is_fill: false,
+        }
     }
 
     pub fn of_2d(copy: Option<&Copy2d>) -> Self {
@@ -115,7 +131,7 @@ impl Shape {
             let ([x, y], starts) = (side.corner, [side.host as u64, side.device]);
             Side::of(side.memory_type, starts, [x, y, 0], [side.pitch, 0], size)
         });
-        Self { to, from, size }
+        Self { to, from, size, is_fill: false }
     }
 
     pub fn of_3d(copy: Option<&Copy3d>) -> Self {
@@ -124,7 +140,7 @@ impl Shape {
             let starts = [side.host as u64, side.device];
             Side::of(side.memory_type, starts, side.corner, [side.pitch, side.height], size)
         });
-        Self { to, from, size }
+        Self { to, from, size, is_fill: false }
     }
 
     pub fn of_fill(fill: Option<&MemsetNode>) -> Self {
@@ -161,7 +177,7 @@ impl Shape {
                 Side::of(UNIFIED_MEMORY, [0, side.address], [0; 3], lengths, size)
                     .filter(|_| side.kind == POINTER)
             });
-            Self { to, from, size }
+            Self { to, from, size, is_fill: false }
         })
     }
 

@@ -239,7 +239,15 @@ fn mistakes_are_named_with_their_lines(host: &Host) {
         let crashed = host.run(Some(options), &program, &["unrelated_crash"]);
         assert_eq!((crashed.status.signal(), &*crashed.errors), (Some(libc::SIGSEGV), ""));
         let copied = host.run(Some(options), &program, &["heap_copies"]).passed();
-        assert_eq!(copied.errors.matches("a copy of memory from a kernel's").count(), 4);
+        assert_eq!(copied.errors.matches("It has been made").count(), 4);
+        let twice = host.run(Some(options), &program, &["through_a_helper"]).passed();
+        for (report, caller) in ["@first_caller", "@second_caller"].into_iter().enumerate() {
+            let heading = twice.reports[report].lines().next().unwrap();
+            assert!(
+                [caller, "@helper"].iter().all(|at| heading.contains(&line(MISTAKES, at))),
+                "{heading}"
+            );
+        }
     }
     if host.is_gpu {
         expect_report(host, &program, &[], &["full_heap"], &["It has been made"]).passed();
@@ -306,6 +314,7 @@ fn what_a_program_counts_on_stays_so(host: &Host) {
         "threads_and_gpus",
         "resets_and_forks",
         "partly_pinned_memory_is_refused",
+        "the_end_of_pinned_memory_is_no_host_pointer",
         "lookups_start_at_their_caller",
     ];
     let more = if host.is_gpu { ["nothing_new_waits", "captures"] } else { FREE_MEMORY };

@@ -62,6 +62,12 @@ CASE(wrong_direction) {
     REFUSED(cudaMemcpy(host, data, 4, UP)); // @wrong_direction
     OK(cudaFree(data));
 }
+static void upload(int* data, size_t bytes) { cudaMemcpy(data, host, bytes, UP); } // @helper
+CASE(through_a_helper) {
+    int* const data = buffer();
+    upload(data + 1, 400); // @first_caller
+    upload(data + 2, 400); // @second_caller
+}
 CASE(long_fill) {
     int* const data = buffer();
     REFUSED(cudaMemset(data + 99, 0, 5)); // @long_fill
@@ -194,7 +200,7 @@ CASE(fault) {
 // Leaves two buffers, and ends as the second argument says.
 CASE(leak) {
     const std::string how = arguments[2];
-    buffer(), freed_buffer(), buffer();
+    for (int round = 0; round < 2; ++round) buffer(), freed_buffer();
     if (how == "reset") cudaDeviceReset();
     if (how == "_exit") _exit(3);
     if (how == "quick_exit") quick_exit(3);

@@ -8,6 +8,9 @@
 #include <vector>
 
 __global__ void copy_word(int* to, const int* from) { *to = *from; }
+__global__ void clear(char* start, char* end) {
+    while (start < end) *start++ = 0;
+}
 __global__ void spin(volatile int* flag) {
     while (!*flag) {}
 }
@@ -177,6 +180,13 @@ CASE(partly_pinned_memory_is_refused) {
     OK(cudaHostUnregister(host));
     OK(cudaMemcpy(data, host, 40 * MIB, UP));
     OK(cudaFree(data));
+}
+
+CASE(the_end_of_pinned_memory_is_no_host_pointer) {
+    char* const host = (char*)aligned_alloc(4096, 8192);
+    OK(cudaHostRegister(host, 4096, 0));
+    clear<<<1, 1>>>(host, host + 4096);
+    OK(cudaDeviceSynchronize());
 }
 
 // A search from a library goes on after that library, and not after the layer.
