@@ -153,7 +153,7 @@ impl Engine {
         mut allocation: Allocation,
     ) -> Result<bool> {
         // Another thread can reserve a buffer where it lies, and may then need the mover.
-        if state.claims.can_wait_for(key) == Some(true) {
+        if state.claims.can_wait_for(key, None) == Some(true) {
             let State { memory, schedule, .. } = &mut **state;
             memory.give_back_later(allocation, &schedule.timeline);
             return Ok(false);

@@ -97,7 +97,8 @@ impl Engine {
     ) -> Attempt<Option<Span>> {
         let (Resize { span, bytes, .. }, key) = (resize, state.buffers.resolve(resize.span)?);
         loop {
-            match state.claims.can_wait_for(key) {
+            let table = state.buffers.table_of(key);
+            match state.claims.can_wait_for(key, table) {
                 Some(true) => return Ok(Err(Stuck::Busy)),
                 Some(false) => return Ok(Ok(None)),
                 None => state.buffers.resolve(span)?,

@@ -332,7 +332,13 @@ impl Engine {
         for (key, tracked) in
             spiller.least_recently_used().filter(|(key, _)| wanted.binary_search(key).is_err())
         {
-            match obstacle(spiller, &buffers[key], tracked, claims.can_wait_for(key), overdraft) {
+            match obstacle(
+                spiller,
+                &buffers[key],
+                tracked,
+                claims.can_wait_for(key, buffers.table_of(key)),
+                overdraft,
+            ) {
                 None => return Ok((key, tracked.footprint)),
                 Some(found) if found == Stuck::Busy || stuck == Stuck::NothingMovable => {
                     stuck = found
@@ -351,7 +357,13 @@ impl Engine {
     /// What keeps a movable buffer from leaving now.
     pub(super) fn obstacle(&self, state: &mut State, key: Key, overdraft: usize) -> Option<Stuck> {
         let State { buffers, spiller, claims, .. } = state;
-        obstacle(spiller, &buffers[key], spiller.get(key)?, claims.can_wait_for(key), overdraft)
+        obstacle(
+            spiller,
+            &buffers[key],
+            spiller.get(key)?,
+            claims.can_wait_for(key, buffers.table_of(key)),
+            overdraft,
+        )
     }
 }
 

@@ -248,20 +248,23 @@ impl Claims {
     }
 
     /// Whether the calling thread can wait for the calls that keep it from claiming all of the entry.
-    /// It can't wait for its own reservation. `None` if no call is in the way.
-    pub fn can_wait_for(&mut self, key: Key) -> Option<bool> {
+    /// It can't wait for its own reservation. `None` if no call is in the way. `table` has the entry's group.
+    pub fn can_wait_for(&mut self, key: Key, table: Option<Key>) -> Option<bool> {
         self.list_the_lone_call();
-        // A thread with a reservation goes ahead of the line.
-        let has_own = self.has_own();
-        let mut in_the_way =
-            self.listed_for(key).filter(|other| other.claimed || !has_own).peekable();
-        in_the_way.peek()?;
-        Some(in_the_way.all(|other| {
-            !self
-                .reserved
+        let is_own = |other: &Listed| {
+            self.reserved
                 .iter()
                 .any(|reserved| reserved.ticket == other.ticket && reserved.is_own())
-        }))
+        };
+        let of_group = table.into_iter().flat_map(|table| self.listed_for(table));
+        let listed = self
+            .listed_for(key)
+            .chain(of_group.filter(|other| other.access.write && !is_own(other)));
+        // A thread with a reservation goes ahead of the line.
+        let has_own = self.has_own();
+        let mut in_the_way = listed.filter(|other| other.claimed || !has_own).peekable();
+        in_the_way.peek()?;
+        Some(!in_the_way.any(is_own))
     }
 
     /// The holder of each other thread's reservation that conflicts with a call in line, with the entry
