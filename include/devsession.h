@@ -620,8 +620,7 @@ DS_NODISCARD ds_status ds_alloc(struct ds_stream stream, size_t bytes, struct ds
 DS_NODISCARD ds_status ds_zeros(struct ds_stream stream, size_t bytes, struct ds_buffer *out);
 
 // Like `ds_zeros`, in a driver allocation of its own, for `cudaIpcGetMemHandle`. It takes whole steps
-// of 2 MiB and is never spilled. Allocating it blocks until it is clear, and freeing it until all
-// streams are idle.
+// of 2 MiB and is never spilled. Allocating it blocks until it is clear.
 DS_NODISCARD ds_status ds_alloc_shareable(struct ds_stream stream, size_t bytes, struct ds_buffer *out);
 
 // Like `cudaFree`, and work that is queued on the buffer still finishes. For a buffer that was exposed on a

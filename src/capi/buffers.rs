@@ -122,8 +122,7 @@ pub unsafe extern "C" fn ds_zeros(
 }
 
 /// Like `ds_zeros`, in a driver allocation of its own, for `cudaIpcGetMemHandle`. It takes whole steps
-/// of 2 MiB and is never spilled. Allocating it blocks until it is clear, and freeing it until all
-/// streams are idle.
+/// of 2 MiB and is never spilled. Allocating it blocks until it is clear.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ds_alloc_shareable(
     stream: ds_stream,

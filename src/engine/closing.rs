@@ -26,7 +26,7 @@ impl Engine {
         turn.give_up(&mut state);
         if !is_claimed || entries.iter().any(|&key| state.buffers.entry(key).is_none()) {
             state.retire(module);
-            return if is_claimed { self.release_unless_captured(&mut state) } else { Ok(()) };
+            return if is_claimed { self.release_ready(&mut state) } else { Ok(()) };
         }
         let module: Keeper = Arc::new(module);
         entries.iter().for_each(|&key| state.buffers[key].extras().keeper = Some(module.clone()));

@@ -17,7 +17,7 @@ use crate::types::fork::Shared;
 use crate::types::handle::Span;
 use std::sync::atomic::Ordering;
 
-/// A lease that ends when it is dropped, which blocks as freeing the buffer would.
+/// A lease that ends when it is dropped.
 pub(crate) struct Lease {
     engine: Shared<Engine>,
     key: Key,

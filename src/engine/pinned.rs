@@ -28,9 +28,32 @@ impl Engine {
         Ok((span, start as *mut u8))
     }
 
-    fn find_pinned(&self, state: &mut LockedState<'_>, bytes: usize, crew: &Crew) -> Result<Piece> {
+    /// Like `allocate_pinned`, if the pool has the memory, which it does not clear. Does not block.
+    pub fn take_pinned(&self, bytes: usize, tag: Tag) -> Result<Option<(Span, *mut u8)>> {
+        if bytes == 0 {
+            return self.allocate_pinned(0, tag, &Crew::new(Some(1))).map(Some);
+        }
+        let mut state = self.lock()?;
+        let Some(piece) = self.reuse_pinned(&mut state, bytes)? else { return Ok(None) };
+        let (start, _) = state.memory.pinned().describe(piece);
+        Ok(Some((
+            state.buffers.insert(start, bytes, Origin::Pinned(Some(piece)), tag).0,
+            start as _,
+        )))
+    }
+
+    fn reuse_pinned(&self, state: &mut LockedState<'_>, bytes: usize) -> Result<Option<Piece>> {
         let rounded = bytes.next_multiple_of(ALIGNMENT);
         if let Some(piece) = state.memory.pinned().take(rounded) {
+            return Ok(Some(piece));
+        }
+        self.release_ready(state)?;
+        state.check_open().map(|()| state.memory.pinned().take(rounded))
+    }
+
+    fn find_pinned(&self, state: &mut LockedState<'_>, bytes: usize, crew: &Crew) -> Result<Piece> {
+        let rounded = bytes.next_multiple_of(ALIGNMENT);
+        if let Some(piece) = self.reuse_pinned(state, bytes)? {
             return Ok(piece);
         }
         let release_idle = |state: &mut LockedState<'_>| {
@@ -79,8 +102,8 @@ impl Engine {
             && state.copies(key, &Access { range: span.range(), write: false }).is_empty())
     }
 
-    /// Frees an entry, after its copies. If the wait fails, the session's own pinned memory stays retired.
-    /// For memory from `pin`, which is the caller's, the wait is repeated until the copies are over.
+    /// Frees an entry. The session's own pinned memory is retired until its copies are over. For memory from `pin`,
+    /// which is the caller's, this waits for them.
     pub fn free_pinned(&self, span: &Span) -> Result<()> {
         let mut state = self.lock_anyway()?;
         let Ok(key) = state.buffers.resolve(span) else { return Ok(()) };

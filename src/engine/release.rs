@@ -3,7 +3,8 @@
 //! 1. Freeing kills an entry's handles.
 //! 2. Once the entry has no lease, it is removed. A piece of the pool goes back there at once, with the
 //!    work that may still use it. Anything else is retired.
-//! 3. What is retired is released after its work. If that wait fails, it stays retired for a later try.
+//! 3. What is retired is released after its work. A free never waits for that: it releases what is ready, and leaves
+//!    the rest to a later free, a `synchronize`, or an allocation that needs the memory.
 //!
 //! Idle memory that leaves the pool is retired too.
 
@@ -43,8 +44,8 @@ impl Engine {
         true
     }
 
-    /// Kills the handle at once. Blocks only for a claim on the buffer, and for memory that does not
-    /// stay in the pool.
+    /// Kills the handle at once. Blocks only for a claim on the buffer, and for memory that other code
+    /// may use.
     pub fn free(&self, span: &Span) -> Result<()> {
         let _traced = self.trace_memory_afterwards();
         let mut turn = Turn::new(self);
@@ -123,27 +124,42 @@ impl Engine {
 
     /// Step 3 for what has just been retired, and then for what is over the caps on idle memory.
     fn release_freed(&self, state: &mut LockedState<'_>, retired: Vec<Retired>) -> Result<()> {
-        let (has_pinned, mut outcome) = (retired.iter().any(Retired::is_pinned), Ok(()));
-        let mut waits_for_all = retired.iter().any(|item| item.when == When::AfterAllStreams);
-        if waits_for_all {
-            retired.into_iter().for_each(|item| state.memory.retired().add(item));
-        } else if !retired.is_empty() {
-            let work: Ticks = retired.iter().flat_map(|item| item.work.iter().copied()).collect();
-            outcome = self.wait_for_all(state, &work);
-            self.release_if_over(state, retired, &outcome);
-        }
+        let has_pinned = retired.iter().any(Retired::is_pinned);
+        retired.into_iter().for_each(|item| state.memory.retired().add(item));
+        let mut outcome = self.release_ready(state);
         let cap = if state.closed { Some(0) } else { self.settings.max_idle };
         if has_pinned && cap.is_some_and(|cap| state.memory.pinned().idle() > cap) {
             state.memory.retire_idle_pinned();
-            waits_for_all = true;
-        }
-        if waits_for_all {
-            outcome = outcome.and(self.release_retired(state).map(drop));
+            outcome = outcome.and(self.release_ready(state));
         }
         if self.settings.max_idle.is_some() {
             outcome = outcome.and(self.enforce_max_idle(state, false));
         }
         unless_captured(outcome)
+    }
+
+    /// Releases what is retired, as far as that takes no wait for the device.
+    pub(super) fn release_ready(&self, state: &mut LockedState<'_>) -> Result<()> {
+        let State { memory, schedule, .. } = &mut **state;
+        if memory.retired().is_empty() {
+            return Ok(());
+        }
+        let ends = memory.retired().has_any_after_all().then(|| schedule.unfinished_ends());
+        let mut asked = memory.retired().work();
+        asked.extend(ends.iter().flatten().copied());
+        keep_latest(&mut asked);
+        if let Err(error) = asked.iter().try_for_each(|&tick| self.poll_with_fence(state, tick)) {
+            // After a fault nothing can be asked, and a wait is short.
+            return self.release_unless_captured(state).and(Err(error));
+        }
+        let State { memory, schedule, .. } = &mut **state;
+        let are_done = |ticks: &Ticks| ticks.iter().all(|&tick| schedule.timeline.is_done(tick));
+        let is_idle = ends.as_ref().is_some_and(are_done);
+        let ready = memory.retired().take_if(|item| {
+            are_done(&item.work) && (is_idle || item.when != When::AfterAllStreams)
+        });
+        self.release_if_over(state, ready, &Ok(()));
+        Ok(())
     }
 
     /// Takes over host memory that queued work may still use, until all streams have been waited for.
@@ -192,7 +208,11 @@ impl Engine {
     ) -> Result<()> {
         let State { memory, schedule, closed: false, .. } = &mut **state else { return Ok(()) };
         if memory.retire_past_cap(after_wait, schedule) && !self.settings.virtual_memory {
-            self.release_unless_captured(state)?;
+            if after_wait {
+                self.release_unless_captured(state)
+            } else {
+                self.release_ready(state)
+            }?;
         }
         if after_wait
             && self.settings.max_idle.is_some_and(|cap| state.spiller.idle_host_bytes() > cap)

@@ -14,6 +14,9 @@ impl Engine {
     pub fn open_stream(&self, queue: Queue) -> Result<OpenStream> {
         let queue = Arc::new(queue);
         let mut state = self.lock()?;
+        let is_full = state.schedule.is_full();
+        unless_captured(self.end_abandoned(&mut state, is_full))?;
+        state.check_open()?;
         let stream = state.schedule.open(&queue)?;
         state.memory.add_stream(stream.index());
         if queue.is_adopted() {
@@ -40,6 +43,7 @@ impl Engine {
             self.join_if_default(stream).and_then(|()| self.lock()).and_then(|mut state| {
                 let end = state.schedule.end(stream.index());
                 self.wait_for(&mut state, end)?;
+                self.release_ready(&mut state)?;
                 self.enforce_max_idle(&mut state, false)
             });
         self.flush_trace();
@@ -54,11 +58,7 @@ impl Engine {
             if self.has_exposed.load(Ordering::Relaxed) {
                 self.wait_for_device(&mut state)?;
             }
-            let abandoned = std::mem::take(&mut state.schedule.abandoned);
-            abandoned
-                .into_iter()
-                .map(|stream| self.end_stream(&mut state, stream))
-                .fold(Ok(()), Result::and)?;
+            self.end_abandoned(&mut state, true)?;
             state.collect_unleased();
             self.release_retired(&mut state)?;
             self.enforce_max_idle(&mut state, true)
@@ -67,10 +67,30 @@ impl Engine {
         waited
     }
 
-    /// Blocks until the stream's work is done. If that can't be waited for, the stream stays open
-    /// until the session is next synchronized.
+    /// A stream that has work left stays open until a later call finds that done. Only for another library's
+    /// stream does this wait, since that library may destroy it next.
     pub fn close_stream(&self, stream: &OpenStream) -> Result<()> {
-        unless_captured(self.end_stream(&mut self.lock_anyway()?, stream.index()))
+        let (mut state, index) = (self.lock_anyway()?, stream.index());
+        if stream.queue().is_adopted() {
+            return unless_captured(self.end_stream(&mut state, index));
+        }
+        let end = state.schedule.end(index);
+        state.schedule.abandoned.push(end);
+        unless_captured(self.end_abandoned(&mut state, false))
+    }
+
+    /// Ends the streams whose owners are gone: all of them if it `may_wait`, and otherwise those that are done.
+    fn end_abandoned(&self, state: &mut LockedState<'_>, may_wait: bool) -> Result<()> {
+        let mut outcome = Ok(());
+        for end in std::mem::take(&mut state.schedule.abandoned) {
+            let asked = if may_wait { Ok(()) } else { self.poll_with_fence(state, end) };
+            // After a fault nothing can be asked, and a wait is short.
+            match may_wait || asked.is_err() || state.schedule.timeline.is_done(end) {
+                true => outcome = outcome.and(asked).and(self.end_stream(state, end.stream)),
+                false => state.schedule.abandoned.push(end),
+            }
+        }
+        outcome
     }
 
     pub(super) fn end_stream(&self, state: &mut LockedState<'_>, stream: usize) -> Result<()> {
@@ -83,7 +103,7 @@ impl Engine {
         while let Some(open) = state.schedule.stream(stream) {
             if !is_over(&outcome) {
                 (open.closing, open.has_foreign_work) = (false, had_foreign_work);
-                state.schedule.abandoned.push(stream);
+                state.schedule.abandoned.push(end);
                 break;
             }
             open.has_foreign_work = false;

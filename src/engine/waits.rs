@@ -195,6 +195,9 @@ impl Engine {
         if !self.driver.device().is_gpu() {
             return Ok(());
         }
-        unless_captured(self.wait_for_streams(&mut self.lock_anyway()?))
+        let mut state = self.lock_anyway()?;
+        unless_captured(self.wait_for_streams(&mut state))?;
+        // Modules that were dropped while kernels ran must not pile up.
+        self.release_unless_captured(&mut state)
     }
 }

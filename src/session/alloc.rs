@@ -36,7 +36,7 @@ impl Stream {
     /// its [`expose`](Self::expose)d address shows another process this buffer and no other.
     ///
     /// It takes whole steps of 2 MiB, is never spilled, and has no guard zones. Allocating it blocks until
-    /// it is clear, and freeing it until all streams are idle. Resizing it gives an ordinary buffer.
+    /// it is clear. Resizing it gives an ordinary buffer.
     #[track_caller]
     pub fn alloc_shareable<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
         let (bytes, tag) = (byte_size(len, element_size::<T>())?, Tag::of::<T>());
@@ -53,9 +53,7 @@ impl Stream {
     ///
     /// Ordinarily it does not wait for the device. It waits while another thread is in a call on the
     /// buffer, and in [`Check::Guards`] for the work on it. It also waits for the work on adopted or
-    /// imported memory, for the whole device if it is [exposed](Self::expose) on the default stream, and for all
-    /// streams if a driver allocation goes back: that of a shareable buffer,
-    /// any in [`Check::Separate`], or one past [`max_idle`](crate::Builder::max_idle) without virtual memory.
+    /// imported memory, and for the whole device if it is [exposed](Self::expose) on the default stream.
     #[inline]
     pub fn free<T: Element>(&self, handle: Handle<T>) -> Result<()> {
         match self.engine().free_warm(&handle.span, false) {

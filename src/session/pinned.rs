@@ -54,8 +54,8 @@ impl Region<'_> {
 /// Page-locked host memory. Copies from and to it run at the link's full speed and return at once. It is also a
 /// kernel's argument, which the kernel reads and writes in place, over the link.
 ///
-/// Looking at it waits for just the copies and kernels that are in the way, and so does dropping it, unless a
-/// [`Recording`](crate::Recording) keeps it. It may outlive its session. After a fault it stays
+/// Looking at it waits for just the copies and kernels that are in the way. Dropping it waits for nothing, and the
+/// session uses the memory again after that work. It may outlive its session. After a fault it stays
 /// readable: only the first look at a range whose download may not have finished fails.
 ///
 /// ```
@@ -84,6 +84,17 @@ pub struct PinnedSlice<'a, T>(Region<'a>, PhantomData<&'a [T]>);
 pub struct PinnedSliceMut<'a, T>(Region<'a>, PhantomData<&'a mut [T]>);
 
 impl<T> Pinned<T> {
+    /// Takes over what the stream's engine has just allocated.
+    pub(super) fn own(stream: &Stream, (span, start): (Span, *mut u8)) -> Self {
+        Self {
+            engine: stream.engine().clone(),
+            span,
+            start: start as usize,
+            pinning: None,
+            element: PhantomData,
+        }
+    }
+
     pub(crate) fn region(&self) -> Region<'_> {
         let is_direct = !matches!(self.pinning, Some(Pinning::Partly));
         Region { engine: &self.engine, span: self.span, base: self.start, is_direct }
@@ -226,15 +237,8 @@ impl Stream {
     /// more, and for all streams if idle pinned memory must go back first.
     pub fn pinned<T: Element>(&self, len: usize) -> Result<Pinned<T>> {
         let bytes = byte_size(len, element_size::<T>())?;
-        let (span, start) =
-            self.engine().allocate_pinned(bytes, Tag::of::<T>(), self.core().transfer.crew())?;
-        Ok(Pinned {
-            engine: self.engine().clone(),
-            span,
-            start: start as usize,
-            pinning: None,
-            element: PhantomData,
-        })
+        let crew = self.core().transfer.crew();
+        Ok(Pinned::own(self, self.engine().allocate_pinned(bytes, Tag::of::<T>(), crew)?))
     }
 
     /// Pins the caller's own memory while `work` runs, then blocks until its copies are done. On a

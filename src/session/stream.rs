@@ -23,8 +23,8 @@ use std::sync::Arc;
 /// driver's own queue is full. On a stream that other code is capturing, it also waits for earlier work
 /// on its buffers on other streams.
 ///
-/// A clone is the same stream, and can go to another thread. Dropping the last clone blocks until the
-/// stream's work is done. Once its session is gone, every call fails with [`Error::Closed`].
+/// A clone is the same stream, and can go to another thread. Its work goes on when the last clone is dropped,
+/// which waits for that only if the stream is another library's. Once its session is gone, every call fails with [`Error::Closed`].
 #[derive(Clone)]
 pub struct Stream {
     inner: Shared<StreamInner>,

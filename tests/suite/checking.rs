@@ -137,10 +137,11 @@ fn the_environment_switches_it_on_and_leaks_are_listed_at_close() {
 }
 
 #[test]
-fn separate_allocations_go_back_to_the_driver_at_once() -> Outcome {
+fn separate_allocations_go_back_to_the_driver_as_soon_as_it_is_idle() -> Outcome {
     let session = Session::builder().check(Check::Separate).budget(1024).open()?;
     let (dropped, kept) = (session.upload(&[1u8; 512])?, session.upload(&[2u8; 300])?);
     assert_error!(session.zeros::<u8>(1), OutOfMemory);
+    session.synchronize()?;
     drop(dropped);
     assert_eq!((session.stats()?.reserved_bytes, session.get(&kept, 299)?), (512, 2));
     drop(kept);

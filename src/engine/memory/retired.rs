@@ -79,6 +79,20 @@ impl RetiredList {
         self.0.pop_front()
     }
 
+    pub fn has_any_after_all(&self) -> bool {
+        self.0.back().is_some_and(|last| last.when == When::AfterAllStreams)
+    }
+
+    pub fn work(&self) -> Ticks {
+        self.0.iter().flat_map(|item| item.work.iter().copied()).collect()
+    }
+
+    pub fn take_if(&mut self, is_taken: impl Fn(&Retired) -> bool) -> Vec<Retired> {
+        let (taken, left): (Vec<_>, Vec<_>) = self.0.drain(..).partition(is_taken);
+        self.0.extend(left);
+        taken
+    }
+
     pub fn take_all(&mut self) -> Vec<Retired> {
         self.0.drain(..).collect()
     }

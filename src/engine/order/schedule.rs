@@ -50,8 +50,8 @@ pub(crate) struct Schedule {
     is_active: Vec<bool>,
     /// The streams, other than the default one, whose handles other code may use at any time.
     given_out: Vec<usize>,
-    /// Streams whose owners are gone, but whose work could not be waited for yet.
-    pub abandoned: Vec<usize>,
+    /// The ends of the streams whose owners are gone, but whose work was not over.
+    pub abandoned: Vec<Tick>,
 }
 
 impl Schedule {
@@ -65,6 +65,10 @@ impl Schedule {
             given_out: vec![],
             abandoned: vec![],
         }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.spare.is_empty() && self.streams.len() >= STREAMS.max
     }
 
     pub fn open(&mut self, queue: &Arc<Queue>) -> Result<OpenStream> {

@@ -80,10 +80,11 @@ fn rows_that_kernels_make_take_as_many_calls_for_ten_as_for_a_million() {
                 (session.zeros::<HeapPtr<i32>>(rows)?, session.zeros::<u8>(rows)?);
             session.fill(lengths.slice(..rows / 10)?, 1)?;
             unsafe { session.launch(&module.kernel("on_heap")?, grid, (&table, rows / 10)) }?;
-            unsafe {
+            let _collected = unsafe {
                 session.collect_rows(&table, RowLayout::new(|pointer| pointer).lengths(&lengths))
-            }
-            .map(drop)
+            }?;
+            // Otherwise the module's drop finds the device idle or not, by chance.
+            session.synchronize()
         })
     };
     assert_eq!(calls(10), calls(1_000_000));

@@ -144,7 +144,7 @@ fn memory_is_kept_for_as_long_as_waits_fail() -> Result<()> {
 
     log.lock().waits_fail = false;
     session.free(adopted)?;
-    assert!(session.synchronize().is_err(), "a drop had an error to report");
+    session.synchronize()?;
     assert_eq!((next.as_slice()?, host), (&[-1; 64][..], [7; 64]));
     drop(next);
     session.trim()?;
