@@ -8,6 +8,7 @@ use crate::types::fork::PerProcess;
 use crate::types::lock::{Lock, Rank, Signal};
 use crate::{Error, Result};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -16,6 +17,12 @@ const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(5);
 /// The thread stays for this long after the last wait, since starting one costs more than a short wait.
 const LINGER: Duration = Duration::from_millis(200);
+
+/// A round trip through the polling thread takes 100 µs, so a lone future first asks by itself for this long.
+const SPIN: Duration = Duration::from_micros(40);
+
+/// How many futures the polling thread has.
+static WAITING: AtomicUsize = AtomicUsize::new(0);
 
 fn pause(since: Instant) -> Duration {
     (since.elapsed() / 16).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
@@ -52,6 +59,11 @@ impl Watch {
     pub fn new(is_over: impl Fn() -> bool + Send + Sync + 'static) -> Arc<Self> {
         let waker = Lock::new(Rank::Waker, None);
         Arc::new(Self { is_over: Box::new(is_over), since: Instant::now(), waker })
+    }
+
+    /// Whether to ask again at once. While other futures wait, their tasks may need the executor's thread.
+    pub fn should_spin(&self) -> bool {
+        self.since.elapsed() < SPIN && WAITING.load(Ordering::Relaxed) == 0
     }
 
     /// Arranges for `waker` to be woken when the wait is over. It replaces any earlier waker.
@@ -96,6 +108,7 @@ fn serve() {
             let poll = || catch_unwind(AssertUnwindSafe(|| watch.upgrade()?.poll())).ok().flatten();
             *due > start || poll().map(|next| *due = next).is_some()
         });
+        WAITING.store(list.len(), Ordering::Relaxed);
         // However many futures there are, asking takes a small share of a core.
         let rested = Instant::now() + (start.elapsed() * 8).min(20 * LONGEST_PAUSE);
         let due = list.iter().map(|&(_, due)| due.max(rested)).min();

@@ -17,7 +17,8 @@ type Question = Box<dyn Fn() -> Result<bool> + Send + Sync>;
 ///
 /// It stands for the work that had been queued when it was made, borrows nothing, and can be dropped
 /// at any time: the work goes on. A fault ends it with that error. It ends late by a sixteenth of the
-/// time waited or 5 ms, whichever is less, and the system's delay in waking a thread.
+/// time waited or 5 ms, whichever is less, and the system's delay in waking a thread. If no other future is
+/// waiting, it asks without a pause for its first 40 µs.
 ///
 /// ```
 /// # async fn example(session: &devsession::Session) -> devsession::Result<()> {
@@ -56,11 +57,13 @@ impl Future for Done {
     type Output = Result<()>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        if (self.is_done)()? {
-            return Poll::Ready(Ok(()));
+        while !(self.is_done)()? {
+            if !self.watch.should_spin() {
+                self.watch.wake_later(context.waker())?;
+                return Poll::Pending;
+            }
         }
-        self.watch.wake_later(context.waker())?;
-        Poll::Pending
+        Poll::Ready(Ok(()))
     }
 }
 
