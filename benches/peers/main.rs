@@ -10,6 +10,7 @@
     reason = "the peers' calls are unsafe, and results are checked"
 )]
 
+mod awaiting;
 mod beside_pinned;
 mod busy;
 mod c_calls;
@@ -52,6 +53,7 @@ const GROUPS: &[Group] = &[
     ("files", files::run),
     ("calls", calls::run),
     ("replay", replay::run),
+    ("awaiting", awaiting::run),
     ("scaling", scaling::run),
     ("lending", lending::run),
     ("pool", pool::run),

@@ -1,8 +1,8 @@
-//! The error for a request that no memory could be found for, which says who holds the memory.
+//! Requests that no memory can be found for: the line in which they wait, and the error that says who holds it.
 
 use super::order::registry::{Entry, Life, Origin};
 use super::state::{Engine, LockedState, State};
-use crate::Error;
+use crate::{Error, Result};
 use std::collections::HashMap;
 
 const MAX_HOLDERS: usize = 5;
@@ -19,6 +19,33 @@ enum Holder<'a> {
 }
 
 impl Engine {
+    pub fn could_ever_hold(&self, bytes: usize) -> bool {
+        bytes <= self.limit
+    }
+
+    /// Returns a ticket for `room_for` and `leave_line`.
+    pub fn join_line(&self, bytes: usize) -> Result<u64> {
+        let mut state = self.lock()?;
+        if !self.could_ever_hold(bytes.saturating_sub(self.settings.spill.unwrap_or(0))) {
+            let remedy = "No wait can make so much room; work in smaller pieces";
+            return Err(self.out_of_memory_with(&mut state, bytes, remedy));
+        }
+        let ticket = state.line.last().map_or(0, |last| last + 1);
+        state.line.insert(ticket);
+        Ok(ticket)
+    }
+
+    /// If the ticket is the first: whether the bytes may fit, and the memory that is in use.
+    pub fn room_for(&self, ticket: u64, bytes: usize) -> Result<Option<(bool, usize)>> {
+        let state = self.lock()?;
+        let room = || (self.spills() || state.memory.excess(bytes) == 0, state.memory.used());
+        Ok((state.line.first() == Some(&ticket)).then(room))
+    }
+
+    pub fn leave_line(&self, ticket: u64) {
+        _ = self.lock_anyway().map(|mut state| state.line.remove(&ticket));
+    }
+
     #[cold]
     pub(super) fn out_of_memory(&self, state: &mut LockedState<'_>, requested: usize) -> Error {
         let remedy = match requested > self.limit {
@@ -42,7 +69,7 @@ impl Engine {
         if spilled > 0 {
             report += &format!("Of what is live, {spilled} bytes are spilled to the host. ");
         }
-        if state.memory.excess(requested) == 0 && idle >= requested {
+        if idle >= requested && state.memory.excess(requested) == 0 {
             report += &format!(
                 "{idle} bytes are idle, but lie between live buffers in parts too small to use. "
             );

@@ -15,6 +15,7 @@ use crate::host::crew::Crew;
 use crate::types::handle::{ALIGNMENT, SessionId};
 use crate::types::lock::{Lock, Locked, Rank, Signal};
 use crate::{Error, Result};
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
@@ -71,6 +72,8 @@ pub(super) struct State {
     pub with_spare: Vec<Key>,
     /// The last out-of-memory error's sentence on who has the memory, with the counts that it was true for.
     pub last_holders: Option<([usize; 3], String)>,
+    /// The tickets of the callers that wait for room. The lowest is served first.
+    pub line: BTreeSet<u64>,
     /// How many requests to the driver and releases to it are under way, and how many have ended.
     pub changes_under_way: usize,
     pub changes_ended: u64,
@@ -109,6 +112,7 @@ impl Engine {
             newly_kept: 0,
             with_spare: vec![],
             last_holders: None,
+            line: BTreeSet::new(),
             changes_under_way: 0,
             changes_ended: 0,
             has_mover: false,

@@ -7,6 +7,7 @@ mod alloc;
 pub(crate) mod arg;
 #[cfg(feature = "ndarray")]
 mod arrays;
+mod awaited;
 pub(crate) mod buffer;
 pub(crate) mod buffer_info;
 mod builder;
@@ -29,6 +30,7 @@ pub(crate) mod module;
 mod occupancy;
 mod pinned;
 mod raw_copy;
+mod room;
 mod scanning;
 mod spilling;
 mod stats;

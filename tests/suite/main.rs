@@ -47,6 +47,7 @@ mod remedies;
 mod replaying;
 mod round_trips;
 mod rows;
+mod services;
 mod signatures;
 mod spilling;
 mod stand_in;
