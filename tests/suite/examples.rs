@@ -134,6 +134,11 @@ fn memory_for_long_runs() {
 }
 
 gpu_tests! {
+    fn cublas_runs_through_cudarcs_wrappers() -> Outcome {
+        prints("with_cudarc", &[], &["[321.0, 654.0]"]);
+        Ok(())
+    }
+
     fn two_wrappers_needs_no_toolkit() -> Outcome {
         let mut example = Command::new(built("two_wrappers"));
         example.env("DEVSESSION_NVRTC", "/missing/libnvrtc.so").env("DEVSESSION_CACHE", "off");
