@@ -3,7 +3,7 @@
 //! 1. Freeing kills an entry's handles.
 //! 2. Once the entry has no lease, it is removed. A piece of the pool goes back there at once, with the
 //!    work that may still use it. Anything else is retired.
-//! 3. What is retired is released after its work. A free never waits for that: it releases what is ready, and leaves
+//! 3. What is retired is released after its work. A free waits only for another library's memory. It releases what is ready, and leaves
 //!    the rest to a later free, a `synchronize`, or an allocation that needs the memory.
 //!
 //! Idle memory that leaves the pool is retired too.
@@ -125,8 +125,12 @@ impl Engine {
     /// Step 3 for what has just been retired, and then for what is over the caps on idle memory.
     fn release_freed(&self, state: &mut LockedState<'_>, retired: Vec<Retired>) -> Result<()> {
         let has_pinned = retired.iter().any(Retired::is_pinned);
+        // Another library's memory goes back now, since that library may use it next.
+        let borrowed = retired.iter().filter(|item| item.when == When::AfterItsWork);
+        let work: Ticks = borrowed.flat_map(|item| item.work.iter().copied()).collect();
+        let waited = self.wait_for_all(state, &work);
         retired.into_iter().for_each(|item| state.memory.retired().add(item));
-        let mut outcome = self.release_ready(state);
+        let mut outcome = waited.and(self.release_ready(state));
         let cap = if state.closed { Some(0) } else { self.settings.max_idle };
         if has_pinned && cap.is_some_and(|cap| state.memory.pinned().idle() > cap) {
             state.memory.retire_idle_pinned();
@@ -365,6 +369,7 @@ impl State {
             Origin::Module | Origin::Variable { .. } if self.buffers.is_on_gpu() => {
                 When::AfterAllStreams
             }
+            Origin::Module | Origin::Variable { .. } => When::InPassing,
             _ => When::AfterItsWork,
         };
         match keeper {
