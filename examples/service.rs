@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-/// Less than four of the largest requests need.
-const BUDGET: usize = 7 << 20;
+/// What six of the largest requests need.
+const BUDGET: usize = 12 << 20;
 /// The most values in a good request. Sizes are spread evenly over their powers of two.
 const MAX_LEN: usize = 1 << 18;
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -159,8 +159,9 @@ fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
             [stats.reserved_bytes, stats.pinned_bytes, host].map(|bytes| bytes >> 20);
         let Tally { cancelled, longest, long, .. } = tally;
         println!(
-            "{:10}{cancelled:11}{reserved:14}{pinned:12}{other:10}{longest:14.2?}{long:17}",
-            round * share * tasks
+            "{:10}{cancelled:11}{reserved:14}{pinned:12}{other:10}{:11.2} ms{long:17}",
+            round * share * tasks,
+            longest.as_secs_f64() * 1e3
         );
         assert_eq!(stats.live_buffers, 0);
         assert!(stats.pinned_bytes <= tasks * 4 * 4 * MAX_LEN + (16 << 20));

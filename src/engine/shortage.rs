@@ -4,6 +4,7 @@ use super::order::registry::{Entry, Life, Origin};
 use super::state::{Engine, LockedState, State};
 use crate::{Error, Result};
 use std::collections::HashMap;
+use std::task::Waker;
 
 const MAX_HOLDERS: usize = 5;
 const MAX_RECENT: usize = 8;
@@ -30,8 +31,8 @@ impl Engine {
             let remedy = "No wait can make so much room; work in smaller pieces";
             return Err(self.out_of_memory_with(&mut state, bytes, remedy));
         }
-        let ticket = state.line.last().map_or(0, |last| last + 1);
-        state.line.insert(ticket);
+        let ticket = state.line.last_key_value().map_or(0, |(last, _)| last + 1);
+        state.line.insert(ticket, None);
         Ok(ticket)
     }
 
@@ -39,11 +40,21 @@ impl Engine {
     pub fn room_for(&self, ticket: u64, bytes: usize) -> Result<Option<(bool, usize)>> {
         let state = self.lock()?;
         let room = || (self.spills() || state.memory.excess(bytes) == 0, state.memory.used());
-        Ok((state.line.first() == Some(&ticket)).then(room))
+        Ok((state.line.keys().next() == Some(&ticket)).then(room))
+    }
+
+    /// Has `waker` woken when the ticket becomes the first. A waker is the executor's code, and so is neither
+    /// dropped nor woken under the lock.
+    pub fn wake_when_first(&self, ticket: u64, waker: Waker) {
+        let _earlier = self.lock_anyway().map(|mut state| state.line.insert(ticket, Some(waker)));
     }
 
     pub fn leave_line(&self, ticket: u64) {
-        _ = self.lock_anyway().map(|mut state| state.line.remove(&ticket));
+        let Ok(mut state) = self.lock_anyway() else { return };
+        let _own = state.line.remove(&ticket);
+        let next = state.line.values_mut().next().and_then(Option::take);
+        drop(state);
+        next.into_iter().for_each(Waker::wake);
     }
 
     #[cold]

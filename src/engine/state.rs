@@ -15,10 +15,11 @@ use crate::host::crew::Crew;
 use crate::types::handle::{ALIGNMENT, SessionId};
 use crate::types::lock::{Lock, Locked, Rank, Signal};
 use crate::{Error, Result};
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
+use std::task::Waker;
 
 /// What a session that spills moves buffers with.
 pub(super) struct SpillStreams {
@@ -73,7 +74,7 @@ pub(super) struct State {
     /// The last out-of-memory error's sentence on who has the memory, with the counts that it was true for.
     pub last_holders: Option<([usize; 3], String)>,
     /// The tickets of the callers that wait for room. The lowest is served first.
-    pub line: BTreeSet<u64>,
+    pub line: BTreeMap<u64, Option<Waker>>,
     /// How many requests to the driver and releases to it are under way, and how many have ended.
     pub changes_under_way: usize,
     pub changes_ended: u64,
@@ -112,7 +113,7 @@ impl Engine {
             newly_kept: 0,
             with_spare: vec![],
             last_holders: None,
-            line: BTreeSet::new(),
+            line: BTreeMap::new(),
             changes_under_way: 0,
             changes_ended: 0,
             has_mover: false,

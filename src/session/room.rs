@@ -8,6 +8,8 @@ use super::stream::Stream;
 use crate::engine::Engine;
 use crate::types::fork::Shared;
 use crate::{Error, Result};
+use std::future::poll_fn;
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 /// Other processes free memory unseen, so the first caller also tries this often.
@@ -100,7 +102,13 @@ impl Stream {
     ) -> Result<R> {
         let mut waiter = self.join_line(bytes, timeout)?;
         loop {
-            waiter.turn().await?;
+            let mut turn = pin!(waiter.turn());
+            // The polling thread would take 100 µs for each caller in line.
+            let poll = poll_fn(|context| {
+                waiter.engine.wake_when_first(waiter.ticket, context.waker().clone());
+                turn.as_mut().poll(context)
+            });
+            poll.await?;
             if let Some(outcome) = waiter.try_once(&mut allocate) {
                 return outcome;
             }
