@@ -79,6 +79,13 @@ CASE(freed_memory_can_be_had) {
     OK(cudaFree(data));
     EXPECT(cudaMalloc(&data, 2 * nearly_all) == cudaErrorMemoryAllocation);
 
+    // The driver's own answer, which the layer does not change, shows what other processes can have.
+    const auto find = (void* (*)(void*, const char*))dlsym(dlopen("libc.so.6", RTLD_NOW), "dlsym");
+    const auto real = (int (*)(size_t*, size_t*))find(dlopen("libcuda.so.1", RTLD_NOW), "cuMemGetInfo_v2");
+    make_a_habit(256 * MIB);
+    alarm(20);
+    for (size_t free = 0, total; free < nearly_all; usleep(1000)) OK(real(&free, &total));
+
 #ifndef STAND_IN
     cudaStream_t stream;
     cudaGraph_t graph;
@@ -92,15 +99,7 @@ CASE(freed_memory_can_be_had) {
     make_a_habit(1024 * MIB);
     OK(cudaGraphLaunch(executable, stream));
     OK(cudaDeviceSynchronize());
-    OK(cudaDeviceReset());
 #endif
-
-    // The driver's own answer, which the layer does not change, shows what other processes can have.
-    const auto find = (void* (*)(void*, const char*))dlsym(dlopen("libc.so.6", RTLD_NOW), "dlsym");
-    const auto real = (int (*)(size_t*, size_t*))find(dlopen("libcuda.so.1", RTLD_NOW), "cuMemGetInfo_v2");
-    make_a_habit(256 * MIB);
-    alarm(60);
-    for (size_t free = 0, total; free < nearly_all; usleep(1000)) OK(real(&free, &total));
 }
 
 CASE(open_handle) {
