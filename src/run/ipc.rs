@@ -24,13 +24,11 @@ impl IpcHandle {
 }
 
 /// Whether a buffer in a block can go to another process, if any buffer can. Finding out waits for the device, so
-/// it is first asked before the first launch.
+/// every launch waits for the answer.
 #[inline]
 pub(super) fn can_export_parts() -> bool {
     static ANSWER: OnceLock<bool> = OnceLock::new();
-    let find_out =
-        || within(current_context(), try_layout).map(|found| *ANSWER.get_or_init(|| found));
-    ANSWER.get().copied().or_else(find_out).unwrap_or(false)
+    *ANSWER.get_or_init(|| within(current_context(), try_layout) == Some(true))
 }
 
 /// `None` if the driver gave no memory.

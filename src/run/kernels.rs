@@ -4,6 +4,7 @@ use super::arguments::Given;
 use super::books::Buffer;
 use super::call::Call;
 use super::guards::{Guards, Overrun};
+use super::ipc;
 use super::journal::Kind;
 use super::launches::{Doubt, Launch, Problem};
 use super::layer::{Context, Layer};
@@ -24,6 +25,11 @@ const FAILED_ASSERT: Code = 710;
 #[inline]
 pub(super) fn guards_of(context: &Context) -> Option<&Guards> {
     let make = || {
+        if !ipc::can_export_parts() {
+            say(|| {
+                vec!["overruns are not checked, since this driver's IPC handles can't leave out a guard".into()]
+            });
+        }
         let driver =
             context.transfer().map(|(driver, _)| driver).ok_or("the driver is too old".to_owned());
         let made = driver.and_then(|driver| within(context.raw, || Guards::new(driver)));
