@@ -242,6 +242,7 @@ impl Books {
             Buffer { address, bytes, context, serial: self.serial, origin, allocated, freed: None };
         while let Some((&start, old)) = self.buffers.range(..new.end()).next_back()
             && old.end() > address
+            && start != address
         {
             self.buffers.remove(&start);
         }

@@ -71,8 +71,12 @@ unsafe fn replace(code: Code, name: *const c_char, function: *mut usize, version
             return code;
         }
         let name = CStr::from_ptr(name).to_bytes();
-        let is_form =
-            |real: &Real| real.name.to_bytes().split(|&byte| byte == b'_').next() == Some(name);
+        let is_form = |real: &Real| {
+            real.name
+                .to_bytes()
+                .strip_prefix(name)
+                .is_some_and(|rest| matches!(rest, [] | [b'_', ..]))
+        };
         let mut forms = all().filter(|(real, _)| is_form(real)).peekable();
         let has_hooks = forms.peek().is_some();
         match forms.find(|(real, _)| real.in_driver() == Some(*function)) {
