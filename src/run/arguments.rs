@@ -4,7 +4,7 @@ use super::books::Origin;
 use super::launches::{Doubt, Problem};
 use super::layer::Layer;
 use super::real::OK;
-use crate::backend::cuda::pointers::locate;
+use crate::backend::cuda::pointers::is_unknown;
 use crate::host::pages::is_readable;
 use crate::source::{mangled, names};
 use crate::types::fork::PerProcess;
@@ -126,11 +126,8 @@ impl Given {
                     (books.buffer_at(address), books.is_in_block(address))
                 };
                 // A pointer to the end of pinned memory is as good as one into it.
-                let is_unknown = || {
-                    [address, address.saturating_sub(1)]
-                        .into_iter()
-                        .all(|at| locate(at).is_ok_and(|found| found.memory_type == 0))
-                };
+                let is_nowhere =
+                    || [address, address.saturating_sub(1)].into_iter().all(is_unknown);
                 let problem = match buffer {
                     Some(buffer) if buffer.freed.is_none() => {
                         buffers.push(buffer.serial);
@@ -139,7 +136,7 @@ impl Given {
                             || layer.contexts.lock().has_access(context, buffer.context);
                         (!has_access).then_some(Problem::Elsewhere(buffer))
                     }
-                    _ if !is_in_block && !is_unknown() => None,
+                    _ if !is_in_block && !is_nowhere() => None,
                     _ if is_readable(address as _) => Some(Problem::Host),
                     _ => buffer.map(Problem::Freed),
                 };

@@ -10,7 +10,7 @@ use super::real::{self, Code, INVALID_VALUE, OK};
 use super::reports::{self, count, report};
 use super::shapes::{Said, Shape, Side};
 use crate::backend::cuda::api::DEVICE_MEMORY;
-use crate::backend::cuda::pointers::locate;
+use crate::backend::cuda::pointers::{is_known, locate};
 use crate::driver::queue::Queue;
 use crate::host::pages::is_readable;
 use crate::host::place::Place;
@@ -186,10 +186,9 @@ fn explain(layer: &Layer, shape: &Shape) {
         side.said == Said::Device && nearest(side).is_some_and(|it| it.address == side.address)
     };
     let is_host = |side: &Side| is_readable(side.address as _) && !was_freed(side);
-    let is_known = |side: &Side| locate(side.address).is_ok_and(|found| found.memory_type != 0);
     let is_misdirected = |side: &Side| match side.said {
-        Said::Host => !is_host(side) && is_known(side),
-        Said::Device => is_host(side) && !is_known(side),
+        Said::Host => !is_host(side) && is_known(side.address),
+        Said::Device => is_host(side) && !is_known(side.address),
         Said::Either => false,
     };
 
@@ -244,7 +243,7 @@ fn explain(layer: &Layer, shape: &Shape) {
                 );
                 ("past the end of a buffer", remedy)
             }
-            None if is_known(&side) => continue,
+            None if is_known(side.address) => continue,
             None if heap::has(layer, side.address) => (
                 "of memory from a kernel's `malloc`",
                 "CUDA refuses that, and `devsession run` makes only flat copies that stay inside the heap. Have a kernel do it.".into(),

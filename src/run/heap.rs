@@ -8,7 +8,7 @@ use super::layer::{Context, Layer};
 use super::real::{self, Code, INVALID_VALUE, LEGACY_STREAM, OK, succeeds, within};
 use super::reports::{self, report};
 use super::shapes::{Said, Shape};
-use crate::backend::cuda::pointers::locate;
+use crate::backend::cuda::pointers::{is_known, is_unknown};
 use crate::host::pages::{PAGE, is_readable};
 use crate::host::place::Place;
 use crate::types::handle::GRANULE;
@@ -28,9 +28,7 @@ fn may_be_in_heap(address: u64) -> bool {
     // SAFETY: it only asks whether the page is mapped.
     let is_reserved =
         unsafe { libc::msync((address as usize / PAGE * PAGE) as _, 1, libc::MS_ASYNC) } == 0;
-    is_reserved
-        && !is_readable(address as _)
-        && locate(address).is_ok_and(|found| found.memory_type == 0)
+    is_reserved && !is_readable(address as _) && is_unknown(address)
 }
 
 /// The kernel that copies, if the context's heap has these addresses. Waits for the device.
@@ -136,9 +134,7 @@ pub(super) unsafe fn copy(layer: &Layer, shape: &Shape) -> Option<Code> {
             None => driver!(cuMemcpy(to, from, bytes)),
         };
         // Only the driver's own refusal is harmless for an address that is nowhere.
-        let is_somewhere = |address: u64| {
-            is_readable(address as _) || locate(address).is_ok_and(|found| found.memory_type != 0)
-        };
+        let is_somewhere = |address: u64| is_readable(address as _) || is_known(address);
         (to_heap.is_some() || is_somewhere(to.address)).then_some(())?;
         (from_heap.is_some() || is_somewhere(from.address)).then_some(())?;
         with_scratch(bytes, |scratch| {

@@ -9,7 +9,7 @@ use super::real::{self, Code, INVALID_VALUE, OK, current_context, health, within
 use super::reports::{self, report};
 use super::settings::SETTINGS;
 use super::{ipc, kernels, signals};
-use crate::backend::cuda::pointers::locate;
+use crate::backend::cuda::pointers::is_known;
 use crate::host::pages::is_readable;
 use crate::host::place::Place;
 use crate::session::check::GUARD_BYTES;
@@ -257,7 +257,7 @@ fn explain_free(layer: &Layer, address: u64, place: Place) {
         Some(_) => {
             ("a free of an address inside a buffer", "Free the address that the allocation gave.")
         }
-        None if locate(address).is_ok_and(|found| found.memory_type != 0) => (
+        None if is_known(address) => (
             "a free of memory that `cudaMalloc` did not give",
             "Give it back to what allocated it: `ds_free` for a session's buffer, or `cuMemUnmap`.",
         ),

@@ -33,6 +33,18 @@ pub(crate) fn locate(address: u64) -> Result<Located> {
     Ok(found)
 }
 
+/// Whether the driver says that the address is in memory of its own, on a GPU or pinned.
+#[cfg(feature = "run")]
+pub(crate) fn is_known(address: u64) -> bool {
+    locate(address).is_ok_and(|found| found.memory_type != 0)
+}
+
+/// Whether the driver says that it is not. Neither holds if the driver gives no answer.
+#[cfg(feature = "run")]
+pub(crate) fn is_unknown(address: u64) -> bool {
+    locate(address).is_ok_and(|found| found.memory_type == 0)
+}
+
 /// Whether the address is in the memory of any GPU. Managed memory is the host's too, and does not count.
 pub(crate) fn is_gpu_address(address: u64) -> bool {
     context::has_started()
