@@ -8,6 +8,7 @@ use super::layer::{Context, Layer};
 use super::real::{self, Code, INVALID_VALUE, LEGACY_STREAM, OK, succeeds, within};
 use super::reports::{self, report};
 use super::shapes::{Said, Shape};
+use crate::backend::cuda::HEAP_LIMIT;
 use crate::backend::cuda::pointers::{is_known, is_unknown};
 use crate::host::pages::{PAGE, is_readable};
 use crate::host::place::Place;
@@ -16,7 +17,6 @@ use std::ffi::c_int;
 use std::ops::Range;
 
 const PTX: &str = include_str!("../../kernels/heap.ptx");
-const HEAP_LIMIT: i32 = 2;
 const MODULE: &str = "/dev/nvidia-uvm";
 /// `UVM_VALIDATE_VA_RANGE`, from NVIDIA's `uvm_ioctl.h`. It says whether a range is exactly one of the process's.
 const VALIDATE_RANGE: libc::Ioctl = 72;

@@ -8,6 +8,7 @@ use super::books::Block;
 use super::layer::{Context, Layer};
 use super::real::{Code, LEGACY_STREAM, NOT_READY, OK, OUT_OF_MEMORY, current_context, within};
 use super::settings::SETTINGS;
+use crate::backend::cuda::UNTIMED;
 use crate::host::threads;
 use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
@@ -118,7 +119,6 @@ fn return_in_time(layer: &Layer) {
 }
 
 fn is_idle(context: &Context) -> bool {
-    const UNTIMED: u32 = 2;
     let (mut event, start) = (0usize, Instant::now());
     // SAFETY: the output is a local, and nothing else sees the event.
     within(context.raw, || unsafe {
