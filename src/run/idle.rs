@@ -33,12 +33,18 @@ pub(super) fn with_room(layer: &Layer, bytes: usize, call: &dyn Fn() -> Code) ->
 /// Returns the count of released blocks, which our own thread may have raised meanwhile.
 #[cold]
 fn make_room(layer: &Layer, bytes: usize) -> usize {
-    let (mut free, idle) = (0usize, layer.books.lock().idle_bytes(current_context()));
-    // SAFETY: the outputs are locals.
-    unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut 0usize)) };
+    let (free, idle) = free_and_idle(layer, current_context());
     // A call that must fail should not wait for the device.
     release(layer, |_, _| bytes <= free + idle);
     layer.released.load(Relaxed)
+}
+
+/// The bytes that the driver has left, and those in idle blocks. The context is current.
+fn free_and_idle(layer: &Layer, context: usize) -> (usize, usize) {
+    let (mut free, idle) = (0usize, layer.books.lock().idle_bytes(context));
+    // SAFETY: the outputs are locals.
+    unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut 0usize)) };
+    (free, idle)
 }
 
 /// Frees the idle blocks that are `wanted`, which waits for their devices.
@@ -51,9 +57,7 @@ fn release(layer: &Layer, wanted: impl Fn(&Block, Instant) -> bool) {
 
 /// Whether a block may be idle now. The context is current.
 pub(super) fn may_stay(layer: &Layer, context: usize, bytes: usize) -> bool {
-    let (mut free, idle) = (0usize, layer.books.lock().idle_bytes(context));
-    // SAFETY: the outputs are locals.
-    unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut 0usize)) };
+    let (free, idle) = free_and_idle(layer, context);
     idle + bytes <= free / FREE_PER_IDLE
         && !layer.graphs_allocate.load(Relaxed)
         && real!(cuCtxRecordEvent).in_driver().is_some()
