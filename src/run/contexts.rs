@@ -65,8 +65,7 @@ pub(super) fn release(call: &Call<'_>, device: i32) -> Code {
 }
 
 fn settle(layer: &Layer, raw: usize) {
-    let context = layer.contexts.lock().known.get(&raw).cloned().flatten();
-    context.inspect(|context| kernels::settle(layer, context));
+    layer.known_context(raw).inspect(|context| kernels::settle(layer, context));
 }
 
 fn forget(layer: &Layer, raw: usize) {

@@ -122,14 +122,7 @@ fn report_doubt(launch: &Launch, doubt: Doubt) {
 /// Reports what the guards have found so far.
 pub(super) fn report_overruns(layer: &Layer) {
     for context in layer.all_contexts() {
-        let overruns = context
-            .guards
-            .get()
-            .iter()
-            .copied()
-            .flatten()
-            .flat_map(Guards::take_overruns)
-            .collect::<Vec<_>>();
+        let overruns = context.guards().map(Guards::take_overruns).unwrap_or_default();
         for Overrun { buffer, launch, is_before, reach } in overruns {
             let Some(launch) = context.launches.lock().writer(launch, &buffer) else { continue };
             let side = if is_before { "before the start" } else { "past the end" };
@@ -147,11 +140,9 @@ pub(super) fn report_overruns(layer: &Layer) {
 /// For a buffer that is being freed.
 pub(super) fn stop_guarding(layer: &Layer, buffer: &Buffer) {
     report_overruns(layer);
-    let context = layer.contexts.lock().known.get(&buffer.context).cloned().flatten();
-    context
-        .iter()
-        .filter_map(|context| context.guards.get()?.as_ref())
-        .for_each(|guards| guards.remove(buffer));
+    if let Some(guards) = layer.known_context(buffer.context).as_deref().and_then(Context::guards) {
+        guards.remove(buffer);
+    }
 }
 
 /// Says which kernel has faulted, if the code of a call says that one has.
@@ -165,7 +156,7 @@ pub(super) fn report_fault(layer: &Layer, code: Code) {
         api::reason(code)
     );
     let mut running = layer.all_contexts().into_iter().flat_map(|context| {
-        let guards = context.guards.get().and_then(Option::as_ref);
+        let guards = context.guards();
         context
             .launches
             .lock()
@@ -200,7 +191,7 @@ pub(super) fn report_fault(layer: &Layer, code: Code) {
 
 /// Waits a while for a live context's launches, before it or the process ends.
 pub(super) fn settle(layer: &Layer, context: &Context) {
-    let (Some(Some(guards)), start) = (context.guards.get(), Instant::now()) else { return };
+    let (Some(guards), start) = (context.guards(), Instant::now()) else { return };
     while !layer.has_faulted.load(Relaxed) && !layer.is_capturing() && start.elapsed() < GRACE {
         let is_over = context.launches.lock().running(|number| guards.has_ended(number)).is_empty();
         // The last launch's guards are looked at just after it is marked as ended.

@@ -108,12 +108,24 @@ impl Layer {
         self.contexts.lock().known.entry(raw).or_insert(new).clone()
     }
 
+    /// A context that the layer has already met and looks after.
+    pub fn known_context(&self, raw: usize) -> Option<Arc<Context>> {
+        self.contexts.lock().known.get(&raw).cloned().flatten()
+    }
+
     pub fn all_contexts(&self) -> Vec<Arc<Context>> {
         self.contexts.lock().known.values().flatten().cloned().collect()
     }
 
     pub fn is_capturing(&self) -> bool {
         self.captures.read().is_ok_and(|count| *count > 0)
+    }
+}
+
+impl Context {
+    /// Its guards, if they have been made.
+    pub fn guards(&self) -> Option<&Guards> {
+        self.guards.get()?.as_ref()
     }
 }
 
