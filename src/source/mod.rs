@@ -15,6 +15,7 @@ pub(crate) mod input;
 mod lexer;
 pub(crate) mod mangled;
 pub(crate) mod names;
+pub(crate) mod nvrtc_output;
 pub(crate) mod options;
 mod preprocess;
 pub(crate) mod ptx;

@@ -21,7 +21,7 @@ pub(crate) struct Flow {
 }
 
 /// What a kernel's source shows that it may do.
-#[derive(Debug, Default, Clone, Copy, PartialEq)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, miniserde::Serialize, miniserde::Deserialize)]
 pub(crate) struct Habits {
     /// Take a pointer from where no type shows one.
     pub makes_pointers: bool,

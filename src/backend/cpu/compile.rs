@@ -169,7 +169,7 @@ impl Compiler for Cpu<'_> {
         let [object, library] = parts else {
             return Err(Error::bad_image("the compiler's output is incomplete"));
         };
-        let image = object_file::describe(self.source, unit, object)?;
+        let image = object_file::describe(self.source, &unit.listing, object)?;
         Ok(Image { code: library.clone(), ..image })
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Each function and variable has a section of its own, so relocations show what refers to what.
 
-use crate::source::extract::Unit;
+use crate::source::extract::Listing;
 use crate::source::image::{Image, VariableDecl};
 use crate::source::sections::reached;
 use crate::source::signature::{self, Probe, Row};
@@ -121,17 +121,17 @@ fn references(file: &File<'_>) -> HashMap<SectionIndex, Vec<SectionIndex>> {
         .collect()
 }
 
-fn probe(unit: &Unit, file: &File<'_>, symbol: &Symbol<'_, '_>) -> Option<Probe> {
+fn probe(listing: &Listing, file: &File<'_>, symbol: &Symbol<'_, '_>) -> Option<Probe> {
     let section = file.section_by_index(symbol.section_index()?).ok()?;
     // A table of nothing but zeros has no bytes in the file.
     let zeros = [0; size_of::<Row>()];
     let bytes = section.data_range(symbol.address(), symbol.size()).ok()?.unwrap_or(&zeros);
     let codes: Vec<_> = bytes.as_chunks().0.iter().map(|&code| u64::from_ne_bytes(code)).collect();
-    signature::read(unit, codes.as_chunks().0).pop()
+    signature::read(listing, codes.as_chunks().0).pop()
 }
 
 /// Describes an object file's kernels and variables, as an image whose `code` is left empty.
-pub(super) fn describe(source: &Source, unit: &Unit, object: &[u8]) -> Result<Image> {
+pub(super) fn describe(source: &Source, listing: &Listing, object: &[u8]) -> Result<Image> {
     let file = parse(object)?;
     let refuse = |log: String| Err(Error::Compile { name: source.name.clone(), log });
     let symbols: HashMap<_, _> = file
@@ -161,9 +161,9 @@ pub(super) fn describe(source: &Source, unit: &Unit, object: &[u8]) -> Result<Im
         statics_of(name(function), ROWS).iter().find_map(|rows| symbols.get(&**rows))
     };
     let kernels: Vec<_> = functions()
-        .filter_map(|function| Some((function, probe(unit, &file, rows_of(&function)?)?)))
+        .filter_map(|function| Some((function, probe(listing, &file, rows_of(&function)?)?)))
         .collect();
-    let instances = (0..unit.instances.len()).map(|number| {
+    let instances = (0..listing.instances.len()).map(|number| {
         let section = pointed_at(format!("devsession_instance_{number}"));
         kernels
             .iter()
@@ -175,7 +175,7 @@ pub(super) fn describe(source: &Source, unit: &Unit, object: &[u8]) -> Result<Im
     let mut image = Image::default();
     let shared: Vec<_> = file.symbols().filter(is_shared).collect();
     for (function, probe) in kernels {
-        let mut kernel = probe.into_kernel(unit, name(&function), &instances);
+        let mut kernel = probe.into_kernel(listing, name(&function), &instances);
         let reached = reached(&references, function.section_index());
         let is_reached = |section: Option<SectionIndex>| {
             section.is_some_and(|section| reached.contains(&section))
@@ -199,15 +199,15 @@ pub(super) fn describe(source: &Source, unit: &Unit, object: &[u8]) -> Result<Im
     }
 
     let mut listed = HashSet::new();
-    for number in 0..unit.probed.len() {
+    for number in 0..listing.probed.len() {
         let (rows, address) = (
             symbols.get(&*format!("devsession_rows_{number}")),
             format!("devsession_address_{number}"),
         );
         listed.extend(pointed_at(address.clone()));
-        image
-            .variables
-            .extend(rows.and_then(|rows| probe(unit, &file, rows)?.into_variable(unit, address)));
+        image.variables.extend(
+            rows.and_then(|rows| probe(listing, &file, rows)?.into_variable(listing, address)),
+        );
     }
     let constant: usize = image
         .variables

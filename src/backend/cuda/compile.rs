@@ -7,15 +7,10 @@ use crate::source::cache::Output;
 use crate::source::extract::Unit;
 use crate::source::image::Image;
 use crate::source::options::Architecture;
-use crate::source::signature::{self, Row};
 use crate::source::target::{Target, runs_on};
-use crate::source::{Source, headers, ptx};
+use crate::source::{Source, headers, nvrtc_output};
 use crate::{Error, Result};
-use std::collections::HashMap;
 use std::fmt::Write;
-
-/// The kernel that holds the probes of variables.
-const LIST: &str = "devsession_list";
 
 struct Gpu {
     nvrtc: &'static Nvrtc,
@@ -106,7 +101,7 @@ impl Compiler for Gpu {
             in_memory.extend(patches::patched(&self.target.toolkit, unit.long_long));
         }
         let names: Vec<_> =
-            unit.instances.iter().map(|(expression, _)| format!("&{expression}")).collect();
+            unit.listing.instances.iter().map(|(expression, _)| format!("&{expression}")).collect();
         let mut options = self.options.clone();
         for extension in &unit.extensions {
             options.retain(|option| option.split('=').next() != extension.split('=').next());
@@ -121,61 +116,6 @@ impl Compiler for Gpu {
     }
 
     fn image(&self, unit: &Unit, parts: &[Vec<u8>]) -> Result<Image> {
-        let [text, cubin, symbols] = parts else {
-            return Err(Error::bad_image("NVRTC's output is incomplete"));
-        };
-        let instances: Vec<_> =
-            String::from_utf8_lossy(symbols).split('\n').map(String::from).collect();
-        let text = String::from_utf8_lossy(text);
-        let (mut image, mut rows) = (ptx::parse(text.trim_end_matches('\0'))?, probe_rows(&text));
-        image.kernels.retain(|kernel| kernel.symbol != LIST);
-        for kernel in &mut image.kernels {
-            let probe = rows
-                .remove(&*kernel.symbol)
-                .and_then(|rows| signature::read(unit, &rows).into_iter().next());
-            let grid_sync = kernel.grid_sync;
-            match probe {
-                Some(probe) => *kernel = probe.into_kernel(unit, &kernel.symbol, &instances),
-                None => signature::name_instance(kernel, unit, &instances),
-            }
-            kernel.grid_sync = grid_sync;
-        }
-        let typed = signature::read(unit, &rows.remove(LIST).unwrap_or_default());
-        for typed in typed.into_iter().filter_map(|probe| probe.into_variable(unit, String::new()))
-        {
-            let by_path = image.variables.iter().position(|variable| variable.name == typed.name);
-            // With C linkage, its symbol has no namespace.
-            let is_bare = |symbol: &str| {
-                typed.name.rsplit("::").next() == Some(symbol)
-                    && unit.probed.iter().all(|other| other.paths[0] != symbol)
-            };
-            if let Some(index) = by_path
-                .or_else(|| image.variables.iter().position(|variable| is_bare(&variable.symbol)))
-            {
-                let variable = &mut image.variables[index];
-                (variable.name, variable.alias, variable.element) =
-                    (typed.name, typed.alias, typed.element);
-            }
-        }
-        if self.runs_cubin {
-            image.code.clone_from(cubin);
-        }
-        Ok(image)
+        nvrtc_output::image(&unit.listing, parts, self.runs_cubin)
     }
-}
-
-/// The rows that each kernel's probes left as comments.
-fn probe_rows(ptx: &str) -> HashMap<&str, Vec<Row>> {
-    let bodies = ptx.split(".entry ").skip(1).filter_map(|entry| entry.split_once('('));
-    let rows = |body: &str| {
-        let comments = body.split("// devsession ").skip(1).filter_map(|rest| rest.lines().next());
-        let codes = comments.map(|comment| {
-            comment.split_whitespace().filter_map(|code| code.parse().ok()).collect::<Vec<_>>()
-        });
-        codes.filter_map(|codes| codes.try_into().ok()).collect::<Vec<Row>>()
-    };
-    bodies
-        .map(|(symbol, body)| (symbol.trim(), rows(body)))
-        .filter(|(_, rows)| !rows.is_empty())
-        .collect()
 }

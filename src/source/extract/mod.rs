@@ -20,4 +20,4 @@ mod unit;
 
 pub(crate) use probes::ProbedKind;
 pub(crate) use reduction::Reduced;
-pub(crate) use unit::{FOUND_FILE, Guesses, HostName, Reducible, Unit};
+pub(crate) use unit::{FOUND_FILE, Guesses, HostName, Listing, Reducible, Unit};

@@ -9,6 +9,7 @@ use std::collections::HashMap;
 use std::fmt::Write;
 
 /// A kernel or a variable, by the names that it can be looked up with.
+#[derive(miniserde::Serialize, miniserde::Deserialize)]
 pub(crate) struct Probed {
     /// The qualified name with its inline namespaces, and without them.
     pub paths: [String; 2],
@@ -16,7 +17,7 @@ pub(crate) struct Probed {
     pub habits: Habits,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, miniserde::Serialize, miniserde::Deserialize)]
 pub(crate) enum ProbedKind {
     Kernel,
     Global,

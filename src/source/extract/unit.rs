@@ -40,11 +40,7 @@ pub(crate) struct Unit {
     pub text: String,
     /// The error that stopped preprocessing. It is reported unless the compiler finds a misjudged `#if`.
     pub stopped: Option<Error>,
-    pub probed: Vec<Probed>,
-    /// The names of each probed class's fields.
-    pub records: Vec<Vec<String>>,
-    /// An expression for each instance, and the names that it can be looked up with.
-    pub instances: Vec<(String, Vec<String>)>,
+    pub listing: Listing,
     /// For each use of a template kernel that gave no instance, the kernel and a note.
     pub unresolved: Vec<(String, String)>,
     /// The name and the place of each function that is no kernel, and whether it is the host's.
@@ -64,6 +60,16 @@ pub(crate) struct Unit {
     /// Whether the kept code uses one of the types that `Guesses::long_long` decides.
     pub uses_int64: bool,
     pub long_long: bool,
+}
+
+/// What the numbers in a compiler's output stand for.
+#[derive(Default, miniserde::Serialize, miniserde::Deserialize)]
+pub(crate) struct Listing {
+    pub probed: Vec<Probed>,
+    /// The names of each probed class's fields.
+    pub records: Vec<Vec<String>>,
+    /// An expression for each instance, and the names that it can be looked up with.
+    pub instances: Vec<(String, Vec<String>)>,
 }
 
 pub(crate) struct HostName {
@@ -202,8 +208,7 @@ impl Unit {
         };
         let mut unit = Self {
             text: [prelude(guesses), preamble, selection.edits.render(expanded, passes)].concat(),
-            probed,
-            records,
+            listing: Listing { probed, records, instances: vec![] },
             unresolved: unresolved
                 .into_iter()
                 .map(|unresolved| (unresolved.kernel, unresolved.note))
@@ -303,15 +308,15 @@ impl Unit {
         found: impl Iterator<Item = (String, Vec<String>)>,
         guesses: &Guesses,
     ) {
-        let start = self.text.len();
+        let (start, Listing { probed, instances, .. }) = (self.text.len(), &mut self.listing);
         self.text += "DEVSESSION_LIST_BEGIN\n#line 1 \"<instances>\"\n";
         for name in &source.options.instances {
-            _ = writeln!(self.text, "DEVSESSION_INSTANCE({}, ::{name})", self.instances.len());
-            self.instances.push((format!("::{name}"), vec![name.trim().into()]));
+            _ = writeln!(self.text, "DEVSESSION_INSTANCE({}, ::{name})", instances.len());
+            instances.push((format!("::{name}"), vec![name.trim().into()]));
         }
         let found_start = self.text.len();
         let mut seen = guesses.rejected.clone();
-        for (number, Probed { paths: [path, _], kind, .. }) in self.probed.iter().enumerate() {
+        for (number, Probed { paths: [path, _], kind, .. }) in probed.iter().enumerate() {
             if *kind != ProbedKind::Kernel && seen.insert(path.clone()) {
                 _ = writeln!(self.text, "DEVSESSION_VARIABLE({number}, ::{path})");
                 self.found.push(path.clone());
@@ -319,13 +324,9 @@ impl Unit {
         }
         for (expression, names) in found {
             if seen.insert(expression.clone()) {
-                _ = writeln!(
-                    self.text,
-                    "DEVSESSION_INSTANCE({}, {expression})",
-                    self.instances.len()
-                );
+                _ = writeln!(self.text, "DEVSESSION_INSTANCE({}, {expression})", instances.len());
                 self.found.push(expression.clone());
-                self.instances.push((expression, names));
+                instances.push((expression, names));
             } else if guesses.rejected.contains(&expression) {
                 let kernel = expression.split('<').next().unwrap_or_default().replace(' ', "");
                 let note = format!(
@@ -334,7 +335,7 @@ impl Unit {
                 );
                 self.unresolved.push((kernel.trim_start_matches("::").into(), note));
             } else if let Some((_, known)) =
-                self.instances.iter_mut().find(|(known, _)| *known == expression)
+                instances.iter_mut().find(|(known, _)| *known == expression)
             {
                 known.extend(names);
             }
@@ -347,7 +348,7 @@ impl Unit {
             .collect();
         self.text.insert_str(found_start, &format!("{shadowed}#line 1 \"{FOUND_FILE}\"\n"));
         self.text += "DEVSESSION_LIST_END\n";
-        if self.found.is_empty() && self.instances.is_empty() {
+        if self.found.is_empty() && instances.is_empty() {
             self.text.truncate(start);
         }
     }
