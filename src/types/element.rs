@@ -126,7 +126,8 @@ unsafe impl<T: Element> Element for HeapPtr<T> {
 ///
 /// Each becomes `#[repr(C)]`, `Clone`, `Copy` and an [`Element`]. Its fields must be elements;
 /// padding between them is fine, and reaches the device as zeros. A launch checks that each field of the
-/// kernel's struct is here, with the same offset and type.
+/// kernel's struct is here, with the same offset and type. A struct may have type parameters, which stand
+/// for elements and take no bounds.
 ///
 /// ```
 /// use devsession::{DevicePtr, element};
@@ -135,33 +136,36 @@ unsafe impl<T: Element> Element for HeapPtr<T> {
 ///     /// `struct Span { int* values; int len; };`
 ///     #[derive(Debug)]
 ///     pub struct Span { pub values: DevicePtr<i32>, pub len: i32 }
+///     pub struct Pair<T> { pub first: T, pub second: T }
 /// }
-/// assert_eq!(size_of::<Span>(), 16);
+/// assert_eq!((size_of::<Span>(), size_of::<Pair<Span>>()), (16, 32));
 /// ```
 #[macro_export]
 macro_rules! element {
     ($(
         $(#[$attribute:meta])*
-        $visibility:vis struct $name:ident {
+        $visibility:vis struct $name:ident $(<$($parameter:ident),+>)? {
             $($(#[$field_attribute:meta])* $field_visibility:vis $field:ident: $type:ty),+ $(,)?
         }
     )+) => {$(
         #[repr(C)]
         #[derive(Clone, Copy)]
         $(#[$attribute])*
-        $visibility struct $name {
+        $visibility struct $name $(<$($parameter: $crate::Element),+>)? {
             $($(#[$field_attribute])* $field_visibility $field: $type),+
         }
 
         // An attribute such as `cfg` can remove or change the struct, so that its name leads to
         // another type. This compiles only if that type has exactly these fields, all elements.
-        const _: fn(&$name) = |value| {
-            let $name { $($field: _),+ } = *value;
-            $($crate::__private::is_element(value.$field);)+
+        const _: () = {
+            fn _check<$($($parameter: $crate::Element),+)?>(value: &$name $(<$($parameter),+>)?) {
+                let $name { $($field: _),+ } = *value;
+                $($crate::__private::is_element(value.$field);)+
+            }
         };
 
         // SAFETY: the struct is `repr(C)`, and every field is an `Element`.
-        unsafe impl $crate::Element for $name {
+        unsafe impl<$($($parameter: $crate::Element),+)?> $crate::Element for $name $(<$($parameter),+>)? {
             const TYPE: $crate::__private::Type = $crate::__private::Type::new(
                 $crate::__private::Kind::Struct,
                 ::core::mem::size_of::<Self>(),
