@@ -72,8 +72,8 @@ def definer(path: Name, code: dict[Name, str]) -> Name:
 
 def imports(module: Name, code: dict[Name, str]) -> set[Name]:
     text = re.sub(r"^pub(?:\(\w+\))? use [^;]+;", "", code[module], flags=re.MULTILINE)
-    trees = re.findall(r"\buse ([^;]+);", text)
     # `$crate` is expanded in the user's program.
+    trees = re.findall(r"\buse ([^$;]+);", text)
     trees += re.findall(r"(?<![\w$:])\w+(?:::\w+)+", re.sub(r"\buse [^;]+;", "", text))
     paths = (absolute(module, path) for tree in trees for path in expand(tree))
     return {definer(path, code) for path in paths} - {module}

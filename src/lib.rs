@@ -47,12 +47,15 @@
 //! | `num-complex` | `Complex<f32>` and `Complex<f64>` as elements that match `cuComplex` and `cuDoubleComplex` |
 //! | `bytemuck` | `Pod<T>`, which makes an element of any `bytemuck::Pod` |
 //! | `ndarray` | Arrays with any strides as the host's side of a copy |
+//! | `build` | The module `build`, with which a `build.rs` generates a typed method for each kernel |
 //! | `capi` | The C functions |
 //! | `run` | The command `devsession run` |
 
 mod backend;
 #[cfg(feature = "capi")]
 mod bindings;
+#[cfg(feature = "build")]
+pub mod build;
 #[cfg(feature = "capi")]
 #[doc(hidden)]
 pub mod capi;
@@ -68,6 +71,7 @@ pub mod run;
 mod session;
 mod source;
 mod transfer;
+mod typed;
 mod types;
 
 pub use backend::cuda::devices;
@@ -82,6 +86,7 @@ pub use session::{
     ReadOnly, Session, Stats, Stream, View, Viewable,
 };
 pub use source::CompileOptions;
+pub use typed::{Readable, Writable};
 pub use types::device::Device;
 pub use types::element::{Element, Integer};
 pub use types::error::{Error, Result};
@@ -91,9 +96,13 @@ pub use types::handle::{AsHandle, DeviceMemory, DeviceView, Handle};
 pub use types::pod::Pod;
 pub use types::pointer::{DevicePtr, HeapPtr, HostPtr};
 
-/// What [`element!`] expands to.
+/// What [`element!`] and [`include_kernels!`] expand to.
 #[doc(hidden)]
 pub mod __private {
+    pub use crate::source::input::Bundled;
+    #[cfg(feature = "half")]
+    pub use crate::typed::halves::*;
+    pub use crate::typed::{Byte, Code, Embedded, Loaded, PointerTo, member, set_member};
     pub use crate::types::element::is_element;
     pub use crate::types::shape::{Field, Kind, Type};
 }

@@ -146,6 +146,14 @@ impl<P, E> RowLayout<P, E> {
     }
 }
 
+impl<T, E> RowLayout<DevicePtr<T>, E> {
+    /// The same layout, for rows from a kernel's `malloc`. A [generated](crate::include_kernels) struct
+    /// needs this, since all of its pointers are `DevicePtr`s.
+    pub fn in_heap(self) -> RowLayout<HeapPtr<T>, E> {
+        RowLayout(self.0, PhantomData)
+    }
+}
+
 impl<T, E> RowLayout<HeapPtr<T>, E> {
     /// Every row has this length.
     #[must_use]

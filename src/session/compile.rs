@@ -77,7 +77,7 @@ impl Stream {
     }
 
     /// Only a user's code is compiled for the checking modes. Our own copies values that nothing wrote, as it should.
-    fn build(&self, source: Source, is_users: bool) -> Result<Module> {
+    pub(crate) fn build(&self, source: Source, is_users: bool) -> Result<Module> {
         let (driver, core) = (self.driver(), self.core());
         driver.health()?;
         let source = Source {

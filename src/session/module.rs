@@ -49,7 +49,7 @@ pub(crate) struct Signature {
 }
 
 /// Code that is loaded in a session. It stays loaded while it or one of its kernels lives, and
-/// unloading it blocks until the device is idle. Each module has its own variables.
+/// until its queued work has run. Each module has its own variables.
 #[derive(Clone)]
 pub struct Module(Arc<Program>);
 

@@ -10,6 +10,7 @@ use super::input::Source;
 use super::preprocess::MISJUDGED;
 use super::target::Target;
 use crate::{Error, Result};
+use std::sync::Arc;
 
 const MAX_ATTEMPTS: usize = 64;
 
@@ -27,7 +28,15 @@ pub(crate) trait Compiler {
     fn image(&self, unit: &Unit, parts: &[Vec<u8>]) -> Result<Image>;
 }
 
-pub(crate) fn build(source: &Source, compiler: &impl Compiler) -> Result<Image> {
+/// An image, with the unit and the output that it was made of.
+#[cfg_attr(not(feature = "build"), allow(dead_code))]
+pub(crate) struct Compiled {
+    pub image: Image,
+    pub unit: Unit,
+    pub parts: Arc<[Vec<u8>]>,
+}
+
+pub(crate) fn build(source: &Source, compiler: &impl Compiler) -> Result<Compiled> {
     let mut guesses = Guesses::default();
     // The log of each failed attempt, with the names that were left out of the next because of it.
     let mut earlier: Vec<(String, Vec<String>)> = vec![];
@@ -45,11 +54,12 @@ pub(crate) fn build(source: &Source, compiler: &impl Compiler) -> Result<Image> 
         let log = match &*output {
             Output::Refused(log) => log,
             Output::Built(parts) => {
-                return Ok(Image {
+                let image = Image {
                     unresolved: unit.unresolved.clone(),
                     other_functions: unit.functions.clone(),
                     ..compiler.image(&unit, parts)?
-                });
+                };
+                return Ok(Compiled { image, unit, parts: parts.clone() });
             }
         };
         if let Some((revised, names)) =
@@ -80,7 +90,7 @@ fn output(
     compiler: &impl Compiler,
     unit: &Unit,
     leads_to_retry: impl Fn(&str) -> bool,
-) -> Result<std::sync::Arc<Output>> {
+) -> Result<Arc<Output>> {
     let run = || {
         let output = compiler.run(unit)?;
         let keeps = !matches!(&output, Output::Refused(log) if !leads_to_retry(log));

@@ -16,7 +16,7 @@ const MAX_IN_PROCESS: usize = 256;
 /// What one run of a compiler gave.
 pub(crate) enum Output {
     /// The compiled files, which only the backend that made them understands.
-    Built(Vec<Vec<u8>>),
+    Built(Arc<[Vec<u8>]>),
     /// The compiler's log.
     Refused(String),
 }
@@ -65,7 +65,7 @@ pub(super) fn on_disk(
             [empty, log] if empty.is_empty() => {
                 (Output::Refused(String::from_utf8_lossy(log).into_owned()), true)
             }
-            _ => (Output::Built(parts), true),
+            _ => (Output::Built(parts.into()), true),
         });
     }
     let (output, keeps) = make()?;

@@ -32,7 +32,8 @@ pub(super) const PARAM_MACROS: &str =
     "MIN(a, b) ((a) < (b) ? (a) : (b))\nMAX(a, b) ((a) > (b) ? (a) : (b))";
 pub(super) const ERRNO_MACROS: &str = "EPERM 1\nENOENT 2\nEIO 5\nEAGAIN 11\nENOMEM 12\nEBUSY 16\nEINVAL 22\nENOSPC 28\nEDOM 33\nERANGE 34";
 
-const SHARED: [Header; 3] = [
+const SHARED: [Header; 4] = [
+    support!("describe.h"),
     support!("prelude.h"),
     support!("probe.h"),
     ("devsession.cuh", include_str!("../../include/devsession.cuh")),

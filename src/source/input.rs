@@ -20,6 +20,22 @@ pub(crate) struct Source {
     pub checking: bool,
     /// The folder of the disk cache.
     pub cache: Option<PathBuf>,
+    /// Unless it is empty, all of the user's files, and none is looked for on disk.
+    pub bundle: &'static [Bundled],
+    /// Whether the compiler is to describe whole types, for typed kernels.
+    pub describes: bool,
+}
+
+/// A source file or a header that is embedded in the program.
+pub struct Bundled {
+    /// What errors call it.
+    pub name: &'static str,
+    /// Its contents.
+    pub text: &'static str,
+    /// Each header that it names, whether in quotes, and the index of that file.
+    pub includes: &'static [(&'static str, bool, usize)],
+    /// Whether it is from `CompileOptions::link`.
+    pub is_linked: bool,
 }
 
 impl Source {
@@ -35,6 +51,8 @@ impl Source {
             options,
             checking: false,
             cache: None,
+            bundle: &[],
+            describes: false,
         })
     }
 
@@ -44,6 +62,19 @@ impl Source {
         source.name = text::quotable(&path.to_string_lossy());
         source.path = Some(absolute(path)?);
         Ok(source)
+    }
+
+    /// The first file is the source.
+    pub fn from_bundle(bundle: &'static [Bundled], options: &CompileOptions) -> Result<Self> {
+        let first = bundle.first().ok_or_else(|| Error::invalid("source", "it has no file"))?;
+        let mut source = Self::from_text(first.text, options)?;
+        let linked = bundle.iter().filter(|file| file.is_linked);
+        source.options.linked = linked.map(|file| file.name.into()).collect();
+        Ok(Self { name: first.name.into(), path: Some(first.name.into()), bundle, ..source })
+    }
+
+    pub(super) fn bundled(&self, path: &Path) -> Option<&Bundled> {
+        self.bundle.iter().find(|file| path.as_os_str() == file.name)
     }
 }
 

@@ -64,7 +64,7 @@ fn parameters(written: &str) -> Vec<&str> {
     parts.into_iter().rev().collect()
 }
 
-fn parse(text: &str) -> Type {
+pub(crate) fn parse(text: &str) -> Type {
     let words =
         text.split(['*', ' ']).filter(|word| !["", "const", "volatile", "restrict"].contains(word));
     let base = words.collect::<Vec<_>>().join(" ");

@@ -26,8 +26,8 @@ pub struct CompileOptions {
     pub(crate) fast_math: bool,
     pub(crate) fmad: Option<bool>,
     pub(crate) line_info: Option<bool>,
-    standard: Option<u32>,
-    architecture: Option<String>,
+    pub(crate) standard: Option<u32>,
+    pub(crate) architecture: Option<String>,
     pub(crate) max_registers: Option<u32>,
     pub(crate) flags: Vec<String>,
 }
@@ -40,6 +40,28 @@ pub(crate) struct Architecture {
     pub suffix: Option<char>,
     /// Whether only PTX is made.
     pub is_virtual: bool,
+}
+
+impl Architecture {
+    pub fn parse(name: &str) -> Result<Self> {
+        let parsed = name
+            .split_once('_')
+            .filter(|(kind, _)| ["sm", "compute"].contains(kind))
+            .and_then(|(kind, rest)| {
+                let suffix = rest.chars().last().filter(|last| "af".contains(*last));
+                let capability = rest[..rest.len() - suffix.iter().len()]
+                    .parse()
+                    .ok()
+                    .filter(|number| (30..1000).contains(number))?;
+                Some(Self { capability, suffix, is_virtual: kind == "compute" })
+            });
+        parsed.ok_or_else(|| {
+            Error::invalid(
+                "architecture",
+                format!("{name:?} is not of the form `sm_90`, `sm_90a` or `compute_90`"),
+            )
+        })
+    }
 }
 
 impl CompileOptions {
@@ -132,30 +154,15 @@ impl CompileOptions {
     }
 
     pub(crate) fn chosen_architecture(&self) -> Result<Option<Architecture>> {
-        let Some(name) = self.architecture.as_deref().filter(|&name| name != "native") else {
-            return Ok(None);
-        };
-        let parsed = name
-            .split_once('_')
-            .filter(|(kind, _)| ["sm", "compute"].contains(kind))
-            .and_then(|(kind, rest)| {
-                let suffix = rest.chars().last().filter(|last| "af".contains(*last));
-                let capability = rest[..rest.len() - suffix.iter().len()]
-                    .parse()
-                    .ok()
-                    .filter(|number| (30..1000).contains(number))?;
-                Some(Architecture { capability, suffix, is_virtual: kind == "compute" })
-            });
-        parsed.map(Some).ok_or_else(|| {
-            Error::invalid(
-                "architecture",
-                format!("{name:?} is not of the form `sm_90`, `sm_90a` or `compute_90`"),
-            )
-        })
+        self.architecture
+            .as_deref()
+            .filter(|&name| name != "native")
+            .map(Architecture::parse)
+            .transpose()
     }
 
     /// Validates the options, after turning raw flags that affect preprocessing into their own options.
-    pub(super) fn validated(mut self) -> Result<Self> {
+    pub(crate) fn validated(mut self) -> Result<Self> {
         for flag in std::mem::take(&mut self.flags) {
             NAME_BYTES.check(flag.len())?;
             let refuse =

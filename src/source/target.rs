@@ -40,6 +40,11 @@ pub(crate) struct Target {
 }
 
 impl Target {
+    /// Like the CPU backend's, which poses as CUDA 13.0.
+    pub fn without_toolkit(is_gpu: bool, capability: u32) -> Self {
+        Self { is_gpu, capability, version: (13, 0), toolkit: vec![] }
+    }
+
     /// The predefined macros, one on each line, in the form that follows `#define`.
     pub(super) fn macros(&self, options: &CompileOptions) -> String {
         let (major, minor) = self.version;

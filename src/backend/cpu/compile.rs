@@ -3,7 +3,7 @@
 use super::library::OUR_FOLDER;
 use super::{object_file, shared};
 use crate::source::Source;
-use crate::source::build::{Compiler, build};
+use crate::source::build::{Compiled, Compiler, build};
 use crate::source::cache::Output;
 use crate::source::extract::Unit;
 use crate::source::headers;
@@ -16,9 +16,8 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 
-/// The compute capability and the CUDA version that the source sees in its macros.
+/// The compute capability that the source sees in its macros.
 const CAPABILITY: u32 = 75;
-const CUDA_VERSION: (u32, u32) = (13, 0);
 
 /// Kernels alias freely and let signed integers wrap; they have no exceptions, no arrays of variable
 /// length and no system headers.
@@ -55,14 +54,14 @@ struct Cpu<'a> {
     options: String,
 }
 
-pub(super) fn compile(source: &Source) -> Result<Image> {
+pub(crate) fn compile(source: &Source) -> Result<Compiled> {
     let capability =
         source.options.chosen_architecture()?.map_or(CAPABILITY, |chosen| chosen.capability);
     // Our own headers need C++17.
     let standard = source.options.standard_year().max(17);
     let watched = if source.checking { "-DDEVSESSION_WATCHED" } else { "" };
     let options = format!("{COMPILE} {watched} -std=gnu++{standard} -D__CUDA_ARCH__={capability}0");
-    let target = Target { is_gpu: false, capability, version: CUDA_VERSION, toolkit: vec![] };
+    let target = Target::without_toolkit(false, capability);
     build(source, &Cpu { source, target, options })
 }
 
@@ -93,7 +92,8 @@ impl Compiler for Cpu<'_> {
         write(&input, &unit.text)?;
         // The compiler quotes lines from the file that `#line` names.
         write(&folder.path().join(TEXT_NAME), &self.source.text)?;
-        let home = if self.source.path.is_some() { Path::new(".") } else { folder.path() };
+        let is_on_disk = self.source.path.is_some() && self.source.bundle.is_empty();
+        let home = if is_on_disk { Path::new(".") } else { folder.path() };
         let read = |path: &Path| std::fs::read(path).map_err(|error| Error::file(path, error));
 
         let is_instrumented = unit.has_volatile || self.source.checking;
@@ -160,7 +160,7 @@ impl Compiler for Cpu<'_> {
             command.arg(&shared);
         }
         Ok(match run(command.arg(&object).arg("-o").arg(&library).args(LINK.split_whitespace()))? {
-            Ok(_) => Output::Built(vec![code, read(&library)?]),
+            Ok(_) => Output::Built([code, read(&library)?].into()),
             Err(log) => Output::Refused(log),
         })
     }

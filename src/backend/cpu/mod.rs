@@ -3,13 +3,13 @@
 
 mod addresses;
 mod block;
-mod compile;
+pub(crate) mod compile;
 mod graph;
 mod grid;
 mod heap;
 mod library;
 mod memory;
-mod object_file;
+pub(crate) mod object_file;
 mod polling;
 mod program;
 mod queue;
@@ -359,7 +359,7 @@ impl Backend for Cpu {
     }
 
     fn compile(&self, source: &Source) -> Result<Image> {
-        compile::compile(source)
+        Ok(compile::compile(source)?.image)
     }
 
     fn load(&self, image: &Image) -> Result<Loaded> {

@@ -121,6 +121,26 @@ fn references(file: &File<'_>) -> HashMap<SectionIndex, Vec<SectionIndex>> {
         .collect()
 }
 
+/// Each symbol, with that of the fact about it if it is a kernel in a unit that describes its types.
+#[cfg(feature = "build")]
+pub(crate) fn symbols_with_facts(object: &[u8]) -> Result<Vec<(String, Option<String>)>> {
+    let file = parse(object)?;
+    let references = references(&file);
+    let sections: HashMap<_, _> = file
+        .symbols()
+        .filter_map(|symbol| Some((name(&symbol), symbol.section_index()?)))
+        .collect();
+    let functions = file.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text);
+    let functions: HashMap<_, _> =
+        functions.filter_map(|symbol| Some((symbol.section_index()?, name(&symbol)))).collect();
+    let fact = |kernel: &str| {
+        let pointers = statics_of(kernel, "E16devsession_about");
+        let pointer = pointers.iter().find_map(|pointer| sections.get(&**pointer))?;
+        Some(functions.get(references.get(pointer)?.first()?)?.to_string())
+    };
+    Ok(sections.keys().map(|&symbol| (symbol.into(), fact(symbol))).collect())
+}
+
 fn probe(listing: &Listing, file: &File<'_>, symbol: &Symbol<'_, '_>) -> Option<Probe> {
     let section = file.section_by_index(symbol.section_index()?).ok()?;
     // A table of nothing but zeros has no bytes in the file.

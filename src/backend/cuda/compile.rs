@@ -2,7 +2,7 @@
 
 use super::nvrtc::Nvrtc;
 use super::patches;
-use crate::source::build::{Compiler, build};
+use crate::source::build::{Compiled, Compiler, build};
 use crate::source::cache::Output;
 use crate::source::extract::Unit;
 use crate::source::image::Image;
@@ -21,15 +21,21 @@ struct Gpu {
 }
 
 /// `capability` is the device's, such as 90, and `driver` the major version of CUDA that it has.
-pub(super) fn compile(source: &Source, capability: u32, driver: u32) -> Result<Image> {
+pub(crate) fn compile(source: &Source, capability: u32, driver: u32) -> Result<Compiled> {
     compile_with(Nvrtc::choose(capability, driver)?, source, capability)
+}
+
+/// Fails if there is no NVRTC at all.
+#[cfg(feature = "build")]
+pub(crate) fn find_nvrtc() -> Result<()> {
+    Nvrtc::choose(75, u32::MAX).map(drop)
 }
 
 pub(super) fn compile_with(
     nvrtc: &'static Nvrtc,
     source: &Source,
     capability: u32,
-) -> Result<Image> {
+) -> Result<Compiled> {
     let chosen = source.options.chosen_architecture()?;
     let newest = nvrtc.newest_up_to(capability).unwrap_or(capability);
     let Architecture { capability: number, suffix, is_virtual } =
@@ -108,9 +114,9 @@ impl Compiler for Gpu {
             options.push(extension.to_string());
         }
         Ok(match self.nvrtc.run(&unit.text, &in_memory, &options, &names)? {
-            Ok(built) => {
-                Output::Built(vec![built.ptx, built.cubin, built.symbols.join("\n").into_bytes()])
-            }
+            Ok(built) => Output::Built(
+                [built.ptx, built.cubin, built.symbols.join("\n").into_bytes()].into(),
+            ),
             Err(log) => Output::Refused(log),
         })
     }

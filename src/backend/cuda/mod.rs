@@ -2,7 +2,7 @@
 
 pub(crate) mod api;
 mod capture;
-mod compile;
+pub(crate) mod compile;
 mod context;
 mod device_wait;
 mod graph;
@@ -426,7 +426,7 @@ impl Backend for Cuda {
         let mut version = 0;
         // SAFETY: the output is a local.
         unsafe { call!(cuDriverGetVersion(&mut version)) }?;
-        compile::compile(source, self.capability, version as u32 / 1000)
+        Ok(compile::compile(source, self.capability, version as u32 / 1000)?.image)
     }
 
     fn capability(&self) -> Option<u32> {

@@ -20,7 +20,7 @@ static ALL: LazyLock<Vec<Nvrtc>> = LazyLock::new(|| {
 });
 
 fn compile(nvrtc: &'static Nvrtc, source: &str, options: &CompileOptions) -> Result<Image> {
-    compile_with(nvrtc, &Source::from_text(source, options)?, 90)
+    Ok(compile_with(nvrtc, &Source::from_text(source, options)?, 90)?.image)
 }
 
 #[test]

@@ -4,6 +4,8 @@
 mod casts;
 mod declarations;
 mod deduction;
+#[cfg(feature = "build")]
+mod descriptions;
 mod dialect;
 mod edits;
 mod effects;
@@ -18,6 +20,8 @@ mod selection;
 mod syntax;
 mod unit;
 
+#[cfg(feature = "build")]
+pub(crate) use descriptions::{Described, Descriptions, Written};
 pub(crate) use probes::ProbedKind;
 pub(crate) use reduction::Reduced;
 pub(crate) use unit::{FOUND_FILE, Guesses, HostName, Listing, Reducible, Unit};

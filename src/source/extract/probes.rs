@@ -30,15 +30,20 @@ pub(super) struct Probes {
     pub probed: Vec<Probed>,
     /// The names of each class's fields.
     pub records: Vec<Vec<String>>,
+    /// The declaration that each of `probed` is from, and each of `records`.
+    pub probed_at: Vec<usize>,
+    pub recorded_at: Vec<usize>,
     /// What goes before the source.
     pub preamble: String,
 }
 
 impl Probes {
+    /// A union's members are listed only `with_unions`, since a launch takes any bytes for them.
     pub fn add(
         program: &Program<'_, '_>,
         selection: &mut Selection<'_, '_, '_>,
         habits: &HashMap<usize, Habits>,
+        with_unions: bool,
     ) -> Self {
         let mut probes = Self::default();
         for (index, declaration) in program.declarations.iter().enumerate() {
@@ -78,9 +83,11 @@ impl Probes {
                 declaration.defined().filter(|(_, body)| selection.edits.kept[body.end])
             {
                 probes
-                    .record(program, declaration)
+                    .record(program, declaration, with_unions)
                     .inspect(|probe| selection.edits.insert(body.end, probe));
             }
+            probes.probed_at.resize(probes.probed.len(), index);
+            probes.recorded_at.resize(probes.records.len(), index);
         }
         if !probes.records.is_empty() {
             let all: Vec<_> = (0..probes.records.len()).map(|number| number.to_string()).collect();
@@ -91,13 +98,20 @@ impl Probes {
 
     /// Lists a class's own fields, and returns the members that lead from the class, and from any that
     /// derives from it, to that list.
-    fn record<'a>(&mut self, program: &Program<'_, 'a>, class: &Declaration<'a>) -> Option<String> {
+    fn record<'a>(
+        &mut self,
+        program: &Program<'_, 'a>,
+        class: &Declaration<'a>,
+        with_unions: bool,
+    ) -> Option<String> {
         let syntax = &program.syntax;
         let (tag, body) = class.defined().filter(|_| !class.names.is_empty())?;
-        if matches!(syntax.text(tag.key), "union" | "enum") {
+        if !is_listed(syntax.text(tag.key), with_unions) {
             return None;
         }
-        let (number, names) = (self.records.len(), fields(program, class));
+        let names = fields(program, class, with_unions).into_iter();
+        let names: Vec<_> = names.map(|(at, _)| syntax.text(at).to_owned()).collect();
+        let number = self.records.len();
         let mut members = String::from("public: friend ::devsession_access;");
         // Only the compiler knows what the bases are, so it tries every list.
         match syntax.find(tag.after_name..body.start, &[":"]) {
@@ -116,21 +130,29 @@ impl Probes {
     }
 }
 
-/// The names of a class's own fields, with those of its anonymous structs. Bit-fields have no offset,
-/// and are left out.
-fn fields<'a>(program: &Program<'_, 'a>, class: &Declaration<'a>) -> Vec<String> {
-    let (syntax, mut names) = (&program.syntax, vec![]);
+fn is_listed(key: &str, with_unions: bool) -> bool {
+    key != "enum" && (with_unions || key != "union")
+}
+
+/// The name and the declaration of a class's own fields, with those of its anonymous structs. Bit-fields
+/// have no offset, and are left out.
+pub(super) fn fields<'p, 'a>(
+    program: &'p Program<'_, 'a>,
+    class: &Declaration<'a>,
+    with_unions: bool,
+) -> Vec<(usize, &'p Declaration<'a>)> {
+    let (syntax, mut found) = (&program.syntax, vec![]);
     for member in class.members.iter().map(|&index| &program.declarations[index]) {
         if member.kind == Kind::Variable && !member.has(syntax, "static") {
             let whole = member.declarators.iter().filter(|&&at| syntax.text(at + 1) != ":");
-            names.extend(whole.map(|&at| syntax.text(at).to_owned()));
+            found.extend(whole.map(|&at| (at, member)));
         } else if member.names.is_empty()
-            && member.defined().is_some_and(|(tag, _)| syntax.text(tag.key) == "struct")
+            && member.defined().is_some_and(|(tag, _)| is_listed(syntax.text(tag.key), with_unions))
         {
-            names.extend(fields(program, member));
+            found.extend(fields(program, member, with_unions));
         }
     }
-    names
+    found
 }
 
 /// Whether it defines variables that the host can read.
@@ -149,7 +171,7 @@ fn is_symbol(program: &Program<'_, '_>, index: usize) -> bool {
 }
 
 /// The types of a kernel's parameters, as its own body can name them.
-fn parameters<'a>(program: &Program<'_, 'a>, kernel: &Declaration<'a>) -> String {
+pub(super) fn parameters<'a>(program: &Program<'_, 'a>, kernel: &Declaration<'a>) -> String {
     let syntax = &program.syntax;
     let types =
         kernel.head.params.iter().flat_map(|params| syntax.split(params.clone())).map(|param| {

@@ -41,6 +41,8 @@ pub(crate) struct Unit {
     /// The error that stopped preprocessing. It is reported unless the compiler finds a misjudged `#if`.
     pub stopped: Option<Error>,
     pub listing: Listing,
+    #[cfg(feature = "build")]
+    pub descriptions: super::Descriptions,
     /// For each use of a template kernel that gave no instance, the kernel and a note.
     pub unresolved: Vec<(String, String)>,
     /// The name and the place of each function that is no kernel, and whether it is the host's.
@@ -193,7 +195,13 @@ impl Unit {
                 .and_then(|()| order::spell_out(program, &mut selection.edits))
                 .map_err(|log| Error::Compile { name: source.name.clone(), log })?;
         }
-        let Probes { probed, records, preamble } = Probes::add(program, &mut selection, &habits);
+        #[cfg_attr(not(feature = "build"), allow(unused_mut))]
+        let mut probes = Probes::add(program, &mut selection, &habits, source.describes);
+        #[cfg(feature = "build")]
+        let descriptions = source
+            .describes
+            .then(|| super::Descriptions::add(program, &mut selection, &mut probes));
+        let Probes { probed, records, preamble, .. } = probes;
 
         let used = selection.mentioned.iter().chain(&expanded.unknown);
         let is_used = |header: &str| {
@@ -227,6 +235,11 @@ impl Unit {
             found.into_iter().map(|instance| (instance.words.join(" "), instance.names)),
             guesses,
         );
+        #[cfg(feature = "build")]
+        if let Some(descriptions) = descriptions {
+            unit.text += &descriptions.of_variables(&unit.listing.probed, &unit.found);
+            unit.descriptions = descriptions;
+        }
         Ok((unit, kept))
     }
 

@@ -1,9 +1,11 @@
 //! What preprocessing gives: one run of tokens, and what is needed to write any part of it back as
 //! the user wrote it.
 
+use super::files::Include;
 use crate::source::lexer::{Token, spell};
 use std::collections::HashSet;
 use std::ops::Range;
+use std::path::PathBuf;
 
 /// In `Expanded::files`, the files before this index are the library's own.
 pub(crate) const FIRST_USER_FILE: u32 = 2;
@@ -26,6 +28,8 @@ pub(crate) struct Expanded<'a> {
     pub unknown_versions: Vec<UnknownVersion>,
     /// Whether a condition was about a name that only the compiler could have defined.
     pub asked_compiler: bool,
+    /// Each `#include` whose name a macro gave, with the file that has it.
+    pub computed_includes: Vec<(PathBuf, Include)>,
 }
 
 /// A file from `CompileOptions::link`, with its headers.

@@ -14,9 +14,10 @@ use std::rc::Rc;
 const GIVEN: &str = "<given>";
 
 /// The operand of an `#include`.
-pub(super) struct Include {
+#[derive(Clone)]
+pub(crate) struct Include {
     pub name: String,
-    quoted: bool,
+    pub quoted: bool,
 }
 
 impl Include {
@@ -31,6 +32,12 @@ impl Include {
 
     /// The header's path, unless it is the system's or the toolkit's. `from` is the including file.
     pub fn find(&self, from: Option<&Path>, source: &Source) -> Option<PathBuf> {
+        if let Some(from) = from.and_then(|from| source.bundled(from)) {
+            let mut known = from.includes.iter();
+            let found =
+                known.find(|(name, quoted, _)| (*name, *quoted) == (&self.name, self.quoted));
+            return Some(source.bundle.get(found?.2)?.name.into());
+        }
         let is_known = headers::is_known(&self.name);
         let beside_given =
             from.and_then(|from| from.strip_prefix(GIVEN).ok()?.parent()).filter(|_| self.quoted);
@@ -100,8 +107,19 @@ fn without_dots(path: &Path) -> PathBuf {
     })
 }
 
-/// The text of a header from `CompileOptions::header`, if the path is one's.
+/// The one path that all ways to a file share.
+pub(super) fn real_path(path: &Path, source: &Source) -> Result<PathBuf> {
+    match given_text(path, source) {
+        Some(_) => Ok(path.into()),
+        None => path.canonicalize().map_err(|error| Error::file(path, error)),
+    }
+}
+
+/// The text of a bundled file or of a header from `CompileOptions::header`, if the path is one's.
 pub(super) fn given_text<'s>(path: &Path, source: &'s Source) -> Option<&'s str> {
+    if let Some(file) = source.bundled(path) {
+        return Some(file.text);
+    }
     let name = path.strip_prefix(GIVEN).ok()?;
     source
         .options

@@ -1,12 +1,12 @@
 //! Obeys an `#include`: reads the user's header, or passes another on, or leaves it out.
 
 use super::expanded::{FIRST_USER_FILE, Role};
-use super::files::{Include, given_text};
+use super::files::{Include, given_text, real_path};
 use super::macros::source_error;
 use super::reader::{NO_ASSERT, Reader};
+use crate::Result;
 use crate::source::headers::{self, Origin};
 use crate::source::lexer::Token;
-use crate::{Error, Result};
 use std::path::PathBuf;
 
 impl<'a> Reader<'a, '_> {
@@ -17,9 +17,15 @@ impl<'a> Reader<'a, '_> {
     pub(super) fn include(&mut self, operands: &[Token<'a>]) -> Result<()> {
         let include = match Include::parse(operands) {
             Some(include) => include,
-            None => Include::parse(&self.macros.expanded(operands)?).ok_or_else(|| {
-                source_error("`#include` needs a name in quotes or in angle brackets")
-            })?,
+            None => {
+                let include =
+                    Include::parse(&self.macros.expanded(operands)?).ok_or_else(|| {
+                        source_error("`#include` needs a name in quotes or in angle brackets")
+                    })?;
+                let from = self.open.last().and_then(|open| open.path.clone());
+                self.out.computed_includes.extend(from.map(|from| (from, include.clone())));
+                include
+            }
         };
         match self.find(&include) {
             Some(path) => self.read_file(path),
@@ -28,12 +34,7 @@ impl<'a> Reader<'a, '_> {
     }
 
     pub(super) fn read_file(&mut self, path: PathBuf) -> Result<()> {
-        let given = given_text(&path, self.source);
-        let real = if given.is_some() {
-            path.clone()
-        } else {
-            path.canonicalize().map_err(|error| Error::file(&path, error))?
-        };
+        let (given, real) = (given_text(&path, self.source), real_path(&path, self.source)?);
         if self.once.contains(&real) {
             return Ok(());
         }
@@ -63,14 +64,15 @@ impl<'a> Reader<'a, '_> {
             );
         };
         match headers::origin(&name, self.target) {
-            Origin::Missing => {
+            // The machine that made a bundle had the header, and left it out.
+            Origin::Missing if self.source.bundle.is_empty() => {
                 let remedy = include
                     .remedy(self.open.last().and_then(|open| open.path.as_deref()), self.source);
                 return Err(source_error(format!("the header \"{name}\" was not found; {remedy}")));
             }
             Origin::Device => pass(self, &name, false),
-            Origin::Host if self.out.left_out.contains(&name) => {}
-            Origin::Host => self.out.left_out.push(name.clone()),
+            _ if self.out.left_out.contains(&name) => {}
+            _ => self.out.left_out.push(name.clone()),
         }
         headers::brought_by(&name, self.target).for_each(|brought| pass(self, brought, true));
         match &*name {

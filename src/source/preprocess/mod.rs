@@ -5,6 +5,8 @@
 //! compiler hits an `#error` with the condition's number, and the next attempt takes the other branch.
 
 mod branches;
+#[cfg(feature = "build")]
+pub(crate) mod bundle;
 mod characters;
 mod condition;
 pub(crate) mod expanded;

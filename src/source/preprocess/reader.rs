@@ -2,7 +2,7 @@
 
 use super::characters::check_characters;
 use super::expanded::{Call, Directive, Expanded, FIRST_USER_FILE, Linked, Role};
-use super::files::Files;
+use super::files::{Files, real_path};
 use super::macros::{Following, Macro, Macros, expand, source_error};
 use super::system::Libraries;
 use crate::source::headers;
@@ -159,8 +159,9 @@ impl<'a> Reader<'a, '_> {
         }
         self.read_to_end()?;
         let (at_start, file) = (self.macros.defined.clone(), self.name_file(name));
-        self.first_readers
-            .extend(path.iter().filter_map(|path| Some((path.canonicalize().ok()?, (0, file)))));
+        self.first_readers.extend(
+            path.iter().filter_map(|path| Some((real_path(path, self.source).ok()?, (0, file)))),
+        );
         self.push(self.files.tokens(text), file, path.clone())?;
         self.read_to_end()?;
         // Each linked file starts with the macros that the first one did.
@@ -380,7 +381,7 @@ impl<'a> Reader<'a, '_> {
         match texts[..] {
             ["once"] => {
                 let path = self.open.last().and_then(|open| open.path.clone());
-                self.once.extend(path.map(|path| path.canonicalize().unwrap_or(path)));
+                self.once.extend(path.map(|path| real_path(&path, self.source).unwrap_or(path)));
             }
             // NVRTC has neither of these.
             ["push_macro", "(", name, ")"] => {
