@@ -58,6 +58,8 @@ mod tensors;
 mod threads;
 mod tracing;
 mod type_errors;
+mod typed;
+mod typed_builds;
 mod unchanged;
 mod waiting;
 mod whole_files;

@@ -1,0 +1,1 @@
+constexpr int lib_sibling = 8;

@@ -1,0 +1,3 @@
+#pragma once
+#include "sibling.cuh"
+constexpr int lib_value = 7;

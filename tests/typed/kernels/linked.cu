@@ -1,0 +1,2 @@
+#include "near/value.cuh"
+__device__ int linked() { return near_value + 5; }

@@ -1,0 +1,1 @@
+constexpr int computed = 9;

@@ -1,0 +1,1 @@
+constexpr int backend = -10;

@@ -1,0 +1,1 @@
+// Only `__has_include` names this file.

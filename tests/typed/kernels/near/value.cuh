@@ -1,0 +1,2 @@
+#pragma once
+constexpr int near_value = 6;
