@@ -30,6 +30,7 @@ mod scaling;
 mod spilling;
 mod strided;
 mod table;
+mod typed;
 mod unchanged;
 
 use race::Outcome;
@@ -60,6 +61,7 @@ const GROUPS: &[Group] = &[
     ("spilling", spilling::run),
     ("c", c_calls::run),
     ("compiling", compiling::run),
+    ("typed", typed::run),
     ("rows", nested::rows),
     ("arena", nested::arena),
     ("gather", nested::gather),
