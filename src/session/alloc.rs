@@ -76,6 +76,7 @@ impl Stream {
     ///
     /// The memory stays where it is if it can, so growing in small steps costs linear time. It blocks as
     /// [`alloc`](Self::alloc) and [`free`](Self::free) do.
+    /// In a checking mode the buffer always moves, so that a stale address is noticed.
     #[track_caller]
     pub fn resize<T: Element>(&self, handle: Handle<T>, len: usize) -> Result<Handle<T>> {
         self.resize_span::<T>(&handle.span, len, true).map(Span::typed)

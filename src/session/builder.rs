@@ -96,6 +96,7 @@ impl Builder {
     }
 
     /// Limits the device memory that the session reserves. Sizes count in steps of 512 bytes.
+    /// The driver maps whole granules of 2 MiB, so the last granule may reach past the budget.
     pub fn budget(self, bytes: usize) -> Self {
         Self { budget: Some(bytes), ..self }
     }
@@ -103,6 +104,8 @@ impl Builder {
     /// Returns idle device memory beyond this much to the driver, as soon as a `free`, a `synchronize`
     /// or an allocation that grows the pool finds its work done. The same cap holds for idle
     /// [`Pinned`](crate::Pinned) memory. Without one, memory stays until it is needed elsewhere.
+    /// Idle host memory for spilling has that cap too. Host memory goes back only when all streams
+    /// are idle, as they are after [`Session::synchronize`].
     pub fn max_idle(self, bytes: usize) -> Self {
         Self { max_idle: Some(bytes), ..self }
     }
@@ -110,8 +113,12 @@ impl Builder {
     /// When the budget or the device is full, moves the least recently used buffers to at most
     /// `host_budget` bytes of pinned memory. Any use brings a buffer back, under the same handle.
     ///
-    /// A buffer whose address has been given out stays on the device. One whose address only a kernel
-    /// has stored needs [`keep_resident`](Stream::keep_resident).
+    /// A buffer stays on the device if its address has been given out, or while a table may point
+    /// to it. One whose address a kernel computes needs [`keep_resident`](Stream::keep_resident).
+    ///
+    /// A buffer that comes back keeps its host copy until `trim`, or until the host needs the room.
+    /// When both budgets are full, bringing a buffer back blocks, and exceeds `host_budget` for a
+    /// while by at most that buffer's size.
     ///
     /// ```
     /// let session = devsession::Session::builder().budget(5 << 20).spill(1 << 30).open()?;

@@ -19,6 +19,9 @@ impl Stream {
     /// Brings a buffer back and keeps it at one address on the device, or with `false` lets it be
     /// spilled again. In a session that does not spill, every buffer is kept anyway. A buffer that is
     /// kept inside a recording stays for as long as the recording lives. Does not block.
+    ///
+    /// Passing `false` for a kept buffer also promises that no kernel will follow an address of it
+    /// that a kernel has stored.
     pub fn keep_resident(&self, memory: impl DeviceMemory, keep: bool) -> Result<()> {
         if let Some(recorder) = self.recorder().filter(|_| keep) {
             recorder.keep_in_place(&memory.span())?;
