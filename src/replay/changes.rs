@@ -61,6 +61,9 @@ impl Recording {
     /// It is refused if a step's memory lies only partly in one of the two, or if a step finds one by
     /// other means than its handle: a pointer in an argument, a module's variable, or a loan. An
     /// address in a table goes on leading to the same buffer. Does not block.
+    ///
+    /// The next replay updates the graph in place. It builds the graph again only if a swap of
+    /// slices changes the steps' order, or the driver can't update a strided copy or fill.
     pub fn swap<T: Element>(
         &mut self,
         one: impl AsHandle<T>,

@@ -34,6 +34,9 @@ impl Stream {
     /// If a buffer that it uses is gone, nothing runs, and the error is an
     /// [`Error::FreedSinceRecording`].
     ///
+    /// When the steps run one at a time and one fails, the earlier ones have run. If the buffers
+    /// don't fit on the device together, other threads' calls may run between the steps.
+    ///
     /// # Safety
     /// Each launch must be as sound now, with the data and the arguments that it has now, as
     /// [`launch`](Self::launch) asks. No slice that `as_slice` or `as_mut_slice` gave may be in use for pinned
@@ -57,6 +60,8 @@ impl Stream {
     ///
     /// The loop runs on the device if that is a GPU with a driver for CUDA 12.4 or later. Otherwise,
     /// and whenever a replay would go step by step, the host reads the flag between rounds.
+    /// The host also does so if a step copies tracked addresses, or the driver refuses a step in a
+    /// loop. Other threads' calls may then run between the rounds.
     ///
     /// # Safety
     /// As for [`replay`](Self::replay), in each round.

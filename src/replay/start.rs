@@ -54,6 +54,10 @@ impl Stream {
     /// `synchronize` does nothing, and a call that needs results on the host is refused. It blocks as
     /// the allocations and uploads inside do.
     ///
+    /// A download through another handle than `work`'s runs at once, unless a step writes its
+    /// buffer. After a launch that may follow or store a pointer, the recording keeps every buffer
+    /// that this thread frees, and refuses to resize one, since that launch may use it.
+    ///
     /// ```
     /// # use devsession::Grid;
     /// # let session = devsession::Session::new()?;
