@@ -43,6 +43,8 @@ impl Stream {
     /// It does not block for this session's [`Pinned`](crate::Pinned) memory, or for a few KiB without
     /// gaps. Otherwise it blocks until it is done with the host's memory, which may take until the
     /// stream's earlier work has run.
+    ///
+    /// From pinned memory, a struct with padding costs an extra fill for each gap.
     pub fn write<T: Element>(
         &self,
         to: impl DeviceView<T>,
