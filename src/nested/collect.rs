@@ -101,6 +101,7 @@ impl Stream {
     /// A null row of length 0 is empty. A null row with a length, and a negative or impossible
     /// length, are errors that name the row; the rows are freed all the same. Each pointer in the
     /// table is replaced by a marker, so that collecting again is an error and frees nothing.
+    /// Kernels must not follow or free that marker.
     ///
     /// ```
     /// # use devsession::{Grid, HeapPtr, RowLayout, element};
