@@ -3,6 +3,10 @@
 //! kept, a call goes to the driver untouched.
 //!
 //! `hooks.rs` lists the calls that it answers, and `lookup.rs` says how a program comes to make them.
+//! It is preloaded because a library in the driver's place would lose to a program's RPATH. Its
+//! copies run on the program's stream, since a stream of our own could be queued behind a kernel
+//! that waits for the host. `books.rs` explains allocations, and `guards.rs` the overrun check.
+//! Only `ipc.rs` and `heap.rs` rest on more than CUDA's manual, and each tests its assumption.
 
 #![allow(
     clippy::missing_safety_doc,

@@ -1,4 +1,19 @@
 //! One suite for both backends. It runs on what `Session::new` opens.
+//!
+//! Under compute-sanitizer, leave out the tests that fault on purpose, hold a stream, or only start
+//! other programs. `races::` passes there only when run alone, and graphs with loops need the GPU
+//! to themselves. With a launch timeout, the sanitizer gives up during a first test that runs in a
+//! child process, and the next one hangs. `SUITE` is this suite's binary:
+//!
+//! ```sh
+//! DEVSESSION_CHECK=separate compute-sanitizer --launch-timeout 0 --report-api-errors no \
+//!   --target-processes application-only SUITE --skip stand_in:: --skip unchanged:: \
+//!   --skip faults:: --skip checking:: --skip held_streams --skip waiting:: --skip tracing:: \
+//!   --skip ranks:: --skip replaying:: --skip c_programs --skip examples:: \
+//!   --skip remedies::process --skip endurance --skip races::
+//! compute-sanitizer --tool racecheck --target-processes application-only SUITE \
+//!   arenas:: collecting:: rows:: wrappers_kernels
+//! ```
 
 #![allow(
     clippy::undocumented_unsafe_blocks,
