@@ -105,6 +105,9 @@ impl Stream {
     /// Like [`lend`](Self::lend), with the stream as cust's own type, for its `launch!` and its
     /// asynchronous copies. cust's blocking copies are in order with the loan only on the default
     /// stream. It blocks as `lend` does.
+    ///
+    /// `launch!` takes the addresses as they are. For one side of a copy, use
+    /// `DeviceSlice::from_raw_parts(address.into(), len)`.
     pub fn lend_to_cust<L: Lend, R>(
         &self,
         memory: L,

@@ -1,4 +1,5 @@
 //! Communicators. Two ranks share one GPU as two processes that talk over the loopback interface.
+//! NCCL refuses that unless each has its own `NCCL_HOSTID`, and so seems to be on another machine.
 
 use crate::support::*;
 use devsession::Session;

@@ -32,6 +32,9 @@ impl Stream {
     /// other a `cudaStream_t`. The buffer is also [`expose`](Self::expose)d on the default stream, so later
     /// calls are in order with the legacy stream. It blocks only on the CPU backend.
     ///
+    /// A `consumer` above 1 may be destroyed at any time, so no event can be placed on it. Each
+    /// later call on the buffer then waits for the whole GPU, and blocks until it has run.
+    ///
     /// # Safety
     /// A `consumer` above 2 must be a live stream.
     pub unsafe fn export_dlpack(

@@ -69,7 +69,8 @@ impl Stream {
     ///
     /// Its memory counts as [`adopt`](Self::adopt)ed on this stream, so give the producer this stream's
     /// [`raw`](Self::raw) handle to order its work with. A read-only one can't be written through the
-    /// session.
+    /// session. The producer's deleter is called once: after the session's work on the tensor and
+    /// any loan or export of it or, after a fault, when the session closes.
     ///
     /// # Safety
     /// It must be null or valid as the standard says, and nothing else may release it after a success.

@@ -3,6 +3,10 @@
 //! [`Stream::export_dlpack`](crate::Stream::export_dlpack) hands a [`Tensor`] to another library, and
 //! [`Stream::import_dlpack`](crate::Stream::import_dlpack) takes one from it.
 //!
+//! Tensors may overlap each other and the session's own exports, and work on them stays in order.
+//! Adopted memory can't be exported, unless it was imported. PyTorch takes no negative strides, and
+//! JAX only dense layouts.
+//!
 //! ```
 //! use devsession::dlpack::Tensor;
 //!

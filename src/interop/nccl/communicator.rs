@@ -40,6 +40,7 @@ impl UniqueId {
 /// Every rank must make the same calls in the same order. Each call is queued on a stream of the rank's
 /// session, and ordered by its buffers like any other. Threads can share a communicator. If NCCL fails,
 /// or a call stays unfinished for the timeout, that becomes the session's [`Error::Fault`].
+/// Each call that is still queued then takes up to 0.1 s to give up, or longer on a shared GPU.
 ///
 /// A call does not block, with three exceptions. The first calls that need a connection to a rank wait
 /// for that rank, and the first average of integers for the session's kernels. A call waits while an
