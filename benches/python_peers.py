@@ -1,5 +1,5 @@
 """Times pageable copies of 256 MiB in devsession, PyTorch and CuPy, in turn and in one process,
-and a cached file of 1 GiB beside the loader of safetensors.
+and a cached file of 1 GiB beside the loaders of safetensors, fastsafetensors and InstantTensor.
 
 cargo build --release --features cuda --example devsession_c
 python3 benches/python_peers.py target/release/examples/libdevsession_c.so [RESULTS.json]
@@ -7,14 +7,18 @@ python3 benches/python_peers.py target/release/examples/libdevsession_c.so [RESU
 
 import ctypes
 import json
+import os
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import cupy
+import fastsafetensors
+import instanttensor
 import numpy
 import safetensors.torch
 import torch
@@ -69,7 +73,7 @@ def race(copies: dict[str, Copy], check: Callable[[], None], size: int) -> dict[
 def race_file(
     call: Callable[..., None], session: Stream, source: torch.Tensor
 ) -> dict[str, Figures]:
-    """Both read the header, allocate every tensor, and fill it."""
+    """Each reads the header, allocates every tensor, and fills it."""
     tensors = {f"layer{index}": source + index for index in range(TENSORS)}
     ours: dict[str, Buffer] = {}
     theirs: dict[str, torch.Tensor] = {}
@@ -82,6 +86,14 @@ def race_file(
                 ours[name], offset = Buffer(), ctypes.c_int64(8 + header_bytes + first)
                 call("ds_alloc", session, ctypes.c_size_t(end - first), ctypes.byref(ours[name]))
                 call("ds_read_file", session, ours[name], file.fileno(), offset, None)
+
+    def fast(path: str) -> None:
+        with fastsafetensors.fastsafe_open(path, device="cuda:0", nogds=True) as file:
+            theirs.update((name, file.get_tensor(name)) for name in tensors)
+
+    def instant(path: str, backend: object) -> None:
+        with instanttensor.safe_open(path, framework="pt", device=0, backend=backend) as file:
+            theirs.update(file.tensors())
 
     def check() -> None:
         host = torch.zeros_like(source)
@@ -97,11 +109,16 @@ def race_file(
                 raise RuntimeError("a file gave a wrong result")
         torch.cuda.synchronize()
 
-    with tempfile.NamedTemporaryFile() as file:
+    # By default both of those loaders read past the page cache.
+    os.environ["FASTSAFETENSORS_ODIRECT"] = "0"
+    with tempfile.NamedTemporaryFile(suffix=".safetensors") as file:
         safetensors.torch.save_file(tensors, file.name)
         loads: dict[str, Copy] = {
             "devsession": lambda: load(file.name),
             "safetensors": lambda: theirs.update(safetensors.torch.load_file(file.name, "cuda")),
+            "fastsafetensors": partial(fast, file.name),
+            "InstantTensor": partial(instant, file.name, instanttensor.BackendPolicy.BUFFERED),
+            "the same, mapped": partial(instant, file.name, instanttensor.Backend.MMAP),
         }
         return race(loads, check, TENSORS * BYTES)
 
@@ -148,14 +165,14 @@ def main() -> None:
     }
     call("ds_session_close", session)
 
-    print(f"{'':14}{'time':>10}{'spread':>8}{'CPU time':>11}{'GB/s':>7}{'our speed':>11}")
+    print(f"{'':19}{'time':>10}{'spread':>8}{'CPU time':>11}{'GB/s':>7}{'our speed':>11}")
     for work, contenders in results.items():
         print(work)
         for name, one in contenders.items():
             times = (
                 f"{one['median_s'] * 1e3:7.2f} ms{one['spread']:8.0%}{one['cpu_s'] * 1e3:8.2f} ms"
             )
-            print(f"  {name:12}{times}{one['gb_per_s']:7.1f}{one['ratio']:10.2f}x")
+            print(f"  {name:17}{times}{one['gb_per_s']:7.1f}{one['ratio']:10.2f}x")
     if len(sys.argv) > 2:
         Path(sys.argv[2]).write_text(json.dumps(results, indent=2))
 
