@@ -7,6 +7,7 @@
 use super::hooks;
 use super::layer::{LAYER, WANTS_REAL};
 use super::real::{Code, Dlsym, OK, Real, system_dlsym};
+use super::rebinding::{DEEP_OPENS, rebind};
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -21,27 +22,48 @@ fn all() -> impl Iterator<Item = (&'static Real, usize)> {
     own.into_iter().chain(hooks::ALL.iter().map(|(real, hook)| (*real, hook())))
 }
 
-/// Jumps to the function that `choose` gives. The system's must see the program's return address, from which it
-/// knows where `RTLD_NEXT` and `RTLD_DEFAULT` start.
-#[unsafe(naked)]
-pub unsafe extern "C" fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void {
-    #[cfg(target_arch = "x86_64")]
-    std::arch::naked_asm!(
-        "push rdi", "push rsi", "push rdx", "call {}", "pop rdx", "pop rsi", "pop rdi", "jmp rax",
-        sym choose
-    );
-    #[cfg(target_arch = "aarch64")]
-    std::arch::naked_asm!(
-        "stp x0, x1, [sp, -32]!", "str x30, [sp, 16]", "bl {}", "mov x16, x0", "ldr x30, [sp, 16]",
-        "ldp x0, x1, [sp], 32", "br x16",
-        sym choose
-    );
+/// Defines a function of two arguments that jumps to the one that `$choose` gives for them. The system's must see
+/// the program's return address, from which it knows where `RTLD_NEXT` starts and whose RPATH counts.
+macro_rules! jumping {
+    ($name:ident($($argument:ident: $type:ty),*) by $choose:ident) => {
+        #[unsafe(naked)]
+        pub unsafe extern "C" fn $name($($argument: $type),*) -> *mut c_void {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::naked_asm!(
+                "push rdi", "push rsi", "push rdx", "call {}", "pop rdx", "pop rsi", "pop rdi", "jmp rax",
+                sym $choose
+            );
+            #[cfg(target_arch = "aarch64")]
+            std::arch::naked_asm!(
+                "stp x0, x1, [sp, -32]!", "str x30, [sp, 16]", "bl {}", "mov x16, x0", "ldr x30, [sp, 16]",
+                "ldp x0, x1, [sp], 32", "br x16",
+                sym $choose
+            );
+        }
+    };
+}
+
+jumping!(dlsym(library: *mut c_void, name: *const c_char) by choose);
+jumping!(dlopen(name: *const c_char, flags: c_int) by note_flags);
+
+extern "C" fn note_flags(_name: *const c_char, flags: c_int) -> usize {
+    DEEP_OPENS.fetch_add(usize::from(flags & libc::RTLD_DEEPBIND != 0), Relaxed);
+    real!(dlopen).in_system().expect("glibc has dlopen")
 }
 
 /// A sanitizer calls this while it sets up its own `strlen` and the like, so it may use none of them.
 unsafe extern "C" fn choose(library: *mut c_void, name: *const c_char) -> Dlsym {
     // A search that starts anywhere finds the layer's own symbols by itself.
     let is_one_library = library != libc::RTLD_NEXT && library != libc::RTLD_DEFAULT;
+    if is_one_library && DEEP_OPENS.load(Relaxed) > 0 {
+        let is_hooked = |name: &CStr| {
+            name.to_bytes().starts_with(b"cu") && all().any(|(real, _)| real.name == name)
+        };
+        // SAFETY: the program has the library open.
+        unsafe {
+            rebind(library, &|name| [c"dlsym", c"dlopen"].contains(&name) || is_hooked(name))
+        };
+    }
     // SAFETY: the name is a C string.
     let is_drivers =
         || unsafe { !name.is_null() && *name as u8 == b'c' && *name.add(1) as u8 == b'u' };

@@ -6,6 +6,7 @@ use super::idle::{self, with_room};
 use super::journal::Kind;
 use super::layer::{Context, Layer};
 use super::real::{self, Code, INVALID_VALUE, OK, current_context, health, within};
+use super::rebinding::DEEP_OPENS;
 use super::reports::{self, report};
 use super::settings::SETTINGS;
 use super::{ipc, kernels, signals};
@@ -54,7 +55,10 @@ unsafe fn pass_and_note(call: &Call<'_>, out: *mut u64, request: &Request, origi
 
 /// While a graph is captured, only the driver knows whether a thread may allocate.
 fn may_use_blocks(layer: &Layer) -> bool {
-    !layer.is_bypassed.load(Relaxed) && !layer.is_exiting.load(Relaxed) && !layer.is_capturing()
+    // A library that binds deeply may have found the driver's calls in a constructor, before it was rebound.
+    let is_bypassed =
+        layer.is_bypassed.load(Relaxed) || DEEP_OPENS.load(Relaxed) > 0 && !SETTINGS.checks;
+    !is_bypassed && !layer.is_exiting.load(Relaxed) && !layer.is_capturing()
 }
 
 pub(super) unsafe fn allocate(call: &Call<'_>, out: *mut u64, bytes: usize) -> Code {

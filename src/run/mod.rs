@@ -35,6 +35,7 @@ mod layer;
 pub mod lookup;
 mod memory;
 mod pointers;
+mod rebinding;
 mod reports;
 mod settings;
 mod shapes;
@@ -53,6 +54,7 @@ macro_rules! export_layer {
         const _: () = {
             use $crate::run::{lookup, signals};
             $crate::export_hooks!();
+            $crate::export_layer!(dlopen = lookup::dlopen);
             $crate::export_layer!(dlsym = lookup::dlsym);
             $crate::export_layer!(cuGetProcAddress = lookup::get_proc_address);
             $crate::export_layer!(cuGetProcAddress_v2 = lookup::get_proc_address_v2);

@@ -138,8 +138,24 @@ on_both!(
     a_place_without_debug_information_is_a_function_and_an_offset,
     what_a_program_counts_on_stays_so,
     random_calls_give_the_same_data_and_statuses,
-    a_program_that_links_to_the_driver_goes_through_it_too
+    a_program_that_links_to_the_driver_goes_through_it_too,
+    a_library_that_binds_deeply_goes_through_it_too
 );
+
+fn a_library_that_binds_deeply_goes_through_it_too(host: &Host) {
+    let (source, host_flag) =
+        ("tests/unchanged/deep_bound.cu", if host.is_gpu { "-Xcompiler=" } else { "" });
+    let program = host.build(source, &[]);
+    for binding in ["-fplt", "-fno-plt"] {
+        let flags = ["-fPIC", binding].map(|flag| format!("{host_flag}{flag}"));
+        let library = host.build(source, &["-DLIBRARY", "-shared", &flags[0], &flags[1]]);
+        for options in MODES {
+            let ran =
+                host.run(Some(options), &program, &["frees", library.to_str().unwrap()]).passed();
+            assert!(ran.reports.is_empty(), "{}", ran.errors);
+        }
+    }
+}
 
 fn each_examples_mistake_is_named(host: &Host) {
     let examples = [
