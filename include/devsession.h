@@ -814,8 +814,8 @@ DS_NODISCARD ds_status ds_module_kernel(struct ds_module module, const char *nam
 // A `__device__` or `__constant__` variable as a buffer, to read and write like any other.
 DS_NODISCARD ds_status ds_module_symbol(struct ds_module module, const char *name, struct ds_buffer *out);
 
-// Releases a module with its kernels and variables. Blocks until the device is idle, unless a
-// recording or a graph keeps the module loaded.
+// Releases a module with its kernels and variables. Does not block: the code stays loaded for queued
+// work, and for a recording or a graph that uses it.
 DS_NODISCARD ds_status ds_module_unload(struct ds_module module);
 
 // Copies `count` rows to the device: row `i` is `lengths[i]` elements at `rows[i]`. It blocks as

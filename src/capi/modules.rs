@@ -252,8 +252,8 @@ pub unsafe extern "C" fn ds_module_symbol(
     }
 }
 
-/// Releases a module with its kernels and variables. Blocks until the device is idle, unless a
-/// recording or a graph keeps the module loaded.
+/// Releases a module with its kernels and variables. Does not block: the code stays loaded for queued
+/// work, and for a recording or a graph that uses it.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_module_unload(module: ds_module) -> ds_status {
     boundary(|| {
