@@ -30,16 +30,12 @@ impl Engine {
 
     /// Like `allocate_pinned`, if the pool has the memory, which it does not clear. Does not block.
     pub fn take_pinned(&self, bytes: usize, tag: Tag) -> Result<Option<(Span, *mut u8)>> {
-        if bytes == 0 {
-            return self.allocate_pinned(0, tag, &Crew::new(Some(1))).map(Some);
-        }
         let mut state = self.lock()?;
-        let Some(piece) = self.reuse_pinned(&mut state, bytes)? else { return Ok(None) };
-        let (start, _) = state.memory.pinned().describe(piece);
-        Ok(Some((
-            state.buffers.insert(start, bytes, Origin::Pinned(Some(piece)), tag).0,
-            start as _,
-        )))
+        let piece = if bytes == 0 { None } else { self.reuse_pinned(&mut state, bytes)? };
+        let start = piece.map_or(ALIGNMENT as u64, |piece| state.memory.pinned().describe(piece).0);
+        let insert =
+            || (state.buffers.insert(start, bytes, Origin::Pinned(piece), tag).0, start as _);
+        Ok((bytes == 0 || piece.is_some()).then(insert))
     }
 
     fn reuse_pinned(&self, state: &mut LockedState<'_>, bytes: usize) -> Result<Option<Piece>> {
