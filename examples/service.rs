@@ -135,6 +135,8 @@ fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
     let (requests, tasks) = (number(1, 20_000)?, number(2, 16)?);
     let session = Session::builder().budget(BUDGET).open()?;
     let module = session.compile(include_str!("../kernels/wrappers.cu"))?;
+    // Getting memory from the driver holds up other threads for milliseconds, so the pools are filled first.
+    drop((session.zeros::<u8>(BUDGET)?, session.pinned::<i32>(2 * tasks * MAX_LEN)?));
     let values = std::iter::repeat_with(|| fastrand::i32(..)).take(MAX_LEN).collect();
     let service =
         Arc::new(Service { kernels: [module.kernel("add5")?, module.kernel("mul5")?], values });

@@ -5,9 +5,11 @@ use super::state::{Engine, LockedState, State};
 use crate::{Error, Result};
 use std::collections::HashMap;
 use std::task::Waker;
+use std::time::{Duration, Instant};
 
 const MAX_HOLDERS: usize = 5;
 const MAX_RECENT: usize = 8;
+const FREE_IS_FRESH: Duration = Duration::from_secs(1);
 
 /// Buffers count together if they have the same label or, without one, the same place in the source.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -85,11 +87,15 @@ impl Engine {
                 "{idle} bytes are idle, but lie between live buffers in parts too small to use. "
             );
         }
-        let ask = || {
-            (self.driver.call(|backend| backend.free_memory()), self.reserved_by_other_sessions())
-        };
+        // The driver can take a millisecond to say what is free, and a service may refuse many requests.
+        let is_budgets = self.settings.budget.is_some() && state.memory.excess(requested) > 0;
+        let known =
+            state.last_free.filter(|(when, _)| is_budgets && when.elapsed() < FREE_IS_FRESH);
+        let ask_driver =
+            || Ok((Instant::now(), self.driver.call(|backend| backend.free_memory())?));
+        let ask = || (known.map_or_else(ask_driver, Ok), self.reserved_by_other_sessions());
         let (free, others) = match state.unlocked(ask) {
-            (Ok(free), others) => (free, others),
+            (Ok(free), others) => (state.last_free.insert(free).1, others),
             (Err(error), _) => return error,
         };
         if others > 0 {

@@ -73,6 +73,8 @@ pub(super) struct State {
     pub with_spare: Vec<Key>,
     /// The last out-of-memory error's sentence on who has the memory, with the counts that it was true for.
     pub last_holders: Option<([usize; 3], String)>,
+    /// When such an error last asked what the device has free, and the answer.
+    pub last_free: Option<(std::time::Instant, usize)>,
     /// The tickets of the callers that wait for room. The lowest is served first.
     pub line: BTreeMap<u64, Option<Waker>>,
     /// How many requests to the driver and releases to it are under way, and how many have ended.
@@ -113,6 +115,7 @@ impl Engine {
             newly_kept: 0,
             with_spare: vec![],
             last_holders: None,
+            last_free: None,
             line: BTreeMap::new(),
             changes_under_way: 0,
             changes_ended: 0,

@@ -98,7 +98,8 @@ pub enum Error {
     SizeOverflow { len: usize, size: usize },
 
     /// The device or the session's budget has no room, even after idle memory was returned. `free` is
-    /// what the device has left for all processes, and `report` says who holds the rest.
+    /// what the device has left for all processes, up to a second ago if the budget is the obstacle. `report`
+    /// says who holds the rest.
     #[error(
         "out of device memory: {requested} bytes requested, with {live} live and {reserved} \
          reserved of {}; the device has {free} free. {report}",
