@@ -16,6 +16,7 @@ const HELPERS: &str = "
     __device__ int later(int& a, int b) { return 10 * a + b; }
     template <class T> struct Box { T value; };
     template <class T> __device__ long long cast(float x) { return static_cast<T>(x) + (T)::floorf(x); }
+    template <class T> __device__ T unit = T(1);
     typedef int* State;
     using Shared = int&;
     __device__ int next_shared(Shared state) { return ++state; }
@@ -39,6 +40,7 @@ const ANSWERS: &[(&str, i64)] = &[
     ),
     ("int2 cells[4] = {}; Table t{cells}; int2& cell = t(s++, s++); return &cell - cells;", 1),
     ("return smaller(next(s), next(s));", 1),
+    ("return unit<int> + next(s);", 2),
     ("int out; store(&out, next(s), next(s)); return out;", 120),
     (
         "Members m(s); return digits(m.x, m.own.x) + 1000 * m.nested + 1000000 * m.later;",

@@ -4,7 +4,7 @@
 //! lambda that first gives each of those operands a name. A variable's or a member's constructor gets braces, which
 //! are in order. Taking too much for an effect is harmless, since the order is then only spelled out.
 
-use super::declarations::{Declaration, Kind};
+use super::declarations::{Declaration, Kind, Template};
 use super::edits::Edits;
 use super::effects::{
     self, SUBSCRIPT, follows_type, is_assignment, is_built_in_effect, is_on_device,
@@ -153,7 +153,14 @@ impl Orderer<'_, '_, '_> {
     fn after(&self, at: usize) -> usize {
         let syntax = &self.program.syntax;
         let end = syntax.after_operand(at);
-        let is_template = matches!(syntax.text(end), "(" | "::" | "{")
+        let is_variable = || {
+            self.program.declared(syntax.text(at)).any(|index| {
+                let declaration = &self.program.declarations[index];
+                declaration.kind == Kind::Variable && declaration.template == Template::Generic
+            })
+        };
+        let is_template = (matches!(syntax.text(end), "(" | "::" | "{")
+            || syntax.text(at + 1) == "<" && is_variable())
             && syntax.find(at..end, &["&&", "||", "?", ";"]).is_none();
         if is_template { end } else { syntax.after(at) }
     }
