@@ -61,10 +61,19 @@ fn demangle_with(symbol: &str, options: DemangleOptions) -> Option<String> {
         .replace("(anonymous namespace)::", "");
     Some(
         name.split("::")
-            .filter(|part| !part.starts_with("_INTERNAL_"))
+            .filter(|part| !part.starts_with("_INTERNAL_") && !is_version(part))
             .collect::<Vec<_>>()
             .join("::"),
     )
+}
+
+/// Whether it is an inline namespace in which the toolkit's libraries put their version and the architecture.
+fn is_version(name: &str) -> bool {
+    let is_numbered = |start| {
+        name.strip_prefix(start).is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+    };
+    (is_numbered("THRUST_") || is_numbered("CUB_")) && name.ends_with("_NS")
+        || is_numbered("__") && name[2..].parse::<u32>().is_ok()
 }
 
 /// What follows the name in `scale<float>`.
@@ -150,6 +159,8 @@ mod tests {
         assert_eq!(demangle("__nv_static_25__e7b57ff7_4_g_cu_b20da259__Z4statPi"), "stat");
         assert_eq!(demangle("_Z1tILi3EfEvPT0_"), "t<3, float>");
         assert_eq!(demangle("_ZN36_GLOBAL__N__00000000_4_k_cu_e0c519072anEv"), "an");
+        let versioned = "_Z1kIN6thrust23THRUST_300001_SM_900_NS7complexIfEEN4cuda3std3__44byteEEvv";
+        assert_eq!(demangle(versioned), "k<thrust::complex<float>, cuda::std::byte>");
         assert_eq!(variable("_ZN34_INTERNAL_00000000_4_k_cu_e0c519072ns2svE").unwrap(), "ns::sv");
         for hidden in
             ["$str$1", "__unnamed_1", "_ZZ1u1SPiE1z", "_ZN4cuda3__420memory_order_relaxedE"]
