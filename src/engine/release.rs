@@ -219,6 +219,12 @@ impl Engine {
             }?;
         }
         if after_wait
+            && self.settings.max_idle.is_some_and(|cap| state.memory.pinned().idle() > cap)
+        {
+            state.memory.retire_idle_pinned();
+            self.release_unless_captured(state)?;
+        }
+        if after_wait
             && self.settings.max_idle.is_some_and(|cap| state.spiller.idle_host_bytes() > cap)
         {
             state.retire_idle_spill_blocks();
