@@ -3,7 +3,8 @@
 use super::memory::pool::Piece;
 use super::order::access::{Access, Key};
 use super::order::registry::{Origin, Tag};
-use super::order::timeline::{Ticks, keep_latest};
+use super::order::schedule::OpenStream;
+use super::order::timeline::{Tick, Ticks, keep_latest};
 use super::state::{Engine, LockedState, State, unless_closed};
 use super::waits::both;
 use crate::backend::{is_over, wait_out};
@@ -36,6 +37,15 @@ impl Engine {
         let insert =
             || (state.buffers.insert(start, bytes, Origin::Pinned(piece), tag).0, start as _);
         Ok((bytes == 0 || piece.is_some()).then(insert))
+    }
+
+    /// The bytes of dropped pinned memory that wait for work on this stream.
+    pub fn pinned_backlog(&self, stream: &OpenStream) -> Result<usize> {
+        let State { memory, schedule, .. } = &mut *self.lock()?;
+        let is_late =
+            |tick: Tick| tick.stream == stream.index() && !schedule.timeline.is_done(tick);
+        let pieces = memory.retired().pinned_behind(is_late);
+        Ok(pieces.into_iter().map(|piece| memory.pinned().bytes(piece)).sum())
     }
 
     fn reuse_pinned(&self, state: &mut LockedState<'_>, bytes: usize) -> Result<Option<Piece>> {

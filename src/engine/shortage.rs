@@ -27,14 +27,14 @@ impl Engine {
     }
 
     /// Returns a ticket for `room_for` and `leave_line`.
-    pub fn join_line(&self, bytes: usize) -> Result<u64> {
+    pub fn join_line(&self, bytes: usize, deadline: Option<Instant>) -> Result<u64> {
         let mut state = self.lock()?;
         if !self.could_ever_hold(bytes.saturating_sub(self.settings.spill.unwrap_or(0))) {
             let remedy = "No wait can make so much room; work in smaller pieces";
             return Err(self.out_of_memory_with(&mut state, bytes, remedy));
         }
         let ticket = state.line.last_key_value().map_or(0, |(last, _)| last + 1);
-        state.line.insert(ticket, None);
+        state.line.insert(ticket, (deadline, None));
         Ok(ticket)
     }
 
@@ -42,19 +42,22 @@ impl Engine {
     pub fn room_for(&self, ticket: u64, bytes: usize) -> Result<Option<(bool, usize)>> {
         let state = self.lock()?;
         let room = || (self.spills() || state.memory.excess(bytes) == 0, state.memory.used());
-        Ok((state.line.keys().next() == Some(&ticket)).then(room))
+        // A future that nobody polls stays in line, but holds up others only until its deadline.
+        let (now, mut earlier) = (Instant::now(), state.line.range(..ticket));
+        Ok(earlier.all(|(_, (deadline, _))| deadline.is_some_and(|end| end < now)).then(room))
     }
 
     /// Has `waker` woken when the ticket becomes the first. A waker is the executor's code, and so is neither
     /// dropped nor woken under the lock.
     pub fn wake_when_first(&self, ticket: u64, waker: Waker) {
-        let _earlier = self.lock_anyway().map(|mut state| state.line.insert(ticket, Some(waker)));
+        let _earlier =
+            self.lock_anyway().map(|mut state| state.line.get_mut(&ticket)?.1.replace(waker));
     }
 
     pub fn leave_line(&self, ticket: u64) {
         let Ok(mut state) = self.lock_anyway() else { return };
         let _own = state.line.remove(&ticket);
-        let next = state.line.values_mut().next().and_then(Option::take);
+        let next = state.line.values_mut().next().and_then(|(_, waker)| waker.take());
         drop(state);
         next.into_iter().for_each(Waker::wake);
     }

@@ -20,6 +20,7 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
+use std::time::Instant;
 
 /// What a session that spills moves buffers with.
 pub(super) struct SpillStreams {
@@ -74,9 +75,9 @@ pub(super) struct State {
     /// The last out-of-memory error's sentence on who has the memory, with the counts that it was true for.
     pub last_holders: Option<([usize; 3], String)>,
     /// When such an error last asked what the device has free, and the answer.
-    pub last_free: Option<(std::time::Instant, usize)>,
-    /// The tickets of the callers that wait for room. The lowest is served first.
-    pub line: BTreeMap<u64, Option<Waker>>,
+    pub last_free: Option<(Instant, usize)>,
+    /// The tickets of the callers that wait for room, each with any deadline. The lowest is served first.
+    pub line: BTreeMap<u64, (Option<Instant>, Option<Waker>)>,
     /// How many requests to the driver and releases to it are under way, and how many have ended.
     pub changes_under_way: usize,
     pub changes_ended: u64,

@@ -19,10 +19,12 @@ use std::task::Poll;
 
 /// One core copies this much into new memory in about 0.2 ms.
 const STEP_BYTES: usize = 256 << 10;
+/// The pinned memory that a stream's earlier copies may hold, or twice a copy's own if that is more.
+const MAX_BACKLOG: usize = 16 << 20;
 
 impl Stream {
-    /// Like [`upload`](Self::upload), as a future. It ends once it is done with `from`, and does not wait for
-    /// the device. Dropping it leaves nothing behind.
+    /// Like [`upload`](Self::upload), as a future. It ends once it is done with `from`, and waits for
+    /// the device only if the stream is far behind with such copies. Dropping it leaves nothing behind.
     #[track_caller]
     pub fn upload_async<T: Element>(&self, from: &[T]) -> impl Future<Output = Result<Buffer<T>>> {
         let tag = Tag::of::<T>();
@@ -33,8 +35,8 @@ impl Stream {
         }
     }
 
-    /// Like [`write`](Self::write), as a future. The write is made as the future ends, which does not wait for
-    /// the device. If it is dropped before that, the buffer is unchanged.
+    /// Like [`write`](Self::write), as a future. The write is made as the future ends, which waits as
+    /// `upload_async` does. If it is dropped before that, the buffer is unchanged.
     pub async fn write_async<T: Element>(&self, to: impl AsHandle<T>, from: &[T]) -> Result<()> {
         let to = Handle::of(to);
         self.match_len(to, "the source", from.len())?;
@@ -60,7 +62,7 @@ impl Stream {
     }
 
     async fn stage<T: Element>(&self, from: &[T]) -> Result<Pinned<T>> {
-        self.for_work()?;
+        self.unrecorded("recording an awaited copy", "record `upload` or `write` instead")?;
         let mut staged = self.pinned_in_task::<T>(from.len()).await?;
         let steps =
             staged.as_mut_slice()?.chunks_mut(step_len::<T>()).zip(from.chunks(step_len::<T>()));
@@ -74,8 +76,15 @@ impl Stream {
     /// Pinned memory that is not cleared. Pinning more takes milliseconds, so a thread of its own does that.
     async fn pinned_in_task<T: Element>(&self, len: usize) -> Result<Pinned<T>> {
         let bytes = byte_size(len, element_size::<T>())?;
-        if let Some(kept) = self.engine().take_pinned(bytes, Tag::of::<T>())? {
-            return Ok(Pinned::own(self, kept));
+        loop {
+            if let Some(kept) = self.engine().take_pinned(bytes, Tag::of::<T>())? {
+                return Ok(Pinned::own(self, kept));
+            }
+            if self.engine().pinned_backlog(self.in_engine())? < MAX_BACKLOG.max(2 * bytes) {
+                break;
+            }
+            // The copy would be queued behind that work anyway.
+            self.done().await?;
         }
         let (stream, made) = (self.direct(), Shared::from(Arc::new(Mutex::new(None))));
         let (given, asked) = (made.clone(), made.clone());

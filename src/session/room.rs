@@ -40,17 +40,18 @@ impl Waiter {
 
     /// `None` if it should wait again.
     fn try_once<R>(&mut self, allocate: impl FnOnce() -> Result<R>) -> Option<Result<R>> {
-        match allocate() {
-            Err(Error::OutOfMemory { requested, .. })
-                if self.engine.could_ever_hold(requested)
-                    && self.deadline.is_none_or(|deadline| Instant::now() < deadline) =>
-            {
-                let room = self.engine.room_for(self.ticket, self.bytes);
-                self.used = room.ok().flatten().map(|(_, used)| used);
-                None
-            }
-            outcome => Some(outcome),
+        let outcome = allocate();
+        let may_fit_later = match &outcome {
+            Err(Error::OutOfMemory { requested, .. }) => self.engine.could_ever_hold(*requested),
+            Err(Error::OutOfHostMemory { .. }) => self.engine.spills(),
+            _ => false,
+        };
+        if !may_fit_later || self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            return Some(outcome);
         }
+        self.used =
+            self.engine.room_for(self.ticket, self.bytes).ok().flatten().map(|(_, used)| used);
+        None
     }
 }
 
@@ -65,8 +66,9 @@ impl Stream {
     /// served in the order in which they came, and sleep meanwhile.
     ///
     /// `allocate` should make all the buffers that the work needs, of about `bytes` together, and do little else.
-    /// If it fails with [`OutOfMemory`](Error::OutOfMemory) all the same, it is called again once memory has been
-    /// freed. After `timeout` it is called a last time, and that outcome is returned. A request that is larger than
+    /// If it fails with [`OutOfMemory`](Error::OutOfMemory) all the same, or finds no room to spill to, it is called
+    /// again once memory has been freed.
+    /// After `timeout` it is called a last time, and that outcome is returned. A request that is larger than
     /// the budget or the device fails at once.
     ///
     /// ```
@@ -117,6 +119,12 @@ impl Stream {
 
     fn join_line(&self, bytes: usize, timeout: Duration) -> Result<Waiter> {
         let (engine, deadline) = (self.engine().clone(), Instant::now().checked_add(timeout));
-        Ok(Waiter { ticket: engine.join_line(bytes)?, engine, bytes, deadline, used: None })
+        Ok(Waiter {
+            ticket: engine.join_line(bytes, deadline)?,
+            engine,
+            bytes,
+            deadline,
+            used: None,
+        })
     }
 }

@@ -100,6 +100,71 @@ fn awaited_copies_behind_a_kernel_hold_no_thread_and_can_be_cancelled() {
 }
 
 #[test]
+fn awaited_copies_wait_for_a_slow_stream_rather_than_pin_without_end() {
+    with_gate(|session, gate| {
+        let ([stream, other], data) =
+            ([session.stream()?, session.stream()?], session.zeros::<i32>(MIB)?);
+        let (values, others) = (vec![5; MIB], other.zeros::<i32>(MIB)?);
+        gate.hold(&stream, data.slice(..1)?, data.slice(1..2)?)?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
+        let mut written = 0;
+        for _ in 0..30 {
+            let write = async {
+                tokio::time::timeout(Duration::from_millis(40), stream.write_async(&data, &values))
+                    .await
+            };
+            written += runtime.block_on(write).ok().transpose()?.iter().len();
+        }
+        assert!(written <= 16 && session.stats()?.pinned_bytes <= 80 * MIB, "{written} writes");
+        block_on(other.write_async(&others, &values))?;
+        gate.open(session)?;
+        block_on(stream.write_async(&data, &values))?;
+        assert!(session.download(&data)? == values);
+        Ok(())
+    });
+}
+
+#[test]
+fn max_idle_covers_pinned_memory_that_was_dropped_with_work_left() {
+    in_child(&[], || {
+        let session = Session::builder().check(Check::Off).max_idle(0).open()?;
+        let (gate, data) = (Gate::new(&session)?, session.zeros::<i32>(4 * MIB)?);
+        let (before, pinned) = (session.stats()?.pinned_bytes, session.pinned(4 * MIB)?);
+        gate.hold(&session, data.slice(..1)?, data.slice(1..2)?)?;
+        session.write(&data, &pinned)?;
+        drop(pinned);
+        gate.open(&session)?;
+        assert_eq!(session.stats()?.pinned_bytes, before);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_waiter_that_nobody_polls_holds_up_others_only_until_its_deadline() -> Outcome {
+    let session = with_budget(8 * MIB)?;
+    let held = session.zeros::<u8>(6 * MIB)?;
+    let mut forgotten =
+        pin!(session.wait_for_room_async(4 * MIB, Duration::from_secs(2), || Ok(())));
+    assert!(poll(forgotten.as_mut()).is_pending());
+    drop(held);
+    let session = session.clone();
+    Ok(within_a_minute(move || session.wait_for_room(1, Duration::MAX, || Ok(())))?)
+}
+
+#[test]
+fn a_session_that_spills_waits_for_room_on_the_host() -> Outcome {
+    let session = Session::builder().check(Check::Off).budget(8 * MIB).spill(8 * MIB).open()?;
+    let mut held = Vec::from_iter(std::iter::from_fn(|| session.zeros::<u8>(2 * MIB).ok()));
+    assert_error!(session.zeros::<u8>(2 * MIB), OutOfHostMemory);
+    session.wait_for_room(2 * MIB, MINUTE, || {
+        let outcome = session.zeros::<u8>(2 * MIB).map(drop);
+        held.clear();
+        outcome
+    })?;
+    Ok(())
+}
+
+#[test]
 fn callers_get_room_in_turn_and_one_that_leaves_holds_up_nobody() -> Outcome {
     let session = with_budget(8 * MIB)?;
     let ask = |mib| {

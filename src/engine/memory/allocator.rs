@@ -151,7 +151,7 @@ impl Allocator {
     /// By how much buffers would pass the limit with `bytes` more.
     #[inline(always)]
     pub fn excess(&self, bytes: usize) -> usize {
-        (self.used + bytes).saturating_sub(self.limit)
+        self.used.saturating_add(bytes).saturating_sub(self.limit)
     }
 
     /// What is left of the budget. The driver gives whole granules however it is asked.

@@ -58,6 +58,10 @@ impl PinnedPool {
         (self.pool.address(piece), self.pool.taken_from(piece).1 == DIRTY)
     }
 
+    pub fn bytes(&self, piece: Piece) -> usize {
+        self.pool.bytes(piece)
+    }
+
     pub fn retire(piece: Piece, work: Ticks) -> Retired {
         Retired { what: What::Pinned(piece), when: When::InPassing, work, device_bytes: 0 }
     }

@@ -5,7 +5,7 @@
 
 use super::pool::Piece;
 use crate::driver::chunks::Mapping;
-use crate::engine::order::timeline::Ticks;
+use crate::engine::order::timeline::{Tick, Ticks};
 use std::collections::VecDeque;
 
 /// Who may release something, and after what.
@@ -85,6 +85,14 @@ impl RetiredList {
 
     pub fn work(&self) -> Ticks {
         self.0.iter().flat_map(|item| item.work.iter().copied()).collect()
+    }
+
+    /// The pinned memory that waits for such work.
+    pub fn pinned_behind(&self, is_such: impl Fn(Tick) -> bool) -> Vec<Piece> {
+        let waiting = self.0.iter().filter(|item| item.work.iter().copied().any(&is_such));
+        waiting
+            .filter_map(|item| if let What::Pinned(piece) = item.what { Some(piece) } else { None })
+            .collect()
     }
 
     pub fn take_if(&mut self, is_taken: impl Fn(&Retired) -> bool) -> Vec<Retired> {
