@@ -31,7 +31,7 @@ use facts::Facts;
 use rust_types::RustTypes;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, Once};
+use std::sync::{Mutex, Once, PoisonError};
 
 /// The oldest architecture that every supported NVRTC knows.
 const DEFAULT_ARCHITECTURE: &str = "sm_75";
@@ -89,11 +89,13 @@ impl Kernels {
             [false, true].map(|is_gpu| Target::without_toolkit(is_gpu, architecture.capability))
         });
         let files = bundle::gather(&described, &targets.collect::<Vec<_>>())?;
-        watch(files.iter().filter(|file| file.real.is_some()).flat_map(|file| &file.paths))?;
+        // What the script writes itself is newer than its own start, and would make cargo run it every time.
+        let out = folder.parent().and_then(|out| out.canonicalize().ok());
+        let is_input = |real: &PathBuf| out.as_ref().is_none_or(|out| !real.starts_with(out));
+        let inputs = files.iter().filter(|file| file.real.as_ref().is_some_and(is_input));
+        watch(inputs.flat_map(|file| &file.paths))?;
 
         let nvrtc = cuda::compile::find_nvrtc();
-        let with_nvrtc =
-            |source: &Source, capability| cuda::compile::compile(source, capability, u32::MAX);
         let facts = match &nvrtc {
             Ok(()) => facts_from_ptx(with_nvrtc(&described, newest.capability)?),
             Err(_) => facts_from_object(&described),
@@ -132,14 +134,35 @@ impl Kernels {
     }
 }
 
+/// No driver is asked, since the program may run anywhere.
+fn with_nvrtc(source: &Source, capability: u32) -> Result<Compiled> {
+    cuda::compile::compile(source, capability, u32::MAX).map_err(|error| match error {
+        Error::NoNvrtc { reason } => Error::invalid(
+            "architecture",
+            format!("{reason}; name a later one, or use an older NVRTC"),
+        ),
+        other => other,
+    })
+}
+
 /// The folder that `include_kernels!` reads, in which no earlier module may have this name.
 fn output_folder(name: &str) -> Result<PathBuf> {
-    static WRITTEN: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    static WRITTEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     let out = std::env::var_os("OUT_DIR").ok_or_else(|| {
         Error::invalid("call", "OUT_DIR is not set; call `generate` from a `build.rs`")
     })?;
     let folder = Path::new(&out).join("devsession");
-    if WRITTEN.lock().is_ok_and(|mut written| !written.insert(folder.join(name))) {
+    let mut written = WRITTEN.lock().unwrap_or_else(PoisonError::into_inner);
+    if written.is_empty() {
+        // An earlier run's module must not outlive its call of `generate`. The cache, a folder, stays.
+        folder
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .for_each(|old| _ = std::fs::remove_file(old.path()));
+    }
+    if !written.insert(name.into()) {
         let reason = format!("two files would both become `{name}`; give one another `name`");
         return Err(Error::invalid("module name", reason));
     }

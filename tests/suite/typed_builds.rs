@@ -56,15 +56,21 @@ fn a_mistake_fails_the_build_with_its_file_and_line() {
 
 #[test]
 fn cargo_watches_the_files_that_are_used_and_no_others() {
-    let files: [(_, &[u8]); 5] = [
-        ("a.cu", b"#include <cstdio>\n#include <b.h>\n#ifdef NEVER\n#include \"c.h\"\n#include \"absent.h\"\n#endif"),
+    let files: [(_, &[u8]); 7] = [
+        ("out/made.h", b""),
+        ("out/devsession/stale.rs", b""),
+        ("a.cu", b"#include \"out/made.h\"\n#include <cstdio>\n#include <b.h>\n#ifdef NEVER\n#include \"c.h\"\n#include \"absent.h\"\n#endif"),
         ("lib/b.h", b"// #include \"unused.h\""),
         ("lib/unused.h", b""),
         ("c.h", b""),
         ("linked.cu", b""),
     ];
     let options = CompileOptions::new().include_dir("lib").link("linked.cu");
-    let printed = in_crate(&files, || Ok(Kernels::new("a.cu").options(options).generate()?));
+    let printed = in_crate(&files, || {
+        Kernels::new("a.cu").options(options).generate()?;
+        assert!(!Path::new("out/devsession/stale.rs").exists());
+        Ok(())
+    });
     if let Some(printed) = printed {
         let watched = printed.lines().filter_map(|line| line.split_once("rerun-if-changed="));
         let names: BTreeSet<_> = watched.filter_map(|(_, path)| path.rsplit('/').next()).collect();
