@@ -172,6 +172,9 @@ impl Facts {
                 class.fields.push(self.part(written, of, index(offset)?)?);
             }
         }
+        if class.fields.is_empty() {
+            class.fields = toolkit_fields(name, shape.size);
+        }
         class.fields.retain(|field| field.of != Ty::Void);
         class.fields.sort_by_key(|field| field.offset);
         self.classes.insert(name.into(), class);
@@ -268,6 +271,27 @@ impl Facts {
             .filter(|of| *of != Ty::Void || text == "void")
             .unwrap_or_else(|| Ty::Named(text.into()))
     }
+}
+
+/// The fields of the runtime's plain structs, which NVRTC has built in, so that no probe can list them.
+fn toolkit_fields(name: &str, size: usize) -> Vec<Part> {
+    let (names, number, bytes): (&[_], _, _) = match name {
+        "dim3" => (&["x", "y", "z"], "u32", 4),
+        "cudaPos" => (&["x", "y", "z"], "usize", 8),
+        "cudaExtent" => (&["width", "height", "depth"], "usize", 8),
+        "cudaPitchedPtr" => (&["ptr", "pitch", "xsize", "ysize"], "usize", 8),
+        _ => return vec![],
+    };
+    let field = |(index, &name): (usize, &&str)| Part {
+        written: Written { name: name.into(), ..Written::default() },
+        of: if name == "ptr" {
+            Ty::Pointer(Ty::Void.into(), false)
+        } else {
+            Ty::Number(number.into(), bytes)
+        },
+        offset: index * bytes,
+    };
+    names.iter().enumerate().filter(|_| names.len() * bytes == size).map(field).collect()
 }
 
 /// `None` for a class or an enum.

@@ -28,8 +28,9 @@ pub(super) fn write(
     let wanted = (facts.kernels.iter().map(|kernel| spelled(facts, &kernel.name)))
         .chain(templates.iter().map(base))
         .chain(facts.variables.iter().map(|variable| variable.written.name.clone()));
-    let mut names =
-        Scope::without("load module clone").claim_all(&wanted.collect::<Vec<_>>()).into_iter();
+    let mut names = Scope::without("load module clone into try_into")
+        .claim_all(&wanted.collect::<Vec<_>>())
+        .into_iter();
 
     for ((index, kernel), name) in facts.kernels.iter().enumerate().zip(&mut names) {
         let params = kernel.params.iter().map(|param| parameter(types, &param.of)).collect();
@@ -249,7 +250,18 @@ fn generic(
     );
     // Two C++ types may be one in Rust, as `long` and `long long` are. The first instance then serves.
     let mut seen = HashSet::new();
-    for (at, (&(index, _), arguments)) in group.iter().zip(&family.arguments).enumerate() {
+    // The compiler does not tell `size_t` from `uint64_t`, so such an instance serves both.
+    let [wide, size] = ["u64", "usize"].map(|name| Argument::Type(Ty::Number(name.into(), 8)));
+    let as_size = |all: &[Argument]| {
+        all.iter().map(|one| if *one == wide { &size } else { one }.clone()).collect()
+    };
+    let lists = family
+        .arguments
+        .iter()
+        .enumerate()
+        .flat_map(|(at, all)| [(at, all.clone()), (at, as_size(all))]);
+    for (at, arguments) in lists {
+        let index = group[at].0;
         if seen
             .insert(arguments.iter().map(|argument| types.identity(argument)).collect::<Vec<_>>())
         {

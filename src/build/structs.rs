@@ -128,7 +128,7 @@ fn accessors(
     class: &Class,
     layout: &Layout<'_>,
 ) -> String {
-    let (mut scope, mut out) = (Scope::without("ZERO clone"), String::new());
+    let (mut scope, mut out) = (Scope::without("ZERO clone into try_into"), String::new());
     let names: Vec<_> = layout.overlapping.iter().map(|member| &member.written.name).collect();
     for (member, name) in layout.overlapping.iter().zip(scope.claim_all(&names)) {
         let doc = comments.doc(&member.written, Some(&class.described.own), "    ");

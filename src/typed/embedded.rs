@@ -98,7 +98,7 @@ impl Loaded {
         &self.module
     }
 
-    /// It fails if a condition in the source leaves the kernel out on this device.
+    /// The kernel with this index in `Embedded::kernels`.
     #[inline]
     pub fn kernel(&self, index: usize) -> Result<&Kernel> {
         self.kernels[index].1.get().map_or_else(|| self.look_up(index), Ok)
@@ -107,7 +107,12 @@ impl Loaded {
     #[cold]
     fn look_up(&self, index: usize) -> Result<&Kernel> {
         let (name, known) = &self.kernels[index];
-        let kernel = self.module.kernel(name)?;
+        let kernel = self.module.kernel(name).map_err(|mut error| {
+            if let Error::UnknownKernel { advice, .. } = &mut error {
+                *advice = "a condition in the source leaves it out for this device".into();
+            }
+            error
+        })?;
         Ok(known.get_or_init(|| kernel))
     }
 }

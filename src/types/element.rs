@@ -40,6 +40,7 @@ pub unsafe trait Element: Copy + Send + Sync + 'static {
 pub fn is_element(_: impl Element) {}
 
 /// An element that can give a length or a count.
+#[diagnostic::on_unimplemented(message = "this takes an integer, and `{Self}` is none")]
 pub trait Integer: Element + Sealed {}
 
 pub trait Sealed {}

@@ -185,10 +185,22 @@ fn structs_and_enums_have_the_compilers_layout() -> Outcome {
             &lines,
             &packed,
             holder,
-            dim3 { raw_0: [0, 0, 600_000] },
+            dim3 { x: 0, y: 0, z: 600_000 },
         )
     })?;
     assert_eq!(sum, 654_321.5);
+
+    let image = session.upload(&[0, 0, 0, 8])?;
+    let ptr = DevicePtr::from_address(session.device_ptr(&image)?.address());
+    let image = cudaPitchedPtr { ptr, pitch: 2, ..cudaPitchedPtr::ZERO };
+    let (extent, at) = (cudaExtent { width: 0, height: 0, depth: 1 }, cudaPos { x: 0, y: 1, z: 0 });
+    let referring = session.upload(&[Referring { second: 10, ..Referring::ZERO }])?;
+    assert_eq!(
+        result(&session, 0, |out| unsafe {
+            kernels.read_pitched(&session, one(), out, image, extent, at, &referring)
+        })?,
+        18
+    );
     Ok(())
 }
 
@@ -243,6 +255,7 @@ fn generic_code_chooses_the_instance_for_its_type() -> Outcome {
     let kernels = &Templates::load(session)?;
     assert_eq!(scaled(session, kernels, 1.5f32, 3.0), 4.5);
     assert_eq!(scaled(session, kernels, -2i64, 1 << 40), -2 << 40);
+    assert_eq!((scaled(session, kernels, 2usize, 4), scaled(session, kernels, 2u64, 5)), (8, 10));
     assert_eq!(scaled(session, kernels, 2u8, 3), 6, "the instance for `bool` would give 1");
     assert_eq!(scaled(session, kernels, 1u32, 4), 16, "the specialisation shifts");
     assert_eq!(scaled(session, kernels, 0.1f64, 3.0), 0.1 * 3.0, "host code names this one");

@@ -9,6 +9,7 @@ pub(crate) fn main() -> Result<()> {
         "scale<int>",
         "scale<long>",
         "scale<long long>",
+        "scale<size_t>",
         "scale<bool>",
         "scale<unsigned char>",
         "add<-1>",

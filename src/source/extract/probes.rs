@@ -38,12 +38,12 @@ pub(super) struct Probes {
 }
 
 impl Probes {
-    /// A union's members are listed only `with_unions`, since a launch takes any bytes for them.
+    /// Only a unit that `describes` its types lists a union's members, since a launch takes any bytes for them.
     pub fn add(
         program: &Program<'_, '_>,
         selection: &mut Selection<'_, '_, '_>,
         habits: &HashMap<usize, Habits>,
-        with_unions: bool,
+        describes: bool,
     ) -> Self {
         let mut probes = Self::default();
         for (index, declaration) in program.declarations.iter().enumerate() {
@@ -83,7 +83,7 @@ impl Probes {
                 declaration.defined().filter(|(_, body)| selection.edits.kept[body.end])
             {
                 probes
-                    .record(program, declaration, with_unions)
+                    .record(program, declaration, describes)
                     .inspect(|probe| selection.edits.insert(body.end, probe));
             }
             probes.probed_at.resize(probes.probed.len(), index);
@@ -102,14 +102,14 @@ impl Probes {
         &mut self,
         program: &Program<'_, 'a>,
         class: &Declaration<'a>,
-        with_unions: bool,
+        describes: bool,
     ) -> Option<String> {
         let syntax = &program.syntax;
         let (tag, body) = class.defined().filter(|_| !class.names.is_empty())?;
-        if !is_listed(syntax.text(tag.key), with_unions) {
+        if !is_listed(syntax.text(tag.key), describes) {
             return None;
         }
-        let names = fields(program, class, with_unions).into_iter();
+        let names = fields(program, class, describes).into_iter();
         let names: Vec<_> = names.map(|(at, _)| syntax.text(at).to_owned()).collect();
         let number = self.records.len();
         let mut members = String::from("public: friend ::devsession_access;");
@@ -130,8 +130,8 @@ impl Probes {
     }
 }
 
-fn is_listed(key: &str, with_unions: bool) -> bool {
-    key != "enum" && (with_unions || key != "union")
+fn is_listed(key: &str, describes: bool) -> bool {
+    key != "enum" && (describes || key != "union")
 }
 
 /// The name and the declaration of a class's own fields, with those of its anonymous structs. Bit-fields
@@ -139,17 +139,22 @@ fn is_listed(key: &str, with_unions: bool) -> bool {
 pub(super) fn fields<'p, 'a>(
     program: &'p Program<'_, 'a>,
     class: &Declaration<'a>,
-    with_unions: bool,
+    describes: bool,
 ) -> Vec<(usize, &'p Declaration<'a>)> {
     let (syntax, mut found) = (&program.syntax, vec![]);
     for member in class.members.iter().map(|&index| &program.declarations[index]) {
         if member.kind == Kind::Variable && !member.has(syntax, "static") {
-            let whole = member.declarators.iter().filter(|&&at| syntax.text(at + 1) != ":");
+            // A reference has no offset either, and would hide the whole list.
+            let is_reference = |at| describes && matches!(syntax.before(at), "&" | "&&");
+            let whole = member
+                .declarators
+                .iter()
+                .filter(|&&at| syntax.text(at + 1) != ":" && !is_reference(at));
             found.extend(whole.map(|&at| (at, member)));
         } else if member.names.is_empty()
-            && member.defined().is_some_and(|(tag, _)| is_listed(syntax.text(tag.key), with_unions))
+            && member.defined().is_some_and(|(tag, _)| is_listed(syntax.text(tag.key), describes))
         {
-            found.extend(fields(program, member, with_unions));
+            found.extend(fields(program, member, describes));
         }
     }
     found

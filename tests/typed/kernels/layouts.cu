@@ -125,3 +125,12 @@ __global__ void make_row(Row* row) {
     *row = {(int*)malloc(2 * sizeof(int)), 2};
     row->values[0] = 3, row->values[1] = 4;
 }
+
+struct Referring {
+    const int& first;
+    int second;
+};
+
+__global__ void read_pitched(int* out, cudaPitchedPtr image, cudaExtent extent, cudaPos at, const Referring* referring) {
+    *out = ((int*)image.ptr)[at.y * image.pitch + extent.depth] + referring->second;
+}
