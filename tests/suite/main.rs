@@ -6,7 +6,8 @@
 //! child process, and the next one hangs. `SUITE` is this suite's binary:
 //!
 //! ```sh
-//! DEVSESSION_CHECK=separate compute-sanitizer --launch-timeout 0 --report-api-errors no \
+//! DEVSESSION_CHECK=separate DEVSESSION_TEST_OPERATIONS=4000 \
+//!   compute-sanitizer --launch-timeout 0 --report-api-errors no \
 //!   --target-processes application-only SUITE --skip stand_in:: --skip unchanged:: \
 //!   --skip faults:: --skip checking:: --skip held_streams --skip waiting:: --skip tracing:: \
 //!   --skip ranks:: --skip replaying:: --skip c_programs --skip examples:: \
