@@ -100,6 +100,9 @@ const HOST_LIBRARIES: &str = "cublas.h cublas_v2.h cublas_api.h cublasLt.h cubla
 const FRAMEWORKS: &str = "torch/* pybind11/* Python.h ATen/ATen.h ATen/Tensor.h ATen/Dispatch.h ATen/cuda/CUDAContext.h \
     ATen/cuda/Exceptions.h c10/cuda/CUDAException.h c10/cuda/CUDAGuard.h c10/cuda/CUDAStream.h";
 
+/// The frameworks' namespaces, which are also the first words of their macros.
+const FRAMEWORK_NAMES: [&str; 4] = ["torch", "at", "c10", "py"];
+
 /// The toolkit's headers for device code, each with the prefixes of the names that it declares.
 const DEVICE: [(&str, &[&str]); 12] = [
     (
@@ -195,7 +198,7 @@ pub(super) fn may_declare(header: &str, name: &str) -> bool {
         Some(starts) => starts.iter().any(|start| {
             name.starts_with(start) && (!start.is_empty() || name.starts_with("CUDA"))
         }),
-        None if is_framework(header) => ["torch", "at", "c10", "py"].contains(&name),
+        None if is_framework(header) => FRAMEWORK_NAMES.contains(&name),
         None if is_standard(header) => !is_built_in(header) && name == "std",
         None => !is_known(header) || name.to_lowercase().starts_with(&stem[..stem.len().min(5)]),
     }
@@ -235,9 +238,13 @@ pub(super) fn origin(name: &str, target: &Target) -> Origin {
 
 /// What `__has_include` gives for a header that is not the user's.
 pub(super) fn exists(name: &str, target: &Target) -> bool {
-    let is_separate =
-        lists("mpi.h GL/* EGL/* GLFW/* X11/* cudnn* cutensor* nccl.h experimental/*", name);
-    is_known(name) && !is_separate && !is_framework(name) || installed(name, target).is_some()
+    is_known(name) && !is_separate(name) || installed(name, target).is_some()
+}
+
+/// Whether a known header comes with neither the compiler nor the toolkit.
+fn is_separate(name: &str) -> bool {
+    lists("mpi.h GL/* EGL/* GLFW/* X11/* cudnn* cutensor* nccl.h experimental/*", name)
+        || is_framework(name)
 }
 
 /// The device headers that header `name` includes, and that a source may therefore use without including.
@@ -289,6 +296,19 @@ pub(super) fn version_owner<'h>(name: &str, left_out: &'h [String]) -> Option<&'
         .iter()
         .map(String::as_str)
         .find(|header| is_version && !is_standard_library(header) && owns(header))
+}
+
+/// Whether a macro's first word names the header's library, as `NCCL` does `nccl.h`'s.
+pub(super) fn is_named_for(header: &str, name: &str) -> bool {
+    let word = name.trim_start_matches('_').split('_').next().unwrap_or(name).to_lowercase();
+    let is_library = !is_standard(header) || is_separate(header) && !is_standard_library(header);
+    let is_first_word = header.split_at_checked(word.len()).is_some_and(|(start, rest)| {
+        start.eq_ignore_ascii_case(&word) && !rest.starts_with(char::is_lowercase)
+    });
+    // Many programs start their own macros with these.
+    let is_common = ["", "cuda", "nv"].contains(&&*word);
+    is_library && is_first_word && !is_common
+        || is_framework(header) && FRAMEWORK_NAMES.contains(&&*word)
 }
 
 fn is_standard_library(name: &str) -> bool {

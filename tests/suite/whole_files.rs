@@ -84,6 +84,38 @@ fn a_version_that_only_a_host_library_knows_can_be_given() -> Outcome {
 }
 
 #[test]
+fn a_missing_librarys_macro_is_not_taken_to_be_undefined() -> Outcome {
+    let session = Session::new()?;
+    let source = |header: &str, before: &str, name: &str| {
+        format!(
+            "#include <{header}>\n{before}\n#ifdef {name}\n#define VALUE 2\n#else\n#define VALUE 1\n#endif
+            __global__ void k(int* out) {{ *out = VALUE; }}"
+        )
+    };
+    let value = |source: String| stored(&session, &session.compile(&source)?, "k");
+    for (header, name) in [
+        ("nccl.h", "NCCL_UNIQUE_ID_BYTES"),
+        ("cudnn.h", "CUDNN_DIM_MAX"),
+        ("cublasLt.h", "CUBLAS_API_H_"),
+        ("cufft.h", "_CUFFT_H_"),
+        ("mpi.h", "MPI_COMM_WORLD"),
+        ("GL/gl.h", "GL_TRUE"),
+        ("torch/extension.h", "AT_ASSERT"),
+    ] {
+        assert_error!(session.compile(&source(header, "", name)), Compile, name, "`#undef`");
+        assert_eq!(value(source(header, &format!("#undef {name}"), name))?, 1);
+    }
+    for (header, own) in
+        [("curand.h", "CUR_LEVEL"), ("cudnn.h", "USE_CUDNN"), ("sys/time.h", "SYS_WIDE")]
+    {
+        assert_eq!(value(source(header, "", own))?, 1);
+    }
+    let guarded = "#ifndef CUDNN_LAYERS_H\n#define CUDNN_LAYERS_H\n#define OWN\n#endif";
+    assert_eq!(value(source("cudnn.h", guarded, "OWN"))?, 2);
+    Ok(())
+}
+
+#[test]
 fn code_that_counts_on_nvrtcs_64_bit_types_still_works() -> Outcome {
     let source = "#include <stdint.h>
         __device__ uint64_t total = 4;

@@ -111,7 +111,7 @@ impl Unit {
         if !guesses.reduced.is_empty() {
             return Ok(unit);
         }
-        // An `#if` on an unknown library version must give the same device code on either branch.
+        // An `#if` on a library's unknown macro must give the same device code on either branch.
         for UnknownVersion { condition, place, name, header } in &expanded.unknown_versions {
             let flipped = guesses.flipped.range(..condition).chain([condition]).copied().collect();
             let (other, outcome) = preprocess(&arena, source, target, &flipped);
@@ -122,7 +122,8 @@ impl Unit {
             if other.is_ok_and(|(_, other)| other != kept) {
                 let log = format!(
                     "{place}: error: device code depends on `{name}`, which would come from {header}, \
-                     and such headers are left out; give its value with `CompileOptions::define`"
+                     and such headers are left out; give its value with `CompileOptions::define`, or \
+                     `#undef` it first if it has none"
                 );
                 return Err(Error::Compile { name: source.name.clone(), log });
             }

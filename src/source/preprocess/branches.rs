@@ -61,15 +61,18 @@ impl<'a> Reader<'a, '_> {
         let holds = seems != self.flipped.contains(&condition);
         self.checks += 1;
         let (left_out, year) = (&self.out.left_out, self.source.options.standard_year());
+        let guard = self.guard_ahead();
         let mut owners = unknown.iter().filter_map(|name| {
             let standard =
                 standard_macro(name, left_out, year).map(|_| "the system's headers".into());
-            Some((
-                name,
-                standard.or_else(|| {
-                    Some(format!("<{}>", self.libraries.definer(name, left_out, self.target)?))
-                })?,
-            ))
+            let library = || {
+                let is_guard = guard == Some(name);
+                Some(format!(
+                    "<{}>",
+                    self.libraries.definer(name, is_guard, left_out, self.target)?
+                ))
+            };
+            Some((name, standard.or_else(library)?))
         });
         if let Some((name, header)) = owners.next() {
             self.out.unknown_versions.push(UnknownVersion {
@@ -89,6 +92,14 @@ impl<'a> Reader<'a, '_> {
             Role::Always,
         );
         Ok(holds)
+    }
+
+    /// The macro that the next line defines as nothing, as an include guard does.
+    fn guard_ahead(&self) -> Option<&'a str> {
+        let open = self.open.last()?;
+        let [mark, define, name, rest @ ..] = open.tokens.get(open.at..)? else { return None };
+        let is_empty = rest.first().is_none_or(|next| next.starts_line);
+        ([mark.text, define.text] == ["#", "define"] && is_empty).then_some(name.text)
     }
 
     fn evaluated(&mut self, operands: &[Token<'a>]) -> Result<Vec<Token<'a>>> {

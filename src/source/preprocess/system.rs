@@ -55,8 +55,14 @@ pub(super) struct Libraries {
 
 impl Libraries {
     /// The library's header among `left_out` that may define the macro. One that is not installed may define any
-    /// version macro with its own name.
-    pub fn definer(&mut self, name: &str, left_out: &[String], target: &Target) -> Option<String> {
+    /// macro with its own name, unless that `is_guard` of the user's.
+    pub fn definer(
+        &mut self,
+        name: &str,
+        is_guard: bool,
+        left_out: &[String],
+        target: &Target,
+    ) -> Option<String> {
         for header in left_out {
             let mut unread = vec![(header.clone(), None::<PathBuf>)];
             while let Some((next, beside)) = unread.pop().filter(|_| self.texts.len() < MAX_FILES) {
@@ -85,7 +91,14 @@ impl Libraries {
         let defines = |text: &str| text.contains(name) && directives(text, "define").any(is_named);
         let installed =
             self.texts.iter().find(|(_, text)| defines(text)).map(|(header, _)| &**header);
-        installed.or_else(|| headers::version_owner(name, left_out)).map(String::from)
+        let mut missing = left_out
+            .iter()
+            .map(String::as_str)
+            .filter(|header| self.texts.iter().all(|(read, _)| read != header));
+        installed
+            .or_else(|| headers::version_owner(name, left_out))
+            .or_else(|| missing.find(|header| !is_guard && headers::is_named_for(header, name)))
+            .map(String::from)
     }
 }
 
