@@ -456,6 +456,9 @@ pub extern "C" fn ds_stream_destroy(stream: ds_stream) -> ds_status {
             return Err(Failure::new(ds_status::DS_ERROR_NOT_OWNER, message));
         }
         stream.check_no_open_scope()?;
-        objects::remove(Kind::Stream, stream.id).map(drop)
+        if let Object::Stream(stream) = objects::remove(Kind::Stream, stream.id)? {
+            stream.drop_when_done();
+        }
+        Ok(())
     })
 }

@@ -67,6 +67,14 @@ impl Engine {
         waited
     }
 
+    /// Waits for a stream that is about to close, also after a fault.
+    #[cfg(feature = "capi")]
+    pub fn drain_stream(&self, stream: &OpenStream) -> Result<()> {
+        let mut state = self.lock_anyway()?;
+        let end = state.schedule.end(stream.index());
+        unless_captured(self.wait_for(&mut state, end))
+    }
+
     /// A stream that has work left stays open until a later call finds that done. Only for another library's
     /// stream does this wait, since that library may destroy it next.
     pub fn close_stream(&self, stream: &OpenStream) -> Result<()> {

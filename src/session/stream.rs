@@ -189,6 +189,12 @@ impl Stream {
         }
     }
 
+    /// Drops the stream once its work has run. As with any drop, an error goes to the session's next `synchronize`.
+    #[cfg(feature = "capi")]
+    pub(crate) fn drop_when_done(self) {
+        self.engine().driver().defer(self.engine().drain_stream(self.in_engine()));
+    }
+
     /// Fails unless the handle is a good one.
     pub(crate) fn check_handle(&self, span: &Span) -> Result<()> {
         self.engine().inspect(span, |_, _| ())

@@ -260,6 +260,33 @@ static void linking_clusters_and_priorities(void) {
     EXPECT(ds_compile(session, source, &options, &linked) == DS_ERROR_INVALID);
 }
 
+static void a_destroyed_streams_work_has_run(void) {
+    const char* const source = "__global__ void slow(int* out) {"
+                               "  for (long long start = clock64(); clock64() - start < 200000000;) {}"
+                               "  *out = 7;"
+                               "}";
+    ds_module own;
+    ds_kernel slow;
+    ds_stream side;
+    ds_buffer out;
+    ds_pinned landing;
+    void* data;
+    CHECK(ds_compile(session, source, NULL, &own));
+    CHECK(ds_module_kernel(own, "slow", &slow));
+    CHECK(ds_stream_create(session, &side));
+    CHECK(ds_zeros(side, sizeof(int), &out));
+    CHECK(ds_pinned_alloc(side, sizeof(int), &landing));
+    CHECK(ds_pinned_data(landing, 0, sizeof(int), &data));
+    const ds_arg argument = ds_arg_buffer(out);
+    CHECK(ds_launch(side, slow, ds_grid_1d(1, 1), &argument, 1));
+    CHECK(ds_download_pinned(side, out, landing, 0));
+    CHECK(ds_stream_destroy(side));
+    EXPECT(*(const int*)data == 7);
+    CHECK(ds_pinned_free(landing));
+    CHECK(ds_free(stream, out));
+    CHECK(ds_module_unload(own));
+}
+
 int main(void) {
     const ds_options options = {.struct_size = sizeof options, .budget = 64 << 20, .staging_chunk = 1 << 20};
     const ds_compile_options compiling = {.struct_size = sizeof compiling,
@@ -281,6 +308,7 @@ int main(void) {
     buffers();
     options_and_grids();
     linking_clusters_and_priorities();
+    a_destroyed_streams_work_has_run();
     arguments_and_symbols();
     rows_heap_and_arena();
     const ds_pinned pinned = pinned_copies();
