@@ -6,8 +6,8 @@ use super::facts::Facts;
 use crate::source::Source;
 use crate::source::build::Compiled;
 use crate::source::preprocess::bundle::Gathered;
-use crate::source::text::quotable;
-use crate::{CompileOptions, Error, Result};
+use crate::source::text::{quotable, save};
+use crate::{CompileOptions, Result};
 use std::collections::HashSet;
 use std::fmt::Write;
 use std::path::Path;
@@ -90,9 +90,4 @@ fn options(all: &CompileOptions) -> String {
         .chain(max_registers.map(|count| format!(".max_registers({count})")))
         .chain(flags.iter().map(|flag| format!(".flag({flag:?})")));
     calls.fold("ds::CompileOptions::new()".into(), |all, call| all + &call)
-}
-
-pub(super) fn save(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
-    let created = path.parent().map_or(Ok(()), std::fs::create_dir_all);
-    created.and_then(|()| std::fs::write(path, contents)).map_err(|error| Error::file(path, error))
 }

@@ -25,6 +25,7 @@ use crate::source::build::Compiled;
 use crate::source::options::Architecture;
 use crate::source::preprocess::bundle;
 use crate::source::target::Target;
+use crate::source::text::save;
 use crate::{CompileOptions, Error, Result};
 use comments::Comments;
 use facts::Facts;
@@ -116,7 +117,7 @@ impl Kernels {
         let (comments, mut types) = (Comments::new(&described, &files), RustTypes::new(&facts));
         generics::sift(&mut types);
         let methods = methods::write(&name, &embedded, &mut types, &comments);
-        embedding::save(&folder.join(name + ".rs"), methods + &structs::write(&types, &comments))
+        save(&folder.join(name + ".rs"), methods + &structs::write(&types, &comments))
     }
 
     /// Oldest first. Of two with one number, the later makes more use of that GPU.

@@ -16,6 +16,12 @@ pub(crate) fn read(path: &Path, limit: &Limit) -> Result<Vec<u8>> {
     std::fs::read(path).map_err(failed)
 }
 
+/// Writes a file, and makes its folder if need be.
+pub(crate) fn save(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+    let created = path.parent().map_or(Ok(()), std::fs::create_dir_all);
+    created.and_then(|()| std::fs::write(path, contents)).map_err(|error| Error::file(path, error))
+}
+
 /// UTF-8, or UTF-16 after its byte order mark. Any other byte becomes U+FFFD, which is refused where it matters.
 pub(crate) fn decode(bytes: &[u8]) -> Cow<'_, str> {
     encoding_rs::UTF_8.decode(bytes).0

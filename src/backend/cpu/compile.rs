@@ -10,6 +10,7 @@ use crate::source::headers;
 use crate::source::image::Image;
 use crate::source::input::TEXT_NAME;
 use crate::source::target::Target;
+use crate::source::text::save;
 use crate::{Error, Result};
 use std::ffi::OsString;
 use std::path::Path;
@@ -87,11 +88,11 @@ impl Compiler for Cpu<'_> {
             ["include", "unit.cpp", "unit.s", "unit.o", "shared.s", "unit.so"]
                 .map(|name| folder.path().join(name));
         for (name, text) in headers::for_cpu() {
-            write(&include.join(name), text)?;
+            save(&include.join(name), text)?;
         }
-        write(&input, &unit.text)?;
+        save(&input, &unit.text)?;
         // The compiler quotes lines from the file that `#line` names.
-        write(&folder.path().join(TEXT_NAME), &self.source.text)?;
+        save(&folder.path().join(TEXT_NAME), &self.source.text)?;
         let is_on_disk = self.source.path.is_some() && self.source.bundle.is_empty();
         let home = if is_on_disk { Path::new(".") } else { folder.path() };
         let read = |path: &Path| std::fs::read(path).map_err(|error| Error::file(path, error));
@@ -121,7 +122,7 @@ impl Compiler for Cpu<'_> {
                 return Ok(Output::Refused(log));
             }
             let text = String::from_utf8_lossy(&read(&assembly)?).into_owned();
-            write(
+            save(
                 &assembly,
                 if self.source.checking {
                     with_red_zones(&text)
@@ -139,7 +140,7 @@ impl Compiler for Cpu<'_> {
         if self.source.checking {
             let path = folder.path().join("watch.o");
             match WATCHER_OBJECT.get() {
-                Some(known) => write(&path, known)?,
+                Some(known) => save(&path, known)?,
                 None => {
                     let mut command = compiler();
                     command.args(WATCHER.split_whitespace()).arg("-I").arg(&include);
@@ -156,7 +157,7 @@ impl Compiler for Cpu<'_> {
             command.arg(path);
         }
         if let Some(arrays) = object_file::shared_arrays(&code)? {
-            write(&shared, shared::assembly(&arrays))?;
+            save(&shared, shared::assembly(&arrays))?;
             command.arg(&shared);
         }
         Ok(match run(command.arg(&object).arg("-o").arg(&library).args(LINK.split_whitespace()))? {
@@ -220,9 +221,4 @@ fn run(command: &mut Command) -> Result<std::result::Result<String, String>> {
     })?;
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
     Ok(if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) })
-}
-
-fn write(path: &Path, text: impl AsRef<[u8]>) -> Result<()> {
-    let created = path.parent().map_or(Ok(()), std::fs::create_dir_all);
-    created.and_then(|()| std::fs::write(path, text)).map_err(|error| Error::file(path, error))
 }
