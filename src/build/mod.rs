@@ -24,6 +24,7 @@ use crate::source::Source;
 use crate::source::build::Compiled;
 use crate::source::options::Architecture;
 use crate::source::preprocess::bundle;
+use crate::source::ptx;
 use crate::source::target::Target;
 use crate::source::text::save;
 use crate::{CompileOptions, Error, Result};
@@ -183,8 +184,8 @@ fn watch<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> Result<()> {
 fn facts_from_ptx(compiled: Compiled) -> Result<Facts> {
     let functions = compiled.image.functions.iter().flat_map(|functions| &functions.bodies);
     let symbols = functions.map(|(symbol, body)| {
-        let mut words = body.split(|c: char| !c.is_ascii_alphanumeric() && !"_$".contains(c));
-        (symbol.clone(), words.find(|word| word.contains("AboutKernel")).map(String::from))
+        let about = ptx::tokens(body).find(|word| word.contains("AboutKernel"));
+        (symbol.clone(), about.map(String::from))
     });
     Facts::read(&symbols.collect::<Vec<_>>(), &compiled.unit.descriptions)
 }

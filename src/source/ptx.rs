@@ -167,7 +167,7 @@ fn in_word(c: char) -> bool {
 }
 
 /// Words, and each punctuation mark by itself. A dot starts a new word.
-pub(super) fn tokens(code: &str) -> impl Iterator<Item = &str> + Clone {
+pub(crate) fn tokens(code: &str) -> impl Iterator<Item = &str> + Clone {
     let mut rest = code;
     std::iter::from_fn(move || {
         rest = rest.trim_start();
