@@ -3,14 +3,13 @@
 //! Each `#include` is resolved here, once, also in the branches that no condition takes, since the
 //! source may be compiled for a device that nobody named.
 
-use super::files::{Include, given_text};
+use super::files::{Include, given_text, real_path, tidy_text};
 use super::reader::preprocess;
+use crate::Result;
 use crate::source::input::Source;
 use crate::source::lexer::{lex, splice};
 use crate::source::target::Target;
-use crate::source::text;
-use crate::types::limits::{INCLUDES, SOURCE_BYTES};
-use crate::{Error, Result};
+use crate::types::limits::INCLUDES;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
@@ -66,17 +65,13 @@ pub(crate) fn gather(source: &Source, targets: &[Target]) -> Result<Vec<Gathered
 
 fn add(files: &mut Vec<Gathered>, path: PathBuf, source: &Source) -> Result<usize> {
     let given = given_text(&path, source);
-    let real = given.is_none().then(|| path.canonicalize()).transpose();
-    let real = real.map_err(|error| Error::file(&path, error))?;
+    let real = given.is_none().then(|| real_path(&path, source)).transpose()?;
     let is_same = |file: &Gathered| file.real == real && (real.is_some() || file.paths[0] == path);
     if let Some(index) = files.iter().position(is_same) {
         files[index].paths.push(path);
         return Ok(index);
     }
-    let text = match given {
-        Some(text) => text::tidy(text),
-        None => text::tidy(&text::decode(&text::read(&path, &SOURCE_BYTES)?)),
-    }?;
+    let text = tidy_text(&path, given)?;
     let (paths, includes) = (vec![path], BTreeSet::new());
     files.push(Gathered { paths, real, text, includes, is_linked: false });
     Ok(files.len() - 1)

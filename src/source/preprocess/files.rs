@@ -129,6 +129,14 @@ pub(super) fn given_text<'s>(path: &Path, source: &'s Source) -> Option<&'s str>
         .map(|(_, text)| &**text)
 }
 
+/// The `given` text, or else the file's, as the compilers get it.
+pub(super) fn tidy_text(path: &Path, given: Option<&str>) -> Result<String> {
+    match given {
+        Some(text) => text::tidy(text),
+        None => text::tidy(&text::decode(&text::read(path, &SOURCE_BYTES)?)),
+    }
+}
+
 /// The files that have been read, each once.
 pub(super) struct Files<'a> {
     arena: &'a Bump,
@@ -151,11 +159,7 @@ impl<'a> Files<'a> {
             return Ok(known.clone());
         }
         INCLUDES.check(self.read.len() + 1)?;
-        let text = match given {
-            Some(text) => text::tidy(text),
-            None => text::tidy(&text::decode(&text::read(path, &SOURCE_BYTES)?)),
-        };
-        let text = text.map_err(|error| match error {
+        let text = tidy_text(path, given).map_err(|error| match error {
             Error::Invalid { reason, .. } => Error::file(path, reason),
             other => other,
         })?;
