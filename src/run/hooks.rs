@@ -44,6 +44,8 @@ fn answer(
             code,
             start.elapsed(),
         );
+    }
+    if SETTINGS.checks {
         kernels::report_overruns(call.layer);
     }
     if code != OK {
