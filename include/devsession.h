@@ -625,7 +625,7 @@ DS_NODISCARD ds_status ds_alloc_shareable(struct ds_stream stream, size_t bytes,
 
 // Like `cudaFree`, and work that is queued on the buffer still finishes. For a buffer that was exposed on a
 // default stream, it waits for all work on the GPU. Otherwise it waits for the buffer's work only in
-// a checking mode, and for memory that is adopted or shareable, or that goes back to the driver.
+// a checking mode, and for memory that is adopted.
 DS_NODISCARD ds_status ds_free(struct ds_stream stream, struct ds_buffer buffer);
 
 // Gives a new handle with another size and the same contents, as far as they fit. The old handle dies,
@@ -1138,7 +1138,7 @@ DS_NODISCARD ds_status ds_recording_end(struct ds_stream recorder, struct ds_rec
 DS_NODISCARD ds_status ds_recording_cancel(struct ds_stream recorder);
 
 // Releases a recording. Replays that are queued still run. It blocks only if it is the last to keep a
-// module, pinned memory, or a buffer whose `ds_free` would block.
+// buffer whose `ds_free` would block.
 DS_NODISCARD ds_status ds_recording_destroy(struct ds_recording recording);
 
 // Queues a recording, in order with all other work as one call is. If a buffer that it uses is gone,

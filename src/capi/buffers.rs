@@ -139,7 +139,7 @@ pub unsafe extern "C" fn ds_alloc_shareable(
 
 /// Like `cudaFree`, and work that is queued on the buffer still finishes. For a buffer that was exposed on a
 /// default stream, it waits for all work on the GPU. Otherwise it waits for the buffer's work only in
-/// a checking mode, and for memory that is adopted or shareable, or that goes back to the driver.
+/// a checking mode, and for memory that is adopted.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_free(stream: ds_stream, buffer: ds_buffer) -> ds_status {
     boundary(|| Ok(stream.get()?.free(buffer.get()?)?))

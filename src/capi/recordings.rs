@@ -90,7 +90,7 @@ pub extern "C" fn ds_recording_cancel(recorder: ds_stream) -> ds_status {
 }
 
 /// Releases a recording. Replays that are queued still run. It blocks only if it is the last to keep a
-/// module, pinned memory, or a buffer whose `ds_free` would block.
+/// buffer whose `ds_free` would block.
 #[unsafe(no_mangle)]
 pub extern "C" fn ds_recording_destroy(recording: ds_recording) -> ds_status {
     boundary(|| objects::remove(Kind::Recording, recording.id).map(drop))
