@@ -73,8 +73,11 @@ fn end_abruptly() {
 /// After a fault no free succeeds, so then it says nothing.
 pub(super) fn report_leaks(layer: &Layer, mut left: Vec<Buffer>) {
     // A session lists its own.
-    left.retain(|buffer| {
-        SETTINGS.checks && !buffer.allocated.is_in("libdevsession.so libdevsession_c")
+    #[expect(clippy::mutable_key_type, reason = "a place is hashed by its address")]
+    let mut is_sessions = HashMap::new();
+    left.retain(|&Buffer { allocated, .. }| {
+        let ask = || allocated.is_in("libdevsession.so libdevsession_c");
+        SETTINGS.checks && !*is_sessions.entry(allocated).or_insert_with(ask)
     });
     if layer.has_faulted.load(Relaxed) || left.is_empty() {
         return;
