@@ -18,25 +18,20 @@ impl Engine {
     pub fn allocate_pinned(&self, bytes: usize, tag: Tag, crew: &Crew) -> Result<(Span, *mut u8)> {
         let mut state = self.lock()?;
         let piece = (bytes > 0).then(|| self.find_pinned(&mut state, bytes, crew)).transpose()?;
-        let (start, is_dirty) =
-            piece.map_or((ALIGNMENT as u64, false), |piece| state.memory.pinned().describe(piece));
-        let (span, _) = state.buffers.insert(start, bytes, Origin::Pinned(piece), tag);
+        let ((span, start), is_dirty) = state.insert_pinned(piece, bytes, tag);
         drop(state);
         if is_dirty {
             // SAFETY: the piece has that many bytes, and its earlier copies are done.
-            unsafe { (start as *mut u8).write_bytes(0, bytes) };
+            unsafe { start.write_bytes(0, bytes) };
         }
-        Ok((span, start as *mut u8))
+        Ok((span, start))
     }
 
     /// Like `allocate_pinned`, if the pool has the memory, which it does not clear. Does not block.
     pub fn take_pinned(&self, bytes: usize, tag: Tag) -> Result<Option<(Span, *mut u8)>> {
         let mut state = self.lock()?;
         let piece = if bytes == 0 { None } else { self.reuse_pinned(&mut state, bytes)? };
-        let start = piece.map_or(ALIGNMENT as u64, |piece| state.memory.pinned().describe(piece).0);
-        let insert =
-            || (state.buffers.insert(start, bytes, Origin::Pinned(piece), tag).0, start as _);
-        Ok((bytes == 0 || piece.is_some()).then(insert))
+        Ok((bytes == 0 || piece.is_some()).then(|| state.insert_pinned(piece, bytes, tag).0))
     }
 
     /// The bytes of dropped pinned memory that wait for work on this stream.
@@ -124,6 +119,19 @@ impl Engine {
 }
 
 impl State {
+    /// Makes the entry for a piece, or for no bytes. Also returns whether the piece has been used before.
+    fn insert_pinned(
+        &mut self,
+        piece: Option<Piece>,
+        bytes: usize,
+        tag: Tag,
+    ) -> ((Span, *mut u8), bool) {
+        let (start, is_dirty) =
+            piece.map_or((ALIGNMENT as u64, false), |piece| self.memory.pinned().describe(piece));
+        let (span, _) = self.buffers.insert(start, bytes, Origin::Pinned(piece), tag);
+        ((span, start as *mut u8), is_dirty)
+    }
+
     /// Fails if a recording under way has a copy that conflicts with the host's use of the span.
     pub(super) fn look_at_pinned(&self, span: &Span, write: bool) -> Result<(Key, Access)> {
         let (key, access) = (self.buffers.resolve(span)?, Access { range: span.range(), write });
